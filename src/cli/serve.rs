@@ -1,0 +1,99 @@
+//! `whisperq serve`: load, connect, answer, drain.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::health::{self, Health};
+use crate::model::{Freshness, Model};
+use crate::nats::{self, Connection, Worker};
+use crate::pipeline::Pipeline;
+use crate::settings::Settings;
+
+/// Time for a probe to see why this worker is about to exit.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A second signal cuts the grace period short.
+pub async fn until_signal(settings: Settings) -> Result<()> {
+    let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let tokens = [stop.clone(), abandon.clone()];
+    tokio::spawn(async move {
+        for token in tokens {
+            tokio::select! {
+                _ = terminate.recv() => token.cancel(),
+                _ = interrupt.recv() => token.cancel(),
+            }
+        }
+    });
+    serve(settings, stop, abandon, || {}).await
+}
+
+pub async fn serve(settings: Settings, stop: CancellationToken, abandon: CancellationToken, ready: impl FnOnce()) -> Result<()> {
+    let name = worker_name();
+    let connection = Connection::for_worker(&settings.nats, &name).await?;
+    let health = Arc::new(Health::new(connection.clone(), stop.clone()));
+    if let Some(address) = settings.http_listen {
+        health::listen(address, health.clone()).await?;
+    }
+
+    let load = {
+        let settings = settings.clone();
+        move || Pipeline::start(Model::prepare(&settings.model, Freshness::Cached)?.into(), &settings, name)
+    };
+    let Some(loaded) = stop.run_until_cancelled(tokio::task::spawn_blocking(load)).await else { return Ok(()) };
+    let pipeline = Arc::new(loaded??);
+    let about = pipeline.runner.about();
+    tracing::info!(
+        model = %settings.model.name,
+        engine = about.name,
+        device = about.device,
+        threads = settings.engine.threads,
+        rows = about.rows,
+        fold_padding = about.folds,
+        nats = nats::addresses(&settings.nats),
+        "loaded"
+    );
+
+    let worker = Worker::new(connection, pipeline.clone(), &settings, stop.clone(), abandon.clone());
+    let mut serving = std::pin::pin!(worker.serve(|| {
+        health.set_ready();
+        tracing::info!(worker = pipeline.worker, prefix = settings.nats.prefix, "ready");
+        ready();
+    }));
+    let fault = tokio::select! {
+        result = &mut serving => return result,
+        fault = engine_fault(&pipeline, settings.engine.hang) => fault,
+    };
+    tracing::error!("{fault}");
+    health.set_broken(fault);
+    stop.cancel();
+    abandon.cancel();
+    serving.await?;
+    if settings.http_listen.is_some() {
+        tokio::time::sleep(LINGER).await;
+    }
+    bail!(fault)
+}
+
+async fn engine_fault(pipeline: &Pipeline, hang: Duration) -> &'static str {
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        if pipeline.runner.is_dead() {
+            return "the engine has died";
+        }
+        if pipeline.runner.busy_for() > hang {
+            return "the engine has been in one step for longer than engine.hang_s";
+        }
+    }
+}
+
+/// Unique in the pool, and safe as a token of a subject.
+fn worker_name() -> String {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
+    let host: String = host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
+    format!("{host}-{}", &uuid::Uuid::new_v4().to_string()[..8])
+}

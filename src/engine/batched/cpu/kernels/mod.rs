@@ -1,0 +1,70 @@
+//! The arithmetic, written once over `Simd` and compiled for each instruction set.
+//!
+//! Every row is quantised by itself, so its result does not depend on the rest of the batch.
+
+// Indexed loops of constant length are what lets the compiler keep a tile in registers.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod linear;
+mod rowwise;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod x86;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+pub use attention::{HEAD, Head, Narrow, Pair, Wide, attend_to_text, padded_bias};
+pub use linear::{Output, Packed};
+pub use rowwise::{BLOCK, Block, Norm, best_and_total};
+pub use simd::Simd;
+pub use x86::{Avx2, Avx512};
+
+/// The rows of a register tile.
+const TILE_ROWS: usize = 6;
+/// The most vectors across a register tile, over all instruction sets.
+const MAX_VECTORS: usize = 4;
+
+/// Calls `$kernel::<S, .., R>` with `R` the constant equal to `$rows`, from 1 to `TILE_ROWS`.
+macro_rules! with_rows {
+    ($rows:expr, $kernel:ident::<$($generic:ty),*>($($argument:expr),*)) => {
+        match $rows {
+            1 => $kernel::<$($generic,)* 1>($($argument),*),
+            2 => $kernel::<$($generic,)* 2>($($argument),*),
+            3 => $kernel::<$($generic,)* 3>($($argument),*),
+            4 => $kernel::<$($generic,)* 4>($($argument),*),
+            5 => $kernel::<$($generic,)* 5>($($argument),*),
+            _ => $kernel::<$($generic,)* 6>($($argument),*),
+        }
+    };
+}
+use with_rows;
+
+/// A matrix that several threads write, each to rectangles of its own.
+pub struct Cells<'a, T> {
+    start: *mut T,
+    rows: usize,
+    width: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: `get` makes its callers keep threads apart.
+unsafe impl<T: Send> Sync for Cells<'_, T> {}
+
+impl<'a, T> Cells<'a, T> {
+    pub fn new(data: &'a mut [T], width: usize) -> Self {
+        Self { start: data.as_mut_ptr(), rows: data.len() / width, width, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// Nothing else may use these cells while the result lives.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn get(&self, row: usize, columns: Range<usize>) -> &mut [T] {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len()) }
+    }
+}

@@ -1,0 +1,113 @@
+//! Kernels over one row: quantising, layer norm, and the summary of logits.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::simd::{ROUNDER, Simd};
+
+/// Values that share a scale. Whisper's activations have a few huge channels, and one scale to a
+/// row would leave the others few levels.
+pub const BLOCK: usize = 128;
+
+/// Each value is `base + step * byte`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    pub bytes: [u32; BLOCK / 4],
+    pub step: f32,
+    pub base: f32,
+}
+
+impl Block {
+    pub fn quantise<S: Simd>(simd: S, values: &[f32; BLOCK]) -> Self {
+        simd.run(
+            #[inline(always)]
+            || Self::new(simd, values),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn new<S: Simd>(simd: S, values: &[f32; BLOCK]) -> Self {
+        let (mut low, mut high) = (simd.load(values), simd.load(values));
+        for vector in values.chunks_exact(S::LANES) {
+            low = simd.min(low, simd.load(vector));
+            high = simd.max(high, simd.load(vector));
+        }
+        let base = simd.lowest(low);
+        let step = (simd.highest(high) - base) / 255.0;
+        let inverse = 1.0 / step.max(1e-30);
+        let mut bytes = [0u8; BLOCK];
+        for index in 0..BLOCK {
+            bytes[index] = (values[index] - base).mul_add(inverse, ROUNDER).to_bits() as u8;
+        }
+        Self { bytes: bytemuck::cast(bytes), step, base }
+    }
+}
+
+pub struct Norm {
+    pub gain: Vec<f32>,
+    pub bias: Vec<f32>,
+}
+
+impl Norm {
+    pub fn apply<S: Simd>(&self, simd: S, row: &[f32], out: &mut [Block]) {
+        simd.run(
+            #[inline(always)]
+            || {
+                let (mut sum, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+                for vector in row.chunks_exact(S::LANES) {
+                    sum = simd.add(sum, simd.load(vector));
+                }
+                let mean = simd.sum(sum) / row.len() as f32;
+                for vector in row.chunks_exact(S::LANES) {
+                    let centred = simd.sub(simd.load(vector), simd.splat(mean));
+                    squares = simd.mul_add(centred, centred, squares);
+                }
+                let inverse = 1.0 / (simd.sum(squares) / row.len() as f32 + 1e-5).sqrt();
+                let [row, gain, bias] = [row, &self.gain, &self.bias].map(|values| values.as_chunks::<BLOCK>().0);
+                for (index, block) in out.iter_mut().enumerate() {
+                    let (row, gain, bias) = (&row[index], &gain[index], &bias[index]);
+                    let mut values = [0.0; BLOCK];
+                    for at in 0..BLOCK {
+                        values[at] = ((row[at] - mean) * inverse).mul_add(gain[at], bias[at]);
+                    }
+                    *block = Block::new(simd, &values);
+                }
+            },
+        )
+    }
+}
+
+/// The index of the highest logit, and the log of the sum of all exponentials.
+pub fn best_and_total<S: Simd>(simd: S, logits: &[f32]) -> (usize, f32) {
+    simd.run(
+        #[inline(always)]
+        || {
+            let (blocks, rest) = logits.as_chunks::<BLOCK>();
+            let mut last = [f32::NEG_INFINITY; BLOCK];
+            last[..rest.len()].copy_from_slice(rest);
+            let (mut peak, mut peak_block) = (f32::NEG_INFINITY, 0);
+            let mut sum = simd.splat(0.0);
+            for (index, block) in blocks.iter().chain([&last]).enumerate() {
+                let mut high = simd.load(block);
+                for vector in block.chunks_exact(S::LANES) {
+                    high = simd.max(high, simd.load(vector));
+                }
+                let high = simd.highest(high);
+                if high > peak {
+                    sum = simd.mul(sum, simd.splat((peak - high).exp()));
+                    (peak, peak_block) = (high, index);
+                } else if high < peak - 20.0 || high == f32::NEG_INFINITY {
+                    continue;
+                }
+                for vector in block.chunks_exact(S::LANES) {
+                    let exponent = simd.mul(simd.sub(simd.load(vector), simd.splat(peak)), simd.splat(LOG2_E));
+                    sum = simd.add(sum, simd.exp2(exponent));
+                }
+            }
+            let best = logits[peak_block * BLOCK..].iter().position(|logit| *logit == peak);
+            (best.map_or(0, |at| peak_block * BLOCK + at), peak + simd.sum(sum).ln())
+        },
+    )
+}

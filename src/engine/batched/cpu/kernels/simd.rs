@@ -1,0 +1,127 @@
+//! What the kernels ask of an instruction set.
+
+use bytemuck::Pod;
+
+/// A value of this type proves that the processor has the instructions.
+///
+/// The methods compile to single instructions only when inlined into `run`, so whatever calls them
+/// is `#[inline(always)]`. Loads and stores use the start of a slice and check its length.
+pub trait Simd: Copy + Send + Sync + 'static {
+    const NAME: &'static str;
+    /// 32-bit lanes in a vector.
+    const LANES: usize;
+    /// Vectors across a register tile.
+    const VECTORS: usize;
+    /// Columns of a register tile.
+    const PANEL: usize = Self::LANES * Self::VECTORS;
+    /// `Some(n)` if `dot_bytes` sums in 16 bits, and `widen` must follow every `n` of them.
+    const NARROW_RUN: Option<usize>;
+
+    type F: Pod;
+    type I: Pod;
+
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// Like `min`, gives `b` if either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn load_halves(self, from: &[half::f16]) -> Self::F;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn round(self, a: Self::F) -> Self::I;
+
+    fn splat_int(self, value: u32) -> Self::I;
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
+    /// Sign-extends `LANES` pairs of bytes to pairs of 16-bit numbers.
+    fn load_byte_pairs(self, from: &[u16]) -> Self::I;
+    /// Adds to each lane the dot product of two pairs of signed 16-bit numbers.
+    fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each lane the dot product of four unsigned and four signed bytes. With
+    /// `NARROW_RUN`, each half of a lane sums two of the four products.
+    fn dot_bytes(self, sum: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
+    /// Turns what `dot_bytes` summed into one number a lane.
+    fn widen(self, sum: Self::I) -> Self::I;
+
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::F {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&from[..Self::LANES]))
+    }
+
+    #[inline(always)]
+    fn store(self, to: &mut [f32], value: Self::F) {
+        to[..Self::LANES].copy_from_slice(bytemuck::cast_slice(&[value]));
+    }
+
+    #[inline(always)]
+    fn load_int(self, from: &[u32]) -> Self::I {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&from[..Self::LANES]))
+    }
+
+    #[inline(always)]
+    fn store_int(self, to: &mut [u32], value: Self::I) {
+        to[..Self::LANES].copy_from_slice(bytemuck::cast_slice(&[value]));
+    }
+
+    /// Combines the lanes pairwise.
+    #[inline(always)]
+    fn reduce(self, a: Self::F, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut lanes = [0.0; 16];
+        self.store(&mut lanes, a);
+        let mut half = Self::LANES / 2;
+        while half > 0 {
+            for lane in 0..half {
+                lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+            }
+            half /= 2;
+        }
+        lanes[0]
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::F) -> f32 {
+        self.reduce(a, |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn highest(self, a: Self::F) -> f32 {
+        self.reduce(a, |a, b| if a > b { a } else { b })
+    }
+
+    #[inline(always)]
+    fn lowest(self, a: Self::F) -> f32 {
+        self.reduce(a, |a, b| if a < b { a } else { b })
+    }
+
+    /// Two to the power `x`, for `x` up to 126, within 1 part in 100,000.
+    #[inline(always)]
+    fn exp2(self, x: Self::F) -> Self::F {
+        let x = self.max(self.splat(-100.0), x);
+        // Adding this leaves the rounded exponent, already biased, in the low bits.
+        let rounder = self.splat(ROUNDER + 127.0);
+        let shifted = self.add(x, rounder);
+        let fraction = self.sub(x, self.sub(shifted, rounder));
+        let mut power = self.splat(0.009_570_1);
+        for coefficient in [0.055_917_86, 0.240_247_45, 0.693_121_8, 0.999_999_3] {
+            power = self.mul_add(power, fraction, self.splat(coefficient));
+        }
+        self.mul(power, bytemuck::cast(self.shift_left(bytemuck::cast(shifted), 23)))
+    }
+
+    /// GELU in its tanh form, written as `x` times a logistic.
+    #[inline(always)]
+    fn gelu(self, x: Self::F) -> Self::F {
+        let slope = self.mul_add(self.mul(x, x), self.splat(-0.102_943_24), self.splat(-2.302_208_2));
+        let odds = self.exp2(self.min(self.splat(60.0), self.mul(x, slope)));
+        self.div(x, self.add(odds, self.splat(1.0)))
+    }
+}
+
+/// Adding this to a small float leaves the nearest integer in the low bits, in two's complement.
+pub const ROUNDER: f32 = 12_582_912.0;

@@ -1,0 +1,136 @@
+//! The forward pass on x86-64, run eagerly by the tuned kernels.
+//!
+//! It uses rayon's threads and not ggml's, which spin at every barrier: those collapse when another
+//! process takes a core, and these only slow down.
+
+mod buffer;
+mod kernels;
+mod ops;
+mod passes;
+
+use std::sync::Arc;
+
+use half::f16;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::features::Features;
+use super::weights::Weights;
+use super::{Backend, Feed, Scores, Slot, forward};
+use crate::engine::{About, Fault};
+use crate::model::{Model, Token};
+use crate::settings::Kernels;
+use kernels::{Avx2, Avx512, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
+use ops::Cpu;
+use passes::{Decode, Encode};
+
+/// The most positions encoded at once. More would push the activations out of the caches.
+const POSITIONS_PER_PASS: usize = 1600;
+
+/// `None` if the processor or the model's shape rules the kernels out.
+pub(super) fn load(model: &Arc<Model>, kernels: Kernels, pool: &Arc<ThreadPool>, about: &mut About) -> Option<Box<dyn Backend>> {
+    let dims = model.dims();
+    if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
+        return None;
+    }
+    match (kernels, Avx512::detect(), Avx2::detect()) {
+        (Kernels::Auto | Kernels::Avx512, Some(simd), _) => Some(Box::new(Tuned::load(simd, model, pool, about))),
+        (Kernels::Auto | Kernels::Avx2, _, Some(simd)) => Some(Box::new(Tuned::load(simd, model, pool, about))),
+        _ => None,
+    }
+}
+
+struct Tuned<S: Simd> {
+    ops: Cpu<S>,
+    model: Arc<Model>,
+    pool: Arc<ThreadPool>,
+    weights: Weights<Packed<S>, Norm>,
+    slots: Vec<Cache<S>>,
+}
+
+/// What the decoder keeps of one window, sized by its real length.
+struct Cache<S: Simd> {
+    /// By layer and head.
+    audio: Vec<Vec<Head<S, Narrow>>>,
+    audio_bias: Vec<f32>,
+    /// By layer: each token's keys and values.
+    text: Vec<Vec<f16>>,
+}
+
+impl<S: Simd> Cache<S> {
+    const EMPTY: Self = Self { audio: Vec::new(), audio_bias: Vec::new(), text: Vec::new() };
+}
+
+impl<S: Simd> Tuned<S> {
+    fn load(simd: S, model: &Arc<Model>, pool: &Arc<ThreadPool>, about: &mut About) -> Self {
+        let dims = model.dims();
+        about.device = format!("{} ({})", about.device, S::NAME);
+        about.bytes_per_position = 2 * dims.decoder_layers * dims.width;
+        about.bytes_per_window = about.bytes_per_position * dims.context * size_of::<f16>();
+        let weights = pool.install(|| {
+            let pack = |matrix: super::weights::Matrix| {
+                let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
+                let packed = Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
+                model.file.release_pages();
+                packed
+            };
+            Weights::load(&model.file, pack, |gain, bias| Norm { gain, bias })
+        });
+        let slots = (0..about.rows).map(|_| Cache::EMPTY).collect();
+        Self { ops: Cpu::new(simd), model: model.clone(), pool: pool.clone(), weights, slots }
+    }
+}
+
+impl<S: Simd> Backend for Tuned<S> {
+    fn encode(&mut self, mut windows: &[(Slot, Features)]) -> Result<(), Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        pool.install(|| {
+            while !windows.is_empty() {
+                let mut positions = 0;
+                let fitting = windows.iter().take_while(|(_, features)| {
+                    positions += features.len();
+                    positions <= POSITIONS_PER_PASS
+                });
+                let (now, later) = windows.split_at(fitting.count());
+                let mut pass = Encode::new(ops, model, now, slots);
+                forward::encode(ops, weights, &mut pass);
+                pass.finish()?;
+                windows = later;
+            }
+            Ok(())
+        })
+    }
+
+    fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        pool.install(|| {
+            let mut logits = forward::decode(ops, weights, &mut Decode::new(ops, model, feeds, slots));
+            let rows = logits.data.par_chunks_mut(logits.width).zip(feeds);
+            Ok(rows.map(|(logits, feed)| summarise(ops.simd, model, feed, logits)).collect())
+        })
+    }
+
+    fn release(&mut self, slot: Slot) {
+        self.slots[slot] = Cache::EMPTY;
+    }
+
+    fn shortest_run(&self) -> usize {
+        1
+    }
+}
+
+fn summarise<S: Simd>(simd: S, model: &Model, feed: &Feed, logits: &mut [f32]) -> Scores {
+    let vocab = &model.vocab;
+    let (text, special) = logits[..model.dims().vocab].split_at_mut(vocab.special.end as usize);
+    for token in vocab.suppressed.iter().chain(vocab.blank.iter().filter(|_| feed.opening)) {
+        text[*token as usize] = f32::NEG_INFINITY;
+    }
+    let (best, text_total) = kernels::best_and_total(simd, text);
+    Scores {
+        best_text: best as Token,
+        best_text_logit: text[best],
+        text_total,
+        special: special.to_vec(),
+        text: if feed.sampling { text.to_vec() } else { Vec::new() },
+    }
+}

@@ -1,0 +1,77 @@
+//! The encoder's input for one window, with its padding folded.
+//!
+//! Whisper expects 30 s, and small models loop if the padding is cut off. So of each run of padded
+//! positions one is kept, and attention weighs it as the whole run.
+
+use std::ops::Range;
+
+use super::mel::{FRAMES, Mel};
+use crate::engine::WINDOW_SAMPLES;
+use crate::model::POSITIONS;
+
+/// Positions after the sound that are all kept.
+const MARGIN: usize = 64;
+const RUN: usize = 16;
+
+pub struct Features {
+    /// The first convolution's input: each row is three neighbouring mel frames.
+    pub frames: Vec<f32>,
+    /// For each position, the rows of `frames` under the second convolution's three taps.
+    /// `None` lies before the window and reads as zeros.
+    pub taps: Vec<[Option<usize>; 3]>,
+    /// Each position's place among the 1,500, for its embedding.
+    pub places: Vec<usize>,
+    /// Added to the attention scores for each position: the log of how many it stands for.
+    pub bias: Vec<f32>,
+}
+
+/// For each position that is kept, the run that it stands for.
+pub fn positions(samples: usize, fold: bool) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let sounding = samples.div_ceil(WINDOW_SAMPLES / POSITIONS);
+    let whole = if fold { (sounding + MARGIN).min(POSITIONS) } else { POSITIONS };
+    (0..whole + (POSITIONS - whole).div_ceil(RUN)).map(move |index| match index.checked_sub(whole) {
+        None => index..index + 1,
+        Some(run) => whole + run * RUN..(whole + (run + 1) * RUN).min(POSITIONS),
+    })
+}
+
+impl Features {
+    pub fn new(mel: &Mel, samples: &[f32], fold: bool) -> Self {
+        let spectrogram = mel.spectrogram(samples);
+        // From this frame on, the first convolution sees only padding and gives one result, except
+        // in the window's last frame, which has zeros to its right.
+        let constant = (spectrogram.sounding() + 1).min(FRAMES - 2);
+        let zeros = vec![0.0; mel.bins()];
+        let mut frames = Vec::with_capacity((constant + 2) * 3 * mel.bins());
+        for centre in (0..=constant).chain([FRAMES - 1]) {
+            for frame in [centre.wrapping_sub(1), centre, centre + 1] {
+                frames.extend_from_slice(if frame < FRAMES { spectrogram.frame(frame) } else { &zeros });
+            }
+        }
+        let row = |frame: usize| if frame == FRAMES - 1 { constant + 1 } else { frame.min(constant) };
+        let runs = positions(samples.len(), fold);
+        let (places, bias): (Vec<usize>, _) = runs.map(|run| (run.start + run.len() / 2, (run.len() as f32).ln())).unzip();
+        let taps = |place: &usize| [(2 * place).checked_sub(1), Some(2 * place), Some(2 * place + 1)].map(|frame| frame.map(row));
+        Self { frames, taps: places.iter().map(taps).collect(), places, bias }
+    }
+
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn folded_positions_stand_for_the_whole_window() {
+        for samples in (0..=WINDOW_SAMPLES).step_by(1999).chain([WINDOW_SAMPLES]) {
+            let runs: Vec<_> = positions(samples, true).collect();
+            assert!(runs.iter().cloned().flatten().eq(0..POSITIONS));
+            assert!(runs.iter().take(samples / 320 + MARGIN).all(|run| run.len() == 1));
+            assert_eq!(positions(samples, false).len(), POSITIONS);
+        }
+        assert_eq!(positions(160_000, true).len(), 500 + 64 + 59);
+    }
+}

@@ -1,0 +1,68 @@
+//! An engine with scripted delays and faults, for tests of scheduling and failure.
+//!
+//! `WHISPERQ_FAKE_ENGINE` turns it on and gives the milliseconds that a window takes. It hears a
+//! window as its number of samples, and a window of one of the lengths below sets off a fault.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{About, Engine, Fault, Heard, Segment, Window, WindowId};
+use crate::protocol::seconds;
+use crate::settings::{Settings, variable};
+
+const FAILS: usize = 1001;
+const NEEDS_ALL_MEMORY: usize = 1002;
+const PANICS: usize = 1003;
+const ABORTS: usize = 1004;
+const HANGS: usize = 1005;
+
+pub struct Fake {
+    about: About,
+    delay: Duration,
+    running: VecDeque<(WindowId, Arc<Window>)>,
+}
+
+impl Fake {
+    pub fn from_environment(settings: &Settings) -> Option<Self> {
+        let delay = Duration::from_millis(variable("WHISPERQ_FAKE_ENGINE")?.parse().ok()?);
+        let rows = settings.batch.rows();
+        let about = About { name: "fake", device: "none".into(), rows, folds: false, memory_budget: usize::MAX, bytes_per_window: 1, bytes_per_position: 0 };
+        Some(Self { about, delay, running: VecDeque::new() })
+    }
+}
+
+impl Engine for Fake {
+    fn about(&self) -> &About {
+        &self.about
+    }
+
+    fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
+        for (_, window) in batch {
+            match window.samples.len() {
+                NEEDS_ALL_MEMORY if batch.len() > 1 => return Err(Fault::OutOfMemory),
+                PANICS => panic!("a scripted panic"),
+                ABORTS => std::process::abort(),
+                HANGS => std::thread::sleep(Duration::from_secs(3600)),
+                _ => {}
+            }
+        }
+        self.running.extend(batch.iter().cloned());
+        Ok(())
+    }
+
+    fn step(&mut self) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        let Some((id, window)) = self.running.pop_front() else { return Vec::new() };
+        std::thread::sleep(self.delay);
+        let samples = window.samples.len();
+        if samples == FAILS {
+            return vec![(id, Err(Fault::Failed("a scripted fault".into())))];
+        }
+        let segment = Segment { start: 0.0, end: seconds(samples), text: format!(" {samples}").into() };
+        vec![(id, Ok(Heard::complete(window.likeliest(|_| Some(0.0)), vec![segment])))]
+    }
+
+    fn cancel(&mut self, id: WindowId) {
+        self.running.retain(|(running, _)| *running != id);
+    }
+}

@@ -1,0 +1,38 @@
+//! How much memory running windows may take.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::ggml::Device;
+use crate::model::Model;
+use crate::settings::Memory;
+
+/// Call it before the weights go onto the device.
+pub fn budget(device: &Device, model: &Model, setting: Memory) -> Result<usize> {
+    let available = if device.is_gpu() { device.free_memory() } else { device.free_memory().min(container_limit()) };
+    let allowed = match setting {
+        Memory::Fraction(fraction) => (available as f64 * fraction) as usize,
+        Memory::Bytes(bytes) => bytes,
+    };
+    let weights = model.file.bytes();
+    ensure!(
+        allowed > weights,
+        "batch.memory allows {} MiB on {}, and the model alone takes {} MiB; raise it or use a smaller model",
+        allowed >> 20,
+        device.description(),
+        weights >> 20
+    );
+    Ok(allowed - weights)
+}
+
+/// The tightest limit of this process's cgroup and those above it, in either version of cgroups.
+fn container_limit() -> usize {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let paths = groups.lines().filter_map(|line| line.split_once("::/").or(line.split_once(":memory:/")));
+    let files = paths.flat_map(|(_, path)| Path::new(path).ancestors()).flat_map(|group| {
+        let root = Path::new("/sys/fs/cgroup");
+        [root.join(group).join("memory.max"), root.join("memory").join(group).join("memory.limit_in_bytes")]
+    });
+    files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min().unwrap_or(usize::MAX)
+}

@@ -1,0 +1,79 @@
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+use whisper_rs_sys as sys;
+
+use super::{Tensor, owned};
+
+/// The CPU or one GPU, ready to compute.
+#[derive(Clone)]
+pub struct Device(Rc<Handles>);
+
+struct Handles {
+    device: sys::ggml_backend_dev_t,
+    backend: sys::ggml_backend_t,
+    is_gpu: bool,
+}
+
+impl Device {
+    /// `gpu` is `None` to use one if there is one. It takes the GPU that whisper.cpp takes.
+    pub fn open(gpu: Option<bool>, threads: usize) -> Result<Self> {
+        const GPUS: [sys::ggml_backend_dev_type; 2] = [
+            sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_GPU,
+            sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_IGPU,
+        ];
+        #[cfg(target_arch = "x86_64")]
+        ensure!(is_x86_feature_detected!("avx2"), "this processor lacks AVX2, which whisperq needs on x86-64");
+        // SAFETY: the registry's devices live as long as the process, and nulls are checked.
+        unsafe {
+            let mut devices = (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index));
+            let found = devices.find(|device| gpu != Some(false) && GPUS.contains(&sys::ggml_backend_dev_type(*device)));
+            let device = match found {
+                Some(device) => device,
+                None if gpu == Some(true) => bail!("engine.device is \"gpu\", but this build finds none; it needs the Cargo feature cuda, vulkan or metal, and a driver"),
+                None => sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_CPU),
+            };
+            ensure!(!device.is_null(), "ggml has no CPU device");
+            let backend = sys::ggml_backend_dev_init(device, std::ptr::null());
+            ensure!(!backend.is_null(), "cannot open the device {}", owned(sys::ggml_backend_dev_name(device)));
+            if found.is_none() {
+                sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
+            }
+            Ok(Self(Rc::new(Handles { device, backend, is_gpu: found.is_some() })))
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.0.is_gpu
+    }
+
+    pub fn description(&self) -> String {
+        // SAFETY: the device is valid and both calls return its own C strings.
+        unsafe { format!("{}: {}", owned(sys::ggml_backend_dev_name(self.0.device)), owned(sys::ggml_backend_dev_description(self.0.device))) }
+    }
+
+    /// In bytes. For the CPU it is all of the machine's memory.
+    pub fn free_memory(&self) -> usize {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the device is valid and the two results are ours.
+        unsafe { sys::ggml_backend_dev_memory(self.0.device, &mut free, &mut total) };
+        free
+    }
+
+    /// Whether it can run the operation that makes `tensor`.
+    pub fn supports(&self, tensor: &Tensor) -> bool {
+        // SAFETY: both are valid.
+        unsafe { sys::ggml_backend_supports_op(self.backend(), tensor.raw()) }
+    }
+
+    pub(super) fn backend(&self) -> sys::ggml_backend_t {
+        self.0.backend
+    }
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        // SAFETY: whatever uses the backend holds these handles.
+        unsafe { sys::ggml_backend_free(self.backend) }
+    }
+}

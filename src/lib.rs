@@ -1,0 +1,23 @@
+//! A Whisper speech-to-text worker for NATS that batches requests.
+//!
+//! The modules follow a request's stages, and each imports only those after it in this list:
+//! `cli`, `client`, `nats`, `pipeline`, `schedule`, `audio` and `transcript`, `engine`, `model`,
+//! `ggml`, `telemetry`, `settings`, `protocol`.
+
+#![warn(missing_docs)]
+
+mod audio;
+mod cli;
+mod client;
+mod engine;
+mod ggml;
+mod model;
+mod nats;
+mod pipeline;
+pub mod protocol;
+mod schedule;
+mod settings;
+mod telemetry;
+mod transcript;
+
+pub use cli::run;

@@ -1,0 +1,63 @@
+//! Finding, checking, converting and caching weights.
+//!
+//! Whatever `model.name` names ends up as one checked whisper.cpp file, which both engines read.
+
+mod checkpoint;
+mod convert;
+mod file;
+mod hub;
+mod layout;
+mod mel_filters;
+mod vocab;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use crate::settings;
+use checkpoint::Checkpoint;
+pub use file::{ModelFile, Tensor};
+pub use hub::Freshness;
+pub use layout::{Dims, FFT_BINS, POSITIONS};
+pub use vocab::{Special, Token, Vocab};
+
+pub struct Model {
+    pub name: String,
+    pub file: ModelFile,
+    pub vocab: Vocab,
+}
+
+impl Model {
+    /// Downloads and converts as needed.
+    pub fn prepare(settings: &settings::Model, freshness: Freshness) -> Result<Self> {
+        let name = &settings.name;
+        let path = Path::new(name);
+        let (file, special) = if path.is_file() {
+            let file = ModelFile::open(path)?;
+            let special = Special::of_whisper_cpp(&file);
+            (file, special)
+        } else {
+            let folder = if path.is_dir() {
+                path.to_owned()
+            } else if hub::is_id(name) {
+                hub::fetch(name, &settings.revision, freshness)?
+            } else {
+                bail!("model.name is {name:?}, which is no file, no folder and no Hugging Face id such as \"openai/whisper-small\"");
+            };
+            let checkpoint = Checkpoint::open(&folder)?;
+            (convert::cached(&checkpoint, name, &settings.cache_dir)?, checkpoint.special)
+        };
+        let vocab = Vocab::new(&file, special).with_context(|| format!("the model {name} cannot be used"))?;
+        Ok(Self { name: name.clone(), file, vocab })
+    }
+
+    pub fn dims(&self) -> &Dims {
+        &self.file.dims
+    }
+
+    #[cfg(test)]
+    pub fn tiny() -> std::sync::Arc<Self> {
+        let settings = settings::Settings::with(&[("model.name", "openai/whisper-tiny")]);
+        Self::prepare(&settings.model, Freshness::Cached).unwrap().into()
+    }
+}

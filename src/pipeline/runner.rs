@@ -1,0 +1,254 @@
+//! The inference thread, which drives the scheduler and the engine, and the handles to it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use tokio::sync::oneshot;
+
+use crate::engine::{self, About, Engine, Fault, Heard, Window, WindowId};
+use crate::model::Model;
+use crate::protocol::{Error, SAMPLE_RATE};
+use crate::schedule::{Busy, Class, Demand, Lane, Limit, Limits, Scheduler, Ticket, Work};
+use crate::settings::Settings;
+use crate::telemetry::{METRICS, label};
+
+pub struct Outcome {
+    pub heard: Heard,
+    pub started: Instant,
+    pub batch_size: usize,
+}
+
+struct Submission {
+    window: Arc<Window>,
+    queued: Instant,
+    reply: oneshot::Sender<Result<Outcome, Fault>>,
+}
+
+pub struct Runner {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    about: About,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    scheduler: Scheduler<Submission>,
+    /// When the engine began the call that it is in.
+    busy_since: Option<Instant>,
+    stopping: bool,
+}
+
+/// A request's place in the queue. Dropping it drops the request's remaining work.
+pub struct Admission {
+    shared: Arc<Shared>,
+    ticket: Ticket,
+}
+
+impl Runner {
+    /// Returns once the engine has loaded and heard a trial window.
+    pub fn start(model: Arc<Model>, settings: &Settings) -> anyhow::Result<Self> {
+        let (loaded, ready) = mpsc::channel();
+        let settings = settings.clone();
+        let thread = std::thread::Builder::new().name("inference".into()).spawn(move || match prepare(model, &settings) {
+            Err(error) => drop(loaded.send(Err(error))),
+            Ok((engine, shared)) => {
+                let _ = loaded.send(Ok(shared.clone()));
+                Driver { engine, shared, running: HashMap::new() }.run();
+            }
+        })?;
+        Ok(Self { shared: ready.recv().context("the engine died while loading")??, thread: Some(thread) })
+    }
+
+    pub fn about(&self) -> &About {
+        &self.shared.about
+    }
+
+    pub fn admit(&self, class: Class, bytes: usize) -> Result<Admission, Error> {
+        let ticket = self.shared.lock().scheduler.admit(class, bytes).map_err(refusal)?;
+        METRICS.queue_depth.add(1, &[]);
+        Ok(Admission { shared: self.shared.clone(), ticket })
+    }
+
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.shared.lock().scheduler.check_room(bytes).is_ok()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.shared.lock().scheduler.depth()
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// How long the engine has been in one call.
+    pub fn busy_for(&self) -> Duration {
+        self.shared.lock().busy_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.shared.update(|state| state.stopping = true);
+        // A GPU's driver wants its memory back before the process ends, but the engine may be stuck.
+        let patience = Instant::now() + Duration::from_secs(2);
+        while !self.is_dead() && Instant::now() < patience {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+impl Admission {
+    pub fn size(&self, demand: Demand) -> Result<(), Error> {
+        self.shared.lock().scheduler.size(Instant::now(), self.ticket, demand).map_err(refusal)
+    }
+
+    /// Does not return if the request's deadline passes or the engine dies; the caller watches for both.
+    pub async fn submit(&self, window: Arc<Window>) -> Result<Outcome, Error> {
+        let (reply, outcome) = oneshot::channel();
+        let (about, now) = (&self.shared.about, Instant::now());
+        let cost = about.positions(window.samples.len());
+        let lane = Lane { language: window.language(), task: window.task };
+        let work = Work { lane, cost, bytes: about.bytes(cost), payload: Submission { window, queued: now, reply } };
+        self.shared.update(|state| state.scheduler.push(now, self.ticket, work));
+        match outcome.await {
+            Ok(outcome) => outcome.map_err(|fault| Error::internal(fault.to_string())),
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        METRICS.queue_depth.add(-1, &[]);
+        self.shared.update(|state| state.scheduler.release(self.ticket));
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.lock());
+        self.changed.notify_one();
+    }
+}
+
+fn refusal(busy: Busy) -> Error {
+    let cause = match busy.limit {
+        Limit::Depth => "the queue is at queue.max_depth",
+        Limit::Bytes => "the queue is at queue.max_bytes",
+        Limit::Deadline => "the wait in the queue would pass the request's deadline",
+    };
+    Error::busy(format!("{cause}; retry after retry_after_ms, or add workers"), busy.retry_after)
+}
+
+fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn Engine>, Arc<Shared>)> {
+    let mut engine = engine::load(model, settings)?;
+    let about = engine.about().clone();
+    // The highest temperature has no fallback, so a model that makes no sense of silence is quick too.
+    let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
+    let (cost, began) = (about.positions(trial.samples.len()), Instant::now());
+    engine.start(&[(0, trial.into())]).context("the engine failed its trial")?;
+    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step().pop()) {
+        outcome.context("the engine failed its trial")?;
+    }
+    engine.cancel(0);
+    let limits = Limits {
+        max_size: settings.batch.max_size,
+        max_wait: settings.batch.max_wait,
+        max_encode: settings.batch.max_encode,
+        starvation: settings.batch.starvation,
+        rows: about.rows,
+        memory: about.memory_budget,
+        max_depth: settings.queue.max_depth,
+        max_bytes: settings.queue.max_bytes,
+    };
+    let state = State { scheduler: Scheduler::new(limits, began.elapsed(), cost), busy_since: None, stopping: false };
+    Ok((engine, Arc::new(Shared { about, state: Mutex::new(state), changed: Condvar::new() })))
+}
+
+struct Driver {
+    engine: Box<dyn Engine>,
+    shared: Arc<Shared>,
+    /// With when each started, and in a batch of how many.
+    running: HashMap<WindowId, (Submission, Instant, usize)>,
+}
+
+impl Driver {
+    /// Takes in at most one batch between steps, so that the running decode keeps moving.
+    fn run(&mut self) {
+        while let Some(batch) = self.wait_for_work() {
+            let began = Instant::now();
+            let mut finished = self.start(batch);
+            let encoded = Instant::now();
+            finished.extend(self.engine.step());
+            METRICS.inference_time.add((encoded - began).as_secs_f64(), &label("stage", "encode"));
+            METRICS.inference_time.add(encoded.elapsed().as_secs_f64(), &label("stage", "decode"));
+
+            let mut state = self.shared.lock();
+            state.busy_since = None;
+            state.scheduler.record(began.elapsed());
+            for (id, heard) in finished {
+                state.scheduler.finish(id);
+                if let Some((submission, started, batch_size)) = self.running.remove(&id) {
+                    METRICS.fallbacks.add(heard.as_ref().map_or(0, |heard| heard.fallbacks.into()), &[]);
+                    let _ = submission.reply.send(heard.map(|heard| Outcome { heard, started, batch_size }));
+                }
+            }
+        }
+    }
+
+    /// The batch is empty if there are only running windows to advance. `None` means stop.
+    fn wait_for_work(&mut self) -> Option<Vec<(WindowId, Submission)>> {
+        let mut state = self.shared.lock();
+        while !state.stopping {
+            let now = Instant::now();
+            for id in state.scheduler.expire(now) {
+                self.engine.cancel(id);
+                self.running.remove(&id);
+            }
+            let batch = state.scheduler.poll(now).inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
+            if batch.is_some() || !self.running.is_empty() {
+                state.busy_since = Some(now);
+                return Some(batch.map_or_else(Vec::new, |batch| batch.windows));
+            }
+            state = match state.scheduler.next_wake() {
+                Some(wake) => self.shared.changed.wait_timeout(state, wake - now).unwrap_or_else(PoisonError::into_inner).0,
+                None => self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+        None
+    }
+
+    /// A batch that fails is halved, until a fault is down to the window that causes it.
+    fn start(&mut self, mut batch: Vec<(WindowId, Submission)>) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        if batch.is_empty() {
+            return Vec::new();
+        }
+        let windows: Vec<_> = batch.iter().map(|(id, submission)| (*id, submission.window.clone())).collect();
+        let (started, size) = (Instant::now(), batch.len());
+        let fault = self.engine.start(&windows).err();
+        if let Some(fault) = fault.as_ref().filter(|_| size > 1) {
+            tracing::warn!(%fault, size, "halving a batch");
+            METRICS.oom_retries.add((*fault == Fault::OutOfMemory).into(), &[]);
+            let second = batch.split_off(size / 2);
+            return [batch, second].into_iter().flat_map(|half| self.start(half)).collect();
+        }
+        METRICS.batch_size.record(size as u64, &[]);
+        for (id, submission) in batch {
+            METRICS.queue_wait.record((started - submission.queued).as_secs_f64(), &[]);
+            self.running.insert(id, (submission, started, size));
+        }
+        fault.map_or_else(Vec::new, |fault| vec![(windows[0].0, Err(fault))])
+    }
+}

@@ -1,0 +1,138 @@
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+
+/// A transcript. Times are seconds from the start of the audio.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The request's id, or the one that the worker gave it.
+    pub id: String,
+    /// All that was said.
+    pub text: String,
+    /// The language given or detected; `None` when there was no speech and none was given.
+    pub language: Option<String>,
+    /// The length of the audio.
+    pub duration: f64,
+    /// The text in timed pieces; empty without `return_timestamps`.
+    pub chunks: Vec<Chunk>,
+    /// What the caller should know although the request succeeded.
+    pub warnings: Vec<String>,
+    /// The model's name.
+    pub model: String,
+    /// The worker that ran the request.
+    pub worker: String,
+    /// The number of windows in the micro-batch that this request's first window ran in.
+    pub batch_size: usize,
+    /// Where the time went.
+    pub timings: Timings,
+}
+
+/// A phrase or sentence with its times.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Chunk {
+    /// What was said.
+    pub text: String,
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+    /// `[start, end]` again, as Hugging Face endpoints give it.
+    pub timestamp: [f64; 2],
+}
+
+/// A request's time inside the worker, in milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Timings {
+    /// From arrival until the first window entered the engine.
+    pub queue_ms: u64,
+    /// From then until the last window left it.
+    pub inference_ms: u64,
+    /// From arrival until the reply was ready.
+    pub total_ms: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub id: String,
+    pub error: Error,
+}
+
+/// The answer to a request with `items`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Results {
+    pub id: String,
+    pub results: Vec<Answer>,
+    pub warnings: Vec<String>,
+    pub model: String,
+    pub worker: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub(crate) enum Answer {
+    Failure(Failure),
+    Results(Results),
+    Reply(Box<Reply>),
+}
+
+impl Answer {
+    pub fn failure(id: impl Into<String>, error: Error) -> Self {
+        Self::Failure(Failure { id: id.into(), error })
+    }
+
+    pub fn id(&self) -> &str {
+        match self {
+            Self::Failure(failure) => &failure.id,
+            Self::Results(results) => &results.id,
+            Self::Reply(reply) => &reply.id,
+        }
+    }
+
+    pub fn audio_seconds(&self) -> f64 {
+        match self {
+            Self::Failure(_) => 0.0,
+            Self::Results(results) => results.results.iter().map(Self::audio_seconds).sum(),
+            Self::Reply(reply) => reply.duration,
+        }
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Failure(failure) => Some(&failure.error),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    MessagePack,
+    Json,
+}
+
+impl Encoding {
+    pub fn from_accept(accept: Option<&str>) -> Self {
+        match accept {
+            Some(types) if types.to_ascii_lowercase().contains("application/json") => Self::Json,
+            _ => Self::MessagePack,
+        }
+    }
+
+    pub fn content_type(self) -> &'static str {
+        match self {
+            Self::MessagePack => "application/msgpack",
+            Self::Json => "application/json",
+        }
+    }
+
+    pub fn encode(self, message: &impl Serialize) -> Vec<u8> {
+        const PLAIN: &str = "messages are plain maps with string keys";
+        match self {
+            Self::MessagePack => rmp_serde::to_vec_named(message).expect(PLAIN),
+            Self::Json => serde_json::to_vec(message).expect(PLAIN),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Who gets in, and what those who do not are told.
+
+use std::time::{Duration, Instant};
+
+use super::{Admitted, Class, Scheduler, Ticket};
+
+/// The cost of a full window.
+const WINDOW: usize = 1500;
+/// Estimates err, and a refusal can be retried elsewhere while a time-out has wasted the work.
+const CAUTION: f64 = 1.25;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Busy {
+    pub limit: Limit,
+    pub retry_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    Depth,
+    Bytes,
+    Deadline,
+}
+
+/// What a request turns out to need, once its audio has been opened.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub cost: usize,
+    /// Beyond those that it was admitted with.
+    pub bytes: usize,
+    pub deadline: Option<Instant>,
+}
+
+/// Engine time for each unit of cost, over about the last 64 windows.
+pub(super) struct Pace {
+    seconds: f64,
+    cost: f64,
+    /// Time that went into windows that have not finished yet.
+    unsettled: f64,
+}
+
+impl Pace {
+    pub fn new(took: Duration, cost: usize) -> Self {
+        Self { seconds: took.as_secs_f64(), cost: cost.max(1) as f64, unsettled: 0.0 }
+    }
+
+    /// A window takes the share of the unsettled time that it has of the cost in the engine.
+    pub fn completed(&mut self, cost: usize, still_running: usize) {
+        const KEPT: f64 = 63.0 / 64.0;
+        let share = self.unsettled * cost as f64 / (cost + still_running).max(1) as f64;
+        self.unsettled -= share;
+        self.seconds = self.seconds * KEPT + share;
+        self.cost = self.cost * KEPT + cost as f64;
+    }
+
+    pub fn time(&self, cost: usize) -> Duration {
+        Duration::from_secs_f64((self.seconds / self.cost * cost as f64).min(1e9))
+    }
+}
+
+impl<T> Scheduler<T> {
+    pub fn admit(&mut self, class: Class, bytes: usize) -> Result<Ticket, Busy> {
+        self.check_room(bytes)?;
+        let ticket = Ticket(self.next_id());
+        self.requests.insert(ticket, Admitted { class, bytes, remaining: 0, deadline: None });
+        Ok(ticket)
+    }
+
+    pub fn check_room(&self, bytes: usize) -> Result<(), Busy> {
+        if self.requests.len() >= self.limits.max_depth {
+            return Err(self.full(Limit::Depth));
+        }
+        self.check_bytes(self.requests.values(), bytes)
+    }
+
+    /// A refused request must still be released. A lone request is never refused.
+    pub fn size(&mut self, now: Instant, ticket: Ticket, demand: Demand) -> Result<(), Busy> {
+        let Some(own) = self.requests.get(&ticket) else { return Ok(()) };
+        // Requests that are not sized yet will be checked against this one in their turn.
+        let others = || self.requests.values().filter(|other| other.remaining > 0);
+        self.check_bytes(others(), own.bytes + demand.bytes)?;
+        if let Some(deadline) = demand.deadline {
+            // Requests take turns, so a longer one delays this one only for as long as this one runs.
+            let rivals = others().filter(|other| other.class <= own.class);
+            let wait = self.pace.time(rivals.map(|other| other.remaining.min(demand.cost.max(WINDOW))).sum());
+            let left = deadline.saturating_duration_since(now);
+            // If its own work cannot fit either, a quiet moment would not help it.
+            let own_time = Some(self.pace.time(demand.cost)).filter(|time| *time < left).unwrap_or_default();
+            let needed = wait.mul_f64(CAUTION) + own_time;
+            if needed > left {
+                return Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(demand.cost)).min(wait) });
+            }
+        }
+        self.requests.entry(ticket).and_modify(|request| {
+            request.bytes += demand.bytes;
+            request.remaining = demand.cost.max(1);
+            request.deadline = demand.deadline;
+        });
+        Ok(())
+    }
+
+    /// The engine has been at work for this long.
+    pub fn record(&mut self, busy: Duration) {
+        self.pace.unsettled += busy.as_secs_f64();
+    }
+
+    fn check_bytes<'a>(&self, others: impl Iterator<Item = &'a Admitted>, bytes: usize) -> Result<(), Busy> {
+        match others.map(|other| other.bytes).sum::<usize>() {
+            held if held > 0 && held + bytes > self.limits.max_bytes => Err(self.full(Limit::Bytes)),
+            _ => Ok(()),
+        }
+    }
+
+    /// There is room again when the shortest request ends, having shared the engine with the next.
+    fn full(&self, limit: Limit) -> Busy {
+        let cost = |request: &Admitted| if request.remaining == 0 { WINDOW } else { request.remaining };
+        let mut costs: Vec<usize> = self.requests.values().map(cost).collect();
+        costs.sort_unstable();
+        let shared = costs.iter().take(self.limits.rows).map(|cost| (*cost).min(costs[0].max(WINDOW)));
+        Busy { limit, retry_after: self.pace.time(shared.sum()) }
+    }
+}

@@ -1,0 +1,148 @@
+//! Admission and micro-batching, as a state machine without I/O or a clock.
+//!
+//! A request is admitted, is sized once its length is known, pushes windows, and is released. The
+//! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
+//! each window that leaves the engine to `finish`.
+
+mod admission;
+mod batch;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::protocol::language::Language;
+use crate::protocol::options::Task;
+pub use admission::{Busy, Demand, Limit};
+use admission::Pace;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub max_size: usize,
+    pub max_wait: Duration,
+    pub max_encode: Duration,
+    pub starvation: Duration,
+    /// Windows in the engine at once.
+    pub rows: usize,
+    /// Their bytes.
+    pub memory: usize,
+    pub max_depth: usize,
+    pub max_bytes: usize,
+}
+
+/// An admitted request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+/// Earlier classes go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Request,
+    Job,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane {
+    /// `None` for windows that need detection.
+    pub language: Option<Language>,
+    pub task: Task,
+}
+
+/// A window as the scheduler sees it.
+pub struct Work<T> {
+    pub lane: Lane,
+    /// Encoder positions, which stand for time.
+    pub cost: usize,
+    /// Its bytes in the engine.
+    pub bytes: usize,
+    pub payload: T,
+}
+
+pub struct Scheduler<T> {
+    limits: Limits,
+    requests: BTreeMap<Ticket, Admitted>,
+    /// Each in order of arrival, and none empty.
+    lanes: BTreeMap<Lane, Vec<Queued<T>>>,
+    running: BTreeMap<u64, Running>,
+    pace: Pace,
+    next_id: u64,
+}
+
+struct Admitted {
+    class: Class,
+    bytes: usize,
+    /// The cost of its audio that has not yet left the engine.
+    remaining: usize,
+    deadline: Option<Instant>,
+}
+
+struct Queued<T> {
+    id: u64,
+    ticket: Ticket,
+    class: Class,
+    since: Instant,
+    work: Work<T>,
+}
+
+struct Running {
+    ticket: Ticket,
+    cost: usize,
+    bytes: usize,
+}
+
+impl<T> Scheduler<T> {
+    /// `took` and `cost` are those of a trial window, and start the estimates of time.
+    pub fn new(limits: Limits, took: Duration, cost: usize) -> Self {
+        Self { limits, requests: BTreeMap::new(), lanes: BTreeMap::new(), running: BTreeMap::new(), pace: Pace::new(took, cost), next_id: 0 }
+    }
+
+    /// Work of a request that has been released is dropped.
+    pub fn push(&mut self, now: Instant, ticket: Ticket, work: Work<T>) {
+        if let Some(class) = self.requests.get(&ticket).map(|request| request.class) {
+            let id = self.next_id();
+            self.lanes.entry(work.lane).or_default().push(Queued { id, ticket, class, since: now, work });
+        }
+    }
+
+    /// A window has left the engine, with a result or a fault.
+    pub fn finish(&mut self, window: u64) {
+        let Some(running) = self.running.remove(&window) else { return };
+        self.pace.completed(running.cost, self.running.values().map(|other| other.cost).sum());
+        if let Some(request) = self.requests.get_mut(&running.ticket) {
+            request.remaining = request.remaining.saturating_sub(running.cost);
+        }
+    }
+
+    /// The request has been answered. Its windows go at the next `expire`.
+    pub fn release(&mut self, ticket: Ticket) {
+        self.requests.remove(&ticket);
+    }
+
+    /// Drops the windows of requests that are released or past their deadline, and returns those
+    /// that the engine must cancel.
+    pub fn expire(&mut self, now: Instant) -> Vec<u64> {
+        let wanted = |ticket: Ticket| self.requests.get(&ticket).is_some_and(|request| request.deadline.is_none_or(|deadline| now < deadline));
+        self.lanes.retain(|_, lane| {
+            lane.retain(|queued| wanted(queued.ticket));
+            !lane.is_empty()
+        });
+        let cancelled: Vec<u64> = self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
+        cancelled.iter().for_each(|id| self.finish(*id));
+        cancelled
+    }
+
+    /// When `poll` may give a batch although nothing else has happened.
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.lanes.values().map(|lane| lane[0].since + self.limits.max_wait).min()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.requests.len()
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+}

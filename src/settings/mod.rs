@@ -1,0 +1,234 @@
+//! Typed settings. `config/whisperq.toml` holds the defaults and says what each one means.
+
+mod layers;
+mod read;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::protocol::names;
+use crate::protocol::options::Options;
+use read::Reader;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub nats: Nats,
+    pub model: Model,
+    pub engine: Engine,
+    pub batch: Batch,
+    pub queue: Queue,
+    pub limits: Limits,
+    pub shutdown_grace: Duration,
+    pub http_listen: Option<SocketAddr>,
+    pub log: Log,
+    pub defaults: Options,
+}
+
+#[derive(Clone)]
+pub struct Nats {
+    pub urls: Vec<String>,
+    pub prefix: String,
+    pub reply_prefixes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub name: String,
+    pub revision: String,
+    pub cache_dir: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub struct Engine {
+    pub kind: EngineKind,
+    /// `None` uses one if there is one.
+    pub gpu: Option<bool>,
+    pub threads: usize,
+    pub fold_padding: Option<bool>,
+    pub kernels: Kernels,
+    pub hang: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EngineKind {
+    Auto,
+    Batched,
+    WhisperCpp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kernels {
+    Auto,
+    Avx512,
+    Avx2,
+    Ggml,
+}
+
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub max_size: usize,
+    pub max_wait: Duration,
+    pub max_inflight: usize,
+    pub max_encode: Duration,
+    pub starvation: Duration,
+    pub memory: Memory,
+}
+
+impl Batch {
+    /// The most windows in the engine at once.
+    pub fn rows(&self) -> usize {
+        if self.max_size == 1 { 1 } else { self.max_size * self.max_inflight }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Memory {
+    Fraction(f64),
+    Bytes(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub max_depth: usize,
+    pub max_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub request_timeout: Duration,
+    pub min_audio: Duration,
+    pub max_audio: Duration,
+    pub max_items: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub level: String,
+    pub json: bool,
+}
+
+impl Settings {
+    pub fn load(
+        file: Option<&Path>,
+        environment: impl IntoIterator<Item = (String, String)>,
+        flags: &[(String, String)],
+    ) -> Result<Self> {
+        let read = &mut Reader(layers::merge(file, environment, flags)?);
+        let settings = Self {
+            nats: Nats::read(read)?,
+            model: Model::read(read)?,
+            engine: Engine::read(read)?,
+            batch: Batch::read(read)?,
+            queue: Queue {
+                max_depth: read.whole("queue.max_depth", 1..=1_000_000)?,
+                max_bytes: read.size("queue.max_bytes")?,
+            },
+            limits: Limits::read(read)?,
+            shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
+            http_listen: read.address("http.listen")?,
+            log: Log {
+                level: read.text("log.level")?,
+                json: read.choice("log.format", &[("text", false), ("json", true)])?,
+            },
+            defaults: read.request_defaults()?,
+        };
+        ensure!(read.0.is_empty(), "nothing reads the settings {:?}", read.0.keys());
+        Ok(settings)
+    }
+
+    #[cfg(test)]
+    pub fn with(flags: &[(&str, &str)]) -> Self {
+        let flags: Vec<_> = flags.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        Self::load(None, [], &flags).unwrap()
+    }
+}
+
+impl Nats {
+    fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            urls: read.texts("nats.url")?,
+            prefix: read.with("nats.prefix", |field| {
+                let prefix = Some(field.text()?.trim()).filter(|text| names::is_token(text));
+                prefix.map(str::to_owned).ok_or_else(|| field.wrong("letters, digits, - and _"))
+            })?,
+            reply_prefixes: read.texts("nats.reply_prefixes")?,
+        })
+    }
+}
+
+impl Model {
+    fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            name: read.text("model.name")?,
+            revision: read.text("model.revision")?,
+            cache_dir: match read.text("model.cache_dir")?.as_str() {
+                "" => user_cache_dir().join("whisperq"),
+                path => path.into(),
+            },
+        })
+    }
+}
+
+impl Engine {
+    fn read(read: &mut Reader) -> Result<Self> {
+        use EngineKind::{Batched, WhisperCpp};
+        use Kernels::{Avx2, Avx512, Ggml};
+        Ok(Self {
+            kind: read.choice("engine.kind", &[("auto", EngineKind::Auto), ("batched", Batched), ("whispercpp", WhisperCpp)])?,
+            gpu: read.choice("engine.device", &[("auto", None), ("cpu", Some(false)), ("gpu", Some(true))])?,
+            threads: match read.whole("engine.threads", 0..=512)? {
+                // This follows the affinity mask and the cgroup's quota.
+                0 => std::thread::available_parallelism().map_or(1, usize::from),
+                threads => threads,
+            },
+            fold_padding: read.switch("engine.fold_padding")?,
+            hang: read.duration("engine.hang_s", 0.1)?,
+            kernels: read.choice("engine.kernels", &[("auto", Kernels::Auto), ("avx512", Avx512), ("avx2", Avx2), ("ggml", Ggml)])?,
+        })
+    }
+}
+
+impl Batch {
+    fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            max_size: read.whole("batch.max_size", 1..=1024)?,
+            max_wait: read.duration("batch.max_wait_ms", 0.0)?,
+            max_inflight: read.whole("batch.max_inflight", 1..=64)?,
+            max_encode: read.duration("batch.max_encode_ms", 0.0)?,
+            starvation: read.duration("batch.starvation_s", 0.0)?,
+            memory: read.memory("batch.memory")?,
+        })
+    }
+}
+
+impl Limits {
+    fn read(read: &mut Reader) -> Result<Self> {
+        let limits = Self {
+            request_timeout: read.duration("limits.request_timeout_s", 0.001)?,
+            min_audio: read.duration("limits.min_audio_seconds", 0.0)?,
+            max_audio: read.duration("limits.max_audio_seconds", 0.001)?,
+            max_items: read.whole("limits.max_items", 1..=10_000)?,
+        };
+        ensure!(
+            limits.min_audio <= limits.max_audio,
+            "the setting `limits.min_audio_seconds` is above `limits.max_audio_seconds`"
+        );
+        Ok(limits)
+    }
+}
+
+/// An environment variable that is set to something.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn user_cache_dir() -> PathBuf {
+    let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+    variable("XDG_CACHE_HOME").map_or_else(home, PathBuf::from)
+}
+
+#[cfg(test)]
+mod tests;
