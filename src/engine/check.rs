@@ -12,7 +12,8 @@ use sha2::{Digest, Sha256};
 
 use super::batched::Batched;
 use super::whispercpp::WhisperCpp;
-use super::{Engine, Window, hear_all};
+use super::load::hear_all;
+use super::{Engine, Window};
 use crate::ggml::Device;
 use crate::model::Model;
 use crate::settings::Settings;

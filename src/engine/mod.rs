@@ -15,7 +15,7 @@ use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 
 pub use check::compare_engines;
-pub use load::{hear_all, load};
+pub use load::load;
 
 /// The longest window, in samples.
 pub const WINDOW_SAMPLES: usize = 30 * crate::protocol::SAMPLE_RATE;

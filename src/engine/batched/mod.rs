@@ -14,6 +14,8 @@ mod mel;
 mod row;
 mod rules;
 mod segments;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::sync::Arc;

@@ -23,6 +23,11 @@ const TEMPERATURE_STEP: f32 = 0.2;
 /// More than any script needs for fast speech.
 const TOKENS_PER_SECOND: f64 = 50.0;
 
+/// Speech rarely has fewer tokens a second than this.
+const SPARSE_TOKENS_PER_SECOND: f64 = 1.5;
+/// The model's doubt about ending, from which sparse text is suspect.
+const HESITANT_LOG_PROBABILITY: f32 = -0.1;
+
 pub enum Next {
     Continue,
     /// Encode the window again without folding, then continue.
@@ -33,6 +38,7 @@ pub enum Next {
 pub struct Row {
     window: Arc<Window>,
     folded: bool,
+    timestamps: bool,
     context: usize,
     /// The opening and then what has been written.
     tokens: Vec<Token>,
@@ -65,6 +71,7 @@ impl Row {
     pub fn new(window: Arc<Window>, folded: bool, model: &Model) -> Self {
         Self {
             folded,
+            timestamps: window.timestamps,
             context: model.dims().context,
             tokens: vec![model.vocab.special.start],
             fed: 0,
@@ -103,14 +110,26 @@ impl Row {
             return Ok(Next::Continue);
         };
         let special = &vocab.special;
-        let allowed = Allowed::after(&self.tokens[opening.len..], self.window.timestamps, special);
+        let allowed = Allowed::after(&self.tokens[opening.len..], self.timestamps, special);
         let (token, log_probability) = allowed.choose(scores, special, self.temperature, &mut self.random);
         self.log_probability += log_probability;
         if token == special.end {
+            let rate = (self.tokens.len() - opening.len) as f64 / seconds(self.window.samples.len());
+            if !self.timestamps && rate < SPARSE_TOKENS_PER_SECOND && log_probability < HESITANT_LOG_PROBABILITY {
+                // Without timestamps, nothing shows that the model took a pause for the end.
+                self.timestamps = true;
+                self.restart(vocab);
+                return Ok(Next::Continue);
+            }
             return Ok(self.judge(opening, true, vocab));
         }
         self.tokens.push(token);
         Ok(if self.is_at_limit(opening, vocab) { self.judge(opening, false, vocab) } else { Next::Continue })
+    }
+
+    fn restart(&mut self, vocab: &Vocab) {
+        (self.tokens, self.fed, self.opening, self.log_probability) = (vec![vocab.special.start], 0, None, 0.0);
+        self.fallbacks += 1;
     }
 
     fn open(&mut self, scores: &Scores, vocab: &Vocab) {
@@ -126,7 +145,7 @@ impl Row {
             self.tokens.extend(special.language(language));
             self.tokens.push(if window.task == Task::Translate { special.translate } else { special.transcribe });
         }
-        if !window.timestamps {
+        if !self.timestamps {
             self.tokens.push(special.no_timestamps);
         }
         self.fed = self.fed.min(self.tokens.len() - 1);
@@ -158,8 +177,7 @@ impl Row {
             return self.finish(opening, &attempt, vocab);
         }
         if std::mem::take(&mut self.folded) {
-            (self.tokens, self.fed, self.opening) = (vec![vocab.special.start], 0, None);
-            self.fallbacks += 1;
+            self.restart(vocab);
             return Next::Unfold(self.window.clone());
         }
         let merit = |attempt: &Attempt| (!attempt.loops, attempt.ended, attempt.mean_log_probability);
@@ -248,6 +266,20 @@ mod tests {
         let heard = run(false, |_, written| (varied(300, written), -0.1)).0.unwrap();
         assert_eq!((heard.fallbacks, heard.incomplete), (0, false));
         assert!(run(false, |_, _| (Some(1002), -0.1)).0.unwrap().incomplete);
+    }
+
+    #[test]
+    fn a_hesitant_end_to_sparse_text_is_retried_with_timestamps() {
+        let model = Model::tiny();
+        for (words, end_logit, retried) in [(2, 0.5, true), (2, 9.0, false), (30, 0.5, false)] {
+            let mut row = Row::new(Arc::new(Window::plain(vec![0.0; 160_000])), true, &model);
+            for step in 0..words + 2 {
+                let mut scores = Scores { best_text: 1000 + step, best_text_logit: 0.0, text_total: 0.0, special: vec![-50.0; 1608], text: vec![] };
+                scores.special[0] = if step == words + 1 { end_logit } else { -50.0 };
+                row.advance(row.feed(0, 1).tokens.len(), &scores, &model.vocab).unwrap();
+            }
+            assert_eq!(row.timestamps, retried);
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod buffer;
 mod kernels;
 mod ops;
 mod passes;
+mod scores;
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use super::features::Features;
 use super::weights::Weights;
 use super::{Backend, Feed, Scores, Slot, forward};
 use crate::engine::{About, Fault};
-use crate::model::{Model, Token};
+use crate::model::Model;
 use crate::settings::Kernels;
 use kernels::{Avx2, Avx512, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
 use ops::Cpu;
@@ -104,9 +105,11 @@ impl<S: Simd> Backend for Tuned<S> {
     fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
         let Self { ops, model, pool, weights, slots } = self;
         pool.install(|| {
-            let mut logits = forward::decode(ops, weights, &mut Decode::new(ops, model, feeds, slots));
-            let rows = logits.data.par_chunks_mut(logits.width).zip(feeds);
-            Ok(rows.map(|(logits, feed)| summarise(ops.simd, model, feed, logits)).collect())
+            let mut step = Decode::new(ops, model, feeds, slots);
+            let mut logits = forward::decode(ops, weights, &mut step);
+            let states = step.last_states.par_chunks(model.dims().width).map(|state| weights.decoder_norm.exact(state));
+            let rows = logits.data.par_chunks_mut(logits.width).zip(states).zip(feeds);
+            Ok(rows.map(|((logits, state), feed)| scores::summarise(ops.simd, model, feed, &state, logits)).collect())
         })
     }
 
@@ -116,21 +119,5 @@ impl<S: Simd> Backend for Tuned<S> {
 
     fn shortest_run(&self) -> usize {
         1
-    }
-}
-
-fn summarise<S: Simd>(simd: S, model: &Model, feed: &Feed, logits: &mut [f32]) -> Scores {
-    let vocab = &model.vocab;
-    let (text, special) = logits[..model.dims().vocab].split_at_mut(vocab.special.end as usize);
-    for token in vocab.suppressed.iter().chain(vocab.blank.iter().filter(|_| feed.opening)) {
-        text[*token as usize] = f32::NEG_INFINITY;
-    }
-    let (best, text_total) = kernels::best_and_total(simd, text);
-    Scores {
-        best_text: best as Token,
-        best_text_logit: text[best],
-        text_total,
-        special: special.to_vec(),
-        text: if feed.sampling { text.to_vec() } else { Vec::new() },
     }
 }

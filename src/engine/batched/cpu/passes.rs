@@ -157,11 +157,13 @@ pub struct Decode<'a, S: Simd> {
     feeds: &'a [Feed<'a>],
     slots: &'a mut [Cache<S>],
     rows: Vec<Range<usize>>,
+    /// Each feed's last row, before the final norm.
+    pub last_states: Vec<f32>,
 }
 
 impl<'a, S: Simd> Decode<'a, S> {
     pub fn new(ops: &'a Cpu<S>, model: &'a Model, feeds: &'a [Feed], slots: &'a mut [Cache<S>]) -> Self {
-        Self { ops, model, feeds, slots, rows: spans(feeds.iter().map(|feed| feed.tokens.len())) }
+        Self { ops, model, feeds, slots, rows: spans(feeds.iter().map(|feed| feed.tokens.len())), last_states: Vec::new() }
     }
 }
 
@@ -204,6 +206,7 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
     fn last(&mut self, x: Table<f32>) -> Table<f32> {
         let mut out = self.ops.table(self.rows.len(), x.width);
         out.data.chunks_mut(x.width).zip(&self.rows).for_each(|(out, rows)| out.copy_from_slice(x.row(rows.end - 1)));
+        self.last_states = out.data.to_vec();
         out
     }
 }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::rowwise::{BLOCK, Block};
 use super::simd::{ROUNDER, Simd};
 use super::x86::prefetch;
-use super::{Cells, MAX_VECTORS, TILE_ROWS, with_rows};
+use super::{Cells, MAX_VECTORS, with_rows};
 use crate::engine::batched::cpu::buffer::Buffer;
 
 /// Groups of four inputs in a block.
@@ -15,7 +15,7 @@ const STEPS: usize = BLOCK / 4;
 /// 32-bit words for one output and one block: its weights, their scale and their sum.
 const WORDS: usize = STEPS + 2;
 /// A task's results stay in the first-level cache until they are finished.
-const TASK_ROWS: usize = 8 * TILE_ROWS;
+const TASK_ROWS: usize = 48;
 /// Outputs are padded to a multiple of this, which every `Simd::PANEL` divides.
 const NARROWEST_TASK: usize = 64;
 /// A decoder step reads its weights from main memory, once.
@@ -139,8 +139,8 @@ impl<S: Simd> Packed<S> {
         let panel_words = S::PANEL * self.blocks * WORDS;
         for column in columns.clone().step_by(S::PANEL) {
             let weights = &self.words[column / S::PANEL * panel_words..][..panel_words];
-            for (index, sums) in sums.chunks_mut(TILE_ROWS).enumerate() {
-                let input = &input[index * TILE_ROWS * self.blocks..];
+            for (index, sums) in sums.chunks_mut(S::ROWS).enumerate() {
+                let input = &input[index * S::ROWS * self.blocks..];
                 with_rows!(sums.len(), tile::<S>(self.simd, input, self.blocks, weights, sums, column - columns.start));
             }
         }
@@ -160,33 +160,19 @@ fn tile<S: Simd, const R: usize>(simd: S, input: &[Block], blocks: usize, weight
         #[inline(always)]
         || {
             assert!(sums.len() == R && input.len() >= R * blocks && column <= BLOCK - S::PANEL);
-            let run = S::NARROW_RUN.unwrap_or(STEPS);
-            let zeros = [[simd.splat_int(0); MAX_VECTORS]; R];
             for (block, weights) in weights.chunks_exact(S::PANEL * WORDS).take(blocks).enumerate() {
                 let mut rows = [&input[block]; R];
                 for row in 0..R {
                     rows[row] = &input[row * blocks + block];
                 }
-                let mut totals = zeros;
-                for first in 0..STEPS / run {
-                    let mut partial = zeros;
-                    for step in first * run..(first + 1) * run {
-                        let weights = &weights[step * S::PANEL..][..S::PANEL];
-                        for line in 0..S::PANEL / 16 {
-                            prefetch(weights.as_ptr().wrapping_add(PREFETCH_WORDS + line * 16));
-                        }
-                        for row in 0..R {
-                            let bytes = simd.splat_int(rows[row].bytes[step]);
-                            for vector in 0..S::VECTORS {
-                                let weights = simd.load_int(&weights[vector * S::LANES..]);
-                                partial[row][vector] = simd.dot_bytes(partial[row][vector], bytes, weights);
-                            }
-                        }
+                let mut totals = [[simd.splat_int(0); MAX_VECTORS]; R];
+                for run in 0..STEPS / S::RUN {
+                    let weights = &weights[run * S::RUN * S::PANEL..][..S::RUN * S::PANEL];
+                    for line in 0..weights.len() / 16 {
+                        prefetch(weights.as_ptr().wrapping_add(PREFETCH_WORDS + line * 16));
                     }
                     for row in 0..R {
-                        for vector in 0..S::VECTORS {
-                            totals[row][vector] = simd.add_int(totals[row][vector], simd.widen(partial[row][vector]));
-                        }
+                        simd.dot_bytes(&mut totals[row], &rows[row].bytes[run * S::RUN..], weights);
                     }
                 }
                 let (scales, weight_sums) = bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
@@ -236,9 +222,11 @@ fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
 
 #[inline(always)]
 fn heaviest_sum<S: Simd>(weights: &[f32; BLOCK]) -> f32 {
-    let Some(run) = S::NARROW_RUN else { return 0.0 };
+    if S::RUN == 1 {
+ return 0.0;
+}
     let mut heaviest = 0f32;
-    for weights in weights.chunks_exact(4 * run) {
+    for weights in weights.chunks_exact(4 * S::RUN) {
         let (mut size, mut sum) = ([0.0; 4], [0.0; 4]);
         for step in weights.chunks_exact(4) {
             for at in 0..4 {

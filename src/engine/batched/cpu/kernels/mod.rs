@@ -18,11 +18,11 @@ use std::ops::Range;
 
 pub use attention::{HEAD, Head, Narrow, Pair, Wide, attend_to_text, padded_bias};
 pub use linear::{Output, Packed};
-pub use rowwise::{BLOCK, Block, Norm, best_and_total};
+pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best};
 pub use simd::Simd;
 pub use x86::{Avx2, Avx512};
 
-/// The rows of a register tile.
+/// The most rows in a register tile.
 const TILE_ROWS: usize = 6;
 /// The most vectors across a register tile, over all instruction sets.
 const MAX_VECTORS: usize = 4;

@@ -51,6 +51,13 @@ pub struct Norm {
 }
 
 impl Norm {
+    /// Without quantising, and slowly.
+    pub fn exact(&self, row: &[f32]) -> Vec<f32> {
+        let mean = row.iter().sum::<f32>() / row.len() as f32;
+        let inverse = 1.0 / (row.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / row.len() as f32 + 1e-5).sqrt();
+        row.iter().zip(&self.gain).zip(&self.bias).map(|((value, gain), bias)| (value - mean) * inverse * gain + bias).collect()
+    }
+
     pub fn apply<S: Simd>(&self, simd: S, row: &[f32], out: &mut [Block]) {
         simd.run(
             #[inline(always)]
@@ -79,6 +86,32 @@ impl Norm {
     }
 }
 
+#[inline(always)]
+fn highest<S: Simd>(simd: S, block: &[f32; BLOCK]) -> f32 {
+    let mut high = simd.load(block);
+    for vector in block.chunks_exact(S::LANES) {
+        high = simd.max(high, simd.load(vector));
+    }
+    simd.highest(high)
+}
+
+/// The indices of the logits within `margin` of the highest.
+pub fn near_best<S: Simd>(simd: S, logits: &[f32], margin: f32) -> Vec<usize> {
+    let (blocks, rest) = logits.as_chunks::<BLOCK>();
+    let mut peaks = vec![rest.iter().copied().fold(f32::NEG_INFINITY, f32::max); blocks.len() + 1];
+    simd.run(
+        #[inline(always)]
+        || {
+            for (peak, block) in peaks.iter_mut().zip(blocks) {
+                *peak = highest(simd, block);
+            }
+        },
+    );
+    let least = peaks.iter().copied().fold(f32::NEG_INFINITY, f32::max) - margin;
+    let promising = (0..peaks.len()).filter(|block| peaks[*block] > least);
+    promising.flat_map(|block| block * BLOCK..logits.len().min((block + 1) * BLOCK)).filter(|at| logits[*at] > least).collect()
+}
+
 /// The index of the highest logit, and the log of the sum of all exponentials.
 pub fn best_and_total<S: Simd>(simd: S, logits: &[f32]) -> (usize, f32) {
     simd.run(
@@ -90,11 +123,7 @@ pub fn best_and_total<S: Simd>(simd: S, logits: &[f32]) -> (usize, f32) {
             let (mut peak, mut peak_block) = (f32::NEG_INFINITY, 0);
             let mut sum = simd.splat(0.0);
             for (index, block) in blocks.iter().chain([&last]).enumerate() {
-                let mut high = simd.load(block);
-                for vector in block.chunks_exact(S::LANES) {
-                    high = simd.max(high, simd.load(vector));
-                }
-                let high = simd.highest(high);
+                let high = highest(simd, block);
                 if high > peak {
                     sum = simd.mul(sum, simd.splat((peak - high).exp()));
                     (peak, peak_block) = (high, index);

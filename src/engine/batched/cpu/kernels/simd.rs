@@ -2,6 +2,8 @@
 
 use bytemuck::Pod;
 
+use super::MAX_VECTORS;
+
 /// A value of this type proves that the processor has the instructions.
 ///
 /// The methods compile to single instructions only when inlined into `run`, so whatever calls them
@@ -14,8 +16,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const VECTORS: usize;
     /// Columns of a register tile.
     const PANEL: usize = Self::LANES * Self::VECTORS;
-    /// `Some(n)` if `dot_bytes` sums in 16 bits, and `widen` must follow every `n` of them.
-    const NARROW_RUN: Option<usize>;
+    /// Rows of a register tile in a matrix product.
+    const ROWS: usize;
+    /// Steps that `dot_bytes` takes at once. If more than one, it sums their products in 16 bits,
+    /// the first two of each step's four apart from the last two.
+    const RUN: usize;
 
     type F: Pod;
     type I: Pod;
@@ -43,11 +48,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_byte_pairs(self, from: &[u16]) -> Self::I;
     /// Adds to each lane the dot product of two pairs of signed 16-bit numbers.
     fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
-    /// Adds to each lane the dot product of four unsigned and four signed bytes. With
-    /// `NARROW_RUN`, each half of a lane sums two of the four products.
-    fn dot_bytes(self, sum: Self::I, unsigned: Self::I, signed: Self::I) -> Self::I;
-    /// Turns what `dot_bytes` summed into one number a lane.
-    fn widen(self, sum: Self::I) -> Self::I;
+    /// Adds to each lane of a row of a tile the dot product of `RUN` steps: four unsigned bytes of
+    /// `inputs` a step, and four signed ones of `weights` for each step and lane.
+    fn dot_bytes(self, sums: &mut [Self::I; MAX_VECTORS], inputs: &[u32], weights: &[u32]);
 
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::F {
@@ -62,11 +65,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn load_int(self, from: &[u32]) -> Self::I {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&from[..Self::LANES]))
-    }
-
-    #[inline(always)]
-    fn store_int(self, to: &mut [u32], value: Self::I) {
-        to[..Self::LANES].copy_from_slice(bytemuck::cast_slice(&[value]));
     }
 
     /// Combines the lanes pairwise.

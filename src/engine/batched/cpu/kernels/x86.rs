@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
+use super::MAX_VECTORS;
 use super::simd::Simd;
 
 /// Defines methods whose bodies are intrinsics.
@@ -44,8 +45,9 @@ impl Simd for Avx2 {
     const NAME: &'static str = "AVX2";
     const LANES: usize = 8;
     const VECTORS: usize = 2;
-    // Widening takes a multiplier too, so doing it for every product would halve the rate.
-    const NARROW_RUN: Option<usize> = Some(4);
+    // Widening to 32 bits takes a multiplier too, so doing it for every product would halve the rate.
+    const RUN: usize = 4;
+    const ROWS: usize = 4;
 
     type F = __m256;
     type I = __m256i;
@@ -73,16 +75,74 @@ impl Simd for Avx2 {
         fn shift_left(a: __m256i, bits: u32) -> __m256i = _mm256_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn load_byte_pairs(from: &[u16]) -> __m256i = _mm256_cvtepi8_epi16(_mm_loadu_si128(from[..8].as_ptr().cast()));
         fn dot_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
-        fn dot_bytes(sum: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i = _mm256_add_epi16(sum, _mm256_maddubs_epi16(unsigned, signed));
-        fn widen(sum: __m256i) -> __m256i = _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
     }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: &mut [__m256i; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
+        let (inputs, weights) = (&inputs[..Self::RUN], &weights[..Self::RUN * Self::PANEL]);
+        let held = [self.load_int(weights), self.load_int(&weights[8..]), self.load_int(&weights[16..])];
+        // SAFETY: `self` proves that the instructions exist, and both slices are long enough.
+        [sums[0], sums[1]] = unsafe { dot_run([sums[0], sums[1]], inputs.as_ptr(), weights.as_ptr(), held) };
+    }
+}
+
+/// Assembly, because the compiler reorders these sums, spills them and loses a third of the speed.
+/// `held` is the first three vectors of weights, which is all that the registers have room for.
+///
+/// # Safety
+/// `inputs` must point to 16 bytes and `weights` to 256.
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn dot_run(mut sums: [__m256i; 2], inputs: *const u32, weights: *const u32, held: [__m256i; 3]) -> [__m256i; 2] {
+    // SAFETY: it reads only what the caller vouches for.
+    unsafe {
+        std::arch::asm!(
+            "vbroadcastss {b}, [{inputs}]",
+            "vpmaddubsw {left}, {b}, {w0}",
+            "vpmaddubsw {right}, {b}, {w1}",
+            "vbroadcastss {b}, [{inputs} + 4]",
+            "vpmaddubsw {a}, {b}, {w2}",
+            "vpaddw {left}, {left}, {a}",
+            "vpmaddubsw {b}, {b}, [{weights} + 96]",
+            "vpaddw {right}, {right}, {b}",
+            "vbroadcastss {b}, [{inputs} + 8]",
+            "vpmaddubsw {a}, {b}, [{weights} + 128]",
+            "vpaddw {left}, {left}, {a}",
+            "vpmaddubsw {b}, {b}, [{weights} + 160]",
+            "vpaddw {right}, {right}, {b}",
+            "vbroadcastss {b}, [{inputs} + 12]",
+            "vpmaddubsw {a}, {b}, [{weights} + 192]",
+            "vpaddw {left}, {left}, {a}",
+            "vpmaddubsw {b}, {b}, [{weights} + 224]",
+            "vpaddw {right}, {right}, {b}",
+            "vpmaddwd {left}, {left}, {ones}",
+            "vpaddd {sum0}, {sum0}, {left}",
+            "vpmaddwd {right}, {right}, {ones}",
+            "vpaddd {sum1}, {sum1}, {right}",
+            inputs = in(reg) inputs,
+            weights = in(reg) weights,
+            w0 = in(ymm_reg) held[0],
+            w1 = in(ymm_reg) held[1],
+            w2 = in(ymm_reg) held[2],
+            ones = in(ymm_reg) _mm256_set1_epi16(1),
+            sum0 = inout(ymm_reg) sums[0],
+            sum1 = inout(ymm_reg) sums[1],
+            left = out(ymm_reg) _,
+            right = out(ymm_reg) _,
+            a = out(ymm_reg) _,
+            b = out(ymm_reg) _,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 impl Simd for Avx512 {
     const NAME: &'static str = "AVX-512 VNNI";
     const LANES: usize = 16;
     const VECTORS: usize = 4;
-    const NARROW_RUN: Option<usize> = None;
+    const RUN: usize = 1;
+    const ROWS: usize = 6;
 
     type F = __m512;
     type I = __m512i;
@@ -110,12 +170,15 @@ impl Simd for Avx512 {
         fn shift_left(a: __m512i, bits: u32) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
         fn load_byte_pairs(from: &[u16]) -> __m512i = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from[..16].as_ptr().cast()));
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
-        fn dot_bytes(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i = _mm512_dpbusd_epi32(sum, unsigned, signed);
     }
 
     #[inline(always)]
-    fn widen(self, sum: __m512i) -> __m512i {
-        sum
+    fn dot_bytes(self, sums: &mut [__m512i; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
+        for vector in 0..Self::VECTORS {
+            let weights = self.load_int(&weights[vector * Self::LANES..]);
+            // SAFETY: `self` proves that the instruction exists.
+            sums[vector] = unsafe { _mm512_dpbusd_epi32(sums[vector], self.splat_int(inputs[0]), weights) };
+        }
     }
 }
 

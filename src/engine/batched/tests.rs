@@ -1,0 +1,122 @@
+//! The backends against one another, on a real model.
+
+use super::*;
+use crate::audio::Recording;
+use crate::engine::load::hear_all;
+use crate::protocol::request::Audio;
+
+const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
+
+fn engine(model: &Arc<Model>, flags: &[(&str, &str)]) -> Batched {
+    let settings = Settings::with(&[&[("batch.max_size", "3"), ("engine.device", "cpu")], flags].concat());
+    Batched::load(model.clone(), Device::open(settings.engine.gpu, 2).unwrap(), &settings).unwrap()
+}
+
+fn speech(path: &str) -> Vec<f32> {
+    let bytes = std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let mut recording = Recording::open(Audio::File(bytes.into()), 30.0, &Settings::with(&[]).limits).unwrap();
+    recording.next().unwrap().unwrap().samples
+}
+
+/// Different lengths, options and languages.
+fn mixed_batch(model: &Model) -> Vec<Window> {
+    let plain = |name: &str| Window::plain(speech(&format!("tests/fixtures/{name}")));
+    vec![
+        Window::plain(speech("samples/hello.ogg")),
+        Window { timestamps: true, ..plain("train.opus") },
+        Window { languages: Vec::new(), ..plain("weather.wav") },
+        Window { prompt: model.vocab.encode(HELLO), ..plain("kitchen.opus") },
+    ]
+}
+
+fn texts(heard: &[Heard]) -> Vec<String> {
+    let text = |heard: &Heard| String::from_utf8(heard.segments.iter().flat_map(|segment| segment.text.clone()).collect()).unwrap();
+    heard.iter().map(text).collect()
+}
+
+/// The log probabilities of the likely tokens at each step of a given transcript.
+fn forced(engine: &mut Batched, samples: Vec<f32>) -> Vec<f32> {
+    let special = engine.model.vocab.special.clone();
+    let opening = [special.start, special.start + 1, special.transcribe, special.no_timestamps];
+    let tokens = [&opening[..], &engine.model.vocab.encode(HELLO)].concat();
+    engine.encode(&[(0, &Window::plain(samples))], engine.about.folds).unwrap();
+    let step = |position: usize| {
+        let feed = Feed { slot: 0, position, tokens: &tokens[position..=position], opening: false, sampling: true };
+        let scores = engine.backend.decode(&[feed]).unwrap().remove(0);
+        assert_eq!(scores.text[scores.best_text as usize], scores.best_text_logit);
+        scores.text.into_iter().map(move |logit| logit - scores.text_total)
+    };
+    (0..tokens.len()).map(step).skip(opening.len() - 1).flatten().collect()
+}
+
+/// The root mean square difference, over the tokens that have a chance.
+fn distance(reference: &[f32], other: &[f32]) -> f32 {
+    let likely: Vec<f32> = reference.iter().zip(other).filter(|(a, _)| **a > -3.0).map(|(a, b)| (a - b).powi(2)).collect();
+    (likely.iter().sum::<f32>() / likely.len() as f32).sqrt()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn tuned_kernels_stay_close_to_ggml() {
+    let model = Model::tiny();
+    let scores = |kernels| forced(&mut engine(&model, &[("engine.kernels", kernels)]), speech("samples/hello.ogg"));
+    let reference = scores("ggml");
+    for kernels in ["avx2", "auto"] {
+        let distance = distance(&reference, &scores(kernels));
+        println!("{kernels}: {distance}");
+        assert!(distance < 0.25, "{kernels}: {distance}");
+    }
+}
+
+#[test]
+fn folding_stays_close_to_the_full_window() {
+    let model = Model::tiny();
+    let scores = |fold| forced(&mut engine(&model, &[("engine.kernels", "ggml"), ("engine.fold_padding", fold)]), speech("samples/hello.ogg"));
+    let distance = distance(&scores("false"), &scores("true"));
+    assert!(distance > 0.0 && distance < 0.4, "{distance}");
+}
+
+#[test]
+fn a_row_does_not_depend_on_its_batch_or_its_slot() {
+    let model = Model::tiny();
+    let windows = mixed_batch(&model);
+    for kernels in ["auto", "ggml"] {
+        let mut engine = engine(&model, &[("engine.kernels", kernels)]);
+        let together = texts(&hear_all(&mut engine, &windows).unwrap());
+        for (text, word) in together.iter().zip(["recording", "platform", "windy", "garden"]) {
+            assert!(text.contains(word), "{kernels}: {text}");
+        }
+        let alone: Vec<Heard> = windows.chunks(1).flat_map(|window| hear_all(&mut engine, window).unwrap()).collect();
+        assert_eq!(together, texts(&alone), "{kernels}");
+    }
+}
+
+#[test]
+fn a_short_row_leaves_first_and_its_place_is_refilled() {
+    let model = Model::tiny();
+    let windows: Vec<_> = (0..).zip(mixed_batch(&model).into_iter().map(Arc::new)).collect();
+    let mut engine = engine(&model, &[("batch.max_inflight", "1")]);
+    engine.start(&windows[..3]).unwrap();
+    assert_eq!(engine.start(&windows[3..]), Err(Fault::OutOfMemory));
+    let next = |engine: &mut Batched| std::iter::repeat_with(|| engine.step()).flatten().next().unwrap();
+    assert_eq!(next(&mut engine).0, 2);
+    engine.start(&windows[3..]).unwrap();
+    engine.cancel(0);
+    assert_eq!(next(&mut engine).0, 1);
+    assert!(texts(&[next(&mut engine).1.unwrap()])[0].contains("garden"));
+    assert!(engine.slots.iter().all(Option::is_none));
+}
+
+#[test]
+#[ignore = "needs a GPU build; scripts/check-vulkan runs it"]
+fn the_gpu_hears_what_the_cpu_hears() {
+    let model = Model::tiny();
+    let windows = mixed_batch(&model);
+    let [cpu, gpu] = ["cpu", "gpu"].map(|device| {
+        let mut engine = engine(&model, &[("engine.kernels", "ggml"), ("engine.device", device)]);
+        let heard = hear_all(&mut engine, &windows).unwrap();
+        println!("{}: {:?}", engine.about.device, texts(&heard));
+        heard
+    });
+    assert_eq!(cpu, gpu);
+}
