@@ -54,7 +54,9 @@ impl Container {
         let mut duration = 0.0;
         while let Some(packet) = survey.next().filter(|_| duration <= longest.as_secs_f64()) {
             duration = match survey.seconds(packet.dur.get()) {
-                0.0 => survey.seconds(packet.pts.get().saturating_sub(survey.track.start_ts.get()).max(0) as u64).max(duration),
+                0.0 => survey
+                    .seconds(packet.pts.get().saturating_sub(survey.track.start_ts.get()).max(0) as u64)
+                    .max(duration),
                 length => duration + length,
             };
         }
@@ -103,7 +105,9 @@ impl Decoder for Container {
                 "the file is cut off or damaged: its header promises {promised:.1} s, and {:.1} s could be decoded",
                 self.decoded
             )],
-            _ if self.damaged || self.packets.damaged => vec!["the file is damaged, and parts of it could not be decoded".into()],
+            _ if self.damaged || self.packets.damaged => {
+                vec!["the file is damaged, and parts of it could not be decoded".into()]
+            }
             _ => Vec::new(),
         }
     }
@@ -112,9 +116,17 @@ impl Decoder for Container {
 impl Packets {
     fn open(source: &Source) -> Result<Self, Error> {
         let stream = MediaSourceStream::new(Box::new(source.reader()), Default::default());
-        let format = symphonia::default::get_probe().probe(&Hint::new(), stream, Default::default(), Default::default());
+        let format = symphonia::default::get_probe().probe(
+            &Hint::new(),
+            stream,
+            Default::default(),
+            Default::default(),
+        );
         let format = format.map_err(|_| bad_audio("this is not audio, or it is cut off or in a format that cannot be read; send WAV, FLAC, MP3, M4A or Ogg"))?;
-        let track = format.default_track(TrackType::Audio).ok_or_else(|| bad_audio("the file has no audio track"))?.clone();
+        let track = format
+            .default_track(TrackType::Audio)
+            .ok_or_else(|| bad_audio("the file has no audio track"))?
+            .clone();
         Ok(Self { format, track, restarted: false, damaged: false })
     }
 
@@ -129,11 +141,15 @@ impl Packets {
             check_format(rate as usize, channels.count())?;
         }
         // Gapless decoding would drop whatever lies past the length in a header.
-        CODECS.make_audio_decoder(parameters, &AudioDecoderOptions::default().gapless(false)).map_err(|_| unreadable())
+        CODECS
+            .make_audio_decoder(parameters, &AudioDecoderOptions::default().gapless(false))
+            .map_err(|_| unreadable())
     }
 
     fn seconds(&self, ticks: u64) -> f64 {
-        self.track.time_base.map_or(0.0, |base| ticks as f64 * f64::from(base.numer.get()) / f64::from(base.denom.get()))
+        self.track
+            .time_base
+            .map_or(0.0, |base| ticks as f64 * f64::from(base.numer.get()) / f64::from(base.denom.get()))
     }
 
     fn promised(&self, source: &Source) -> Option<f64> {
@@ -141,7 +157,8 @@ impl Packets {
         // A writer to a pipe cannot know the size, and puts the largest there is.
         let streamed = head.starts_with(b"RIFF") && head.get(7).is_some_and(|byte| *byte >= 0x7f);
         // Without a Xing frame, which also gives the delay, an MPEG stream's length is a guess.
-        let guessed = matches!(self.format.format_info().short_name, "mp1" | "mp2" | "mp3" | "aac") && self.track.delay.is_none();
+        let guessed = matches!(self.format.format_info().short_name, "mp1" | "mp2" | "mp3" | "aac")
+            && self.track.delay.is_none();
         Some(self.seconds(self.track.duration?.get())).filter(|_| !streamed && !guessed)
     }
 

@@ -55,7 +55,8 @@ impl Cutter {
 
 /// Looks in the last two fifths of the window.
 fn quietest(window: &[f32]) -> usize {
-    let energies: Vec<f32> = window.chunks_exact(FRAME).map(|frame| frame.iter().map(|sample| sample * sample).sum()).collect();
+    let energies: Vec<f32> =
+        window.chunks_exact(FRAME).map(|frame| frame.iter().map(|sample| sample * sample).sum()).collect();
     let stretches = energies.windows(PAUSE).map(|stretch| stretch.iter().sum::<f32>()).enumerate();
     let best = stretches.skip(energies.len() * 3 / 5).rev().min_by(|a, b| a.1.total_cmp(&b.1));
     best.map_or(window.len(), |(first, _)| (first + PAUSE / 2) * FRAME)

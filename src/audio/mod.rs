@@ -53,7 +53,9 @@ impl Recording {
     pub fn open(audio: Audio, window_s: f64, limits: &Limits) -> Result<Self, Error> {
         let decoder: Box<dyn Decoder> = guarded(|| match audio {
             Audio::Pcm(pcm) => Ok(Box::new(pcm::Raw::new(pcm)?) as Box<dyn Decoder>),
-            Audio::File(bytes) => Ok(Box::new(container::Container::open(Source::Bytes(bytes), limits.max_audio)?)),
+            Audio::File(bytes) => {
+                Ok(Box::new(container::Container::open(Source::Bytes(bytes), limits.max_audio)?))
+            }
         })?;
         check_length(decoder.duration(), limits)?;
         let cutter = Cutter::new((window_s * SAMPLE_RATE as f64) as usize);
@@ -83,7 +85,9 @@ impl Recording {
         let block = guarded(|| self.decoder.next())?;
         let mut samples = Vec::new();
         // The decoder's rate is trusted over any header's, and may change part-way.
-        if let Some(old) = self.resampler.take_if(|old| block.as_ref().is_none_or(|block| block.rate != old.rate())) {
+        if let Some(old) =
+            self.resampler.take_if(|old| block.as_ref().is_none_or(|block| block.rate != old.rate()))
+        {
             old.finish(&mut samples);
         }
         self.ended = block.is_none();
@@ -91,7 +95,9 @@ impl Recording {
             check_format(block.rate, block.channels.len())?;
             // Beyond this, squares of samples would overflow.
             if !block.channels.iter().flatten().fold(true, |sound, sample| sound & (sample.abs() < 1e10)) {
-                return Err(bad_audio("the audio has samples that are NaN, infinite or absurdly large; samples lie in -1..1"));
+                return Err(bad_audio(
+                    "the audio has samples that are NaN, infinite or absurdly large; samples lie in -1..1",
+                ));
             }
             let resampler = self.resampler.get_or_insert_with(|| Resampler::new(block.rate));
             resampler.push(&mix::to_mono(block.channels), &mut samples);
@@ -105,7 +111,9 @@ impl Recording {
         }
         let least = self.limits.min_audio.as_secs_f64();
         if self.ended && duration < least {
-            return Err(bad_audio(format!("the audio is {duration:.2} s long, and limits.min_audio_seconds is {least}")));
+            return Err(bad_audio(format!(
+                "the audio is {duration:.2} s long, and limits.min_audio_seconds is {least}"
+            )));
         }
         Ok(())
     }
@@ -117,12 +125,15 @@ fn bad_audio(message: impl Into<String>) -> Error {
 
 /// Decoders are other people's parsers, and a hostile file may find a panic in one.
 fn guarded<T>(decode: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err(bad_audio("the audio is too damaged to decode")))
+    catch_unwind(AssertUnwindSafe(decode))
+        .unwrap_or_else(|_| Err(bad_audio("the audio is too damaged to decode")))
 }
 
 fn check_length(duration: f64, limits: &Limits) -> Result<(), Error> {
     match limits.max_audio.as_secs_f64() {
-        most if duration > most => Err(Error::too_large(format!("the audio is longer than limits.max_audio_seconds, {most} s; send it in parts"))),
+        most if duration > most => Err(Error::too_large(format!(
+            "the audio is longer than limits.max_audio_seconds, {most} s; send it in parts"
+        ))),
         _ => Ok(()),
     }
 }
@@ -133,7 +144,9 @@ fn check_format(rate: usize, channels: usize) -> Result<(), Error> {
     } else if channels > MAX_CHANNELS {
         Err(Error::too_large(format!("the audio has {channels} channels and the limit is {MAX_CHANNELS}")))
     } else if rate < *RATES.start() {
-        Err(bad_audio(format!("the sample rate is {rate} Hz, too low for speech; it is given in hertz, such as 16000")))
+        Err(bad_audio(format!(
+            "the sample rate is {rate} Hz, too low for speech; it is given in hertz, such as 16000"
+        )))
     } else {
         Ok(())
     }

@@ -28,8 +28,11 @@ impl Decoder for Raw {
         let Pcm { bytes, encoding, rate, channels } = &mut self.rest;
         let (width, frame) = (encoding.width(), encoding.width() * *channels);
         let bytes = bytes.split_to(bytes.len().min(FRAMES_PER_BLOCK * frame));
-        let channel = |index: usize| bytes.chunks_exact(frame).map(|frame| sample(*encoding, &frame[index * width..])).collect();
-        Ok((!bytes.is_empty()).then(|| Block { rate: *rate, channels: (0..*channels).map(channel).collect() }))
+        let channel = |index: usize| {
+            bytes.chunks_exact(frame).map(|frame| sample(*encoding, &frame[index * width..])).collect()
+        };
+        Ok((!bytes.is_empty())
+            .then(|| Block { rate: *rate, channels: (0..*channels).map(channel).collect() }))
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -61,7 +64,8 @@ mod tests {
 
     #[test]
     fn g711_gives_the_levels_of_the_standard() {
-        let levels = |encoding, bytes: [u8; 4]| bytes.map(|byte| (sample(encoding, &[byte]) * 32768.0) as i32);
+        let levels =
+            |encoding, bytes: [u8; 4]| bytes.map(|byte| (sample(encoding, &[byte]) * 32768.0) as i32);
         assert_eq!(levels(PcmEncoding::MuLaw, [0x00, 0x80, 0xff, 0xf0]), [-32124, 32124, 0, 120]);
         assert_eq!(levels(PcmEncoding::ALaw, [0x2a, 0xaa, 0xd5, 0x00]), [-32256, 32256, 8, -5504]);
     }

@@ -17,7 +17,8 @@ pub struct Resampler {
 
 impl Resampler {
     pub fn new(rate: usize) -> Self {
-        let filter = (rate != SAMPLE_RATE).then(|| Fft::new(rate, SAMPLE_RATE, 1024, 1, FixedSync::Input).expect("the rate was checked"));
+        let filter = (rate != SAMPLE_RATE)
+            .then(|| Fft::new(rate, SAMPLE_RATE, 1024, 1, FixedSync::Input).expect("the rate was checked"));
         Self { rate, filter, pending: Vec::new(), taken: 0, produced: 0 }
     }
 
@@ -47,8 +48,14 @@ impl Resampler {
         self.pending.extend_from_slice(samples);
         let (chunk, delay) = (filter.input_frames_next(), filter.output_delay());
         for input in self.pending.chunks_exact(chunk) {
-            let output = filter.process(&InterleavedSlice::new(input, 1, chunk).expect(FITS), None).expect(FITS).take_data();
-            let wanted = output.iter().take((delay + due).saturating_sub(self.produced)).skip(delay.saturating_sub(self.produced));
+            let output = filter
+                .process(&InterleavedSlice::new(input, 1, chunk).expect(FITS), None)
+                .expect(FITS)
+                .take_data();
+            let wanted = output
+                .iter()
+                .take((delay + due).saturating_sub(self.produced))
+                .skip(delay.saturating_sub(self.produced));
             out.extend(wanted);
             self.produced += output.len();
         }
@@ -62,10 +69,13 @@ mod tests {
 
     #[test]
     fn a_tone_keeps_its_length_and_phase_and_aliases_are_removed() {
-        let tone = |hz: f64, rate: usize, at: usize| (at as f64 * hz * std::f64::consts::TAU / rate as f64).sin() as f32;
+        let tone = |hz: f64, rate: usize, at: usize| {
+            (at as f64 * hz * std::f64::consts::TAU / rate as f64).sin() as f32
+        };
         for rate in [8000, 11_025, 16_000, 22_050, 44_100, 44_101, 48_000] {
             let high = if rate > 20_000 { 1.0 } else { 0.0 };
-            let input: Vec<f32> = (0..rate).map(|at| tone(100.0, rate, at) + high * tone(9000.0, rate, at)).collect();
+            let input: Vec<f32> =
+                (0..rate).map(|at| tone(100.0, rate, at) + high * tone(9000.0, rate, at)).collect();
             let (mut resampler, mut out) = (Resampler::new(rate), Vec::new());
             input.chunks(777).for_each(|part| resampler.push(part, &mut out));
             resampler.finish(&mut out);

@@ -69,7 +69,8 @@ struct Transcript {
 }
 
 pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
-    let clips = read_manifest(&arguments.manifest).with_context(|| format!("the manifest {}", arguments.manifest.display()))?;
+    let clips = read_manifest(&arguments.manifest)
+        .with_context(|| format!("the manifest {}", arguments.manifest.display()))?;
     let output = if arguments.check_folding {
         let folded = with_own_worker(true, &clips, &arguments, settings).await?;
         let unfolded = with_own_worker(false, &clips, &arguments, settings).await?;
@@ -79,7 +80,9 @@ pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
         if arguments.json {
             json!({"folded": folded, "unfolded": unfolded, "words_differing_percent": words, "languages_differing": languages}).to_string()
         } else {
-            format!("Folded\n{folded}\n\nUnfolded\n{unfolded}\n\n{words:.2}% of the words differ, and the language of {languages} clips.")
+            format!(
+                "Folded\n{folded}\n\nUnfolded\n{unfolded}\n\n{words:.2}% of the words differ, and the language of {languages} clips."
+            )
         }
     } else {
         let report = replay(&clips, &arguments, settings).await?;
@@ -98,7 +101,8 @@ fn read_manifest(path: &Path) -> Result<Vec<Clip>> {
             Some(line.split('\t').nth(column)?.trim().to_owned())
         };
         let file = cell("file").context("it needs a `file` column, with tabs between columns")?;
-        let audio = std::fs::read(path.with_file_name(&file)).with_context(|| format!("cannot read {file}"))?;
+        let audio =
+            std::fs::read(path.with_file_name(&file)).with_context(|| format!("cannot read {file}"))?;
         Ok(Clip { file, audio: audio.into(), language: cell("language"), reference: cell("text") })
     };
     let clips = lines.map(clip).collect::<Result<Vec<_>>>()?;
@@ -106,12 +110,18 @@ fn read_manifest(path: &Path) -> Result<Vec<Clip>> {
     Ok(clips)
 }
 
-async fn with_own_worker(fold: bool, clips: &[Clip], arguments: &Arguments, settings: &Settings) -> Result<Report> {
+async fn with_own_worker(
+    fold: bool,
+    clips: &[Clip],
+    arguments: &Arguments,
+    settings: &Settings,
+) -> Result<Report> {
     // A worker would wait for a server for ever.
     Client::connect(settings).await?;
     let mut settings = settings.clone();
     settings.nats.prefix = format!("bench-{}", crate::pipeline::new_id());
-    (settings.engine.kind, settings.engine.fold_padding, settings.http_listen) = (EngineKind::Batched, Some(fold), None);
+    (settings.engine.kind, settings.engine.fold_padding, settings.http_listen) =
+        (EngineKind::Batched, Some(fold), None);
     let (stop, ready) = (CancellationToken::new(), CancellationToken::new());
     let measure = async {
         ready.cancelled().await;
@@ -125,18 +135,25 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
     let client = Client::connect(settings).await?;
     let send = async |(index, clip): (usize, &Clip)| {
         let language = if arguments.detect { Some("auto") } else { clip.language.as_deref() };
-        let fields = Fields::from_iter([("language".into(), json!(language)), ("return_timestamps".into(), json!(arguments.timestamps))]);
+        let fields = Fields::from_iter([
+            ("language".into(), json!(language)),
+            ("return_timestamps".into(), json!(arguments.timestamps)),
+        ]);
         let sent = Instant::now();
-        let reply = client.transcribe(clip.audio.clone(), &fields).await.with_context(|| clip.file.clone())?;
+        let reply =
+            client.transcribe(clip.audio.clone(), &fields).await.with_context(|| clip.file.clone())?;
         anyhow::Ok((index, sent.elapsed(), reply))
     };
     let requests = clips.iter().cycle().take(clips.len() * arguments.repeat.get()).enumerate();
     let began = Instant::now();
-    let mut replies: Vec<_> = stream::iter(requests).map(send).buffer_unordered(arguments.concurrency.get()).try_collect().await?;
+    let mut replies: Vec<_> =
+        stream::iter(requests).map(send).buffer_unordered(arguments.concurrency.get()).try_collect().await?;
     let wall_s = began.elapsed().as_secs_f64();
 
     replies.sort_by_key(|(_, latency, _)| *latency);
-    let percentile = |percent: usize| (format!("p{percent}"), replies[(replies.len() * percent).div_ceil(100) - 1].1.as_secs_f64() * 1000.0);
+    let percentile = |percent: usize| {
+        (format!("p{percent}"), replies[(replies.len() * percent).div_ceil(100) - 1].1.as_secs_f64() * 1000.0)
+    };
     let latency_ms = [50, 90, 99].map(percentile).into();
     replies.sort_by_key(|(index, ..)| *index);
     let replies: Vec<_> = clips.iter().cycle().zip(replies.into_iter().map(|(.., reply)| reply)).collect();
@@ -149,19 +166,42 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
         audio_s_per_s: audio_s / wall_s,
         latency_ms,
         batch_sizes,
-        word_error_rate: word_error_rate(replies.iter().filter_map(|(clip, reply)| Some((clip.reference.as_deref()?, reply.text.as_str())))),
-        transcripts: replies.into_iter().map(|(clip, reply)| Transcript { file: clip.file.clone(), language: reply.language, text: reply.text }).collect(),
+        word_error_rate: word_error_rate(
+            replies
+                .iter()
+                .filter_map(|(clip, reply)| Some((clip.reference.as_deref()?, reply.text.as_str()))),
+        ),
+        transcripts: replies
+            .into_iter()
+            .map(|(clip, reply)| Transcript {
+                file: clip.file.clone(),
+                language: reply.language,
+                text: reply.text,
+            })
+            .collect(),
     })
 }
 
 impl std::fmt::Display for Report {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let latencies: Vec<_> = self.latency_ms.iter().map(|(name, ms)| format!("{name} {ms:.0} ms")).collect();
-        let sizes: Vec<_> = self.batch_sizes.iter().map(|(size, requests)| format!("{size} ({requests})")).collect();
-        writeln!(out, "requests         {}, with {:.0} s of audio, in {:.2} s", self.transcripts.len(), self.audio_s, self.wall_s)?;
+        let latencies: Vec<_> =
+            self.latency_ms.iter().map(|(name, ms)| format!("{name} {ms:.0} ms")).collect();
+        let sizes: Vec<_> =
+            self.batch_sizes.iter().map(|(size, requests)| format!("{size} ({requests})")).collect();
+        writeln!(
+            out,
+            "requests         {}, with {:.0} s of audio, in {:.2} s",
+            self.transcripts.len(),
+            self.audio_s,
+            self.wall_s
+        )?;
         writeln!(out, "throughput       {:.1} audio seconds a second", self.audio_s_per_s)?;
         writeln!(out, "latency          {}", latencies.join(", "))?;
         writeln!(out, "batch sizes      {} (requests in brackets)", sizes.join(", "))?;
-        write!(out, "word error rate  {}", self.word_error_rate.map_or("no references".into(), |rate| format!("{rate:.2}%")))
+        write!(
+            out,
+            "word error rate  {}",
+            self.word_error_rate.map_or("no references".into(), |rate| format!("{rate:.2}%"))
+        )
     }
 }

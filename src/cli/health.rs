@@ -46,10 +46,15 @@ impl Health {
 }
 
 pub async fn listen(address: SocketAddr, health: Arc<Health>) -> Result<()> {
-    let listener = tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on http.listen, {address}"))?;
+    let listener = tokio::net::TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on http.listen, {address}"))?;
     tracing::info!(address = %listener.local_addr()?, "listening for HTTP");
     let routes = Router::new()
-        .route("/healthz", get(async |State(health): State<Arc<Health>>| verdict(health.broken.get().copied())))
+        .route(
+            "/healthz",
+            get(async |State(health): State<Arc<Health>>| verdict(health.broken.get().copied())),
+        )
         .route("/readyz", get(async |State(health): State<Arc<Health>>| verdict(health.why_not_ready())))
         .route("/metrics", get(metrics));
     tokio::spawn(axum::serve(listener, routes.with_state(health)).into_future());
@@ -57,7 +62,10 @@ pub async fn listen(address: SocketAddr, health: Arc<Health>) -> Result<()> {
 }
 
 fn verdict(fault: Option<&str>) -> (StatusCode, String) {
-    (fault.map_or(StatusCode::OK, |_| StatusCode::SERVICE_UNAVAILABLE), format!("{}\n", fault.unwrap_or("ok")))
+    (
+        fault.map_or(StatusCode::OK, |_| StatusCode::SERVICE_UNAVAILABLE),
+        format!("{}\n", fault.unwrap_or("ok")),
+    )
 }
 
 async fn metrics() -> Result<impl IntoResponse, StatusCode> {

@@ -20,11 +20,14 @@ use crate::{engine, telemetry};
 
 /// A Whisper speech-to-text worker for NATS.
 #[derive(Parser)]
-#[command(version, after_help = "\
+#[command(
+    version,
+    after_help = "\
 Examples:
   whisperq serve --model openai/whisper-base
   whisperq transcribe meeting.mp3
-  whisperq serve --set batch.max_size=8 --set http.listen=127.0.0.1:9090")]
+  whisperq serve --set batch.max_size=8 --set http.listen=127.0.0.1:9090"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -77,12 +80,16 @@ struct Flags {
 impl Flags {
     fn settings(self) -> Result<Settings> {
         let named = [("nats.url", self.nats_url), ("model.name", self.model)];
-        let mut flags: Vec<_> = named.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
+        let mut flags: Vec<_> =
+            named.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
         for pair in &self.set {
-            let Some((key, value)) = pair.split_once('=') else { anyhow::bail!("--set takes KEY=VALUE, such as batch.max_size=8") };
+            let Some((key, value)) = pair.split_once('=') else {
+                anyhow::bail!("--set takes KEY=VALUE, such as batch.max_size=8")
+            };
             flags.push((key.trim().to_owned(), value.to_owned()));
         }
-        let environment = std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+        let environment = std::env::vars_os()
+            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
         Settings::load(self.config.as_deref(), environment, &flags)
     }
 }
@@ -115,7 +122,11 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         Command::CheckEngines => {
             let sample = Audio::File(include_bytes!("../../samples/hello.ogg")[..].into());
             let speech = Recording::open(sample, 30.0, &settings.limits)?.next()?.map(|piece| piece.samples);
-            engine::compare_engines(Model::prepare(&settings.model, Freshness::Cached)?.into(), &speech.unwrap_or_default(), &settings)
+            engine::compare_engines(
+                Model::prepare(&settings.model, Freshness::Cached)?.into(),
+                &speech.unwrap_or_default(),
+                &settings,
+            )
         }
     }
 }

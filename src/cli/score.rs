@@ -13,7 +13,8 @@ pub fn word_error_rate<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> O
 }
 
 fn words(text: &str) -> Vec<String> {
-    const UNSPACED: &str = r"\x{0E00}-\x{0EFF}\x{1000}-\x{109F}\x{1780}-\x{17FF}\x{3041}-\x{30FA}\x{3400}-\x{9FFF}";
+    const UNSPACED: &str =
+        r"\x{0E00}-\x{0EFF}\x{1000}-\x{109F}\x{1780}-\x{17FF}\x{3041}-\x{30FA}\x{3400}-\x{9FFF}";
     static WORD: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
         let letter = format!(r"[\pL\pM\pN--[{UNSPACED}]]");
         regex::Regex::new(&format!("[{UNSPACED}]|{letter}+(?:'{letter}+)*")).expect("the pattern is valid")

@@ -32,7 +32,12 @@ pub async fn until_signal(settings: Settings) -> Result<()> {
     serve(settings, stop, abandon, || {}).await
 }
 
-pub async fn serve(settings: Settings, stop: CancellationToken, abandon: CancellationToken, ready: impl FnOnce()) -> Result<()> {
+pub async fn serve(
+    settings: Settings,
+    stop: CancellationToken,
+    abandon: CancellationToken,
+    ready: impl FnOnce(),
+) -> Result<()> {
     let name = worker_name();
     let connection = Connection::for_worker(&settings.nats, &name).await?;
     let health = Arc::new(Health::new(connection.clone(), stop.clone()));
@@ -44,7 +49,9 @@ pub async fn serve(settings: Settings, stop: CancellationToken, abandon: Cancell
         let settings = settings.clone();
         move || Pipeline::start(Model::prepare(&settings.model, Freshness::Cached)?.into(), &settings, name)
     };
-    let Some(loaded) = stop.run_until_cancelled(tokio::task::spawn_blocking(load)).await else { return Ok(()) };
+    let Some(loaded) = stop.run_until_cancelled(tokio::task::spawn_blocking(load)).await else {
+        return Ok(());
+    };
     let pipeline = Arc::new(loaded??);
     let about = pipeline.runner.about();
     tracing::info!(
@@ -94,6 +101,7 @@ async fn engine_fault(pipeline: &Pipeline, hang: Duration) -> &'static str {
 /// Unique in the pool, and safe as a token of a subject.
 fn worker_name() -> String {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
-    let host: String = host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
+    let host: String =
+        host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
     format!("{host}-{}", &uuid::Uuid::new_v4().to_string()[..8])
 }

@@ -37,7 +37,9 @@ pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
         ("prompt".into(), json!(arguments.prompt)),
     ]);
     let send = async |path: &PathBuf| client.transcribe(tokio::fs::read(path).await?.into(), &fields).await;
-    let mut replies = stream::iter(&arguments.files).map(async |path| (path.display(), send(path).await)).buffered(IN_FLIGHT);
+    let mut replies = stream::iter(&arguments.files)
+        .map(async |path| (path.display(), send(path).await))
+        .buffered(IN_FLIGHT);
     let mut failed = 0;
     while let Some((name, reply)) = replies.next().await {
         match reply {

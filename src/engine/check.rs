@@ -11,8 +11,8 @@ use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::batched::Batched;
-use super::whispercpp::WhisperCpp;
 use super::load::hear_all;
+use super::whispercpp::WhisperCpp;
 use super::{Engine, Window};
 use crate::ggml::Device;
 use crate::model::Model;
@@ -26,7 +26,10 @@ const LEAST_SHARE_THE_SAME: f64 = 0.9;
 pub(super) fn verdict(model: &Model, device: &Device, settings: &Settings) -> Result<(), String> {
     let program = std::env::current_exe().map_err(|error| format!("cannot find this program: {error}"))?;
     let stamp = |path: &PathBuf| path.metadata().map(|about| (about.len(), about.modified().ok())).ok();
-    let key = format!("{:?}", (stamp(&program), stamp(&model.file.path), device.description(), settings.engine.fold_padding));
+    let key = format!(
+        "{:?}",
+        (stamp(&program), stamp(&model.file.path), device.description(), settings.engine.fold_padding)
+    );
     let folder = settings.model.cache_dir.join("checks");
     let path = folder.join(format!("{:.32x}", Sha256::digest(key)));
     let remembered = std::fs::read_to_string(&path).ok().filter(|verdict| !verdict.is_empty());
@@ -35,13 +38,18 @@ pub(super) fn verdict(model: &Model, device: &Device, settings: &Settings) -> Re
         None => {
             tracing::info!("comparing the two engines on this device");
             let verdict = ask_child(program, settings)?;
-            if let Err(error) = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, &verdict)) {
+            if let Err(error) = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, &verdict))
+            {
                 tracing::warn!(%error, "cannot remember the check's verdict");
             }
             verdict
         }
     };
-    if verdict == AGREED { Ok(()) } else { Err(format!("{verdict} (delete {} to check again)", path.display())) }
+    if verdict == AGREED {
+        Ok(())
+    } else {
+        Err(format!("{verdict} (delete {} to check again)", path.display()))
+    }
 }
 
 /// An error is no verdict, and is not remembered.
@@ -78,8 +86,13 @@ pub fn compare_engines(model: Arc<Model>, speech: &[f32], settings: &Settings) -
     (settings.batch.max_size, settings.batch.max_inflight) = (windows.len(), 1);
     let words = |engine: &mut dyn Engine| -> Result<Vec<String>> {
         let segments = hear_all(engine, &windows)?.into_iter().flat_map(|heard| heard.segments);
-        let text = String::from_utf8_lossy(&segments.flat_map(|segment| segment.text).collect::<Vec<_>>()).to_lowercase();
-        Ok(text.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_owned).collect())
+        let text = String::from_utf8_lossy(&segments.flat_map(|segment| segment.text).collect::<Vec<_>>())
+            .to_lowercase();
+        Ok(text
+            .split(|letter: char| !letter.is_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .map(str::to_owned)
+            .collect())
     };
     let reference = words(&mut WhisperCpp::load(model.clone(), &device, &settings)?)?;
     let batched = words(&mut Batched::load(model, device, &settings)?)?;

@@ -27,7 +27,15 @@ impl Fake {
     pub fn from_environment(settings: &Settings) -> Option<Self> {
         let delay = Duration::from_millis(variable("WHISPERQ_FAKE_ENGINE")?.parse().ok()?);
         let rows = settings.batch.rows();
-        let about = About { name: "fake", device: "none".into(), rows, folds: false, memory_budget: usize::MAX, bytes_per_window: 1, bytes_per_position: 0 };
+        let about = About {
+            name: "fake",
+            device: "none".into(),
+            rows,
+            folds: false,
+            memory_budget: usize::MAX,
+            bytes_per_window: 1,
+            bytes_per_position: 0,
+        };
         Some(Self { about, delay, running: VecDeque::new() })
     }
 }

@@ -10,7 +10,8 @@ use crate::settings::Memory;
 
 /// Call it before the weights go onto the device.
 pub fn budget(device: &Device, model: &Model, setting: Memory) -> Result<usize> {
-    let available = if device.is_gpu() { device.free_memory() } else { device.free_memory().min(container_limit()) };
+    let available =
+        if device.is_gpu() { device.free_memory() } else { device.free_memory().min(container_limit()) };
     let allowed = match setting {
         Memory::Fraction(fraction) => (available as f64 * fraction) as usize,
         Memory::Bytes(bytes) => bytes,
@@ -34,5 +35,8 @@ fn container_limit() -> usize {
         let root = Path::new("/sys/fs/cgroup");
         [root.join(group).join("memory.max"), root.join("memory").join(group).join("memory.limit_in_bytes")]
     });
-    files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok()).min().unwrap_or(usize::MAX)
+    files
+        .filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok())
+        .min()
+        .unwrap_or(usize::MAX)
 }

@@ -73,7 +73,14 @@ pub struct Window {
 
 impl Window {
     pub fn plain(samples: Vec<f32>) -> Self {
-        Self { samples, languages: vec![Language::ENGLISH], task: Task::Transcribe, prompt: Vec::new(), temperature: 0.0, timestamps: false }
+        Self {
+            samples,
+            languages: vec![Language::ENGLISH],
+            task: Task::Transcribe,
+            prompt: Vec::new(),
+            temperature: 0.0,
+            timestamps: false,
+        }
     }
 
     pub fn language(&self) -> Option<Language> {
@@ -85,7 +92,8 @@ impl Window {
 
     /// The candidate with the highest score. `score` gives `None` for one that the model lacks.
     fn likeliest(&self, score: impl Fn(Language) -> Option<f32>) -> Language {
-        let candidates = Language::all().filter(|language| self.languages.is_empty() || self.languages.contains(language));
+        let candidates =
+            Language::all().filter(|language| self.languages.is_empty() || self.languages.contains(language));
         let scored = candidates.filter_map(|language| Some((score(language)?, language)));
         scored.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(Language::ENGLISH, |best| best.1)
     }

@@ -4,7 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use whisper_rs::{FullParams, SamplingStrategy, WhisperContext, WhisperContextParameters, WhisperError, WhisperState};
+use whisper_rs::{
+    FullParams, SamplingStrategy, WhisperContext, WhisperContextParameters, WhisperError, WhisperState,
+};
 
 use super::{About, Engine, Fault, Heard, Segment, Window, WindowId, memory};
 use crate::ggml::Device;
@@ -39,17 +41,27 @@ impl WhisperCpp {
         // An estimate of a state's caches and compute buffers.
         let bytes_per_window = (110 << 20) + dims.width * (dims.decoder_layers * 10_000 + 60_000);
         let threads = settings.engine.threads;
-        let rows = MOST_STATES.min(settings.batch.rows()).min(threads).min(memory_budget / bytes_per_window).max(1);
+        let rows =
+            MOST_STATES.min(settings.batch.rows()).min(threads).min(memory_budget / bytes_per_window).max(1);
 
         let mut options = WhisperContextParameters::default();
         // Its fused attention is the slower kind on a CPU.
         options.use_gpu(device.is_gpu()).flash_attn(device.is_gpu());
         let context = WhisperContext::new_with_params(&model.file.path, options);
-        let context = context.with_context(|| format!("whisper.cpp cannot load {}", model.file.path.display()))?;
+        let context =
+            context.with_context(|| format!("whisper.cpp cannot load {}", model.file.path.display()))?;
         let states = (0..rows).map(|_| context.create_state()).collect::<Result<_, _>>()?;
         model.file.release_pages();
         Ok(Self {
-            about: About { name: "whispercpp", device: device.description(), rows, folds: false, memory_budget, bytes_per_window, bytes_per_position: 0 },
+            about: About {
+                name: "whispercpp",
+                device: device.description(),
+                rows,
+                folds: false,
+                memory_budget,
+                bytes_per_window,
+                bytes_per_position: 0,
+            },
             parameters: Language::all().map(|language| (language, parameters(language))).collect(),
             waiting: VecDeque::new(),
             model,
@@ -84,7 +96,11 @@ impl Engine for WhisperCpp {
         let (special, parameters) = (&self.model.vocab.special, &self.parameters);
         std::thread::scope(|scope| {
             let runs = self.states.iter_mut().zip(&windows);
-            let runs: Vec<_> = runs.map(|(state, (id, window))| (*id, scope.spawn(move || hear(state, window, threads, special, parameters)))).collect();
+            let runs: Vec<_> = runs
+                .map(|(state, (id, window))| {
+                    (*id, scope.spawn(move || hear(state, window, threads, special, parameters)))
+                })
+                .collect();
             let fault = |cause: String| Fault::Failed(format!("whisper.cpp failed: {cause}"));
             let outcome = |run: std::thread::ScopedJoinHandle<Result<Heard, WhisperError>>| {
                 run.join().map_err(|_| fault("a panic".into()))?.map_err(|error| fault(error.to_string()))
@@ -98,7 +114,13 @@ impl Engine for WhisperCpp {
     }
 }
 
-fn hear(state: &mut WhisperState, window: &Window, threads: usize, special: &Special, by_language: &HashMap<Language, FullParams>) -> Result<Heard, WhisperError> {
+fn hear(
+    state: &mut WhisperState,
+    window: &Window,
+    threads: usize,
+    special: &Special,
+    by_language: &HashMap<Language, FullParams>,
+) -> Result<Heard, WhisperError> {
     // whisper.cpp reads out of bounds with very few samples, and skips clips under 0.1 s.
     let mut samples = window.samples.clone();
     samples.resize(samples.len().max(SAMPLE_RATE / 4), 0.0);
@@ -107,7 +129,9 @@ fn hear(state: &mut WhisperState, window: &Window, threads: usize, special: &Spe
         None => {
             state.pcm_to_mel(&samples, threads)?;
             let (_, probabilities) = state.lang_detect(0, threads)?;
-            window.likeliest(|language| special.language(language).and(probabilities.get(language.index()).copied()))
+            window.likeliest(|language| {
+                special.language(language).and(probabilities.get(language.index()).copied())
+            })
         }
     };
     let prompt: Vec<i32> = window.prompt.iter().map(|token| *token as i32).collect();
@@ -121,7 +145,11 @@ fn hear(state: &mut WhisperState, window: &Window, threads: usize, special: &Spe
 
     let time = |centiseconds: i64| (centiseconds as f64 / 100.0).clamp(0.0, seconds(window.samples.len()));
     let segments = state.as_iter().map(|segment| {
-        Ok(Segment { start: time(segment.start_timestamp()), end: time(segment.end_timestamp()), text: segment.to_bytes()?.to_vec() })
+        Ok(Segment {
+            start: time(segment.start_timestamp()),
+            end: time(segment.end_timestamp()),
+            text: segment.to_bytes()?.to_vec(),
+        })
     });
     Ok(Heard::complete(language, segments.collect::<Result<_, WhisperError>>()?))
 }

@@ -23,19 +23,32 @@ impl Device {
             sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_IGPU,
         ];
         #[cfg(target_arch = "x86_64")]
-        ensure!(is_x86_feature_detected!("avx2"), "this processor lacks AVX2, which whisperq needs on x86-64");
+        ensure!(
+            is_x86_feature_detected!("avx2"),
+            "this processor lacks AVX2, which whisperq needs on x86-64"
+        );
         // SAFETY: the registry's devices live as long as the process, and nulls are checked.
         unsafe {
-            let mut devices = (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index));
-            let found = devices.find(|device| gpu != Some(false) && GPUS.contains(&sys::ggml_backend_dev_type(*device)));
+            let mut devices =
+                (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index));
+            let found = devices
+                .find(|device| gpu != Some(false) && GPUS.contains(&sys::ggml_backend_dev_type(*device)));
             let device = match found {
                 Some(device) => device,
-                None if gpu == Some(true) => bail!("engine.device is \"gpu\", but this build finds none; it needs the Cargo feature cuda, vulkan or metal, and a driver"),
-                None => sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_CPU),
+                None if gpu == Some(true) => bail!(
+                    "engine.device is \"gpu\", but this build finds none; it needs the Cargo feature cuda, vulkan or metal, and a driver"
+                ),
+                None => {
+                    sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_CPU)
+                }
             };
             ensure!(!device.is_null(), "ggml has no CPU device");
             let backend = sys::ggml_backend_dev_init(device, std::ptr::null());
-            ensure!(!backend.is_null(), "cannot open the device {}", owned(sys::ggml_backend_dev_name(device)));
+            ensure!(
+                !backend.is_null(),
+                "cannot open the device {}",
+                owned(sys::ggml_backend_dev_name(device))
+            );
             if found.is_none() {
                 sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
             }
@@ -49,7 +62,13 @@ impl Device {
 
     pub fn description(&self) -> String {
         // SAFETY: the device is valid and both calls return its own C strings.
-        unsafe { format!("{}: {}", owned(sys::ggml_backend_dev_name(self.0.device)), owned(sys::ggml_backend_dev_description(self.0.device))) }
+        unsafe {
+            format!(
+                "{}: {}",
+                owned(sys::ggml_backend_dev_name(self.0.device)),
+                owned(sys::ggml_backend_dev_description(self.0.device))
+            )
+        }
     }
 
     /// In bytes. For the CPU it is all of the machine's memory.

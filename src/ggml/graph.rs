@@ -27,10 +27,17 @@ impl Context {
     pub fn new(device: &Device, capacity: usize) -> Self {
         // SAFETY: plain calls; ggml aborts if it cannot allocate the descriptions.
         let raw = unsafe {
-            let mem_size = capacity * sys::ggml_tensor_overhead() + sys::ggml_graph_overhead_custom(capacity, false);
+            let mem_size =
+                capacity * sys::ggml_tensor_overhead() + sys::ggml_graph_overhead_custom(capacity, false);
             sys::ggml_init(sys::ggml_init_params { mem_size, mem_buffer: null_mut(), no_alloc: true })
         };
-        Self(Rc::new(Arena { raw, capacity, device: device.clone(), buffer: Cell::new(null_mut()), uses: RefCell::default() }))
+        Self(Rc::new(Arena {
+            raw,
+            capacity,
+            device: device.clone(),
+            buffer: Cell::new(null_mut()),
+            uses: RefCell::default(),
+        }))
     }
 
     /// `shape` has the innermost dimension first, as everywhere in ggml.
@@ -111,7 +118,10 @@ pub struct Scratch(sys::ggml_gallocr_t, Device);
 impl Scratch {
     pub fn new(device: &Device) -> Self {
         // SAFETY: the backend is valid, and is kept alive beside the allocator.
-        Self(unsafe { sys::ggml_gallocr_new(sys::ggml_backend_get_default_buffer_type(device.backend())) }, device.clone())
+        Self(
+            unsafe { sys::ggml_gallocr_new(sys::ggml_backend_get_default_buffer_type(device.backend())) },
+            device.clone(),
+        )
     }
 }
 
@@ -131,7 +141,12 @@ pub struct Program {
 
 impl Program {
     /// Computes `effects` in order, and then `outputs`, which can be read after a run.
-    pub fn new(context: &Context, effects: &[Tensor], outputs: &[&Tensor], scratch: Scratch) -> Result<Self, Error> {
+    pub fn new(
+        context: &Context,
+        effects: &[Tensor],
+        outputs: &[&Tensor],
+        scratch: Scratch,
+    ) -> Result<Self, Error> {
         // SAFETY: the graph lies in the context, which keeps alive every tensor that it reaches.
         unsafe {
             let graph = sys::ggml_new_graph_custom(context.raw(), context.0.capacity, false);
@@ -144,7 +159,8 @@ impl Program {
             for root in effects.iter().chain(outputs.iter().copied()) {
                 sys::ggml_build_forward_expand(graph, context.adopt(root).raw());
             }
-            let mut nodes = (0..sys::ggml_graph_n_nodes(graph)).map(|index| context.own(sys::ggml_graph_node(graph, index)));
+            let mut nodes = (0..sys::ggml_graph_n_nodes(graph))
+                .map(|index| context.own(sys::ggml_graph_node(graph, index)));
             if let Some(node) = nodes.find(|node| !scratch.1.supports(node)) {
                 return Err(Error::Unsupported(owned(sys::ggml_op_desc(node.raw()))));
             }

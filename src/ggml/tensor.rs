@@ -73,7 +73,12 @@ impl Tensor {
     }
 
     pub fn softmax(&self, scale: f32, mask: Option<&Self>) -> Self {
-        operation!(ggml_soft_max_ext(self, mask.map_or(std::ptr::null_mut(), |mask| self.with(mask)), scale, 0.0))
+        operation!(ggml_soft_max_ext(
+            self,
+            mask.map_or(std::ptr::null_mut(), |mask| self.with(mask)),
+            scale,
+            0.0
+        ))
     }
 
     pub fn argmax(&self) -> Self {
@@ -82,7 +87,15 @@ impl Tensor {
 
     /// `self` is the queries. The result has heads and queries swapped.
     pub fn fused_attention(&self, keys: &Self, values: &Self, mask: &Self, scale: f32) -> Self {
-        let result = operation!(ggml_flash_attn_ext(self, self.with(keys), self.with(values), self.with(mask), scale, 0.0, 0.0));
+        let result = operation!(ggml_flash_attn_ext(
+            self,
+            self.with(keys),
+            self.with(values),
+            self.with(mask),
+            scale,
+            0.0,
+            0.0
+        ));
         // SAFETY: sets a parameter of the operation just described.
         unsafe { sys::ggml_flash_attn_ext_set_prec(result.raw, sys::ggml_prec_GGML_PREC_F32) };
         result
@@ -118,7 +131,17 @@ impl Tensor {
         let last: usize = shape[1..].iter().zip(strides).map(|(count, stride)| (count - 1) * stride).sum();
         assert!((offset + last + shape[0]) * size <= self.bytes());
         let [a, b, c, d] = shape.map(|size| size as i64);
-        operation!(ggml_view_4d(self, a, b, c, d, strides[0] * size, strides[1] * size, strides[2] * size, offset * size))
+        operation!(ggml_view_4d(
+            self,
+            a,
+            b,
+            c,
+            d,
+            strides[0] * size,
+            strides[1] * size,
+            strides[2] * size,
+            offset * size
+        ))
     }
 
     /// Some columns of a contiguous matrix.

@@ -58,7 +58,11 @@ impl Checkpoint {
         let dims = config.dims()?;
         let generation: Generation = json(folder, GENERATION_CONFIG)?.unwrap_or_default();
         let ids = token_ids(folder)?;
-        let id = |name: &str| ids.get(&format!("<|{name}|>")).copied().with_context(|| format!("its tokenizer has no <|{name}|>"));
+        let id = |name: &str| {
+            ids.get(&format!("<|{name}|>"))
+                .copied()
+                .with_context(|| format!("its tokenizer has no <|{name}|>"))
+        };
         let suppressed = generation.suppress_tokens.or(config.suppress_tokens);
         let special = Special {
             end: id("endoftext")?,
@@ -95,8 +99,14 @@ impl Config {
         };
         dims.check()?;
         ensure!(self.max_source_positions == POSITIONS, "max_source_positions must be {POSITIONS}");
-        ensure!(self.decoder_attention_heads == dims.heads, "its encoder and decoder must have as many heads");
-        ensure!(self.activation_function.as_deref().is_none_or(|name| name.starts_with("gelu")), "activation_function must be gelu");
+        ensure!(
+            self.decoder_attention_heads == dims.heads,
+            "its encoder and decoder must have as many heads"
+        );
+        ensure!(
+            self.activation_function.as_deref().is_none_or(|name| name.starts_with("gelu")),
+            "activation_function must be gelu"
+        );
         Ok(dims)
     }
 }
@@ -115,7 +125,10 @@ pub fn shard_names(folder: &Path) -> Result<Option<BTreeSet<String>>> {
     let Some(index) = json::<Index>(folder, SHARD_INDEX)? else { return Ok(None) };
     let names: BTreeSet<String> = index.weight_map.into_values().collect();
     for name in &names {
-        ensure!(Path::new(name).file_name() == Some(name.as_ref()), "{SHARD_INDEX} names {name:?}, outside its folder");
+        ensure!(
+            Path::new(name).file_name() == Some(name.as_ref()),
+            "{SHARD_INDEX} names {name:?}, outside its folder"
+        );
     }
     Ok(Some(names))
 }
@@ -125,7 +138,9 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         return Ok(vec![folder.join(WEIGHTS)]);
     }
     let Some(names) = shard_names(folder)? else {
-        bail!("it has no {WEIGHTS}; save it with save_pretrained(safe_serialization=True), with any adapter merged in");
+        bail!(
+            "it has no {WEIGHTS}; save it with save_pretrained(safe_serialization=True), with any adapter merged in"
+        );
     };
     if let Some(name) = names.iter().find(|name| !folder.join(name).is_file()) {
         bail!("the shard {name} is missing");
@@ -155,7 +170,9 @@ fn token_ids(folder: &Path) -> Result<HashMap<String, Token>> {
     let mut ids = HashMap::new();
     for name in VOCAB {
         let part: Option<HashMap<String, Token>> = json(folder, name)?;
-        ids.extend(part.with_context(|| format!("it has no {TOKENIZER} and no {name}; copy the base model's {TOKENIZER} into it"))?);
+        ids.extend(part.with_context(|| {
+            format!("it has no {TOKENIZER} and no {name}; copy the base model's {TOKENIZER} into it")
+        })?);
     }
     Ok(ids)
 }
@@ -173,6 +190,7 @@ fn json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
     match std::fs::read(folder.join(name)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {name}")),
-        Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| format!("{name} is damaged or not a Whisper model's")),
+        Ok(bytes) => serde_json::from_slice(&bytes)
+            .with_context(|| format!("{name} is damaged or not a Whisper model's")),
     }
 }

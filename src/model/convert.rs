@@ -31,7 +31,9 @@ pub fn cached(checkpoint: &Checkpoint, name: &str, cache_dir: &Path) -> Result<M
         return Ok(file);
     }
     let lock = fs::create_dir_all(&folder).and_then(|()| File::create(path.with_extension("lock")));
-    let lock = lock.with_context(|| format!("cannot write to {}; set model.cache_dir to a writable folder", folder.display()))?;
+    let lock = lock.with_context(|| {
+        format!("cannot write to {}; set model.cache_dir to a writable folder", folder.display())
+    })?;
     lock.lock()?;
     if let Ok(file) = ModelFile::open(&path) {
         return Ok(file);
@@ -69,19 +71,31 @@ fn write(checkpoint: &Checkpoint, path: &Path) -> Result<()> {
     let maps = checkpoint.weights.iter().map(|path| file::map(path)).collect::<Result<Vec<_>>>()?;
     let mut tensors = HashMap::new();
     for (map, path) in maps.iter().zip(&checkpoint.weights) {
-        let shard = SafeTensors::deserialize(map).with_context(|| format!("{} is cut off or not a safetensors file", path.display()))?;
-        tensors.extend(shard.tensors().into_iter().map(|(name, view)| (name.trim_start_matches("model.").to_owned(), view)));
+        let shard = SafeTensors::deserialize(map)
+            .with_context(|| format!("{} is cut off or not a safetensors file", path.display()))?;
+        tensors.extend(
+            shard
+                .tensors()
+                .into_iter()
+                .map(|(name, view)| (name.trim_start_matches("model.").to_owned(), view)),
+        );
     }
     // The two are one matrix, and a checkpoint may store it under either name.
     if let Some(output) = tensors.remove(OUTPUT) {
         let embedding = tensors.entry(EMBEDDING.to_owned()).or_insert(output.clone());
-        ensure!(embedding.data() == output.data(), "{OUTPUT} differs from {EMBEDDING}, which whisper.cpp cannot represent");
+        ensure!(
+            embedding.data() == output.data(),
+            "{OUTPUT} differs from {EMBEDDING}, which whisper.cpp cannot represent"
+        );
     }
 
     let dims = &checkpoint.dims;
     let mut out = BufWriter::new(File::create(path)?);
     write_numbers(&mut out, &[MAGIC, dims.vocab, POSITIONS, dims.width, dims.heads, dims.encoder_layers])?;
-    write_numbers(&mut out, &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels, Type::F16.id()])?;
+    write_numbers(
+        &mut out,
+        &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels, Type::F16.id()],
+    )?;
     write_numbers(&mut out, &[dims.mels, FFT_BINS])?;
     out.write_all(bytemuck::cast_slice(&mel_filters::filters(dims.mels)))?;
     write_numbers(&mut out, &[checkpoint.tokens.len()])?;

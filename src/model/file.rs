@@ -113,8 +113,12 @@ fn read_header(input: &mut Cursor) -> Result<(Dims, Type)> {
     let [context, text_width, text_heads, decoder_layers, mels, format] = input.numbers()?;
     let dims = Dims { vocab, mels, width, heads, encoder_layers, decoder_layers, context };
     dims.check()?;
-    ensure!((positions, text_width, text_heads) == (POSITIONS, width, heads), "its header is not a Whisper model's");
-    let kind = Type::of_file(format % 1000).with_context(|| format!("its weight format, {format}, is unknown"))?;
+    ensure!(
+        (positions, text_width, text_heads) == (POSITIONS, width, heads),
+        "its header is not a Whisper model's"
+    );
+    let kind =
+        Type::of_file(format % 1000).with_context(|| format!("its weight format, {format}, is unknown"))?;
     ensure!(
         !kind.is_quantised() || format / 1000 == QUANTISATION_VERSION,
         "it was quantised in a format that whisper.cpp no longer reads; quantise it again"
@@ -123,7 +127,8 @@ fn read_header(input: &mut Cursor) -> Result<(Dims, Type)> {
 }
 
 fn read_tensors(input: &mut Cursor, dims: &Dims, matrix_type: Type) -> Result<HashMap<String, Entry>> {
-    let mut missing: HashMap<_, _> = dims.tensors().into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
+    let mut missing: HashMap<_, _> =
+        dims.tensors().into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
     let mut found = HashMap::new();
     while input.at < input.bytes.len() {
         let [rank, name_size, type_id] = input.numbers()?;
@@ -131,7 +136,8 @@ fn read_tensors(input: &mut Cursor, dims: &Dims, matrix_type: Type) -> Result<Ha
         let mut shape = (0..rank).map(|_| input.number()).collect::<Result<Vec<_>>>()?;
         shape.reverse();
         let name = String::from_utf8_lossy(input.take(name_size)?).into_owned();
-        let expected = missing.remove(&name).with_context(|| format!("it has an unexpected tensor, {name:?}"))?;
+        let expected =
+            missing.remove(&name).with_context(|| format!("it has an unexpected tensor, {name:?}"))?;
         ensure!(shape == expected.shape, "{name} has the shape {shape:?}, not {:?}", expected.shape);
         let kind = match expected.storage {
             Storage::Matrix => matrix_type,
@@ -141,7 +147,8 @@ fn read_tensors(input: &mut Cursor, dims: &Dims, matrix_type: Type) -> Result<Ha
         ensure!(type_id == kind.id(), "{name} is not of the type that the header says");
         let rows = if name.ends_with(".bias") || rank == 1 { 1 } else { shape[0] };
         let columns = shape.iter().product::<usize>() / rows;
-        let row_size = kind.row_size(columns).with_context(|| format!("{name} is too narrow for its type"))?;
+        let row_size =
+            kind.row_size(columns).with_context(|| format!("{name} is too narrow for its type"))?;
         let start = input.at;
         input.take(rows * row_size)?;
         found.insert(name, Entry { kind, rows, columns, bytes: start..input.at });

@@ -42,7 +42,9 @@ pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> 
     ensure!(revision.split('/').all(is_plain), "model.revision, {revision:?}, is no branch, tag or commit");
     let home = variable("HF_HOME").map_or_else(|| user_cache_dir().join("huggingface"), PathBuf::from);
     let cache = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-    let folder = cache.map_or_else(|| home.join("hub"), PathBuf::from).join(format!("models--{}", id.replace('/', "--")));
+    let folder = cache
+        .map_or_else(|| home.join("hub"), PathBuf::from)
+        .join(format!("models--{}", id.replace('/', "--")));
     let reference = folder.join("refs").join(revision);
     let commit = fs::read_to_string(&reference).unwrap_or_else(|_| revision.to_owned());
     let cached = folder.join("snapshots").join(commit.trim());
@@ -50,10 +52,15 @@ pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> 
     if (offline || freshness == Freshness::Cached) && checkpoint::is_complete(&cached) {
         return Ok(cached);
     }
-    ensure!(!offline, "{id} is not in {} and HF_HUB_OFFLINE is set; run `whisperq model pull` with a network first", folder.display());
+    ensure!(
+        !offline,
+        "{id} is not in {} and HF_HUB_OFFLINE is set; run `whisperq model pull` with a network first",
+        folder.display()
+    );
 
     let hub = Hub::new(id, &home, folder);
-    let commit = hub.download(revision).with_context(|| format!("cannot download {id} from {}", hub.endpoint))?;
+    let commit =
+        hub.download(revision).with_context(|| format!("cannot download {id} from {}", hub.endpoint))?;
     if commit != revision {
         let refs = reference.parent().context("a reference has a folder")?;
         fs::create_dir_all(refs)?;
@@ -104,7 +111,11 @@ impl<'a> Hub<'a> {
             .timeout_recv_body(Some(TRANSFER_SLICE));
         Self {
             id,
-            endpoint: variable("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').to_owned(),
+            endpoint: variable("HF_ENDPOINT")
+                .as_deref()
+                .unwrap_or("https://huggingface.co")
+                .trim_end_matches('/')
+                .to_owned(),
             token: token.or_else(|| fs::read_to_string(token_file).ok()).map(|token| token.trim().to_owned()),
             folder,
             agent: agent.build().into(),
@@ -113,7 +124,9 @@ impl<'a> Hub<'a> {
 
     /// Returns the commit. The weights come last, so a folder that has them is complete.
     fn download(&self, revision: &str) -> Result<String> {
-        let config = self.look_up(revision, CONFIG)?.context("there is no such model or revision, and no folder of that name")?;
+        let config = self
+            .look_up(revision, CONFIG)?
+            .context("there is no such model or revision, and no folder of that name")?;
         let snapshot = self.folder.join("snapshots").join(&config.commit);
         let get = |name: &str| -> Result<bool> {
             let Some(remote) = self.look_up(revision, name)? else { return Ok(false) };
@@ -141,7 +154,8 @@ impl<'a> Hub<'a> {
     }
 
     fn look_up(&self, revision: &str, name: &str) -> Result<Option<Remote>> {
-        let mut url = format!("{}/{}/resolve/{}/{name}", self.endpoint, self.id, revision.replace('/', "%2F"));
+        let mut url =
+            format!("{}/{}/resolve/{}/{name}", self.endpoint, self.id, revision.replace('/', "%2F"));
         // Large files redirect to a store that knows nothing of commits, so only moves within the
         // hub are followed here.
         for _ in 0..5 {
@@ -150,14 +164,20 @@ impl<'a> Hub<'a> {
             let status = response.status();
             match (status.as_u16(), header("location")) {
                 (404, _) => return Ok(None),
-                (401 | 403, _) => bail!("access was refused ({status}); check the name, and set HF_TOKEN for a private model"),
+                (401 | 403, _) => bail!(
+                    "access was refused ({status}); check the name, and set HF_TOKEN for a private model"
+                ),
                 (300..=399, Some(path)) if path.starts_with('/') => url = format!("{}{path}", self.endpoint),
                 (200..=399, _) => {
-                    let etag = header("x-linked-etag").or(header("etag")).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-                    let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
+                    let etag = header("x-linked-etag")
+                        .or(header("etag"))
+                        .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+                    let size =
+                        header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
                     let plain = |text: Option<&str>| text.filter(|text| is_plain(text)).map(str::to_owned);
                     return Ok(Some(Remote {
-                        commit: plain(header("x-repo-commit")).context("the answer names no commit; is HF_ENDPOINT right?")?,
+                        commit: plain(header("x-repo-commit"))
+                            .context("the answer names no commit; is HF_ENDPOINT right?")?,
                         etag: plain(etag).context("the answer has no ETag; is HF_ENDPOINT right?")?,
                         size: size.and_then(|size| size.parse().ok()),
                         url,
@@ -173,7 +193,9 @@ impl<'a> Hub<'a> {
         let blobs = self.folder.join("blobs");
         let locks = self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default());
         for folder in [&blobs, &locks, snapshot] {
-            fs::create_dir_all(folder).with_context(|| format!("cannot create {}; set HF_HOME to a writable folder", folder.display()))?;
+            fs::create_dir_all(folder).with_context(|| {
+                format!("cannot create {}; set HF_HOME to a writable folder", folder.display())
+            })?;
         }
         let lock = File::create(locks.join(format!("{}.lock", remote.etag)))?;
         lock.lock()?;
@@ -250,7 +272,11 @@ struct Progress<'a> {
 impl<'a> Progress<'a> {
     fn new(name: &'a str, size: Option<u64>) -> Self {
         tracing::info!(file = name, bytes = size, "downloading");
-        let bar = if is_on("HF_HUB_DISABLE_PROGRESS_BARS") { ProgressBar::hidden() } else { ProgressBar::no_length() };
+        let bar = if is_on("HF_HUB_DISABLE_PROGRESS_BARS") {
+            ProgressBar::hidden()
+        } else {
+            ProgressBar::no_length()
+        };
         bar.set_length(size.unwrap_or(0));
         if let Ok(style) = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}") {
             bar.set_style(style);

@@ -63,9 +63,24 @@ impl Dims {
         let mut add = |name: String, checkpoint_name: String, shape: &[usize], storage| {
             all.push(Expected { name, checkpoint_name, shape: shape.to_vec(), storage });
         };
-        add("encoder.positional_embedding".into(), "encoder.embed_positions.weight".into(), &[POSITIONS, d], F32);
-        add("decoder.positional_embedding".into(), "decoder.embed_positions.weight".into(), &[self.context, d], F32);
-        add("decoder.token_embedding.weight".into(), "decoder.embed_tokens.weight".into(), &[self.vocab, d], Matrix);
+        add(
+            "encoder.positional_embedding".into(),
+            "encoder.embed_positions.weight".into(),
+            &[POSITIONS, d],
+            F32,
+        );
+        add(
+            "decoder.positional_embedding".into(),
+            "decoder.embed_positions.weight".into(),
+            &[self.context, d],
+            F32,
+        );
+        add(
+            "decoder.token_embedding.weight".into(),
+            "decoder.embed_tokens.weight".into(),
+            &[self.vocab, d],
+            Matrix,
+        );
 
         let mut layer = |ours: &str, theirs: &str, shape: &[usize]| {
             let storage = [F32, Matrix, Convolution][shape.len() - 1];
@@ -81,11 +96,18 @@ impl Dims {
         layer("decoder.ln", "decoder.layer_norm", &[d]);
 
         let attentions = [("attn", "self_attn"), ("cross_attn", "encoder_attn")];
-        let stacks = [("encoder", self.encoder_layers, &attentions[..1]), ("decoder", self.decoder_layers, &attentions)];
+        let stacks = [
+            ("encoder", self.encoder_layers, &attentions[..1]),
+            ("decoder", self.decoder_layers, &attentions),
+        ];
         for (stack, layers, attentions) in stacks {
             for index in 0..layers {
                 let mut part = |ours: &str, theirs: &str, shape: &[usize]| {
-                    layer(&format!("{stack}.blocks.{index}.{ours}"), &format!("{stack}.layers.{index}.{theirs}"), shape);
+                    layer(
+                        &format!("{stack}.blocks.{index}.{ours}"),
+                        &format!("{stack}.layers.{index}.{theirs}"),
+                        shape,
+                    );
                 };
                 for (ours, theirs) in attentions {
                     part(&format!("{ours}_ln"), &format!("{theirs}_layer_norm"), &[d]);

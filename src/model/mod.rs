@@ -42,7 +42,9 @@ impl Model {
             } else if hub::is_id(name) {
                 hub::fetch(name, &settings.revision, freshness)?
             } else {
-                bail!("model.name is {name:?}, which is no file, no folder and no Hugging Face id such as \"openai/whisper-small\"");
+                bail!(
+                    "model.name is {name:?}, which is no file, no folder and no Hugging Face id such as \"openai/whisper-small\""
+                );
             };
             let checkpoint = Checkpoint::open(&folder)?;
             (convert::cached(&checkpoint, name, &settings.cache_dir)?, checkpoint.special)

@@ -81,7 +81,8 @@ impl Vocab {
         );
         let bytes = file.tokens[..special.end as usize].to_vec();
         let ids: HashMap<_, _> = bytes.iter().cloned().zip(0..).collect();
-        let mut vocab = Self { blank: ids.get(&b" "[..]).copied(), suppressed: Vec::new(), special, bytes, ids };
+        let mut vocab =
+            Self { blank: ids.get(&b" "[..]).copied(), suppressed: Vec::new(), special, bytes, ids };
         vocab.suppressed = vocab.special.suppressed.clone().unwrap_or_else(|| vocab.non_speech());
         vocab.suppressed.retain(|token| *token < vocab.special.end);
         Ok(vocab)
@@ -108,7 +109,9 @@ impl Vocab {
     fn merge(&self, piece: &[u8]) -> Vec<Token> {
         let mut cuts: Vec<usize> = (0..=piece.len()).collect();
         let id = |from: usize, to: usize| self.ids.get(&piece[from..to]).copied();
-        while let Some((_, at)) = cuts.windows(3).zip(1..).filter_map(|(cut, at)| Some((id(cut[0], cut[2])?, at))).min() {
+        while let Some((_, at)) =
+            cuts.windows(3).zip(1..).filter_map(|(cut, at)| Some((id(cut[0], cut[2])?, at))).min()
+        {
             cuts.remove(at);
         }
         cuts.windows(2).filter_map(|cut| id(cut[0], cut[1])).collect()
@@ -120,9 +123,14 @@ impl Vocab {
         const NOTES: &str = "♩♪♫♬♭♮♯";
         let both = |text: String| [format!(" {text}"), text];
         let whole = MARKS.chars().map(String::from).chain(RUNS.split(' ').map(String::from)).flat_map(both);
-        let whole = whole.chain([" -".into(), " '".into()]).filter_map(|text| self.ids.get(text.as_bytes()).copied());
+        let whole =
+            whole.chain([" -".into(), " '".into()]).filter_map(|text| self.ids.get(text.as_bytes()).copied());
         // The notes share their first bytes with nothing else, so their first token is enough.
-        let notes = NOTES.chars().map(String::from).flat_map(both).filter_map(|text| self.merge(text.as_bytes()).first().copied());
+        let notes = NOTES
+            .chars()
+            .map(String::from)
+            .flat_map(both)
+            .filter_map(|text| self.merge(text.as_bytes()).first().copied());
         let mut tokens: Vec<Token> = whole.chain(notes).collect();
         tokens.sort_unstable();
         tokens.dedup();

@@ -33,7 +33,8 @@ impl Connection {
 
     pub async fn for_caller(settings: &Nats) -> Result<Self> {
         let client = ConnectOptions::new().name("whisperq client").connect(servers(settings)?).await;
-        let hint = || format!("no NATS server answers at {}; start one, or set --nats-url", addresses(settings));
+        let hint =
+            || format!("no NATS server answers at {}; start one, or set --nats-url", addresses(settings));
         Ok(Self { client: client.with_context(hint)? })
     }
 
@@ -61,7 +62,9 @@ impl Connection {
 
 fn servers(settings: &Nats) -> Result<Vec<ServerAddr>> {
     // The address is not quoted, because it may hold a password.
-    let parse = |url: &String| url.parse().ok().context("the setting `nats.url` must be an address such as nats://127.0.0.1:4222");
+    let parse = |url: &String| {
+        url.parse().ok().context("the setting `nats.url` must be an address such as nats://127.0.0.1:4222")
+    };
     settings.urls.iter().map(parse).collect()
 }
 

@@ -25,7 +25,11 @@ pub fn encoding(message: &Message) -> Encoding {
 }
 
 pub fn call(message: &Message, arrived: Instant) -> Call {
-    Call { body: message.payload.clone(), options_header: header(message, names::OPTIONS).map(str::to_owned), arrived }
+    Call {
+        body: message.payload.clone(),
+        options_header: header(message, names::OPTIONS).map(str::to_owned),
+        arrived,
+    }
 }
 
 /// Counts and logs an answer, without its content.
@@ -38,7 +42,9 @@ pub fn record(answer: &Answer, arrived: Instant) {
         // An overloaded worker should not spend its time logging that.
         Some(error) if error.retry_after_ms.is_some() => tracing::debug!(?id, "busy"),
         // Messages may quote a caller's values, so only our own faults' are logged.
-        Some(error) if error.code.status() >= 500 => tracing::warn!(?id, ms, code = error.code.name(), cause = ?error.message, "failed"),
+        Some(error) if error.code.status() >= 500 => {
+            tracing::warn!(?id, ms, code = error.code.name(), cause = ?error.message, "failed")
+        }
         Some(error) => tracing::info!(?id, ms, code = error.code.name(), "refused"),
     }
 }
@@ -46,7 +52,10 @@ pub fn record(answer: &Answer, arrived: Instant) {
 impl Worker {
     /// A caller could otherwise aim a reply at `$JS.API`, a bucket or the workers' own subjects.
     pub(super) fn may_publish_to(&self, subject: &str) -> bool {
-        let is_literal = |token: &str| !matches!(token, "" | "*" | ">") && !token.contains(|letter: char| letter.is_whitespace() || letter.is_control());
+        let is_literal = |token: &str| {
+            !matches!(token, "" | "*" | ">")
+                && !token.contains(|letter: char| letter.is_whitespace() || letter.is_control())
+        };
         let allowed = subject.len() <= 1024
             && subject.split('.').all(is_literal)
             && self.settings.nats.reply_prefixes.iter().any(|prefix| subject.starts_with(prefix));
@@ -64,19 +73,35 @@ impl Worker {
         if body.len() <= most || answer.error().is_some() {
             return (answer, body.into());
         }
-        let message = format!("the reply has {} bytes and a message holds {most}; ask for less, or raise the server's max_payload", body.len());
+        let message = format!(
+            "the reply has {} bytes and a message holds {most}; ask for less, or raise the server's max_payload",
+            body.len()
+        );
         self.fit(Answer::failure(answer.id(), Error::too_large(message)), encoding)
     }
 
-    pub(super) async fn publish(&self, subject: &str, body: Bytes, error: Option<&Error>, encoding: Encoding) {
+    pub(super) async fn publish(
+        &self,
+        subject: &str,
+        body: Bytes,
+        error: Option<&Error>,
+        encoding: Encoding,
+    ) {
         let mut headers = HeaderMap::new();
         headers.insert(names::CONTENT_TYPE, encoding.content_type());
         if let Some(error) = error {
-            let line: String = error.message.chars().map(|letter| if letter.is_ascii_graphic() { letter } else { ' ' }).take(300).collect();
+            let line: String = error
+                .message
+                .chars()
+                .map(|letter| if letter.is_ascii_graphic() { letter } else { ' ' })
+                .take(300)
+                .collect();
             headers.insert(names::ERROR, line);
             headers.insert(names::ERROR_CODE, error.code.status().to_string());
         }
-        if let Err(error) = self.connection.client.publish_with_headers(subject.to_owned(), headers, body).await {
+        if let Err(error) =
+            self.connection.client.publish_with_headers(subject.to_owned(), headers, body).await
+        {
             tracing::warn!(%error, "cannot publish a reply");
         }
     }

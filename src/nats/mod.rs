@@ -27,8 +27,21 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(connection: Connection, pipeline: Arc<Pipeline>, settings: &Settings, stop: CancellationToken, abandon: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { connection, pipeline, settings: settings.clone(), tasks: TaskTracker::new(), stop, abandon })
+    pub fn new(
+        connection: Connection,
+        pipeline: Arc<Pipeline>,
+        settings: &Settings,
+        stop: CancellationToken,
+        abandon: CancellationToken,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            connection,
+            pipeline,
+            settings: settings.clone(),
+            tasks: TaskTracker::new(),
+            stop,
+            abandon,
+        })
     }
 
     /// Calls `ready` once the server routes requests here, and returns when all are answered.

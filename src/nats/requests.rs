@@ -52,7 +52,10 @@ impl Worker {
         let work = std::panic::AssertUnwindSafe(self.pipeline.answer(admission, call)).catch_unwind();
         let answer = match self.abandon.run_until_cancelled(work).await {
             Some(Ok(answer)) => answer,
-            None if !self.pipeline.runner.is_dead() => refusal(&message, Error::busy("the worker is stopping; send the request again", Duration::ZERO)),
+            None if !self.pipeline.runner.is_dead() => refusal(
+                &message,
+                Error::busy("the worker is stopping; send the request again", Duration::ZERO),
+            ),
             _ => refusal(&message, Error::internal("the worker failed; send the request again")),
         };
         self.respond(&message, answer, arrived).await;

@@ -45,12 +45,19 @@ struct Collected {
 }
 
 impl<'a> Clip<'a> {
-    pub fn new(pipeline: &'a Pipeline, admission: &'a Admission, options: &Options, arrived: Instant, warnings: &mut Vec<String>) -> Result<Self, Error> {
+    pub fn new(
+        pipeline: &'a Pipeline,
+        admission: &'a Admission,
+        options: &Options,
+        arrived: Instant,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, Error> {
         let model = &pipeline.model;
         let mut prompt = model.vocab.encode(&options.prompt);
         let room = model.dims().context / 2 - 1;
         if prompt.len() > room {
-            warnings.push(format!("the prompt has {} tokens, and only the last {room} were used", prompt.len()));
+            warnings
+                .push(format!("the prompt has {} tokens, and only the last {room} were used", prompt.len()));
             prompt.drain(..prompt.len() - room);
         }
         let template = Window {
@@ -61,7 +68,13 @@ impl<'a> Clip<'a> {
             temperature: options.temperature,
             timestamps: options.return_timestamps,
         };
-        Ok(Self { pipeline, admission, arrived, template, ahead: Semaphore::new(pipeline.windows_ahead()).into() })
+        Ok(Self {
+            pipeline,
+            admission,
+            arrived,
+            template,
+            ahead: Semaphore::new(pipeline.windows_ahead()).into(),
+        })
     }
 
     pub async fn transcribe(&self, id: &str, recording: Recording) -> Result<Reply, Error> {
@@ -75,7 +88,10 @@ impl<'a> Clip<'a> {
             collected.add(self.hear(piece, None).await?);
         }
         let language = collected.language;
-        let mut heard = pieces.map(move |piece| self.hear(piece, language)).buffered(4 * self.pipeline.windows_ahead()).boxed();
+        let mut heard = pieces
+            .map(move |piece| self.hear(piece, language))
+            .buffered(4 * self.pipeline.windows_ahead())
+            .boxed();
         while let Some(outcomes) = heard.next().await {
             collected.add(outcomes?);
         }
@@ -84,10 +100,15 @@ impl<'a> Clip<'a> {
     }
 
     /// Decodes only as fast as the request has places for windows.
-    fn pieces<'s>(&'s self, recording: Recording, ending: &'s mut Ending) -> BoxStream<'s, Result<Placed, Error>> {
+    fn pieces<'s>(
+        &'s self,
+        recording: Recording,
+        ending: &'s mut Ending,
+    ) -> BoxStream<'s, Result<Placed, Error>> {
         let pieces = stream::try_unfold((recording, ending), move |(mut recording, ending)| async move {
             let place = self.ahead.clone().acquire_owned().await.expect("the semaphore is never closed");
-            let (piece, recording) = self.pipeline.blocking(move || Ok((recording.next()?, recording))).await?;
+            let (piece, recording) =
+                self.pipeline.blocking(move || Ok((recording.next()?, recording))).await?;
             *ending = Ending { duration: recording.duration(), warnings: recording.warnings() };
             Ok(piece.map(|piece| ((piece, place), (recording, ending))))
         });
@@ -96,11 +117,16 @@ impl<'a> Clip<'a> {
 
     /// Returns an outcome for each pass, with its offset. Where the model stops early, the rest of
     /// the window goes back into the lane.
-    async fn hear(&self, piece: Result<Placed, Error>, mut language: Option<Language>) -> Result<Vec<(usize, Outcome)>, Error> {
+    async fn hear(
+        &self,
+        piece: Result<Placed, Error>,
+        mut language: Option<Language>,
+    ) -> Result<Vec<(usize, Outcome)>, Error> {
         let (Piece { mut offset, mut samples }, _place) = piece?;
         let mut outcomes = Vec::new();
         loop {
-            let languages = language.map_or_else(|| self.template.languages.clone(), |language| vec![language]);
+            let languages =
+                language.map_or_else(|| self.template.languages.clone(), |language| vec![language]);
             let window = Arc::new(Window { samples, languages, ..self.template.clone() });
             let outcome = self.admission.submit(window.clone()).await?;
             let resume_at = outcome.heard.resume_at;
@@ -128,7 +154,11 @@ impl<'a> Clip<'a> {
             model: self.pipeline.model.name.clone(),
             worker: self.pipeline.worker.clone(),
             batch_size,
-            timings: Timings { queue_ms: ms(self.arrived, started), inference_ms: ms(started, now), total_ms: ms(self.arrived, now) },
+            timings: Timings {
+                queue_ms: ms(self.arrived, started),
+                inference_ms: ms(started, now),
+                total_ms: ms(self.arrived, now),
+            },
         }
     }
 }
@@ -149,12 +179,20 @@ impl Collected {
 pub fn languages(model: &Model, options: &Options) -> Result<Vec<Language>, Error> {
     let special = &model.vocab.special;
     if options.task == Task::Translate && !special.multilingual {
-        return Err(Error::bad_request(format!("`task` is translate, but the model {} knows only English", model.name)));
+        return Err(Error::bad_request(format!(
+            "`task` is translate, but the model {} knows only English",
+            model.name
+        )));
     }
     let asked = options.language.map_or_else(|| options.languages.clone(), |language| vec![language]);
-    let known: Vec<Language> = asked.iter().copied().filter(|language| special.language(*language).is_some()).collect();
+    let known: Vec<Language> =
+        asked.iter().copied().filter(|language| special.language(*language).is_some()).collect();
     match asked.first() {
-        Some(language) if known.is_empty() => Err(Error::bad_request(format!("the model {} does not know the language {:?}", model.name, language.code()))),
+        Some(language) if known.is_empty() => Err(Error::bad_request(format!(
+            "the model {} does not know the language {:?}",
+            model.name,
+            language.code()
+        ))),
         _ => Ok(known),
     }
 }

@@ -39,7 +39,8 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn start(model: Arc<Model>, settings: &Settings, worker: String) -> anyhow::Result<Self> {
-        clip::languages(&model, &settings.defaults).map_err(|error| anyhow::anyhow!("the [defaults] settings: {}", error.message))?;
+        clip::languages(&model, &settings.defaults)
+            .map_err(|error| anyhow::anyhow!("the [defaults] settings: {}", error.message))?;
         Ok(Self {
             runner: Runner::start(model.clone(), settings)?,
             decoders: Semaphore::new(settings.engine.threads.max(2)),
@@ -67,7 +68,13 @@ impl Pipeline {
         answer.await.unwrap_or_else(|error| Answer::failure(&id, error))
     }
 
-    async fn transcribe(&self, id: &str, request: Request, admission: &Admission, arrived: Instant) -> Result<Answer, Error> {
+    async fn transcribe(
+        &self,
+        id: &str,
+        request: Request,
+        admission: &Admission,
+        arrived: Instant,
+    ) -> Result<Answer, Error> {
         let Request { input, options, mut warnings } = request;
         let (is_list, audios) = match input {
             Input::One(audio) => (false, vec![Ok(audio)]),
@@ -75,19 +82,26 @@ impl Pipeline {
         };
         let most = self.settings.limits.max_items;
         if audios.len() > most {
-            return Err(Error::too_large(format!("`items` has {} entries and limits.max_items is {most}", audios.len())));
+            return Err(Error::too_large(format!(
+                "`items` has {} entries and limits.max_items is {most}",
+                audios.len()
+            )));
         }
         let clip = Clip::new(self, admission, &options, arrived, &mut warnings)?;
 
         let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options)));
-        let mut recordings = until(options.timeout.map(|timeout| arrived + timeout), arrived, async { Ok(opening.await) }).await?;
+        let mut recordings =
+            until(options.timeout.map(|timeout| arrived + timeout), arrived, async { Ok(opening.await) })
+                .await?;
         let durations: Vec<f64> = recordings.iter().flatten().map(Recording::duration).collect();
         let demand = self.demand(&durations, &options, arrived);
         if !durations.is_empty() {
             admission.size(demand)?;
         }
 
-        let hear = |recording: Result<Recording, Error>| async { until(demand.deadline, arrived, clip.transcribe(id, recording?)).await };
+        let hear = |recording: Result<Recording, Error>| async {
+            until(demand.deadline, arrived, clip.transcribe(id, recording?)).await
+        };
         if !is_list {
             let mut reply = hear(recordings.remove(0)).await?;
             reply.warnings.splice(..0, warnings);
@@ -97,7 +111,12 @@ impl Pipeline {
         let results = hearing.await.into_iter();
         Ok(Answer::Results(Results {
             id: id.to_owned(),
-            results: results.map(|result| result.map_or_else(|error| Answer::failure(id, error), |reply| Answer::Reply(reply.into()))).collect(),
+            results: results
+                .map(|result| {
+                    result
+                        .map_or_else(|error| Answer::failure(id, error), |reply| Answer::Reply(reply.into()))
+                })
+                .collect(),
             warnings,
             model: self.model.name.clone(),
             worker: self.worker.clone(),
@@ -116,10 +135,12 @@ impl Pipeline {
             windows as usize * self.runner.about().positions(samples(duration / windows))
         };
         let total: f64 = durations.iter().sum();
-        let timeout = options.timeout.unwrap_or(self.settings.limits.request_timeout + Duration::from_secs_f64(total));
+        let timeout =
+            options.timeout.unwrap_or(self.settings.limits.request_timeout + Duration::from_secs_f64(total));
         Demand {
             cost: durations.iter().map(cost).sum(),
-            bytes: samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES) * size_of::<f32>(),
+            bytes: samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES)
+                * size_of::<f32>(),
             deadline: Some(arrived + timeout),
         }
     }
@@ -129,9 +150,14 @@ impl Pipeline {
         self.settings.batch.max_size.max(2)
     }
 
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let _turn = self.decoders.acquire().await;
-        tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
+        tokio::task::spawn_blocking(work)
+            .await
+            .unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
     }
 }
 
@@ -139,10 +165,17 @@ pub fn new_id() -> String {
     uuid::Uuid::new_v4().to_string()
 }
 
-async fn until<T>(deadline: Option<Instant>, arrived: Instant, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+async fn until<T>(
+    deadline: Option<Instant>,
+    arrived: Instant,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
     let Some(deadline) = deadline else { return work.await };
     tokio::time::timeout_at(deadline.into(), work).await.unwrap_or_else(|_| {
         let allowed = (deadline - arrived).as_millis();
-        Err(Error::new(ErrorCode::Timeout, format!("the deadline of {allowed} ms passed; raise timeout_ms or add workers")))
+        Err(Error::new(
+            ErrorCode::Timeout,
+            format!("the deadline of {allowed} ms passed; raise timeout_ms or add workers"),
+        ))
     })
 }

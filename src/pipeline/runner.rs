@@ -56,11 +56,13 @@ impl Runner {
     pub fn start(model: Arc<Model>, settings: &Settings) -> anyhow::Result<Self> {
         let (loaded, ready) = mpsc::channel();
         let settings = settings.clone();
-        let thread = std::thread::Builder::new().name("inference".into()).spawn(move || match prepare(model, &settings) {
-            Err(error) => drop(loaded.send(Err(error))),
-            Ok((engine, shared)) => {
-                let _ = loaded.send(Ok(shared.clone()));
-                Driver { engine, shared, running: HashMap::new() }.run();
+        let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
+            match prepare(model, &settings) {
+                Err(error) => drop(loaded.send(Err(error))),
+                Ok((engine, shared)) => {
+                    let _ = loaded.send(Ok(shared.clone()));
+                    Driver { engine, shared, running: HashMap::new() }.run();
+                }
             }
         })?;
         Ok(Self { shared: ready.recv().context("the engine died while loading")??, thread: Some(thread) })
@@ -116,7 +118,8 @@ impl Admission {
         let (about, now) = (&self.shared.about, Instant::now());
         let cost = about.positions(window.samples.len());
         let lane = Lane { language: window.language(), task: window.task };
-        let work = Work { lane, cost, bytes: about.bytes(cost), payload: Submission { window, queued: now, reply } };
+        let work =
+            Work { lane, cost, bytes: about.bytes(cost), payload: Submission { window, queued: now, reply } };
         self.shared.update(|state| state.scheduler.push(now, self.ticket, work));
         match outcome.await {
             Ok(outcome) => outcome.map_err(|fault| Error::internal(fault.to_string())),
@@ -173,7 +176,8 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn En
         max_depth: settings.queue.max_depth,
         max_bytes: settings.queue.max_bytes,
     };
-    let state = State { scheduler: Scheduler::new(limits, began.elapsed(), cost), busy_since: None, stopping: false };
+    let state =
+        State { scheduler: Scheduler::new(limits, began.elapsed(), cost), busy_since: None, stopping: false };
     Ok((engine, Arc::new(Shared { about, state: Mutex::new(state), changed: Condvar::new() })))
 }
 
@@ -217,13 +221,22 @@ impl Driver {
                 self.engine.cancel(id);
                 self.running.remove(&id);
             }
-            let batch = state.scheduler.poll(now).inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
+            let batch = state
+                .scheduler
+                .poll(now)
+                .inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
             if batch.is_some() || !self.running.is_empty() {
                 state.busy_since = Some(now);
                 return Some(batch.map_or_else(Vec::new, |batch| batch.windows));
             }
             state = match state.scheduler.next_wake() {
-                Some(wake) => self.shared.changed.wait_timeout(state, wake - now).unwrap_or_else(PoisonError::into_inner).0,
+                Some(wake) => {
+                    self.shared
+                        .changed
+                        .wait_timeout(state, wake - now)
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .0
+                }
                 None => self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
             };
         }

@@ -48,7 +48,10 @@ impl Options {
                 self.languages.sort();
                 self.languages.dedup();
             }
-            "task" => self.task = field.choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)])?,
+            "task" => {
+                self.task =
+                    field.choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)])?
+            }
             "prompt" => {
                 // The prompt itself stays out of messages, which reach logs.
                 let text = field.text()?;
@@ -114,7 +117,8 @@ impl<'a> Field<'a> {
 
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, Error> {
         let text = self.value.text().map(str::trim);
-        let chosen = choices.iter().find(|(name, _)| text.is_some_and(|text| text.eq_ignore_ascii_case(name)));
+        let chosen =
+            choices.iter().find(|(name, _)| text.is_some_and(|text| text.eq_ignore_ascii_case(name)));
         chosen.map(|(_, choice)| *choice).ok_or_else(|| {
             let names: Vec<String> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
             self.wrong(&names.join(" or "))

@@ -93,13 +93,18 @@ impl Envelope {
         }
         for (name, value) in fields {
             match (name.as_str(), value) {
-                ("audio" | "inputs", value) => inputs.push(Input::One(read_audio(&name, value, &mut unknown)?)),
+                ("audio" | "inputs", value) => {
+                    inputs.push(Input::One(read_audio(&name, value, &mut unknown)?))
+                }
                 ("items", Value::List(values)) if !values.is_empty() => {
                     let items = values.into_iter().enumerate();
-                    let read = items.map(|(index, value)| read_audio(&format!("items[{index}]"), value, &mut unknown));
+                    let read = items
+                        .map(|(index, value)| read_audio(&format!("items[{index}]"), value, &mut unknown));
                     inputs.push(Input::Items(read.collect()));
                 }
-                ("items", value) => return Err(wrong_type("items", "a list of one or more audio values", &value)),
+                ("items", value) => {
+                    return Err(wrong_type("items", "a list of one or more audio values", &value));
+                }
                 ("parameters", value) => return Err(wrong_type("parameters", "a map", &value)),
                 (_, value) => {
                     if !options.set(&name, &value)? {
@@ -142,7 +147,8 @@ pub fn peek_id(body: &[u8], options_header: Option<&str>) -> Option<String> {
 
 fn name_unknown(names: &[String]) -> Vec<String> {
     let named = names.iter().take(MAX_UNKNOWN_FIELDS_NAMED);
-    let mut warnings: Vec<_> = named.map(|name| format!("unknown field {} was ignored", quoted(name))).collect();
+    let mut warnings: Vec<_> =
+        named.map(|name| format!("unknown field {} was ignored", quoted(name))).collect();
     if names.len() > warnings.len() {
         warnings.push(format!("{} more unknown fields were ignored", names.len() - warnings.len()));
     }
@@ -150,31 +156,46 @@ fn name_unknown(names: &[String]) -> Vec<String> {
 }
 
 fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
-    let Some(text) = header.map(|text| text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty()) else {
+    let Some(text) =
+        header.map(|text| text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty())
+    else {
         return Ok(Vec::new());
     };
     match Value::from_json(text.as_bytes()) {
         Ok(Value::Map(fields)) => Ok(fields),
         Ok(other) => Err(wrong_type(names::OPTIONS, "a JSON object", &other)),
-        Err(cause) => Err(Error::bad_request(format!("the header {} is not valid JSON: {cause}", names::OPTIONS))),
+        Err(cause) => {
+            Err(Error::bad_request(format!("the header {} is not valid JSON: {cause}", names::OPTIONS)))
+        }
     }
 }
 
 /// The body's fields, or `None` for a body that can only be an audio file.
 fn read_body(body: &[u8]) -> Result<Option<Vec<(String, Value)>>, Error> {
     let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body).trim_ascii_start();
-    let unreadable = |format: &str, cause: String| Error::bad_request(format!("the body is not valid {format}: {cause}"));
+    let unreadable =
+        |format: &str, cause: String| Error::bad_request(format!("the body is not valid {format}: {cause}"));
     let value = match (body, text) {
-        ([], _) => return Err(Error::bad_request("the body is empty; send a MessagePack map, a JSON object or an audio file")),
-        ([0xff, 0xfe, b'{', 0, ..] | [0xfe, 0xff, 0, b'{', ..], _) => return Err(unreadable("JSON", "it is UTF-16; send UTF-8".into())),
+        ([], _) => {
+            return Err(Error::bad_request(
+                "the body is empty; send a MessagePack map, a JSON object or an audio file",
+            ));
+        }
+        ([0xff, 0xfe, b'{', 0, ..] | [0xfe, 0xff, 0, b'{', ..], _) => {
+            return Err(unreadable("JSON", "it is UTF-16; send UTF-8".into()));
+        }
         // Lists are read too, only to say what is wrong with them.
-        ([0x80..=0x9f | 0xdc..=0xdf, ..], _) => Value::from_msgpack(body).map_err(|cause| unreadable("MessagePack", cause))?,
+        ([0x80..=0x9f | 0xdc..=0xdf, ..], _) => {
+            Value::from_msgpack(body).map_err(|cause| unreadable("MessagePack", cause))?
+        }
         (_, [b'{' | b'[', ..]) => Value::from_json(text).map_err(|cause| unreadable("JSON", cause))?,
         _ => return Ok(None),
     };
     match value {
         Value::Map(fields) => Ok(Some(fields)),
-        other => Err(Error::bad_request(format!("the body must be a map of named fields, not {}", other.kind()))),
+        other => {
+            Err(Error::bad_request(format!("the body must be a map of named fields, not {}", other.kind())))
+        }
     }
 }
 
@@ -185,7 +206,9 @@ fn flatten(fields: Vec<(String, Value)>) -> Vec<(String, Value)> {
     for (name, value) in fields {
         match (name.as_str(), value) {
             (_, Value::Nil) => {}
-            ("parameters" | "generate_kwargs" | "generation_parameters", Value::Map(inner)) => nested.extend(flatten(inner)),
+            ("parameters" | "generate_kwargs" | "generation_parameters", Value::Map(inner)) => {
+                nested.extend(flatten(inner))
+            }
             (_, value) => own.push((name, value)),
         }
     }
@@ -218,7 +241,13 @@ fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Aud
     let mut fields = match value {
         Value::Bytes(_) | Value::Text(_) => return read_bytes(name, value).map(Audio::File),
         Value::Map(fields) => fields,
-        other => return Err(wrong_type(name, "a file's bytes, base64 text, or a map with `array` or `pcm`", &other)),
+        other => {
+            return Err(wrong_type(
+                name,
+                "a file's bytes, base64 text, or a map with `array` or `pcm`",
+                &other,
+            ));
+        }
     };
     let mut count = |key: &str, default: usize| match take(&mut fields, key) {
         Some(value) => Field { name: &format!("{name}.{key}"), value: &value }.count(),
@@ -279,7 +308,9 @@ fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
         other => other,
     });
     BASE64.decode(standard.collect::<Vec<u8>>()).map(Bytes::from).map_err(|_| {
-        Error::bad_request(format!("`{name}` is a string but not base64; send the file's content, never a path or URL"))
+        Error::bad_request(format!(
+            "`{name}` is a string but not base64; send the file's content, never a path or URL"
+        ))
     })
 }
 

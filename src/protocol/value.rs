@@ -197,7 +197,9 @@ impl<'de> Visitor<'de> for Reader<'_> {
         let mut fields = Vec::new();
         while let Some(key) = map.next_key_seed(inner)? {
             self.count(1)?;
-            let name = key.text().ok_or_else(|| de::Error::custom(format!("a key in it is {}, not a string", key.kind())))?;
+            let name = key
+                .text()
+                .ok_or_else(|| de::Error::custom(format!("a key in it is {}, not a string", key.kind())))?;
             fields.push((name.to_owned(), map.next_value_seed(inner)?));
         }
         Ok(Value::Map(fields))

@@ -88,7 +88,10 @@ impl<T> Scheduler<T> {
             let own_time = Some(self.pace.time(demand.cost)).filter(|time| *time < left).unwrap_or_default();
             let needed = wait.mul_f64(CAUTION) + own_time;
             if needed > left {
-                return Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(demand.cost)).min(wait) });
+                return Err(Busy {
+                    limit: Limit::Deadline,
+                    retry_after: (needed - left).max(self.pace.time(demand.cost)).min(wait),
+                });
             }
         }
         self.requests.entry(ticket).and_modify(|request| {

@@ -35,7 +35,11 @@ impl<T> Scheduler<T> {
         let due = self.lanes.values().filter_map(|lane| Some((lane, self.due(now, lane)?)));
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
         let (lead, reason) = candidates.min_by_key(|(queued, _)| {
-            if self.is_starving(now, queued) { (None, queued.id) } else { (Some((queued.class, queued.work.cost)), queued.id) }
+            if self.is_starving(now, queued) {
+                (None, queued.id)
+            } else {
+                (Some((queued.class, queued.work.cost)), queued.id)
+            }
         })?;
         let lane = lead.work.lane;
         let chosen = self.gather(now, lead, room);
@@ -83,7 +87,8 @@ impl<T> Scheduler<T> {
 
     fn dispatch(&mut self, lane: Lane, chosen: &[u64]) -> Vec<(u64, T)> {
         let waiting = self.lanes.remove(&lane).unwrap_or_default();
-        let (leaving, staying): (Vec<_>, Vec<_>) = waiting.into_iter().partition(|queued| chosen.contains(&queued.id));
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            waiting.into_iter().partition(|queued| chosen.contains(&queued.id));
         if !staying.is_empty() {
             self.lanes.insert(lane, staying);
         }

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use crate::protocol::language::Language;
 use crate::protocol::options::Task;
-pub use admission::{Busy, Demand, Limit};
 use admission::Pace;
+pub use admission::{Busy, Demand, Limit};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -94,7 +94,14 @@ struct Running {
 impl<T> Scheduler<T> {
     /// `took` and `cost` are those of a trial window, and start the estimates of time.
     pub fn new(limits: Limits, took: Duration, cost: usize) -> Self {
-        Self { limits, requests: BTreeMap::new(), lanes: BTreeMap::new(), running: BTreeMap::new(), pace: Pace::new(took, cost), next_id: 0 }
+        Self {
+            limits,
+            requests: BTreeMap::new(),
+            lanes: BTreeMap::new(),
+            running: BTreeMap::new(),
+            pace: Pace::new(took, cost),
+            next_id: 0,
+        }
     }
 
     /// Work of a request that has been released is dropped.
@@ -122,12 +129,17 @@ impl<T> Scheduler<T> {
     /// Drops the windows of requests that are released or past their deadline, and returns those
     /// that the engine must cancel.
     pub fn expire(&mut self, now: Instant) -> Vec<u64> {
-        let wanted = |ticket: Ticket| self.requests.get(&ticket).is_some_and(|request| request.deadline.is_none_or(|deadline| now < deadline));
+        let wanted = |ticket: Ticket| {
+            self.requests
+                .get(&ticket)
+                .is_some_and(|request| request.deadline.is_none_or(|deadline| now < deadline))
+        };
         self.lanes.retain(|_, lane| {
             lane.retain(|queued| wanted(queued.ticket));
             !lane.is_empty()
         });
-        let cancelled: Vec<u64> = self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
+        let cancelled: Vec<u64> =
+            self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
         cancelled.iter().for_each(|id| self.finish(*id));
         cancelled
     }

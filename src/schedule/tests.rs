@@ -7,11 +7,23 @@ use super::*;
 const MS: Duration = Duration::from_millis(1);
 
 fn limits() -> Limits {
-    Limits { max_size: 4, max_wait: 5 * MS, max_encode: 10_000 * MS, starvation: 500 * MS, rows: 8, memory: 1000, max_depth: 100, max_bytes: 1000 }
+    Limits {
+        max_size: 4,
+        max_wait: 5 * MS,
+        max_encode: 10_000 * MS,
+        starvation: 500 * MS,
+        rows: 8,
+        memory: 1000,
+        max_depth: 100,
+        max_bytes: 1000,
+    }
 }
 
 fn lane(index: usize) -> Lane {
-    Lane { language: Language::all().nth(index / 2).filter(|_| index < 4), task: [Task::Transcribe, Task::Translate][index % 2] }
+    Lane {
+        language: Language::all().nth(index / 2).filter(|_| index < 4),
+        task: [Task::Transcribe, Task::Translate][index % 2],
+    }
 }
 
 /// A cost of 1,000 takes 100 ms.
@@ -20,7 +32,13 @@ fn scheduler<T>(limits: Limits) -> (Scheduler<T>, Instant) {
 }
 
 /// Admits a request of one window, whose payload is its cost.
-fn submit(scheduler: &mut Scheduler<usize>, now: Instant, class: Class, lane_index: usize, cost: usize) -> Ticket {
+fn submit(
+    scheduler: &mut Scheduler<usize>,
+    now: Instant,
+    class: Class,
+    lane_index: usize,
+    cost: usize,
+) -> Ticket {
     let ticket = scheduler.admit(class, 1).unwrap();
     scheduler.size(now, ticket, Demand { cost, bytes: 0, deadline: None }).unwrap();
     scheduler.push(now, ticket, Work { lane: lane(lane_index), cost, bytes: 100, payload: cost });
@@ -78,7 +96,10 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     assert_eq!(scheduler.admit(Class::Request, 999).unwrap_err().limit, Limit::Bytes);
     let ticket = scheduler.admit(Class::Request, 1).unwrap();
     let within = |ms: u32| Demand { cost: 500, bytes: 0, deadline: Some(now + ms * MS) };
-    assert_eq!(scheduler.size(now, ticket, within(200)), Err(Busy { limit: Limit::Deadline, retry_after: 100 * MS }));
+    assert_eq!(
+        scheduler.size(now, ticket, within(200)),
+        Err(Busy { limit: Limit::Deadline, retry_after: 100 * MS })
+    );
     assert_eq!(scheduler.size(now, ticket, within(301)), Ok(()));
     assert_eq!(scheduler.admit(Class::Request, 1), Err(Busy { limit: Limit::Depth, retry_after: 250 * MS }));
     scheduler.release(first);
@@ -89,7 +110,10 @@ fn refusals_name_the_limit_and_when_to_come_back() {
 fn a_lone_request_is_admitted_whatever_it_needs() {
     let (mut scheduler, now) = scheduler::<()>(limits());
     let ticket = scheduler.admit(Class::Request, 5000).unwrap();
-    assert_eq!(scheduler.size(now, ticket, Demand { cost: 1 << 30, bytes: 5000, deadline: Some(now) }), Ok(()));
+    assert_eq!(
+        scheduler.size(now, ticket, Demand { cost: 1 << 30, bytes: 5000, deadline: Some(now) }),
+        Ok(())
+    );
 }
 
 #[test]
@@ -110,7 +134,8 @@ fn alternating_languages_still_fill_batches() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (size, lanes) = (random.usize(2..9), random.usize(2..6));
-        let (mut scheduler, now) = scheduler(Limits { max_size: size, rows: 100, memory: usize::MAX, ..limits() });
+        let (mut scheduler, now) =
+            scheduler(Limits { max_size: size, rows: 100, memory: usize::MAX, ..limits() });
         let mut sizes = Vec::new();
         for index in 0..size * lanes * 2 {
             submit(&mut scheduler, now, Class::Request, index % lanes, random.usize(100..1500));
@@ -144,7 +169,14 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
         let mut random = fastrand::Rng::with_seed(seed);
         let max_size = random.usize(1..9);
         let rows = if max_size == 1 { 1 } else { max_size * random.usize(1..3) };
-        let limits = Limits { max_size, rows, memory: random.usize(200..2000), max_depth: random.usize(1..30), starvation: 40 * MS, ..limits() };
+        let limits = Limits {
+            max_size,
+            rows,
+            memory: random.usize(200..2000),
+            max_depth: random.usize(1..30),
+            starvation: 40 * MS,
+            ..limits()
+        };
         let (mut scheduler, mut now) = scheduler::<Probe>(limits.clone());
         let outcomes = Rc::new(RefCell::new(Vec::new()));
         // For each open request: its windows not yet heard, and its deadline.
@@ -157,13 +189,17 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
         for tick in 0..2000 {
             now += MS;
             for _ in 0..if tick < 1200 { random.usize(..3) } else { 0 } {
-                let Ok(ticket) = scheduler.admit([Class::Request, Class::Job][random.usize(..2)], random.usize(1..60)) else {
+                let Ok(ticket) =
+                    scheduler.admit([Class::Request, Class::Job][random.usize(..2)], random.usize(1..60))
+                else {
                     refusals += 1;
                     continue;
                 };
-                let (windows, cost) = (random.usize(1..4), if random.u8(..10) == 0 { 15 } else { random.usize(1..4) });
+                let (windows, cost) =
+                    (random.usize(1..4), if random.u8(..10) == 0 { 15 } else { random.usize(1..4) });
                 let deadline = (random.u8(..4) == 0).then(|| now + random.u32(1..60) * MS);
-                if scheduler.size(now, ticket, Demand { cost: windows * cost, bytes: 10, deadline }).is_err() {
+                if scheduler.size(now, ticket, Demand { cost: windows * cost, bytes: 10, deadline }).is_err()
+                {
                     scheduler.release(ticket);
                     continue;
                 }
@@ -171,12 +207,23 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                 open.insert(ticket, (windows, deadline));
                 let (lane, bytes) = (lane(random.usize(..6)), cost * 20);
                 for _ in 0..windows {
-                    let payload = Probe { ticket, lane, bytes, pushed: now, deadline, heard: false, outcomes: outcomes.clone() };
+                    let payload = Probe {
+                        ticket,
+                        lane,
+                        bytes,
+                        pushed: now,
+                        deadline,
+                        heard: false,
+                        outcomes: outcomes.clone(),
+                    };
                     scheduler.push(now, ticket, Work { lane, cost, bytes, payload });
                 }
             }
             assert!(scheduler.depth() <= limits.max_depth && scheduler.depth() == open.len(), "seed {seed}");
-            assert!(scheduler.requests.values().map(|request| request.bytes).sum::<usize>() <= limits.max_bytes, "seed {seed}");
+            assert!(
+                scheduler.requests.values().map(|request| request.bytes).sum::<usize>() <= limits.max_bytes,
+                "seed {seed}"
+            );
 
             for id in scheduler.expire(now) {
                 assert!(engine.remove(&id).is_some(), "seed {seed}");
@@ -185,7 +232,10 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                 assert!((1..=max_size).contains(&batch.windows.len()), "seed {seed}");
                 let lane = batch.windows[0].1.lane;
                 for (id, probe) in batch.windows {
-                    assert!(probe.lane == lane && probe.deadline.is_none_or(|deadline| now < deadline), "seed {seed}");
+                    assert!(
+                        probe.lane == lane && probe.deadline.is_none_or(|deadline| now < deadline),
+                        "seed {seed}"
+                    );
                     assert!(now - probe.pushed <= longest_wait, "seed {seed}: a window starved");
                     assert!(engine.insert(id, (probe, random.u32(1..5))).is_none(), "seed {seed}");
                 }
@@ -206,7 +256,10 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                     assert!(!heard, "seed {seed}: work ran for an answered request");
                     continue;
                 };
-                assert!(heard || deadline.is_some_and(|deadline| deadline <= now), "seed {seed}: work was lost");
+                assert!(
+                    heard || deadline.is_some_and(|deadline| deadline <= now),
+                    "seed {seed}: work was lost"
+                );
                 *left -= 1;
                 if *left == 0 || !heard {
                     expiries += usize::from(!heard);
@@ -216,7 +269,10 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                 }
             }
         }
-        assert!(admitted > 0 && answered == admitted && engine.is_empty() && scheduler.next_wake().is_none(), "seed {seed}");
+        assert!(
+            admitted > 0 && answered == admitted && engine.is_empty() && scheduler.next_wake().is_none(),
+            "seed {seed}"
+        );
     }
     assert!(refusals > 1000 && expiries > 1000);
 }

@@ -54,7 +54,9 @@ fn flatten(config: Config) -> Result<Values> {
     let mut values = Values::new();
     for (section, value) in config.try_deserialize::<Values>()? {
         match value {
-            Value::Map(keys) => values.extend(keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value))),
+            Value::Map(keys) => {
+                values.extend(keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)))
+            }
             other => drop(values.insert(section, other)),
         }
     }

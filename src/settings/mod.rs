@@ -177,8 +177,12 @@ impl Engine {
         use EngineKind::{Batched, WhisperCpp};
         use Kernels::{Avx2, Avx512, Ggml};
         Ok(Self {
-            kind: read.choice("engine.kind", &[("auto", EngineKind::Auto), ("batched", Batched), ("whispercpp", WhisperCpp)])?,
-            gpu: read.choice("engine.device", &[("auto", None), ("cpu", Some(false)), ("gpu", Some(true))])?,
+            kind: read.choice(
+                "engine.kind",
+                &[("auto", EngineKind::Auto), ("batched", Batched), ("whispercpp", WhisperCpp)],
+            )?,
+            gpu: read
+                .choice("engine.device", &[("auto", None), ("cpu", Some(false)), ("gpu", Some(true))])?,
             threads: match read.whole("engine.threads", 0..=512)? {
                 // This follows the affinity mask and the cgroup's quota.
                 0 => std::thread::available_parallelism().map_or(1, usize::from),
@@ -186,7 +190,10 @@ impl Engine {
             },
             fold_padding: read.switch("engine.fold_padding")?,
             hang: read.duration("engine.hang_s", 0.1)?,
-            kernels: read.choice("engine.kernels", &[("auto", Kernels::Auto), ("avx512", Avx512), ("avx2", Avx2), ("ggml", Ggml)])?,
+            kernels: read.choice(
+                "engine.kernels",
+                &[("auto", Kernels::Auto), ("avx512", Avx512), ("avx2", Avx2), ("ggml", Ggml)],
+            )?,
         })
     }
 }

@@ -51,7 +51,9 @@ impl Reader {
         self.with(key, |field| {
             let whole = field.value.number().filter(|number| *number >= 0.0 && number.fract() == 0.0);
             let within = whole.map(|number| number as usize).filter(|number| range.contains(number));
-            within.ok_or_else(|| field.wrong(&format!("a whole number from {} to {}", range.start(), range.end())))
+            within.ok_or_else(|| {
+                field.wrong(&format!("a whole number from {} to {}", range.start(), range.end()))
+            })
         })
     }
 
@@ -69,7 +71,9 @@ impl Reader {
     pub fn memory(&mut self, key: &str) -> Result<Memory> {
         self.with(key, |field| match field.value.number() {
             Some(fraction) if fraction > 0.0 && fraction <= 1.0 => Ok(Memory::Fraction(fraction)),
-            _ => size(field.value).map(Memory::Bytes).ok_or_else(|| field.wrong("a fraction up to 1 or a size such as \"4GiB\"")),
+            _ => size(field.value)
+                .map(Memory::Bytes)
+                .ok_or_else(|| field.wrong("a fraction up to 1 or a size such as \"4GiB\"")),
         })
     }
 
@@ -87,10 +91,13 @@ impl Reader {
 
     pub fn request_defaults(&mut self) -> Result<Options> {
         let mut options = Options::default();
-        let names: Vec<String> = self.0.keys().filter_map(|key| Some(key.strip_prefix("defaults.")?.to_owned())).collect();
+        let names: Vec<String> =
+            self.0.keys().filter_map(|key| Some(key.strip_prefix("defaults.")?.to_owned())).collect();
         for name in names {
             let key = format!("defaults.{name}");
-            let known = options.set(&name, &self.0[&key]).map_err(|error| anyhow!("the setting {}", error.message.replacen(&name, &key, 1)))?;
+            let known = options
+                .set(&name, &self.0[&key])
+                .map_err(|error| anyhow!("the setting {}", error.message.replacen(&name, &key, 1)))?;
             if known {
                 self.0.remove(&key);
             }

@@ -34,12 +34,18 @@ impl Metrics {
         let exporter = PrometheusExporter::builder().without_scope_info().build();
         let provider = SdkMeterProvider::builder().with_reader(exporter.clone()).build();
         let meter = provider.meter("whisperq");
-        let count = |name: &'static str, help: &'static str| meter.u64_counter(name).with_description(help).build();
-        let seconds = |name: &'static str, help: &'static str| meter.f64_counter(name).with_unit("s").with_description(help).build();
+        let count =
+            |name: &'static str, help: &'static str| meter.u64_counter(name).with_description(help).build();
+        let seconds = |name: &'static str, help: &'static str| {
+            meter.f64_counter(name).with_unit("s").with_description(help).build()
+        };
         Self {
             requests: count("whisperq.requests", "Answers, by outcome"),
             audio: seconds("whisperq.audio", "Audio transcribed"),
-            queue_depth: meter.i64_up_down_counter("whisperq.queue.depth").with_description("Requests admitted and not yet answered").build(),
+            queue_depth: meter
+                .i64_up_down_counter("whisperq.queue.depth")
+                .with_description("Requests admitted and not yet answered")
+                .build(),
             queue_wait: meter
                 .f64_histogram("whisperq.queue.wait")
                 .with_unit("s")
@@ -53,9 +59,15 @@ impl Metrics {
                 .with_boundaries(vec![1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0])
                 .build(),
             inference_time: seconds("whisperq.inference", "The engine's working time, by stage"),
-            fallbacks: count("whisperq.fallbacks", "Windows decoded again, unfolded or at a higher temperature"),
+            fallbacks: count(
+                "whisperq.fallbacks",
+                "Windows decoded again, unfolded or at a higher temperature",
+            ),
             oom_retries: count("whisperq.oom_retries", "Batches halved for lack of memory"),
-            refused_subjects: count("whisperq.refused_subjects", "Messages whose reply subject is not allowed"),
+            refused_subjects: count(
+                "whisperq.refused_subjects",
+                "Messages whose reply subject is not allowed",
+            ),
             dropped: count("whisperq.dropped", "Times that the NATS client dropped messages"),
             exporter,
             _provider: provider,

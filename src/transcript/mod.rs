@@ -22,12 +22,15 @@ impl Transcript {
             }
             // The model writes the space before a word, in the scripts that have one.
             self.text += &text;
-            let start = rounded(offset + segment.start).max(self.chunks.last().map_or(0.0, |chunk| chunk.end));
+            let start =
+                rounded(offset + segment.start).max(self.chunks.last().map_or(0.0, |chunk| chunk.end));
             let end = rounded(offset + segment.end).max(start);
             self.chunks.push(Chunk { text: text.trim().to_owned(), start, end, timestamp: [start, end] });
         }
         if heard.incomplete {
-            self.warnings.push(format!("the model did not finish the window at {offset:.1} s, so words may be missing or repeated"));
+            self.warnings.push(format!(
+                "the model did not finish the window at {offset:.1} s, so words may be missing or repeated"
+            ));
         }
     }
 

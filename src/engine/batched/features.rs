@@ -50,8 +50,11 @@ impl Features {
         }
         let row = |frame: usize| if frame == FRAMES - 1 { constant + 1 } else { frame.min(constant) };
         let runs = positions(samples.len(), fold);
-        let (places, bias): (Vec<usize>, _) = runs.map(|run| (run.start + run.len() / 2, (run.len() as f32).ln())).unzip();
-        let taps = |place: &usize| [(2 * place).checked_sub(1), Some(2 * place), Some(2 * place + 1)].map(|frame| frame.map(row));
+        let (places, bias): (Vec<usize>, _) =
+            runs.map(|run| (run.start + run.len() / 2, (run.len() as f32).ln())).unzip();
+        let taps = |place: &usize| {
+            [(2 * place).checked_sub(1), Some(2 * place), Some(2 * place + 1)].map(|frame| frame.map(row))
+        };
         Self { frames, taps: places.iter().map(taps).collect(), places, bias }
     }
 

@@ -54,7 +54,11 @@ pub fn encode<O: Ops>(ops: &O, weights: &Weights<O::Linear, O::Norm>, batch: &mu
 }
 
 /// Returns a row of logits for each feed.
-pub fn decode<O: Ops>(ops: &O, weights: &Weights<O::Linear, O::Norm>, step: &mut impl Decoding<O>) -> O::Rows {
+pub fn decode<O: Ops>(
+    ops: &O,
+    weights: &Weights<O::Linear, O::Norm>,
+    step: &mut impl Decoding<O>,
+) -> O::Rows {
     let mut x = step.tokens();
     for (index, layer) in weights.decoder.iter().enumerate() {
         x = attention(ops, &layer.attention, x, |projected| step.attend(index, projected));
@@ -64,7 +68,12 @@ pub fn decode<O: Ops>(ops: &O, weights: &Weights<O::Linear, O::Norm>, step: &mut
     ops.linear(&weights.output, &ops.norm(&weights.decoder_norm, &step.last(x)))
 }
 
-fn attention<O: Ops>(ops: &O, weights: &Sublayer<O::Linear, O::Norm>, x: O::Rows, attend: impl FnOnce(O::Rows) -> O::Input) -> O::Rows {
+fn attention<O: Ops>(
+    ops: &O,
+    weights: &Sublayer<O::Linear, O::Norm>,
+    x: O::Rows,
+    attend: impl FnOnce(O::Rows) -> O::Input,
+) -> O::Rows {
     let attended = attend(ops.linear(&weights.into, &ops.norm(&weights.norm, &x)));
     ops.add_linear(x, &weights.out, &attended)
 }

@@ -50,7 +50,9 @@ impl Mel {
         };
         Self {
             fft: RealFftPlanner::new().plan_fft_forward(FRAME),
-            hann: (0..FRAME).map(|at| (std::f32::consts::PI * at as f32 / FRAME as f32).sin().powi(2)).collect(),
+            hann: (0..FRAME)
+                .map(|at| (std::f32::consts::PI * at as f32 / FRAME as f32).sin().powi(2))
+                .collect(),
             filters: filters.chunks(FFT_BINS).map(trim).collect(),
         }
     }
@@ -77,14 +79,22 @@ impl Mel {
 
     /// Returns the highest level.
     fn fill(&self, signal: &[f32], levels: &mut [f32]) -> f32 {
-        let (mut input, mut spectrum, mut scratch) = (self.fft.make_input_vec(), self.fft.make_output_vec(), self.fft.make_scratch_vec());
+        let (mut input, mut spectrum, mut scratch) =
+            (self.fft.make_input_vec(), self.fft.make_output_vec(), self.fft.make_scratch_vec());
         let mut power = [0.0; FFT_BINS];
         for (frame, levels) in signal.windows(FRAME).step_by(HOP).zip(levels.chunks_mut(self.bins())) {
-            input.iter_mut().zip(frame).zip(&self.hann).for_each(|((out, sample), weight)| *out = sample * weight);
-            self.fft.process_with_scratch(&mut input, &mut spectrum, &mut scratch).expect("the plan made these buffers");
+            input
+                .iter_mut()
+                .zip(frame)
+                .zip(&self.hann)
+                .for_each(|((out, sample), weight)| *out = sample * weight);
+            self.fft
+                .process_with_scratch(&mut input, &mut spectrum, &mut scratch)
+                .expect("the plan made these buffers");
             power.iter_mut().zip(&spectrum).for_each(|(out, bin)| *out = bin.norm_sqr());
             for (level, (first, weights)) in levels.iter_mut().zip(&self.filters) {
-                let energy: f32 = weights.iter().zip(&power[*first..]).map(|(weight, power)| weight * power).sum();
+                let energy: f32 =
+                    weights.iter().zip(&power[*first..]).map(|(weight, power)| weight * power).sum();
                 *level = energy.max(1e-10).log2() * std::f32::consts::LOG10_2;
             }
         }

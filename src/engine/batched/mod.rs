@@ -105,8 +105,12 @@ impl Batched {
         let tuned = None;
         let backend: Box<dyn Backend> = match (tuned, kernels) {
             (Some(backend), _) => backend,
-            (None, Kernels::Auto | Kernels::Ggml) => Box::new(graph::Graphs::load(model.clone(), device, &mut about)?),
-            (None, _) => bail!("engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"),
+            (None, Kernels::Auto | Kernels::Ggml) => {
+                Box::new(graph::Graphs::load(model.clone(), device, &mut about)?)
+            }
+            (None, _) => bail!(
+                "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
+            ),
         };
         model.file.release_pages();
         let slots = (0..about.rows).map(|_| None).collect();
@@ -143,7 +147,8 @@ impl Engine for Batched {
 
     fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
         let free = (0..self.slots.len()).filter(|slot| self.slots[*slot].is_none());
-        let placed: Vec<(Slot, &Window)> = free.zip(batch).map(|(slot, (_, window))| (slot, &**window)).collect();
+        let placed: Vec<(Slot, &Window)> =
+            free.zip(batch).map(|(slot, (_, window))| (slot, &**window)).collect();
         if placed.len() < batch.len() {
             return Err(Fault::OutOfMemory);
         }
@@ -161,7 +166,8 @@ impl Engine for Batched {
     fn step(&mut self) -> Vec<(WindowId, Result<Heard, Fault>)> {
         let shortest_run = self.backend.shortest_run();
         let running = self.slots.iter().enumerate().filter_map(|(slot, row)| Some((slot, row.as_ref()?)));
-        let (ids, feeds): (Vec<WindowId>, Vec<Feed>) = running.map(|(slot, (id, row))| (*id, row.feed(slot, shortest_run))).unzip();
+        let (ids, feeds): (Vec<WindowId>, Vec<Feed>) =
+            running.map(|(slot, (id, row))| (*id, row.feed(slot, shortest_run))).unzip();
         if feeds.is_empty() {
             return Vec::new();
         }

@@ -115,7 +115,10 @@ impl Row {
         self.log_probability += log_probability;
         if token == special.end {
             let rate = (self.tokens.len() - opening.len) as f64 / seconds(self.window.samples.len());
-            if !self.timestamps && rate < SPARSE_TOKENS_PER_SECOND && log_probability < HESITANT_LOG_PROBABILITY {
+            if !self.timestamps
+                && rate < SPARSE_TOKENS_PER_SECOND
+                && log_probability < HESITANT_LOG_PROBABILITY
+            {
                 // Without timestamps, nothing shows that the model took a pause for the end.
                 self.timestamps = true;
                 self.restart(vocab);
@@ -128,7 +131,8 @@ impl Row {
     }
 
     fn restart(&mut self, vocab: &Vocab) {
-        (self.tokens, self.fed, self.opening, self.log_probability) = (vec![vocab.special.start], 0, None, 0.0);
+        (self.tokens, self.fed, self.opening, self.log_probability) =
+            (vec![vocab.special.start], 0, None, 0.0);
         self.fallbacks += 1;
     }
 
@@ -143,13 +147,21 @@ impl Row {
         }
         if special.multilingual {
             self.tokens.extend(special.language(language));
-            self.tokens.push(if window.task == Task::Translate { special.translate } else { special.transcribe });
+            self.tokens.push(if window.task == Task::Translate {
+                special.translate
+            } else {
+                special.transcribe
+            });
         }
         if !self.timestamps {
             self.tokens.push(special.no_timestamps);
         }
         self.fed = self.fed.min(self.tokens.len() - 1);
-        self.opening = Some(Opening { len: self.tokens.len(), language, no_speech: (logit(special.no_speech) - total).exp() });
+        self.opening = Some(Opening {
+            len: self.tokens.len(),
+            language,
+            no_speech: (logit(special.no_speech) - total).exp(),
+        });
     }
 
     /// Whisper stops at half the context, which cuts dense scripts short. Here only a loop does.
@@ -158,7 +170,9 @@ impl Row {
         let plausible = (TOKENS_PER_SECOND * (1.0 + seconds(self.window.samples.len()))) as usize;
         self.tokens.len() >= self.context
             || written.len() >= plausible
-            || (written.len() >= self.context / 2 && written.len().is_multiple_of(32) && loops(&vocab.bytes(written)))
+            || (written.len() >= self.context / 2
+                && written.len().is_multiple_of(32)
+                && loops(&vocab.bytes(written)))
     }
 
     fn judge(&mut self, opening: Opening, ended: bool, vocab: &Vocab) -> Next {
@@ -194,7 +208,13 @@ impl Row {
     fn finish(&self, opening: Opening, attempt: &Attempt, vocab: &Vocab) -> Next {
         let (segments, resume_at) = segments::read(&attempt.written, self.window.samples.len(), vocab);
         let incomplete = !attempt.ended && resume_at.is_none();
-        Next::Done(Heard { language: opening.language, segments, resume_at, incomplete, fallbacks: self.fallbacks })
+        Next::Done(Heard {
+            language: opening.language,
+            segments,
+            resume_at,
+            incomplete,
+            fallbacks: self.fallbacks,
+        })
     }
 }
 
@@ -214,7 +234,10 @@ mod tests {
 
     /// Runs a row against a scripted model, which gives the next text token (or `None` to end) and
     /// its log probability from the attempt's number and the count of tokens written.
-    fn run(no_speech: bool, script: impl Fn(u32, usize) -> (Option<Token>, f32)) -> (Result<Heard, Fault>, usize) {
+    fn run(
+        no_speech: bool,
+        script: impl Fn(u32, usize) -> (Option<Token>, f32),
+    ) -> (Result<Heard, Fault>, usize) {
         let model = Model::tiny();
         let special = &model.vocab.special;
         let mut row = Row::new(Arc::new(Window::plain(vec![0.0; 160_000])), true, &model);
@@ -222,7 +245,13 @@ mod tests {
         loop {
             let written = row.opening.map_or(0, |opening| row.tokens.len() - opening.len);
             let (token, log_probability) = script(row.fallbacks, written);
-            let mut scores = Scores { best_text: token.unwrap_or(0), best_text_logit: 0.0, text_total: -log_probability, special: vec![-50.0; 1608], text: vec![-50.0; 2000] };
+            let mut scores = Scores {
+                best_text: token.unwrap_or(0),
+                best_text_logit: 0.0,
+                text_total: -log_probability,
+                special: vec![-50.0; 1608],
+                text: vec![-50.0; 2000],
+            };
             scores.text[scores.best_text as usize] = 0.0;
             scores.special[0] = if token.is_none() { 50.0 } else { -50.0 };
             scores.special[(special.no_speech - special.end) as usize] = if no_speech { 50.0 } else { -50.0 };
@@ -241,7 +270,8 @@ mod tests {
 
     #[test]
     fn a_loop_is_retried_unfolded_and_then_warmer() {
-        let (heard, unfolds) = run(false, |attempt, written| (if attempt < 3 { Some(1002) } else { varied(5, written) }, -0.1));
+        let (heard, unfolds) =
+            run(false, |attempt, written| (if attempt < 3 { Some(1002) } else { varied(5, written) }, -0.1));
         let heard = heard.unwrap();
         assert_eq!((unfolds, heard.fallbacks, heard.incomplete), (1, 3, false));
         assert!(heard.segments[0].text.len() < 50);
@@ -249,7 +279,13 @@ mod tests {
 
     #[test]
     fn the_surest_attempt_is_kept_when_all_are_unsure() {
-        let (heard, _) = run(false, |attempt, written| if attempt == 2 { (varied(4, written), -2.0) } else { (varied(9, written), -3.0) });
+        let (heard, _) =
+            run(
+                false,
+                |attempt, written| {
+                    if attempt == 2 { (varied(4, written), -2.0) } else { (varied(9, written), -3.0) }
+                },
+            );
         let heard = heard.unwrap();
         assert_eq!(heard.fallbacks, 6);
         assert_eq!(heard.segments[0].text, Model::tiny().vocab.bytes(&[1000, 1003, 1006, 1009]));
@@ -274,7 +310,13 @@ mod tests {
         for (words, end_logit, retried) in [(2, 0.5, true), (2, 9.0, false), (30, 0.5, false)] {
             let mut row = Row::new(Arc::new(Window::plain(vec![0.0; 160_000])), true, &model);
             for step in 0..words + 2 {
-                let mut scores = Scores { best_text: 1000 + step, best_text_logit: 0.0, text_total: 0.0, special: vec![-50.0; 1608], text: vec![] };
+                let mut scores = Scores {
+                    best_text: 1000 + step,
+                    best_text_logit: 0.0,
+                    text_total: 0.0,
+                    special: vec![-50.0; 1608],
+                    text: vec![],
+                };
                 scores.special[0] = if step == words + 1 { end_logit } else { -50.0 };
                 row.advance(row.feed(0, 1).tokens.len(), &scores, &model.vocab).unwrap();
             }

@@ -26,19 +26,30 @@ impl Allowed {
         match written {
             _ if !timestamps => Self { text: true, end: !written.is_empty(), times: first..first },
             [] => Self { text: false, end: false, times: first..first + LATEST_OPENING + 1 },
-            [.., before, last] if is_time(last) && !is_time(before) => Self { text: false, end: true, times: latest..beyond },
+            [.., before, last] if is_time(last) && !is_time(before) => {
+                Self { text: false, end: true, times: latest..beyond }
+            }
             [.., last] if is_time(last) => Self { text: true, end: true, times: first..first },
             _ => Self { text: true, end: true, times: (latest + 1).min(beyond)..beyond },
         }
     }
 
     /// Returns a token and its log probability among those allowed.
-    pub fn choose(mut self, scores: &Scores, special: &Special, temperature: f32, random: &mut fastrand::Rng) -> (Token, f32) {
-        let times = &scores.special[(self.times.start - special.end) as usize..(self.times.end - special.end) as usize];
+    pub fn choose(
+        mut self,
+        scores: &Scores,
+        special: &Special,
+        temperature: f32,
+        random: &mut fastrand::Rng,
+    ) -> (Token, f32) {
+        let times = &scores.special
+            [(self.times.start - special.end) as usize..(self.times.end - special.end) as usize];
         let times_total = log_sum_exp(times);
         let if_allowed = |allowed: bool, logit: f32| if allowed { logit } else { f32::NEG_INFINITY };
         // Times share their probability out among neighbours, so they compete as one.
-        if times_total > if_allowed(self.text, scores.best_text_logit).max(if_allowed(self.end, scores.special[0])) {
+        if times_total
+            > if_allowed(self.text, scores.best_text_logit).max(if_allowed(self.end, scores.special[0]))
+        {
             (self.text, self.end) = (false, false);
         }
         let end = (special.end, if_allowed(self.end, scores.special[0]));
@@ -76,9 +87,17 @@ mod tests {
 
     /// Text token 7 has the logit 5, and those not listed have next to nothing.
     fn choose(written: &[Token], timestamps: bool, logits: &[(Token, f32)], special: &Special) -> Token {
-        let mut scores = Scores { best_text: WORD, best_text_logit: 5.0, text_total: 5.1, special: vec![-30.0; 1608], text: vec![] };
+        let mut scores = Scores {
+            best_text: WORD,
+            best_text_logit: 5.0,
+            text_total: 5.1,
+            special: vec![-30.0; 1608],
+            text: vec![],
+        };
         logits.iter().for_each(|(token, logit)| scores.special[(token - END) as usize] = *logit);
-        Allowed::after(written, timestamps, special).choose(&scores, special, 0.0, &mut fastrand::Rng::new()).0
+        Allowed::after(written, timestamps, special)
+            .choose(&scores, special, 0.0, &mut fastrand::Rng::new())
+            .0
     }
 
     #[test]
@@ -104,11 +123,18 @@ mod tests {
     fn sampling_follows_the_softmax() {
         let special = &Model::tiny().vocab.special;
         let text = vec![0.0, 3f32.ln(), f32::NEG_INFINITY];
-        let scores = Scores { best_text: 1, best_text_logit: text[1], text_total: 4f32.ln(), special: vec![9.0; 1608], text };
+        let scores = Scores {
+            best_text: 1,
+            best_text_logit: text[1],
+            text_total: 4f32.ln(),
+            special: vec![9.0; 1608],
+            text,
+        };
         let mut random = fastrand::Rng::with_seed(1);
         let mut counts = [0; 2];
         for _ in 0..4000 {
-            counts[Allowed::after(&[], false, special).choose(&scores, special, 0.5, &mut random).0 as usize] += 1;
+            counts[Allowed::after(&[], false, special).choose(&scores, special, 0.5, &mut random).0
+                as usize] += 1;
         }
         assert!((340..460).contains(&counts[0]), "{counts:?}");
     }

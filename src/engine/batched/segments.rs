@@ -11,7 +11,11 @@ const SHORTEST_REST: usize = SAMPLE_RATE * 3 / 10;
 /// after the last one that it closed.
 pub fn read(written: &[Token], samples: usize, vocab: &Vocab) -> (Vec<Segment>, Option<usize>) {
     let first_time = vocab.special.first_time();
-    let segment = |start: usize, end: usize, text: &[Token]| Segment { start: seconds(start), end: seconds(end), text: vocab.bytes(text) };
+    let segment = |start: usize, end: usize, text: &[Token]| Segment {
+        start: seconds(start),
+        end: seconds(end),
+        text: vocab.bytes(text),
+    };
     let mut segments = Vec::new();
     let (mut start, mut closed_at, mut text, mut open) = (0, 0, Vec::new(), true);
     for &token in written {

@@ -14,7 +14,8 @@ fn engine(model: &Arc<Model>, flags: &[(&str, &str)]) -> Batched {
 
 fn speech(path: &str) -> Vec<f32> {
     let bytes = std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let mut recording = Recording::open(Audio::File(bytes.into()), 30.0, &Settings::with(&[]).limits).unwrap();
+    let mut recording =
+        Recording::open(Audio::File(bytes.into()), 30.0, &Settings::with(&[]).limits).unwrap();
     recording.next().unwrap().unwrap().samples
 }
 
@@ -30,7 +31,9 @@ fn mixed_batch(model: &Model) -> Vec<Window> {
 }
 
 fn texts(heard: &[Heard]) -> Vec<String> {
-    let text = |heard: &Heard| String::from_utf8(heard.segments.iter().flat_map(|segment| segment.text.clone()).collect()).unwrap();
+    let text = |heard: &Heard| {
+        String::from_utf8(heard.segments.iter().flat_map(|segment| segment.text.clone()).collect()).unwrap()
+    };
     heard.iter().map(text).collect()
 }
 
@@ -41,7 +44,8 @@ fn forced(engine: &mut Batched, samples: Vec<f32>) -> Vec<f32> {
     let tokens = [&opening[..], &engine.model.vocab.encode(HELLO)].concat();
     engine.encode(&[(0, &Window::plain(samples))], engine.about.folds).unwrap();
     let step = |position: usize| {
-        let feed = Feed { slot: 0, position, tokens: &tokens[position..=position], opening: false, sampling: true };
+        let feed =
+            Feed { slot: 0, position, tokens: &tokens[position..=position], opening: false, sampling: true };
         let scores = engine.backend.decode(&[feed]).unwrap().remove(0);
         assert_eq!(scores.text[scores.best_text as usize], scores.best_text_logit);
         scores.text.into_iter().map(move |logit| logit - scores.text_total)
@@ -51,7 +55,8 @@ fn forced(engine: &mut Batched, samples: Vec<f32>) -> Vec<f32> {
 
 /// The root mean square difference, over the tokens that have a chance.
 fn distance(reference: &[f32], other: &[f32]) -> f32 {
-    let likely: Vec<f32> = reference.iter().zip(other).filter(|(a, _)| **a > -3.0).map(|(a, b)| (a - b).powi(2)).collect();
+    let likely: Vec<f32> =
+        reference.iter().zip(other).filter(|(a, _)| **a > -3.0).map(|(a, b)| (a - b).powi(2)).collect();
     (likely.iter().sum::<f32>() / likely.len() as f32).sqrt()
 }
 
@@ -59,7 +64,8 @@ fn distance(reference: &[f32], other: &[f32]) -> f32 {
 #[test]
 fn tuned_kernels_stay_close_to_ggml() {
     let model = Model::tiny();
-    let scores = |kernels| forced(&mut engine(&model, &[("engine.kernels", kernels)]), speech("samples/hello.ogg"));
+    let scores =
+        |kernels| forced(&mut engine(&model, &[("engine.kernels", kernels)]), speech("samples/hello.ogg"));
     let reference = scores("ggml");
     for kernels in ["avx2", "auto"] {
         let distance = distance(&reference, &scores(kernels));
@@ -71,7 +77,12 @@ fn tuned_kernels_stay_close_to_ggml() {
 #[test]
 fn folding_stays_close_to_the_full_window() {
     let model = Model::tiny();
-    let scores = |fold| forced(&mut engine(&model, &[("engine.kernels", "ggml"), ("engine.fold_padding", fold)]), speech("samples/hello.ogg"));
+    let scores = |fold| {
+        forced(
+            &mut engine(&model, &[("engine.kernels", "ggml"), ("engine.fold_padding", fold)]),
+            speech("samples/hello.ogg"),
+        )
+    };
     let distance = distance(&scores("false"), &scores("true"));
     assert!(distance > 0.0 && distance < 0.4, "{distance}");
 }
@@ -86,7 +97,8 @@ fn a_row_does_not_depend_on_its_batch_or_its_slot() {
         for (text, word) in together.iter().zip(["recording", "platform", "windy", "garden"]) {
             assert!(text.contains(word), "{kernels}: {text}");
         }
-        let alone: Vec<Heard> = windows.chunks(1).flat_map(|window| hear_all(&mut engine, window).unwrap()).collect();
+        let alone: Vec<Heard> =
+            windows.chunks(1).flat_map(|window| hear_all(&mut engine, window).unwrap()).collect();
         assert_eq!(together, texts(&alone), "{kernels}");
     }
 }

@@ -73,18 +73,35 @@ impl<'a> Matrix<'a> {
 
 impl<L, N> Weights<L, N> {
     /// `norm` is given the gain and the bias.
-    pub fn load<'a>(file: &'a ModelFile, linear: impl Fn(Matrix<'a>) -> L, norm: impl Fn(Vec<f32>, Vec<f32>) -> N) -> Self {
+    pub fn load<'a>(
+        file: &'a ModelFile,
+        linear: impl Fn(Matrix<'a>) -> L,
+        norm: impl Fn(Vec<f32>, Vec<f32>) -> N,
+    ) -> Self {
         let linear = |prefix: &str, names: &[&str]| {
-            linear(Matrix::stack(file, &names.iter().map(|name| format!("{prefix}.{name}")).collect::<Vec<_>>()))
+            linear(Matrix::stack(
+                file,
+                &names.iter().map(|name| format!("{prefix}.{name}")).collect::<Vec<_>>(),
+            ))
         };
-        let norm = |name: &str| norm(file.tensor(&format!("{name}.weight")).to_f32(), file.tensor(&format!("{name}.bias")).to_f32());
+        let norm = |name: &str| {
+            norm(
+                file.tensor(&format!("{name}.weight")).to_f32(),
+                file.tensor(&format!("{name}.bias")).to_f32(),
+            )
+        };
         let sublayer = |block: &str, name: &str, into: &[&str], out: &str| {
             let prefix = format!("{block}.{name}");
-            Sublayer { norm: norm(&format!("{prefix}_ln")), into: linear(&prefix, into), out: linear(&prefix, &[out]) }
+            Sublayer {
+                norm: norm(&format!("{prefix}_ln")),
+                into: linear(&prefix, into),
+                out: linear(&prefix, &[out]),
+            }
         };
         let attention = |block: &str| sublayer(block, "attn", &["query", "key", "value"], "out");
         let mlp = |block: &str| sublayer(block, "mlp", &["0"], "2");
-        let blocks = |stack: &'static str, count| (0..count).map(move |index| format!("{stack}.blocks.{index}"));
+        let blocks =
+            |stack: &'static str, count| (0..count).map(move |index| format!("{stack}.blocks.{index}"));
         let decoder_layer = |block: String| DecoderLayer {
             attention: attention(&block),
             audio_attention: sublayer(&block, "cross_attn", &["query"], "out"),
@@ -93,7 +110,9 @@ impl<L, N> Weights<L, N> {
         };
         Self {
             convolutions: ["conv1", "conv2"].map(|name| linear("encoder", &[name])),
-            encoder: blocks("encoder", file.dims.encoder_layers).map(|block| EncoderLayer { attention: attention(&block), mlp: mlp(&block) }).collect(),
+            encoder: blocks("encoder", file.dims.encoder_layers)
+                .map(|block| EncoderLayer { attention: attention(&block), mlp: mlp(&block) })
+                .collect(),
             encoder_norm: norm("encoder.ln_post"),
             decoder: blocks("decoder", file.dims.decoder_layers).map(decoder_layer).collect(),
             decoder_norm: norm("decoder.ln"),
@@ -113,7 +132,9 @@ pub fn embed_tokens(model: &Model, feed: &Feed, out: &mut [f32]) {
     let tokens = model.file.tensor("decoder.token_embedding.weight");
     let positions = model.file.tensor("decoder.positional_embedding");
     let mut place = vec![0.0; tokens.columns];
-    for ((token, position), row) in feed.tokens.iter().zip(feed.position..).zip(out.chunks_mut(tokens.columns)) {
+    for ((token, position), row) in
+        feed.tokens.iter().zip(feed.position..).zip(out.chunks_mut(tokens.columns))
+    {
         tokens.read_row(*token as usize, row);
         positions.read_row(position, &mut place);
         row.iter_mut().zip(&place).for_each(|(value, place)| *value += place);

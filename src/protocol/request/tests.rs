@@ -43,7 +43,10 @@ fn outer_fields_win_over_parameters_and_unknown_ones_are_named() {
     let request = read(body.to_string()).unwrap();
     assert_eq!(request.options.task, Task::Transcribe);
     assert_eq!(request.options.language, Language::parse("fr"));
-    assert_eq!(request.warnings, ["unknown field \"beams\" was ignored", "unknown field \"inputs.path\" was ignored"]);
+    assert_eq!(
+        request.warnings,
+        ["unknown field \"beams\" was ignored", "unknown field \"inputs.path\" was ignored"]
+    );
     let Audio::Pcm(pcm) = audio(request) else { panic!() };
     assert_eq!((pcm.rate, &pcm.bytes[4..]), (16_000, &0.5f32.to_le_bytes()[..]));
 }

@@ -29,14 +29,23 @@ use passes::{Decode, Encode};
 const POSITIONS_PER_PASS: usize = 1600;
 
 /// `None` if the processor or the model's shape rules the kernels out.
-pub(super) fn load(model: &Arc<Model>, kernels: Kernels, pool: &Arc<ThreadPool>, about: &mut About) -> Option<Box<dyn Backend>> {
+pub(super) fn load(
+    model: &Arc<Model>,
+    kernels: Kernels,
+    pool: &Arc<ThreadPool>,
+    about: &mut About,
+) -> Option<Box<dyn Backend>> {
     let dims = model.dims();
     if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
         return None;
     }
     match (kernels, Avx512::detect(), Avx2::detect()) {
-        (Kernels::Auto | Kernels::Avx512, Some(simd), _) => Some(Box::new(Tuned::load(simd, model, pool, about))),
-        (Kernels::Auto | Kernels::Avx2, _, Some(simd)) => Some(Box::new(Tuned::load(simd, model, pool, about))),
+        (Kernels::Auto | Kernels::Avx512, Some(simd), _) => {
+            Some(Box::new(Tuned::load(simd, model, pool, about)))
+        }
+        (Kernels::Auto | Kernels::Avx2, _, Some(simd)) => {
+            Some(Box::new(Tuned::load(simd, model, pool, about)))
+        }
         _ => None,
     }
 }
@@ -71,7 +80,8 @@ impl<S: Simd> Tuned<S> {
         let weights = pool.install(|| {
             let pack = |matrix: super::weights::Matrix| {
                 let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
-                let packed = Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
+                let packed =
+                    Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
                 model.file.release_pages();
                 packed
             };
@@ -107,9 +117,14 @@ impl<S: Simd> Backend for Tuned<S> {
         pool.install(|| {
             let mut step = Decode::new(ops, model, feeds, slots);
             let mut logits = forward::decode(ops, weights, &mut step);
-            let states = step.last_states.par_chunks(model.dims().width).map(|state| weights.decoder_norm.exact(state));
+            let states = step
+                .last_states
+                .par_chunks(model.dims().width)
+                .map(|state| weights.decoder_norm.exact(state));
             let rows = logits.data.par_chunks_mut(logits.width).zip(states).zip(feeds);
-            Ok(rows.map(|((logits, state), feed)| scores::summarise(ops.simd, model, feed, &state, logits)).collect())
+            Ok(rows
+                .map(|((logits, state), feed)| scores::summarise(ops.simd, model, feed, &state, logits))
+                .collect())
         })
     }
 

@@ -35,7 +35,12 @@ fn total(spans: &[Range<usize>]) -> usize {
 
 /// Runs `head(window, rows, head, out)` for all rows and heads, and quantises the results.
 /// `out` has `BLOCK` values to a row, of which a head fills the first `HEAD`.
-fn by_head<S: Simd>(ops: &Cpu<S>, spans: &[Range<usize>], width: usize, head: impl Fn(usize, Range<usize>, usize, &mut [f32]) + Sync) -> Table<Block> {
+fn by_head<S: Simd>(
+    ops: &Cpu<S>,
+    spans: &[Range<usize>],
+    width: usize,
+    head: impl Fn(usize, Range<usize>, usize, &mut [f32]) + Sync,
+) -> Table<Block> {
     let blocks = width / BLOCK;
     let mut tasks = Vec::new();
     for (window, span) in spans.iter().enumerate() {
@@ -71,12 +76,19 @@ pub struct Encode<'a, S: Simd> {
 }
 
 impl<'a, S: Simd> Encode<'a, S> {
-    pub fn new(ops: &'a Cpu<S>, model: &'a Model, windows: &'a [(Slot, Features)], slots: &'a mut [Cache<S>]) -> Self {
+    pub fn new(
+        ops: &'a Cpu<S>,
+        model: &'a Model,
+        windows: &'a [(Slot, Features)],
+        slots: &'a mut [Cache<S>],
+    ) -> Self {
         for (slot, features) in windows {
             let text = vec![Vec::new(); model.dims().decoder_layers];
-            slots[*slot] = Cache { audio: Vec::new(), audio_bias: kernels::padded_bias::<S>(&features.bias), text };
+            slots[*slot] =
+                Cache { audio: Vec::new(), audio_bias: kernels::padded_bias::<S>(&features.bias), text };
         }
-        let frames = spans(windows.iter().map(|(_, features)| features.frames.len() / (3 * model.dims().mels)));
+        let frames =
+            spans(windows.iter().map(|(_, features)| features.frames.len() / (3 * model.dims().mels)));
         let positions = spans(windows.iter().map(|(_, features)| features.len()));
         Self { ops, model, windows, slots, frames, positions, fault: None }
     }
@@ -86,37 +98,49 @@ impl<'a, S: Simd> Encode<'a, S> {
     }
 
     /// Packs each window's heads from the last two column groups of `projected`.
-    fn pack<P: Pair>(&self, projected: &Table<f32>, allocate: impl Fn(usize) -> Result<Buffer<P>, Fault> + Sync) -> Result<Vec<Vec<Head<S, P>>>, Fault> {
+    fn pack<P: Pair>(
+        &self,
+        projected: &Table<f32>,
+        allocate: impl Fn(usize) -> Result<Buffer<P>, Fault> + Sync,
+    ) -> Result<Vec<Vec<Head<S, P>>>, Fault> {
         let (width, heads, simd) = (self.model.dims().width, self.model.dims().heads, self.ops.simd);
         let head = |span: &Range<usize>, head: usize| {
             let keys = &projected.data[(span.start + 1) * projected.width - 2 * width + head * HEAD..];
             let memory = allocate(Head::<S, P>::size(span.len()))?;
             Ok(Head::pack(simd, keys, &keys[width..], projected.width, span.len(), memory))
         };
-        self.positions.par_iter().map(|span| (0..heads).into_par_iter().map(|index| head(span, index)).collect()).collect()
+        self.positions
+            .par_iter()
+            .map(|span| (0..heads).into_par_iter().map(|index| head(span, index)).collect())
+            .collect()
     }
 }
 
 impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
     fn frames(&mut self) -> Table<Block> {
         let inputs = 3 * self.model.dims().mels;
-        let frames: Vec<&[f32]> = self.windows.iter().flat_map(|(_, features)| features.frames.chunks(inputs)).collect();
+        let frames: Vec<&[f32]> =
+            self.windows.iter().flat_map(|(_, features)| features.frames.chunks(inputs)).collect();
         let mut out = self.ops.table::<Block>(frames.len(), inputs.div_ceil(BLOCK));
-        out.data.par_chunks_mut(out.width).zip(frames).with_min_len(ROWS_PER_TASK).for_each(|(blocks, frame)| {
-            for (block, values) in blocks.iter_mut().zip(frame.chunks(BLOCK)) {
-                // The filler meets weights of zero, and must only not widen the block's range.
-                let mut filled = [values[0]; BLOCK];
-                filled[..values.len()].copy_from_slice(values);
-                *block = Block::quantise(self.ops.simd, &filled);
-            }
-        });
+        out.data.par_chunks_mut(out.width).zip(frames).with_min_len(ROWS_PER_TASK).for_each(
+            |(blocks, frame)| {
+                for (block, values) in blocks.iter_mut().zip(frame.chunks(BLOCK)) {
+                    // The filler meets weights of zero, and must only not widen the block's range.
+                    let mut filled = [values[0]; BLOCK];
+                    filled[..values.len()].copy_from_slice(values);
+                    *block = Block::quantise(self.ops.simd, &filled);
+                }
+            },
+        );
         out
     }
 
     fn taps(&mut self, frames: Table<Block>) -> Table<Block> {
         let mut out = self.ops.table::<Block>(total(&self.positions), 3 * frames.width);
         let windows = self.windows.iter().zip(&self.frames);
-        let rows = windows.flat_map(|((_, features), span)| features.taps.iter().flatten().map(|tap| tap.map(|row| span.start + row)));
+        let rows = windows.flat_map(|((_, features), span)| {
+            features.taps.iter().flatten().map(|tap| tap.map(|row| span.start + row))
+        });
         for (out, row) in out.data.chunks_mut(frames.width).zip(rows) {
             match row {
                 Some(row) => out.copy_from_slice(frames.row(row)),
@@ -135,7 +159,9 @@ impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
     }
 
     fn attend(&mut self, projected: Table<f32>) -> Table<Block> {
-        let heads = self.pack::<Wide>(&projected, |size| Ok(self.ops.spare.take(size))).expect("scratch memory does not fail");
+        let heads = self
+            .pack::<Wide>(&projected, |size| Ok(self.ops.spare.take(size)))
+            .expect("scratch memory does not fail");
         by_head(self.ops, &self.positions, self.model.dims().width, |window, rows, head, out| {
             let queries = &projected.data[rows.start * projected.width + head * HEAD..];
             let bias = &self.slots[self.windows[window].0].audio_bias;
@@ -144,8 +170,14 @@ impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
     }
 
     fn keep_audio(&mut self, _layer: usize, keys_values: Table<f32>) {
-        match self.pack::<Narrow>(&keys_values, |size| Buffer::try_zeroed(size).map_err(|_| Fault::OutOfMemory)) {
-            Ok(packed) => self.windows.iter().zip(packed).for_each(|((slot, _), heads)| self.slots[*slot].audio.push(heads)),
+        match self
+            .pack::<Narrow>(&keys_values, |size| Buffer::try_zeroed(size).map_err(|_| Fault::OutOfMemory))
+        {
+            Ok(packed) => self
+                .windows
+                .iter()
+                .zip(packed)
+                .for_each(|((slot, _), heads)| self.slots[*slot].audio.push(heads)),
             Err(fault) => self.fault = Some(fault),
         }
     }
@@ -163,7 +195,14 @@ pub struct Decode<'a, S: Simd> {
 
 impl<'a, S: Simd> Decode<'a, S> {
     pub fn new(ops: &'a Cpu<S>, model: &'a Model, feeds: &'a [Feed], slots: &'a mut [Cache<S>]) -> Self {
-        Self { ops, model, feeds, slots, rows: spans(feeds.iter().map(|feed| feed.tokens.len())), last_states: Vec::new() }
+        Self {
+            ops,
+            model,
+            feeds,
+            slots,
+            rows: spans(feeds.iter().map(|feed| feed.tokens.len())),
+            last_states: Vec::new(),
+        }
     }
 }
 
@@ -190,7 +229,15 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
             let keys = &self.slots[feed.slot].text[layer][head * HEAD..];
             for (row, out) in rows.zip(out.chunks_mut(BLOCK)) {
                 let seen = feed.position + row - self.rows[index].start + 1;
-                kernels::attend_to_text(self.ops.simd, &projected.row(row)[head * HEAD..], keys, &keys[width..], 2 * width, seen, out);
+                kernels::attend_to_text(
+                    self.ops.simd,
+                    &projected.row(row)[head * HEAD..],
+                    keys,
+                    &keys[width..],
+                    2 * width,
+                    seen,
+                    out,
+                );
             }
         })
     }
@@ -205,7 +252,10 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
 
     fn last(&mut self, x: Table<f32>) -> Table<f32> {
         let mut out = self.ops.table(self.rows.len(), x.width);
-        out.data.chunks_mut(x.width).zip(&self.rows).for_each(|(out, rows)| out.copy_from_slice(x.row(rows.end - 1)));
+        out.data
+            .chunks_mut(x.width)
+            .zip(&self.rows)
+            .for_each(|(out, rows)| out.copy_from_slice(x.row(rows.end - 1)));
         self.last_states = out.data.to_vec();
         out
     }

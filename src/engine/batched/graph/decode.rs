@@ -63,7 +63,11 @@ impl Step {
             destinations: context.input(Type::I32, &[rows]),
             text_bias: context.input(Type::F32, &[shape.text, shape.tokens, 1, slots]),
         };
-        let audio_bias = context.adopt(&net.caches.audio_bias).view([shape.audio, 1, 1, slots], [AUDIO_ROOM; 3], shape.slots.start * AUDIO_ROOM);
+        let audio_bias = context.adopt(&net.caches.audio_bias).view(
+            [shape.audio, 1, 1, slots],
+            [AUDIO_ROOM; 3],
+            shape.slots.start * AUDIO_ROOM,
+        );
         let mut pass = Pass {
             net,
             context,
@@ -76,7 +80,13 @@ impl Step {
         let logits = forward::decode(&Stock, &net.weights, &mut pass);
         let summary = (shape.tokens == 1).then(|| Summary::new(net, context, &logits));
         let outputs = match &summary {
-            Some(summary) => vec![&summary.special, &summary.text, &summary.best, &summary.best_logit, &summary.best_probability],
+            Some(summary) => vec![
+                &summary.special,
+                &summary.text,
+                &summary.best,
+                &summary.best_logit,
+                &summary.best_probability,
+            ],
             // With a single layer, nothing else would keep the mask in the graph.
             None => vec![&pass.text_mask],
         };
@@ -89,9 +99,11 @@ impl Step {
         let (width, room) = (net.model.dims().width, net.caches.text_room);
         let rows = slots.len() * tokens;
         let mut embedded = vec![0.0; rows * width];
-        let mut destinations: Vec<i32> = (0..rows).map(|row| ((slots.start + row / tokens + 1) * room - 1) as i32).collect();
+        let mut destinations: Vec<i32> =
+            (0..rows).map(|row| ((slots.start + row / tokens + 1) * room - 1) as i32).collect();
         // Idle rows see the first key, because a row that is masked throughout gives NaN.
-        let mut bias: Vec<f32> = (0..rows * text).map(|at| if at % text == 0 { 0.0 } else { f32::NEG_INFINITY }).collect();
+        let mut bias: Vec<f32> =
+            (0..rows * text).map(|at| if at % text == 0 { 0.0 } else { f32::NEG_INFINITY }).collect();
         let mut opening = vec![0i32; slots.len()];
         for feed in feeds {
             let first = (feed.slot - slots.start) * tokens;
@@ -114,7 +126,8 @@ impl Step {
     /// After a run with one token a slot.
     pub fn scores(&self, net: &Net, feeds: &[Feed]) -> Vec<Scores> {
         let summary = self.summary.as_ref().expect("a step of single tokens has a summary");
-        let (slots, texts, specials) = (self.shape.slots.len(), net.model.vocab.special.end as usize, summary.special.shape()[0]);
+        let (slots, texts, specials) =
+            (self.shape.slots.len(), net.model.vocab.special.end as usize, summary.special.shape()[0]);
         let special: Vec<f32> = self.program.read(&summary.special, 0..slots * specials);
         let best: Vec<u32> = self.program.read(&summary.best, 0..slots);
         let logit: Vec<f32> = self.program.read(&summary.best_logit, 0..slots);
@@ -126,7 +139,11 @@ impl Step {
                 best_text_logit: logit[row],
                 text_total: logit[row] - probability[row].ln(),
                 special: special[row * specials..][..specials].to_vec(),
-                text: if feed.sampling { self.program.read(&summary.text, row * texts..(row + 1) * texts) } else { Vec::new() },
+                text: if feed.sampling {
+                    self.program.read(&summary.text, row * texts..(row + 1) * texts)
+                } else {
+                    Vec::new()
+                },
             }
         };
         feeds.iter().map(scores).collect()
@@ -146,7 +163,8 @@ impl Summary {
         // Clamping also removes NaN, for which argmax gives an index out of range.
         let text = ops::add_flat(&logits.columns(0, texts).contiguous(), &suppress).clamp(-1e4, 1e4);
         let best = text.argmax();
-        let at_best = |values: &Tensor| values.reshape([1, texts, slots, 1]).get_rows(&best.reshape([1, slots, 1, 1]));
+        let at_best =
+            |values: &Tensor| values.reshape([1, texts, slots, 1]).get_rows(&best.reshape([1, slots, 1, 1]));
         Self {
             special: logits.columns(texts, vocab - texts).contiguous(),
             best_logit: at_best(&text),
@@ -159,10 +177,19 @@ impl Summary {
 }
 
 impl Pass<'_> {
-    fn attend_to(&self, projected: &Tensor, cache: &[Tensor; 2], room: usize, length: usize, mask: &Tensor) -> Tensor {
+    fn attend_to(
+        &self,
+        projected: &Tensor,
+        cache: &[Tensor; 2],
+        room: usize,
+        length: usize,
+        mask: &Tensor,
+    ) -> Tensor {
         let Shape { slots, tokens, .. } = self.shape;
         let queries = self.net.heads(projected, 0, 0..slots.len(), *tokens, *tokens);
-        let [keys, values] = cache.each_ref().map(|rows| self.net.heads(&self.context.adopt(rows), 0, slots.clone(), room, length));
+        let [keys, values] = cache
+            .each_ref()
+            .map(|rows| self.net.heads(&self.context.adopt(rows), 0, slots.clone(), room, length));
         self.net.attention(&queries, &keys, &values, mask)
     }
 }
@@ -184,7 +211,13 @@ impl Decoding<Stock> for Pass<'_> {
     }
 
     fn attend_to_audio(&mut self, layer: usize, queries: Tensor) -> Tensor {
-        self.attend_to(&queries, &self.net.caches.audio[layer], AUDIO_ROOM, self.shape.audio, &self.audio_mask)
+        self.attend_to(
+            &queries,
+            &self.net.caches.audio[layer],
+            AUDIO_ROOM,
+            self.shape.audio,
+            &self.audio_mask,
+        )
     }
 
     /// Logits are only used when each slot has one row.

@@ -41,7 +41,8 @@ pub fn run(net: &Net, windows: &[(Slot, Features)], scratch: Scratch) -> Result<
         first_frame += features.frames.len() / (3 * dims.mels);
     }
     let slots: Vec<i32> = windows.iter().map(|(slot, _)| *slot as i32).collect();
-    let destinations: Vec<i32> = slots.iter().flat_map(|slot| (slot * AUDIO_ROOM as i32..).take(length)).collect();
+    let destinations: Vec<i32> =
+        slots.iter().flat_map(|slot| (slot * AUDIO_ROOM as i32..).take(length)).collect();
 
     let context = net.context();
     let bias_input = context.input(Type::F32, &[AUDIO_ROOM, windows.len()]);
@@ -53,7 +54,10 @@ pub fn run(net: &Net, windows: &[(Slot, Features)], scratch: Scratch) -> Result<
         frames: context.input(Type::F32, &[3 * dims.mels, zero_row]),
         taps: context.input(Type::I32, &[3 * rows]),
         places: context.input(Type::F32, &[dims.width, rows]),
-        mask: ops::mask(&bias_input.columns(0, length).contiguous().reshape([length, 1, 1, windows.len()]), length),
+        mask: ops::mask(
+            &bias_input.columns(0, length).contiguous().reshape([length, 1, 1, windows.len()]),
+            length,
+        ),
         destinations: context.input(Type::I32, &[rows]),
         effects: vec![context.adopt(&net.caches.audio_bias).set_rows(&slots_input, &bias_input)],
         context,
@@ -78,7 +82,12 @@ impl Encoding<Stock> for Pass<'_> {
 
     // ggml's own convolution scrambles batches, and cannot skip the folded positions.
     fn taps(&mut self, frames: Tensor) -> Tensor {
-        frames.with_zero_row().get_rows(&self.taps).reshape([3 * frames.shape()[0], self.length * self.windows, 1, 1])
+        frames.with_zero_row().get_rows(&self.taps).reshape([
+            3 * frames.shape()[0],
+            self.length * self.windows,
+            1,
+            1,
+        ])
     }
 
     fn places(&mut self) -> Tensor {
@@ -87,14 +96,19 @@ impl Encoding<Stock> for Pass<'_> {
 
     fn attend(&mut self, projected: Tensor) -> Tensor {
         let width = self.net.model.dims().width;
-        let [queries, keys, values] = [0, 1, 2].map(|part| self.net.heads(&projected, part * width, 0..self.windows, self.length, self.length));
+        let [queries, keys, values] = [0, 1, 2]
+            .map(|part| self.net.heads(&projected, part * width, 0..self.windows, self.length, self.length));
         self.net.attention(&queries, &keys.cast(Type::F16), &values.cast(Type::F16), &self.mask)
     }
 
     fn keep_audio(&mut self, layer: usize, keys_values: Tensor) {
         let width = self.net.model.dims().width;
         for (part, cache) in self.net.caches.audio[layer].iter().enumerate() {
-            self.effects.push(self.context.adopt(cache).set_rows(&self.destinations, &keys_values.columns(part * width, width)));
+            self.effects.push(
+                self.context
+                    .adopt(cache)
+                    .set_rows(&self.destinations, &keys_values.columns(part * width, width)),
+            );
         }
     }
 }

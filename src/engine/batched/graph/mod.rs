@@ -90,7 +90,8 @@ impl Graphs {
     }
 
     fn shape(&self, feeds: &[Feed], slots: std::ops::Range<Slot>, tokens: usize) -> Shape {
-        let longest = |length: &dyn Fn(&Feed) -> usize| self.net.round(feeds.iter().map(length).max().unwrap_or(1));
+        let longest =
+            |length: &dyn Fn(&Feed) -> usize| self.net.round(feeds.iter().map(length).max().unwrap_or(1));
         Shape {
             slots,
             tokens,
@@ -141,7 +142,8 @@ impl Backend for Graphs {
             last_tokens.push(Feed { tokens: last, position: feed.position + earlier.len(), ..*feed });
         }
         let used = feeds.iter().map(|feed| feed.slot + 1).max().unwrap_or(1);
-        let slots = if self.net.device.is_gpu() { used.next_power_of_two().min(self.net.caches.slots) } else { used };
+        let slots =
+            if self.net.device.is_gpu() { used.next_power_of_two().min(self.net.caches.slots) } else { used };
         self.clear_up_to(slots);
         let shape = self.shape(&last_tokens, 0..slots, 1);
         let step = match self.step.take() {
@@ -172,7 +174,9 @@ impl Caches {
     fn new(device: &Device, dims: &Dims, slots: usize, text_room: usize) -> Result<Self, ggml::Error> {
         let context = Context::new(device, 4 * dims.decoder_layers + 1);
         let layers = |room: usize| -> Vec<[Tensor; 2]> {
-            (0..dims.decoder_layers).map(|_| [(); 2].map(|()| context.tensor(Type::F16, &[dims.width, room * slots]))).collect()
+            (0..dims.decoder_layers)
+                .map(|_| [(); 2].map(|()| context.tensor(Type::F16, &[dims.width, room * slots])))
+                .collect()
         };
         let (audio, text) = (layers(AUDIO_ROOM), layers(text_room));
         let audio_bias = context.tensor(Type::F32, &[AUDIO_ROOM, slots]);
@@ -203,7 +207,10 @@ fn upload<'a>(model: &'a Model, device: &Device) -> Result<(Weights<Linear, Norm
         matrices.borrow_mut().push((weight.clone(), matrix));
         Linear { weight, bias }
     };
-    let weights = Weights::load(&model.file, linear, |gain, bias| Norm { gain: vector(gain, 1), bias: vector(bias, 1) });
+    let weights = Weights::load(&model.file, linear, |gain, bias| Norm {
+        gain: vector(gain, 1),
+        bias: vector(bias, 1),
+    });
 
     let vocab = &model.vocab;
     let mut usual = vec![0.0; vocab.special.end as usize];
@@ -217,7 +224,10 @@ fn upload<'a>(model: &'a Model, device: &Device) -> Result<(Weights<Linear, Norm
     for (tensor, matrix) in matrices.take() {
         if matrix.is_convolution {
             let mut values = vec![0.0; matrix.outputs() * matrix.inputs()];
-            values.chunks_mut(matrix.inputs()).enumerate().for_each(|(output, row)| matrix.read_row(output, row));
+            values
+                .chunks_mut(matrix.inputs())
+                .enumerate()
+                .for_each(|(output, row)| matrix.read_row(output, row));
             context.write(&tensor, &values.into_iter().map(f16::from_f32).collect::<Vec<_>>());
         } else {
             context.write(&tensor, &matrix.parts.iter().map(|part| part.bytes).collect::<Vec<_>>().concat());

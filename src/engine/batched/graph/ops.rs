@@ -67,7 +67,14 @@ impl Net {
 
     /// Views `length` rows of each of some windows as `[head width, length, heads, windows]`.
     /// In `rows`, each window has `room` rows, and the heads start at `column`.
-    pub fn heads(&self, rows: &Tensor, column: usize, windows: std::ops::Range<usize>, room: usize, length: usize) -> Tensor {
+    pub fn heads(
+        &self,
+        rows: &Tensor,
+        column: usize,
+        windows: std::ops::Range<usize>,
+        room: usize,
+        length: usize,
+    ) -> Tensor {
         let (dims, stride) = (self.model.dims(), rows.shape()[0]);
         let shape = [dims.head_width(), length, dims.heads, windows.len()];
         rows.view(shape, [stride, dims.head_width(), room * stride], windows.start * room * stride + column)

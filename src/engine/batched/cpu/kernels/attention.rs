@@ -103,7 +103,8 @@ impl Levels {
         for at in 0..HEAD {
             found.middle[at] = (high[at] + low[at]) / 2.0;
             // The floor keeps the rounding of `middle` from pushing a level out of range.
-            found.step[at] = (high[at] - low[at]).max(found.middle[at].abs() * 1e-3).max(1e-20) / (2.0 * levels);
+            found.step[at] =
+                (high[at] - low[at]).max(found.middle[at].abs() * 1e-3).max(1e-20) / (2.0 * levels);
             found.inverse[at] = 1.0 / found.step[at];
         }
         found
@@ -137,7 +138,14 @@ impl<S: Simd, P: Pair> Head<S, P> {
     }
 
     /// `keys` and `values` start at the head's first channel and have `stride` values to a row.
-    pub fn pack(simd: S, keys: &[f32], values: &[f32], stride: usize, count: usize, mut pairs: Buffer<P>) -> Self {
+    pub fn pack(
+        simd: S,
+        keys: &[f32],
+        values: &[f32],
+        stride: usize,
+        count: usize,
+        mut pairs: Buffer<P>,
+    ) -> Self {
         simd.run(
             #[inline(always)]
             move || {
@@ -172,7 +180,16 @@ impl<S: Simd, P: Pair> Head<S, P> {
     /// Attends with `count` queries, `stride` apart. Their results go `BLOCK` apart in `out`.
     pub fn attend(&self, queries: &[f32], stride: usize, count: usize, bias: &[f32], out: &mut [f32]) {
         for first in (0..count).step_by(TILE_ROWS) {
-            with_rows!(count - first, attend_rows::<S, P>(self, &queries[first * stride..], stride, bias, &mut out[first * BLOCK..]));
+            with_rows!(
+                count - first,
+                attend_rows::<S, P>(
+                    self,
+                    &queries[first * stride..],
+                    stride,
+                    bias,
+                    &mut out[first * BLOCK..]
+                )
+            );
         }
     }
 }
@@ -180,7 +197,13 @@ impl<S: Simd, P: Pair> Head<S, P> {
 #[repr(align(64))]
 struct Aligned<T>(T);
 
-fn attend_rows<S: Simd, P: Pair, const R: usize>(head: &Head<S, P>, queries: &[f32], stride: usize, bias: &[f32], out: &mut [f32]) {
+fn attend_rows<S: Simd, P: Pair, const R: usize>(
+    head: &Head<S, P>,
+    queries: &[f32],
+    stride: usize,
+    bias: &[f32],
+    out: &mut [f32],
+) {
     let simd = head.simd;
     let keys = bias.len();
     assert!(keys <= MOST_KEYS && head.pairs.len() == keys * HEAD && keys.is_multiple_of(S::PANEL));
@@ -199,7 +222,8 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(head: &Head<S, P>, queries: &[f
             let mut words = [[0; PAIRS]; R];
             let mut scales = [0.0; R];
             for row in 0..R {
-                scales[row] = quantise_query(simd, &queries[row * stride..][..HEAD], &head.keys.step, &mut words[row]);
+                scales[row] =
+                    quantise_query(simd, &queries[row * stride..][..HEAD], &head.keys.step, &mut words[row]);
             }
             let mut rows = [&words[0][..]; R];
             for row in 0..R {
@@ -210,7 +234,11 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(head: &Head<S, P>, queries: &[f
                 for row in 0..R {
                     for vector in 0..S::VECTORS {
                         let at = panel * S::PANEL + vector * S::LANES;
-                        let score = simd.mul_add(simd.to_float(sums[row][vector]), simd.splat(scales[row]), simd.load(&bias[at..]));
+                        let score = simd.mul_add(
+                            simd.to_float(sums[row][vector]),
+                            simd.splat(scales[row]),
+                            simd.load(&bias[at..]),
+                        );
                         simd.store(&mut scores[row][at..], score);
                     }
                 }
@@ -232,15 +260,20 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(head: &Head<S, P>, queries: &[f
                     let sums = product::<S, P, R>(simd, rows, pairs);
                     for row in 0..R {
                         for vector in 0..S::VECTORS {
-                            mixed[row][vector] = simd.add(mixed[row][vector], simd.to_float(sums[row][vector]));
+                            mixed[row][vector] =
+                                simd.add(mixed[row][vector], simd.to_float(sums[row][vector]));
                         }
                     }
                 }
                 for row in 0..R {
                     for vector in 0..S::VECTORS {
                         let at = panel * S::PANEL + vector * S::LANES;
-                        let scale = simd.mul(simd.load(&head.values.step[at..]), simd.splat(1.0 / totals[row]));
-                        simd.store(&mut out[row * BLOCK + at..], simd.mul_add(mixed[row][vector], scale, simd.load(&head.values.middle[at..])));
+                        let scale =
+                            simd.mul(simd.load(&head.values.step[at..]), simd.splat(1.0 / totals[row]));
+                        simd.store(
+                            &mut out[row * BLOCK + at..],
+                            simd.mul_add(mixed[row][vector], scale, simd.load(&head.values.middle[at..])),
+                        );
                     }
                 }
             }
@@ -262,7 +295,10 @@ fn quantise_query<S: Simd>(simd: S, query: &[f32], key_steps: &[f32; HEAD], word
     let step = simd.highest(peak) / QUERY_LEVELS;
     let inverse = 1.0 / step;
     for at in 0..PAIRS {
-        words[at] = Wide::new(scaled[at].mul_add(inverse, ROUNDER).to_bits(), scaled[at + PAIRS].mul_add(inverse, ROUNDER).to_bits());
+        words[at] = Wide::new(
+            scaled[at].mul_add(inverse, ROUNDER).to_bits(),
+            scaled[at + PAIRS].mul_add(inverse, ROUNDER).to_bits(),
+        );
     }
     step * SCORE_SCALE
 }
@@ -274,14 +310,18 @@ fn weigh<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
         || {
             let mut peaks = [simd.splat(f32::MIN); 2];
             for vectors in scores.chunks_exact(2 * S::LANES) {
-                peaks = [simd.max(peaks[0], simd.load(vectors)), simd.max(peaks[1], simd.load(&vectors[S::LANES..]))];
+                peaks = [
+                    simd.max(peaks[0], simd.load(vectors)),
+                    simd.max(peaks[1], simd.load(&vectors[S::LANES..])),
+                ];
             }
             let peak = simd.splat(simd.highest(simd.max(peaks[0], peaks[1])));
             let mut total = simd.splat(0.0);
             for at in 0..scores.len() / (2 * S::LANES) {
                 let vectors = &scores[2 * at * S::LANES..][..2 * S::LANES];
                 let first = simd.exp2(simd.add(simd.sub(simd.load(vectors), peak), simd.splat(WEIGHT_BITS)));
-                let second = simd.exp2(simd.add(simd.sub(simd.load(&vectors[S::LANES..]), peak), simd.splat(WEIGHT_BITS)));
+                let second = simd
+                    .exp2(simd.add(simd.sub(simd.load(&vectors[S::LANES..]), peak), simd.splat(WEIGHT_BITS)));
                 total = simd.add(total, simd.add(first, second));
                 let pairs = simd.add_int(simd.round(first), simd.shift_left(simd.round(second), 16));
                 simd.store(&mut scores[at * S::LANES..], bytemuck::cast(pairs));
@@ -293,7 +333,11 @@ fn weigh<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
 
 /// The product of `R` rows of pairs and one panel, which is as deep as `pairs` is long.
 #[inline(always)]
-fn product<S: Simd, P: Pair, const R: usize>(simd: S, mut rows: [&[u32]; R], pairs: &[P]) -> [[S::I; MAX_VECTORS]; R] {
+fn product<S: Simd, P: Pair, const R: usize>(
+    simd: S,
+    mut rows: [&[u32]; R],
+    pairs: &[P],
+) -> [[S::I; MAX_VECTORS]; R] {
     let depth = pairs.len() / S::PANEL;
     for row in 0..R {
         rows[row] = &rows[row][..depth];
@@ -308,7 +352,8 @@ fn product<S: Simd, P: Pair, const R: usize>(simd: S, mut rows: [&[u32]; R], pai
         for row in 0..R {
             let word = simd.splat_int(rows[row][step]);
             for vector in 0..S::VECTORS {
-                sums[row][vector] = simd.dot_pairs(sums[row][vector], word, P::load(simd, &pairs[vector * S::LANES..]));
+                sums[row][vector] =
+                    simd.dot_pairs(sums[row][vector], word, P::load(simd, &pairs[vector * S::LANES..]));
             }
         }
     }
@@ -316,7 +361,15 @@ fn product<S: Simd, P: Pair, const R: usize>(simd: S, mut rows: [&[u32]; R], pai
 }
 
 /// One query over a row's `count` tokens, which are too few and change too often to pack.
-pub fn attend_to_text<S: Simd>(simd: S, query: &[f32], keys: &[f16], values: &[f16], stride: usize, count: usize, out: &mut [f32]) {
+pub fn attend_to_text<S: Simd>(
+    simd: S,
+    query: &[f32],
+    keys: &[f16],
+    values: &[f16],
+    stride: usize,
+    count: usize,
+    out: &mut [f32],
+) {
     simd.run(
         #[inline(always)]
         || {
@@ -342,7 +395,11 @@ pub fn attend_to_text<S: Simd>(simd: S, query: &[f32], keys: &[f16], values: &[f
             for token in 0..count {
                 let value = &values[token * stride..][..HEAD];
                 for vector in 0..HEAD / S::LANES {
-                    mixed[vector] = simd.mul_add(simd.splat(scores[token]), simd.load_halves(&value[vector * S::LANES..]), mixed[vector]);
+                    mixed[vector] = simd.mul_add(
+                        simd.splat(scores[token]),
+                        simd.load_halves(&value[vector * S::LANES..]),
+                        mixed[vector],
+                    );
                 }
             }
             let inverse = simd.splat(1.0 / simd.sum(total));

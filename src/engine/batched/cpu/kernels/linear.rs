@@ -42,7 +42,13 @@ pub enum Output<'a> {
 struct Sums([[f32; BLOCK]; TASK_ROWS]);
 
 impl<S: Simd> Packed<S> {
-    pub fn new(simd: S, outputs: usize, inputs: usize, read_row: impl Fn(usize, &mut [f32]) + Sync, bias: Option<&[f32]>) -> Self {
+    pub fn new(
+        simd: S,
+        outputs: usize,
+        inputs: usize,
+        read_row: impl Fn(usize, &mut [f32]) + Sync,
+        bias: Option<&[f32]>,
+    ) -> Self {
         let blocks = inputs.div_ceil(BLOCK);
         let mut bias = bias.unwrap_or_default().to_vec();
         bias.resize(outputs.next_multiple_of(NARROWEST_TASK), 0.0);
@@ -56,7 +62,11 @@ impl<S: Simd> Packed<S> {
                         #[inline(always)]
                         || quantise_weights::<S>(weights),
                     );
-                    words[column..].iter_mut().step_by(S::PANEL).zip(quantised).for_each(|(word, value)| *word = value);
+                    words[column..]
+                        .iter_mut()
+                        .step_by(S::PANEL)
+                        .zip(quantised)
+                        .for_each(|(word, value)| *word = value);
                 }
             }
         });
@@ -111,10 +121,15 @@ impl<S: Simd> Packed<S> {
     }
 
     /// Computes the product in parallel, and hands `finish` each task's part of each row.
-    fn for_each_row(&self, input: &[Block], task_width: usize, finish: impl Fn(usize, Range<usize>, &mut [f32; BLOCK]) + Sync) {
+    fn for_each_row(
+        &self,
+        input: &[Block],
+        task_width: usize,
+        finish: impl Fn(usize, Range<usize>, &mut [f32; BLOCK]) + Sync,
+    ) {
         let rows = input.len() / self.blocks;
         let across = self.outputs().div_ceil(task_width);
-        let tasks = (0..rows.div_ceil(TASK_ROWS) * across).into_par_iter().with_max_len(8);
+        let tasks = (0..rows.div_ceil(TASK_ROWS) * across).into_par_iter().with_max_len(16);
         let scratch = || Sums([[0.0; BLOCK]; TASK_ROWS]);
         tasks.for_each_init(scratch, |Sums(sums), task| {
             let (first_row, first_column) = (task / across * TASK_ROWS, task % across * task_width);
@@ -133,15 +148,16 @@ impl<S: Simd> Packed<S> {
     }
 
     fn accumulate(&self, input: &[Block], columns: Range<usize>, sums: &mut [[f32; BLOCK]]) {
-        for row in sums.iter_mut() {
-            row[..columns.len()].copy_from_slice(&self.bias[columns.clone()]);
-        }
         let panel_words = S::PANEL * self.blocks * WORDS;
         for column in columns.clone().step_by(S::PANEL) {
             let weights = &self.words[column / S::PANEL * panel_words..][..panel_words];
             for (index, sums) in sums.chunks_mut(S::ROWS).enumerate() {
                 let input = &input[index * S::ROWS * self.blocks..];
-                with_rows!(sums.len(), tile::<S>(self.simd, input, self.blocks, weights, sums, column - columns.start));
+                let bias = &self.bias[column..];
+                with_rows!(
+                    sums.len(),
+                    tile::<S>(self.simd, input, weights, bias, sums, column - columns.start)
+                );
             }
         }
     }
@@ -154,16 +170,29 @@ fn apply_gelu<S: Simd>(simd: S, values: &mut [f32; BLOCK]) {
     }
 }
 
-/// Adds the product of `R` rows and one panel to `sums`, from `column` on.
-fn tile<S: Simd, const R: usize>(simd: S, input: &[Block], blocks: usize, weights: &[u32], sums: &mut [[f32; BLOCK]], column: usize) {
+/// Writes the product of `R` rows and one panel to `sums`, from `column` on.
+fn tile<S: Simd, const R: usize>(
+    simd: S,
+    input: &[Block],
+    weights: &[u32],
+    bias: &[f32],
+    sums: &mut [[f32; BLOCK]],
+    column: usize,
+) {
     simd.run(
         #[inline(always)]
         || {
-            assert!(sums.len() == R && input.len() >= R * blocks && column <= BLOCK - S::PANEL);
-            for (block, weights) in weights.chunks_exact(S::PANEL * WORDS).take(blocks).enumerate() {
-                let mut rows = [&input[block]; R];
+            let blocks = weights.len() / (S::PANEL * WORDS);
+            assert!(sums.len() == R && column <= BLOCK - S::PANEL);
+            let mut inputs = [&input[..blocks]; R];
+            for row in 0..R {
+                inputs[row] = &input[row * blocks..][..blocks];
+                sums[row][column..][..S::PANEL].copy_from_slice(&bias[..S::PANEL]);
+            }
+            for (block, weights) in (0..blocks).zip(weights.chunks_exact(S::PANEL * WORDS)) {
+                let mut rows = [&inputs[0][block]; R];
                 for row in 0..R {
-                    rows[row] = &input[row * blocks + block];
+                    rows[row] = &inputs[row][block];
                 }
                 let mut totals = [[simd.splat_int(0); MAX_VECTORS]; R];
                 for run in 0..STEPS / S::RUN {
@@ -175,7 +204,8 @@ fn tile<S: Simd, const R: usize>(simd: S, input: &[Block], blocks: usize, weight
                         simd.dot_bytes(&mut totals[row], &rows[row].bytes[run * S::RUN..], weights);
                     }
                 }
-                let (scales, weight_sums) = bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
+                let (scales, weight_sums) =
+                    bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
                 for row in 0..R {
                     let (step, base) = (simd.splat(rows[row].step), simd.splat(rows[row].base));
                     for vector in 0..S::VECTORS {
@@ -223,8 +253,8 @@ fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
 #[inline(always)]
 fn heaviest_sum<S: Simd>(weights: &[f32; BLOCK]) -> f32 {
     if S::RUN == 1 {
- return 0.0;
-}
+        return 0.0;
+    }
     let mut heaviest = 0f32;
     for weights in weights.chunks_exact(4 * S::RUN) {
         let (mut size, mut sum) = ([0.0; 4], [0.0; 4]);

@@ -65,6 +65,8 @@ impl<'a, T> Cells<'a, T> {
     pub unsafe fn get(&self, row: usize, columns: Range<usize>) -> &mut [T] {
         assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len()) }
+        unsafe {
+            std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len())
+        }
     }
 }

@@ -54,8 +54,13 @@ impl Norm {
     /// Without quantising, and slowly.
     pub fn exact(&self, row: &[f32]) -> Vec<f32> {
         let mean = row.iter().sum::<f32>() / row.len() as f32;
-        let inverse = 1.0 / (row.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / row.len() as f32 + 1e-5).sqrt();
-        row.iter().zip(&self.gain).zip(&self.bias).map(|((value, gain), bias)| (value - mean) * inverse * gain + bias).collect()
+        let inverse = 1.0
+            / (row.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / row.len() as f32 + 1e-5).sqrt();
+        row.iter()
+            .zip(&self.gain)
+            .zip(&self.bias)
+            .map(|((value, gain), bias)| (value - mean) * inverse * gain + bias)
+            .collect()
     }
 
     pub fn apply<S: Simd>(&self, simd: S, row: &[f32], out: &mut [Block]) {
@@ -72,7 +77,8 @@ impl Norm {
                     squares = simd.mul_add(centred, centred, squares);
                 }
                 let inverse = 1.0 / (simd.sum(squares) / row.len() as f32 + 1e-5).sqrt();
-                let [row, gain, bias] = [row, &self.gain, &self.bias].map(|values| values.as_chunks::<BLOCK>().0);
+                let [row, gain, bias] =
+                    [row, &self.gain, &self.bias].map(|values| values.as_chunks::<BLOCK>().0);
                 for (index, block) in out.iter_mut().enumerate() {
                     let (row, gain, bias) = (&row[index], &gain[index], &bias[index]);
                     let mut values = [0.0; BLOCK];
@@ -109,7 +115,10 @@ pub fn near_best<S: Simd>(simd: S, logits: &[f32], margin: f32) -> Vec<usize> {
     );
     let least = peaks.iter().copied().fold(f32::NEG_INFINITY, f32::max) - margin;
     let promising = (0..peaks.len()).filter(|block| peaks[*block] > least);
-    promising.flat_map(|block| block * BLOCK..logits.len().min((block + 1) * BLOCK)).filter(|at| logits[*at] > least).collect()
+    promising
+        .flat_map(|block| block * BLOCK..logits.len().min((block + 1) * BLOCK))
+        .filter(|at| logits[*at] > least)
+        .collect()
 }
 
 /// The index of the highest logit, and the log of the sum of all exponentials.
@@ -131,7 +140,8 @@ pub fn best_and_total<S: Simd>(simd: S, logits: &[f32]) -> (usize, f32) {
                     continue;
                 }
                 for vector in block.chunks_exact(S::LANES) {
-                    let exponent = simd.mul(simd.sub(simd.load(vector), simd.splat(peak)), simd.splat(LOG2_E));
+                    let exponent =
+                        simd.mul(simd.sub(simd.load(vector), simd.splat(peak)), simd.splat(LOG2_E));
                     sum = simd.add(sum, simd.exp2(exponent));
                 }
             }

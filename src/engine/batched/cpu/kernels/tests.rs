@@ -30,7 +30,7 @@ impl Simd for Emulated {
     const LANES: usize = Avx512::LANES;
     const VECTORS: usize = Avx512::VECTORS;
     const ROWS: usize = Avx512::ROWS;
- const RUN: usize = Avx512::RUN;
+    const RUN: usize = Avx512::RUN;
     type F = F;
     type I = I;
 
@@ -94,7 +94,12 @@ fn quantise<S: Simd>(simd: S, values: &[f32]) -> Vec<Block> {
 }
 
 fn restore(blocks: &[Block]) -> Vec<f32> {
-    blocks.iter().flat_map(|block| cast::<_, [u8; BLOCK]>(block.bytes).map(|byte| block.base + block.step * f32::from(byte))).collect()
+    blocks
+        .iter()
+        .flat_map(|block| {
+            cast::<_, [u8; BLOCK]>(block.bytes).map(|byte| block.base + block.step * f32::from(byte))
+        })
+        .collect()
 }
 
 /// No value may be off by more than `share` of the largest.
@@ -103,7 +108,11 @@ fn assert_near<S: Simd>(found: &[f32], expected: &[f64], share: f64) {
     assert_eq!(found.len(), expected.len());
     let allowed = share * expected.iter().fold(0.0, |peak, value| value.abs().max(peak));
     for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
-        assert!((f64::from(*found) - expected).abs() <= allowed, "{}: {found} is not {expected} at {at}", S::NAME);
+        assert!(
+            (f64::from(*found) - expected).abs() <= allowed,
+            "{}: {found} is not {expected} at {at}",
+            S::NAME
+        );
     }
 }
 
@@ -126,7 +135,12 @@ fn linear<S: Simd>(simd: S) {
     for rows in [1, 2, 3, 4, 5, 6, 53] {
         let x = noise(3, rows * inputs);
         let input = quantise(simd, &x);
-        let exact: Vec<f64> = x.chunks(inputs).flat_map(|x| weights.chunks(inputs).zip(&bias).map(|(row, bias)| product(x, row) + f64::from(*bias))).collect();
+        let exact: Vec<f64> = x
+            .chunks(inputs)
+            .flat_map(|x| {
+                weights.chunks(inputs).zip(&bias).map(|(row, bias)| product(x, row) + f64::from(*bias))
+            })
+            .collect();
         let mut out = vec![9.0; rows * outputs];
         packed.multiply(&input, Output::Store(&mut out));
         assert_near::<S>(&out, &exact, 0.02);
@@ -146,13 +160,18 @@ fn linear<S: Simd>(simd: S) {
 /// Full-scale inputs against weights of one sign, in a matrix that needs padding both ways.
 fn extreme_products<S: Simd>(simd: S) {
     let (inputs, outputs) = (100, 70);
-    let weights: Vec<f32> = (0..inputs * outputs).map(|at| if at / inputs % 2 == 0 { 1.0 } else { -1.0 }).collect();
+    let weights: Vec<f32> =
+        (0..inputs * outputs).map(|at| if at / inputs % 2 == 0 { 1.0 } else { -1.0 }).collect();
     let mut x = [1.0; BLOCK];
     x[0] = 0.0;
     let packed = pack(simd, &weights, inputs, None);
     let mut out = vec![9.0; packed.outputs()];
     packed.multiply(&quantise(simd, &x), Output::Store(&mut out));
-    assert_near::<S>(&out[..outputs], &weights.chunks(inputs).map(|row| product(&x, row)).collect::<Vec<_>>(), 0.01);
+    assert_near::<S>(
+        &out[..outputs],
+        &weights.chunks(inputs).map(|row| product(&x, row)).collect::<Vec<_>>(),
+        0.01,
+    );
 }
 
 fn norm<S: Simd>(simd: S) {
@@ -160,7 +179,9 @@ fn norm<S: Simd>(simd: S) {
     let norm = Norm { gain: noise(2, 384), bias: noise(3, 384) };
     let mean = product(&x, &[1.0; 384]) / 384.0;
     let deviation = (product(&x, &x) / 384.0 - mean * mean).sqrt();
-    let exact = (0..384).map(|at| (f64::from(x[at]) - mean) / deviation * f64::from(norm.gain[at]) + f64::from(norm.bias[at]));
+    let exact = (0..384).map(|at| {
+        (f64::from(x[at]) - mean) / deviation * f64::from(norm.gain[at]) + f64::from(norm.bias[at])
+    });
     let mut out = [Block::zeroed(); 3];
     norm.apply(simd, &x, &mut out);
     assert_near::<S>(&restore(&out), &exact.collect::<Vec<_>>(), 0.005);
@@ -173,16 +194,26 @@ fn logits<S: Simd>(simd: S) {
         logits[best] = 11.0;
         let (found, total) = best_and_total(simd, &logits);
         assert_eq!(found, best);
-        assert_eq!(near_best(simd, &logits, 5.0), (0..1003).filter(|at| logits[*at] > 6.0).collect::<Vec<_>>());
-        assert_near::<S>(&[total], &[logits.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln()], 1e-5);
+        assert_eq!(
+            near_best(simd, &logits, 5.0),
+            (0..1003).filter(|at| logits[*at] > 6.0).collect::<Vec<_>>()
+        );
+        assert_near::<S>(
+            &[total],
+            &[logits.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln()],
+            1e-5,
+        );
     }
 }
 
 /// Rows of `keys_values` are a key and then a value.
 fn attend(query: &[f32], keys_values: &[f32], bias: &[f32]) -> Vec<f64> {
     let rows = || keys_values.chunks(2 * HEAD).zip(bias);
-    let weights: Vec<f64> = rows().map(|(row, bias)| (product(query, row) / 8.0 + f64::from(*bias)).exp()).collect();
-    let mix = |at: usize| rows().zip(&weights).map(|((row, _), weight)| weight * f64::from(row[HEAD + at])).sum::<f64>();
+    let weights: Vec<f64> =
+        rows().map(|(row, bias)| (product(query, row) / 8.0 + f64::from(*bias)).exp()).collect();
+    let mix = |at: usize| {
+        rows().zip(&weights).map(|((row, _), weight)| weight * f64::from(row[HEAD + at])).sum::<f64>()
+    };
     (0..HEAD).map(|at| mix(at) / weights.iter().sum::<f64>()).collect()
 }
 

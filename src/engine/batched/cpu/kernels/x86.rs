@@ -93,7 +93,12 @@ impl Simd for Avx2 {
 /// `inputs` must point to 16 bytes and `weights` to 256.
 #[target_feature(enable = "avx2")]
 #[inline]
-unsafe fn dot_run(mut sums: [__m256i; 2], inputs: *const u32, weights: *const u32, held: [__m256i; 3]) -> [__m256i; 2] {
+unsafe fn dot_run(
+    mut sums: [__m256i; 2],
+    inputs: *const u32,
+    weights: *const u32,
+    held: [__m256i; 3],
+) -> [__m256i; 2] {
     // SAFETY: it reads only what the caller vouches for.
     unsafe {
         std::arch::asm!(

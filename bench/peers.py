@@ -1,0 +1,123 @@
+"""The Python peers. Each decodes greedily, without timestamps or fallback, and is handed samples
+that are already decoded, so none does more work than whisperq."""
+
+import os
+import queue
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from clips import Clip, Run
+
+RATE = 16_000
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whisperq-peers"
+
+Hear = Callable[[Any, str], str]
+"""From samples and a language to text."""
+
+
+@cache
+def samples(path: Path) -> Any:
+    import numpy
+
+    command = ["ffmpeg", "-v", "error", "-i", f"file:{path}", "-ac", "1", "-ar", str(RATE), "-f", "f32le", "-"]
+    return numpy.frombuffer(subprocess.run(command, check=True, capture_output=True).stdout, numpy.float32)
+
+
+def converted(peer: str, model: str, command: list[str]) -> str:
+    """Runs `command`, with the output folder appended, unless it has been run before."""
+    folder = CACHE / peer / model.strip("/").replace("/", "--")
+    if not folder.exists():
+        partial = folder.with_name(folder.name + ".partial")
+        subprocess.run([*command, str(partial)], check=True)
+        partial.rename(folder)
+    return str(folder)
+
+
+def faster_whisper(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+    from faster_whisper import WhisperModel
+
+    command = ["ct2-transformers-converter", "--force", "--model", model, "--quantization", "int8"]
+    command += ["--copy_files", "tokenizer.json", "preprocessor_config.json", "--output_dir"]
+    engine = WhisperModel(
+        converted("faster-whisper", model, command),
+        device="cuda" if gpu else "cpu",
+        compute_type="int8_float16" if gpu else "int8",
+        cpu_threads=threads,
+        num_workers=workers,
+    )
+
+    def hear(audio: Any, language: str) -> str:
+        segments, _ = engine.transcribe(
+            audio, language=language or None, beam_size=1, temperature=0, without_timestamps=True
+        )
+        return "".join(segment.text for segment in segments)
+
+    return [hear] * workers
+
+
+def openvino(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+    from openvino_genai import WhisperPipeline
+
+    folder = converted("openvino", model, ["optimum-cli", "export", "openvino", "-m", model, "--weight-format", "int8"])
+
+    def worker() -> Hear:
+        # Pinned pipelines would all take the first core.
+        engine = WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, ENABLE_CPU_PINNING=workers == 1)
+
+        def hear(audio: Any, language: str) -> str:
+            options = {"language": f"<|{language}|>"} if language else {}
+            return str(engine.generate(audio, task="transcribe", **options).texts[0])
+
+        return hear
+
+    return [worker() for _ in range(workers)]
+
+
+def replay(workers: list[Hear], clips: list[Clip]) -> Run:
+    """Keeps every worker busy."""
+    audio = [samples(clip.path) for clip in clips]
+    idle: queue.SimpleQueue[Hear] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def timed(clip: Clip, audio: Any) -> tuple[str, float]:
+        hear, began = idle.get(), time.perf_counter()
+        try:
+            return hear(audio, clip.language), time.perf_counter() - began
+        finally:
+            idle.put(hear)
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(workers)) as pool:
+        texts, seconds = zip(*pool.map(timed, clips, audio), strict=True)
+    wall = time.perf_counter() - began
+    return Run(sum(map(len, audio)) / RATE / wall, 1000 * statistics.median(seconds), list(texts))
+
+
+def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]], Run]:
+    """Hugging Face's pipeline, in batches of one language."""
+    import torch
+    from transformers import pipeline
+
+    dtype = torch.float16 if gpu else torch.float32
+    engine = pipeline("automatic-speech-recognition", model, device="cuda" if gpu else "cpu", dtype=dtype)
+
+    def run(clips: list[Clip]) -> Run:
+        seconds = sum(len(samples(clip.path)) for clip in clips) / RATE
+        texts: dict[Clip, str] = {}
+        began = time.perf_counter()
+        for language in {clip.language for clip in clips}:
+            group = [clip for clip in clips if clip.language == language]
+            options = {"language": language or None, "num_beams": 1}
+            results = engine([samples(clip.path).copy() for clip in group], batch_size=batch_size, generate_kwargs=options)
+            texts.update((clip, result["text"]) for clip, result in zip(group, results, strict=True))
+        wall = time.perf_counter() - began
+        return Run(seconds / wall, 1000 * wall * min(1, batch_size / len(clips)), [texts[clip] for clip in clips])
+
+    return run
