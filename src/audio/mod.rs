@@ -12,13 +12,13 @@ mod source;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::protocol::request::Audio;
+use crate::protocol::request::Pcm;
 use crate::protocol::{Error, ErrorCode, SAMPLE_RATE, seconds};
 use crate::settings::Limits;
 use cut::Cutter;
 pub use cut::Piece;
 use resample::Resampler;
-use source::Source;
+pub use source::Source;
 
 const RATES: std::ops::RangeInclusive<usize> = 1000..=384_000;
 const MAX_CHANNELS: usize = 32;
@@ -39,6 +39,11 @@ trait Decoder: Send {
     fn warnings(&self) -> Vec<String>;
 }
 
+pub enum Sound {
+    File(Source),
+    Raw(Pcm),
+}
+
 pub struct Recording {
     decoder: Box<dyn Decoder>,
     resampler: Option<Resampler>,
@@ -50,12 +55,10 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn open(audio: Audio, window_s: f64, limits: &Limits) -> Result<Self, Error> {
-        let decoder: Box<dyn Decoder> = guarded(|| match audio {
-            Audio::Pcm(pcm) => Ok(Box::new(pcm::Raw::new(pcm)?) as Box<dyn Decoder>),
-            Audio::File(bytes) => {
-                Ok(Box::new(container::Container::open(Source::Bytes(bytes), limits.max_audio)?))
-            }
+    pub fn open(sound: Sound, window_s: f64, limits: &Limits) -> Result<Self, Error> {
+        let decoder: Box<dyn Decoder> = guarded(|| match sound {
+            Sound::Raw(pcm) => Ok(Box::new(pcm::Raw::new(pcm)?) as Box<dyn Decoder>),
+            Sound::File(source) => Ok(Box::new(container::Container::open(source, limits.max_audio)?)),
         })?;
         check_length(decoder.duration(), limits)?;
         let cutter = Cutter::new((window_s * SAMPLE_RATE as f64) as usize);

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
@@ -44,7 +43,7 @@ pub struct Arguments {
 
 struct Clip {
     file: String,
-    audio: Bytes,
+    audio: Vec<u8>,
     language: Option<String>,
     reference: Option<String>,
 }
@@ -103,7 +102,7 @@ fn read_manifest(path: &Path) -> Result<Vec<Clip>> {
         let file = cell("file").context("it needs a `file` column, with tabs between columns")?;
         let audio =
             std::fs::read(path.with_file_name(&file)).with_context(|| format!("cannot read {file}"))?;
-        Ok(Clip { file, audio: audio.into(), language: cell("language"), reference: cell("text") })
+        Ok(Clip { file, audio, language: cell("language"), reference: cell("text") })
     };
     let clips = lines.map(clip).collect::<Result<Vec<_>>>()?;
     ensure!(!clips.is_empty(), "it lists no files");
@@ -140,8 +139,7 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
             ("return_timestamps".into(), json!(arguments.timestamps)),
         ]);
         let sent = Instant::now();
-        let reply =
-            client.transcribe(clip.audio.clone(), &fields).await.with_context(|| clip.file.clone())?;
+        let reply = client.transcribe(&clip.audio[..], &fields).await.with_context(|| clip.file.clone())?;
         anyhow::Ok((index, sent.elapsed(), reply))
     };
     let requests = clips.iter().cycle().take(clips.len() * arguments.repeat.get()).enumerate();

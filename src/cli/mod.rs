@@ -12,9 +12,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::audio::Recording;
+use crate::audio::{Recording, Sound, Source};
 use crate::model::{Freshness, Model};
-use crate::protocol::request::Audio;
 use crate::settings::Settings;
 use crate::{engine, telemetry};
 
@@ -120,7 +119,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             Ok(())
         }
         Command::CheckEngines => {
-            let sample = Audio::File(include_bytes!("../../samples/hello.ogg")[..].into());
+            let sample = Sound::File(Source::Bytes(include_bytes!("../../samples/hello.ogg")[..].into()));
             let speech = Recording::open(sample, 30.0, &settings.limits)?.next()?.map(|piece| piece.samples);
             engine::compare_engines(
                 Model::prepare(&settings.model, Freshness::Cached)?.into(),

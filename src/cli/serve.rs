@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::health::{self, Health};
 use crate::model::{Freshness, Model};
-use crate::nats::{self, Connection, Worker};
+use crate::nats::{Connection, Worker};
 use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 
@@ -61,7 +61,6 @@ pub async fn serve(
         threads = settings.engine.threads,
         rows = about.rows,
         fold_padding = about.folds,
-        nats = nats::addresses(&settings.nats),
         "loaded"
     );
 
@@ -73,7 +72,7 @@ pub async fn serve(
     }));
     let fault = tokio::select! {
         result = &mut serving => return result,
-        fault = engine_fault(&pipeline, settings.engine.hang) => fault,
+        fault = engine_fault(&pipeline) => fault,
     };
     tracing::error!("{fault}");
     health.set_broken(fault);
@@ -86,14 +85,11 @@ pub async fn serve(
     bail!(fault)
 }
 
-async fn engine_fault(pipeline: &Pipeline, hang: Duration) -> &'static str {
+async fn engine_fault(pipeline: &Pipeline) -> &'static str {
     loop {
         tokio::time::sleep(Duration::from_millis(500)).await;
-        if pipeline.runner.is_dead() {
-            return "the engine has died";
-        }
-        if pipeline.runner.busy_for() > hang {
-            return "the engine has been in one step for longer than engine.hang_s";
+        if let Some(fault) = pipeline.runner.fault() {
+            return fault;
         }
     }
 }

@@ -36,7 +36,7 @@ pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
         ("task".into(), json!(arguments.translate.then_some("translate"))),
         ("prompt".into(), json!(arguments.prompt)),
     ]);
-    let send = async |path: &PathBuf| client.transcribe(tokio::fs::read(path).await?.into(), &fields).await;
+    let send = async |path: &PathBuf| client.transcribe_file(path, &fields).await;
     let mut replies = stream::iter(&arguments.files)
         .map(async |path| (path.display(), send(path).await))
         .buffered(IN_FLIGHT);

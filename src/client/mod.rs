@@ -1,19 +1,28 @@
 //! The caller's side.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use async_nats::{HeaderMap, Request, RequestErrorKind};
 use bytes::Bytes;
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::nats::Connection;
-use crate::protocol::{Answer, Reply, names};
+use crate::nats::{Connection, ObjectStores};
+use crate::protocol::{Answer, Encoding, Pointer, Reply, names};
 use crate::settings::Settings;
 
 pub type Fields = serde_json::Map<String, serde_json::Value>;
 
+/// Left free in a message for the header's name and framing.
+const FRAMING: usize = 64;
+/// No codec for speech needs fewer bytes a second.
+const LEAST_BYTE_RATE: u64 = 500;
+
 pub struct Client {
     connection: Connection,
+    objects: ObjectStores,
     subject: String,
     patience: Duration,
     longest: Duration,
@@ -21,37 +30,65 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(settings: &Settings) -> Result<Self> {
+        let connection = Connection::for_caller(&settings.nats).await?;
         Ok(Self {
-            connection: Connection::for_caller(&settings.nats).await?,
+            objects: ObjectStores::new(&connection, settings),
             subject: names::transcribe(&settings.nats.prefix),
             patience: settings.limits.request_timeout,
             longest: settings.limits.max_audio,
+            connection,
         })
     }
 
-    /// Retries `busy` for as long as a request may take.
-    pub async fn transcribe(&self, file: Bytes, fields: &Fields) -> Result<Reply> {
-        let began = Instant::now();
-        let mut headers = HeaderMap::new();
-        headers.insert(names::OPTIONS, serde_json::to_string(fields)?);
-        // No codec for speech goes below about 500 bytes a second.
-        let timeout = 2 * self.patience + Duration::from_secs(file.len() as u64 / 500).min(self.longest);
+    pub async fn transcribe_file(&self, path: &Path, fields: &Fields) -> Result<Reply> {
+        self.transcribe(tokio::fs::File::open(path).await?, fields).await
+    }
+
+    /// A file that does not fit a message is streamed into the object store.
+    pub async fn transcribe(&self, mut file: impl AsyncRead + Unpin, fields: &Fields) -> Result<Reply> {
+        let mut fields = fields.clone();
+        fields.insert("accept_object".into(), true.into());
+        let options = serde_json::to_string(&fields)?;
+        let room = self.connection.client.max_payload().saturating_sub(options.len() + FRAMING);
+        let mut start = Vec::new();
+        (&mut file).take(room as u64 + 1).read_to_end(&mut start).await?;
+        if start.is_empty() {
+            bail!("the file is empty");
+        }
+        if start.len() <= room {
+            let mut headers = HeaderMap::new();
+            headers.insert(names::OPTIONS, options);
+            let longest = Duration::from_secs(start.len() as u64 / LEAST_BYTE_RATE);
+            return self.request(headers, start.into(), longest).await;
+        }
+        let object = self.objects.put_audio(&mut start.as_slice().chain(file)).await;
+        let object = object
+            .context("the file is larger than the server's max_payload, and cannot be sent as an object")?;
+        fields.insert("audio".into(), json!({"object": object}));
+        let reply =
+            self.request(HeaderMap::new(), Encoding::MessagePack.encode(&fields).into(), self.longest).await;
+        // If this fails, the object expires.
+        let _ = self.objects.delete_audio(&object).await;
+        reply
+    }
+
+    /// Retries `busy` for as long as the request may take.
+    async fn request(&self, headers: HeaderMap, body: Bytes, audio_at_most: Duration) -> Result<Reply> {
+        let (began, timeout) = (Instant::now(), 2 * self.patience + audio_at_most.min(self.longest));
         loop {
             let request =
-                Request::new().headers(headers.clone()).payload(file.clone()).timeout(Some(timeout));
-            let message = match self.connection.client.send_request(self.subject.clone(), request).await {
-                Ok(message) => message,
-                Err(error) => match error.kind() {
-                    RequestErrorKind::NoResponders => {
-                        bail!("no worker is listening on {}; start one with `whisperq serve`", self.subject)
-                    }
-                    RequestErrorKind::MaxPayloadExceeded => {
-                        bail!("the file is larger than the server's max_payload")
-                    }
-                    _ => return Err(error.into()),
-                },
+                Request::new().headers(headers.clone()).payload(body.clone()).timeout(Some(timeout));
+            let mut answer = match self.connection.client.send_request(self.subject.clone(), request).await {
+                Ok(message) => message.payload,
+                Err(error) if error.kind() == RequestErrorKind::NoResponders => {
+                    bail!("no worker is listening on {}; start one with `whisperq serve`", self.subject)
+                }
+                Err(error) => return Err(error.into()),
             };
-            match rmp_serde::from_slice(&message.payload)? {
+            if let Ok(Pointer { object, .. }) = rmp_serde::from_slice(&answer) {
+                answer = self.objects.get_reply(&object).await?.into();
+            }
+            match rmp_serde::from_slice(&answer)? {
                 Answer::Reply(reply) => return Ok(*reply),
                 Answer::Failure(failure) => match failure.error.retry_after_ms {
                     Some(ms) if began.elapsed() < timeout => {

@@ -1,41 +1,67 @@
 //! A connection to NATS, for workers and for callers.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_nats::connection::State;
-use async_nats::{Client, ConnectOptions, Event, ServerAddr};
-use futures_util::StreamExt;
+use async_nats::{Client, ConnectOptions, Event, Message, ServerAddr, Subscriber};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::Notify;
 
-use crate::settings::Nats;
+use crate::protocol::names;
+use crate::settings::{Login, Nats};
 use crate::telemetry::METRICS;
 
 /// How long a round trip to the server may take.
 pub const PATIENCE: Duration = Duration::from_secs(2);
+/// A connection that is cut off is noticed after three of these.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
+    events: Arc<Events>,
+}
+
+#[derive(Default)]
+struct Events {
+    lame_duck: Notify,
+    /// A server that is down gives the same error at every attempt.
+    last_logged: Mutex<String>,
 }
 
 impl Connection {
     /// Does not wait for the server, and reconnects for ever.
     pub async fn for_worker(settings: &Nats, worker: &str) -> Result<Self> {
-        let options = ConnectOptions::new()
+        let events = Arc::new(Events::default());
+        let (observer, servers) = (events.clone(), addresses(settings));
+        let options = options(settings)?
             .name(format!("whisperq {worker}"))
             // Callers choose where replies go, and must not be able to aim one at our own inboxes.
-            .custom_inbox_prefix(format!("{}.internal.v1.inbox", settings.prefix))
+            .custom_inbox_prefix(names::internal(&settings.prefix, "inbox"))
             .retry_on_initial_connect()
             .max_reconnects(None)
-            .event_callback(|event| async move { log(event) });
-        Ok(Self { client: options.connect(servers(settings)?).await? })
+            .reconnect_delay_callback(|attempt| {
+                Duration::from_millis((attempt.saturating_sub(1) as u64 * 50).min(1000))
+            })
+            .ping_interval(PING_INTERVAL)
+            .event_callback(move |event| {
+                observer.observe(event, &servers);
+                std::future::ready(())
+            });
+        Ok(Self { client: options.connect(self::servers(settings)?).await?, events })
     }
 
     pub async fn for_caller(settings: &Nats) -> Result<Self> {
-        let client = ConnectOptions::new().name("whisperq client").connect(servers(settings)?).await;
-        let hint =
-            || format!("no NATS server answers at {}; start one, or set --nats-url", addresses(settings));
-        Ok(Self { client: client.with_context(hint)? })
+        let client = options(settings)?.name("whisperq client").connect(servers(settings)?).await;
+        let hint = |error| {
+            anyhow!(
+                "cannot connect to the NATS server at {} ({error}); start one, or check --nats-url",
+                addresses(settings)
+            )
+        };
+        Ok(Self { client: client.map_err(hint)?, events: Arc::default() })
     }
 
     pub fn is_up(&self) -> bool {
@@ -58,6 +84,82 @@ impl Connection {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
+
+    /// Ends a subscription, and returns every message that the server had sent to it.
+    pub async fn leave(&self, mut subscription: Subscriber) -> Vec<Message> {
+        // `unsubscribe` and `drain` forget the subscription while messages are still on their way.
+        // With a count too long for it to parse, the server unsubscribes at once, and the client
+        // keeps listening until the round trip has shown that no more will come.
+        let _ = tokio::time::timeout(PATIENCE, subscription.unsubscribe_after(u64::MAX)).await;
+        self.confirm().await;
+        std::iter::from_fn(|| tokio::task::unconstrained(subscription.next()).now_or_never().flatten())
+            .collect()
+    }
+
+    /// Returns when the server says that it will shut down, if there is another to go to.
+    pub async fn asked_to_move(&self) {
+        loop {
+            self.events.lame_duck.notified().await;
+            if self.client.server_pool().await.is_ok_and(|pool| pool.len() > 1) {
+                return;
+            }
+        }
+    }
+}
+
+impl Events {
+    fn observe(&self, event: Event, servers: &str) {
+        let text = event.to_string();
+        let is_new = std::mem::replace(
+            &mut *self.last_logged.lock().unwrap_or_else(PoisonError::into_inner),
+            text.clone(),
+        ) != text;
+        match event {
+            Event::Connected => tracing::info!("connected to NATS"),
+            Event::LameDuckMode => {
+                tracing::warn!("the NATS server is in lame-duck mode");
+                self.lame_duck.notify_one();
+            }
+            Event::SlowConsumer(_) => {
+                METRICS.dropped.add(1, &[]);
+                tracing::error!("messages arrived faster than they could be refused, and some were dropped");
+            }
+            Event::Disconnected | Event::ServerError(_) | Event::ClientError(_) if is_new => {
+                tracing::warn!(event = ?text, servers, "trouble with NATS");
+            }
+            _ => {}
+        }
+    }
+}
+
+fn options(settings: &Nats) -> Result<ConnectOptions> {
+    let mut options = match settings.access.login.clone().or(servers(settings)?.iter().find_map(login_in_url))
+    {
+        None => ConnectOptions::new(),
+        Some(Login::Password { user, password }) => ConnectOptions::with_user_and_password(user, password),
+        Some(Login::Token(token)) => ConnectOptions::with_token(token),
+        Some(Login::Nkey(seed)) => ConnectOptions::with_nkey(seed),
+        Some(Login::Creds(creds)) => ConnectOptions::with_credentials(&creds)
+            .ok()
+            .context("`nats.creds_file` does not hold a user's JWT and seed")?,
+    };
+    if let Some(ca) = &settings.access.ca {
+        options = options.add_root_certificates(ca.clone()).require_tls(true);
+    }
+    if let Some((certificate, key)) = &settings.access.identity {
+        options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
+    }
+    Ok(options)
+}
+
+/// The client ignores these, though every other NATS client reads them.
+fn login_in_url(server: &ServerAddr) -> Option<Login> {
+    let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let user = decode(server.username()?);
+    Some(match server.password() {
+        Some(password) => Login::Password { user, password: decode(password) },
+        None => Login::Token(user),
+    })
 }
 
 fn servers(settings: &Nats) -> Result<Vec<ServerAddr>> {
@@ -69,19 +171,7 @@ fn servers(settings: &Nats) -> Result<Vec<ServerAddr>> {
 }
 
 /// The servers' addresses without credentials, for messages.
-pub fn addresses(settings: &Nats) -> String {
+fn addresses(settings: &Nats) -> String {
     let servers = servers(settings).unwrap_or_default();
     servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect::<Vec<_>>().join(", ")
-}
-
-fn log(event: Event) {
-    match event {
-        Event::Connected => tracing::info!("connected to NATS"),
-        Event::SlowConsumer(_) => {
-            METRICS.dropped.add(1, &[]);
-            tracing::error!("messages arrived faster than they could be refused, and some were dropped");
-        }
-        Event::Draining | Event::Closed => {}
-        other => tracing::warn!(event = ?other.to_string(), "NATS"),
-    }
 }

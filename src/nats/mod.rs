@@ -1,29 +1,51 @@
 //! The worker's side of NATS. It knows nothing of audio or models.
 
 mod connection;
+mod discovery;
+mod handoff;
+mod jobs;
 mod message;
+mod objects;
 mod requests;
+mod storage;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Admission, Answered, Call, Pipeline};
 use crate::settings::Settings;
-pub use connection::{Connection, addresses};
+pub use connection::Connection;
+pub use objects::ObjectStores;
+
+/// How long readiness waits for JetStream, unless `jobs.enabled` insists on it.
+const JETSTREAM_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the worker's tasks share.
 pub struct Worker {
     connection: Connection,
     pipeline: Arc<Pipeline>,
     settings: Settings,
+    objects: ObjectStores,
+    room: handoff::Room,
+    stats: discovery::Stats,
+    /// Those that must end before the worker does.
     tasks: TaskTracker,
     /// Take no more work.
     stop: CancellationToken,
     /// Give up what is unfinished.
     abandon: CancellationToken,
+}
+
+/// Why a call has no answer.
+enum Interrupted {
+    Stopping,
+    Crashed,
 }
 
 impl Worker {
@@ -35,33 +57,71 @@ impl Worker {
         abandon: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
-            connection,
-            pipeline,
+            objects: ObjectStores::new(&connection, settings),
+            room: handoff::Room::default(),
+            stats: discovery::Stats::new(),
             settings: settings.clone(),
             tasks: TaskTracker::new(),
+            connection,
+            pipeline,
             stop,
             abandon,
         })
     }
 
-    /// Calls `ready` once the server routes requests here, and returns when all are answered.
+    /// Calls `ready` once the server routes work here, and returns when all of it is answered.
     pub async fn serve(self: Arc<Self>, ready: impl FnOnce()) -> Result<()> {
-        let requests = self.join_group().await?;
-        self.tasks.spawn(self.clone().take_requests(requests));
-        if self.stop.run_until_cancelled(self.connection.until_confirmed()).await.is_some() {
+        let started = self.stop.run_until_cancelled(self.start()).await.transpose();
+        if let Ok(Some(())) = started {
             ready();
+            self.stop.cancelled().await;
         }
-        self.stop.cancelled().await;
-
+        self.stop.cancel();
         tracing::info!(admitted = self.pipeline.runner.depth(), "stopping");
         self.tasks.close();
-        if tokio::time::timeout(self.settings.shutdown_grace, self.tasks.wait()).await.is_err() {
+        if tokio::time::timeout(
+            self.settings.shutdown_grace,
+            self.abandon.run_until_cancelled(self.tasks.wait()),
+        )
+        .await
+        .is_err()
+        {
             tracing::warn!("shutdown.grace_s has passed; giving up unfinished work");
-            self.abandon.cancel();
-            let _ = tokio::time::timeout(2 * connection::PATIENCE, self.tasks.wait()).await;
         }
+        self.abandon.cancel();
+        let _ = tokio::time::timeout(2 * connection::PATIENCE, self.tasks.wait()).await;
         // Publishing only queues, so the last replies are known to be out when this returns.
         self.connection.confirm().await;
+        started.map(drop)
+    }
+
+    async fn start(self: &Arc<Self>) -> Result<()> {
+        self.connection.until_confirmed().await;
+        let storage = self.start_storage();
+        if self.settings.jobs.enabled == Some(true) {
+            storage.await.unwrap_or(Ok(()))?;
+        } else {
+            let _ = tokio::time::timeout(JETSTREAM_PATIENCE, storage).await;
+        }
+        self.start_requests().await?;
+        self.start_handoffs().await?;
+        self.start_discovery().await?;
+        self.connection.until_confirmed().await;
         Ok(())
+    }
+
+    /// Runs a call through the pipeline, unless the worker gives up first.
+    async fn answer(&self, admission: Admission, call: &Call) -> Result<Answered, Interrupted> {
+        let work = AssertUnwindSafe(self.pipeline.answer(admission, call, &self.objects)).catch_unwind();
+        let outcome = self.abandon.run_until_cancelled(work).await;
+        self.room.changed();
+        match outcome {
+            Some(answered) => answered.map_err(|_| Interrupted::Crashed),
+            None => Err(self.interruption()),
+        }
+    }
+
+    fn interruption(&self) -> Interrupted {
+        if self.pipeline.runner.fault().is_some() { Interrupted::Crashed } else { Interrupted::Stopping }
     }
 }

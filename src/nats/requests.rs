@@ -4,74 +4,139 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{Message, Subscriber};
-use futures_util::{FutureExt, StreamExt};
+use async_nats::{HeaderMap, Message, Subscriber};
+use futures_util::StreamExt;
 
-use super::connection::PATIENCE;
-use super::{Worker, message};
-use crate::pipeline::{Admission, Call, new_id};
+use super::{Interrupted, Worker, message};
+use crate::pipeline::{Admission, Answered, Call, new_id};
 use crate::protocol::request::peek_id;
-use crate::protocol::{Answer, Error, names};
-use crate::schedule::Class;
+use crate::protocol::{Answer, Error, ErrorCode, Pointer, names};
+
+/// A request, with what is needed to answer it or to hand it on.
+pub struct Incoming {
+    pub call: Call,
+    pub headers: Option<HeaderMap>,
+    pub reply: String,
+    /// It came from a peer, and goes no further.
+    pub handed: bool,
+}
 
 impl Worker {
-    pub(super) async fn join_group(&self) -> Result<Subscriber> {
+    pub(super) async fn start_requests(self: &Arc<Self>) -> Result<()> {
+        // Unconstrained, it empties the buffer before the client may read from its socket again.
+        self.tasks.spawn(tokio::task::unconstrained(self.clone().take_requests(self.join_group().await?)));
+        Ok(())
+    }
+
+    async fn join_group(&self) -> Result<Subscriber> {
         let subject = names::transcribe(&self.settings.nats.prefix);
         Ok(self.connection.client.queue_subscribe(subject, names::QUEUE_GROUP.into()).await?)
     }
 
-    /// The client buffers messages without a limit in bytes, so each is admitted or refused at once.
-    pub(super) async fn take_requests(self: Arc<Self>, mut requests: Subscriber) {
-        while let Some(Some(message)) = self.stop.run_until_cancelled(requests.next()).await {
-            self.take(message).await;
-        }
-        // What the server has already sent is still answered.
-        let _ = requests.drain().await;
-        while let Ok(Some(message)) = tokio::time::timeout(PATIENCE, requests.next()).await {
-            self.take(message).await;
+    /// The client's buffer has no limit in bytes, so nothing is left to wait in it: each message is
+    /// admitted, handed on or refused at once, and the first two are bounded.
+    async fn take_requests(self: Arc<Self>, mut requests: Subscriber) -> Result<()> {
+        loop {
+            let mut moving = std::pin::pin!(async {
+                self.connection.asked_to_move().await;
+                // The pool's workers must not all be out of the group at the same moment.
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
+            });
+            loop {
+                tokio::select! {
+                    Some(message) = requests.next() => self.take(message).await,
+                    () = &mut moving => break,
+                    () = self.stop.cancelled() => break,
+                }
+            }
+            for message in self.connection.leave(requests).await {
+                self.take(message).await;
+            }
+            if self.stop.is_cancelled() {
+                return Ok(());
+            }
+            self.connection.client.force_reconnect().await?;
+            requests = self.join_group().await?;
         }
     }
 
     async fn take(self: &Arc<Self>, message: Message) {
-        let arrived = Instant::now();
-        let Some(subject) = &message.reply else {
-            return tracing::warn!("dropped a message without a reply subject; send it as a request");
+        let Some(reply) = self.reply_subject(&message) else { return };
+        let incoming = Incoming {
+            call: message::call(&message, Instant::now()),
+            headers: message.headers,
+            reply,
+            handed: false,
         };
-        if !self.may_publish_to(subject) {
-            return;
-        }
-        let call = message::call(&message, arrived);
-        match self.pipeline.admit(Class::Request, &call) {
-            Ok(admission) => drop(self.tasks.spawn(self.clone().run(admission, call, message))),
-            Err(busy) => self.respond(&message, refusal(&message, busy), arrived).await,
+        match self.pipeline.admit(&incoming.call) {
+            Ok(admission) => self.spawn_request(admission, incoming),
+            Err(busy) => self.refuse(incoming, busy).await,
         }
     }
 
-    async fn run(self: Arc<Self>, admission: Admission, call: Call, message: Message) {
-        let arrived = call.arrived;
-        let work = std::panic::AssertUnwindSafe(self.pipeline.answer(admission, call)).catch_unwind();
-        let answer = match self.abandon.run_until_cancelled(work).await {
-            Some(Ok(answer)) => answer,
-            None if !self.pipeline.runner.is_dead() => refusal(
-                &message,
-                Error::busy("the worker is stopping; send the request again", Duration::ZERO),
-            ),
-            _ => refusal(&message, Error::internal("the worker failed; send the request again")),
-        };
-        self.respond(&message, answer, arrived).await;
+    pub(super) fn spawn_request(self: &Arc<Self>, admission: Admission, incoming: Incoming) {
+        self.room.changed();
+        self.tasks.spawn(self.clone().run_request(admission, incoming));
     }
 
-    async fn respond(&self, message: &Message, answer: Answer, arrived: Instant) {
-        let encoding = message::encoding(message);
-        let (answer, body) = self.fit(answer, encoding);
-        message::record(&answer, arrived);
-        if let Some(subject) = &message.reply {
-            self.publish(subject, body, answer.error(), encoding).await;
+    async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
+        match self.answer(admission, &incoming.call).await {
+            Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
+                Some(busy) => self.refuse(incoming, busy.clone()).await,
+                None => self.respond(&incoming, answered).await,
+            },
+            Err(Interrupted::Stopping) => {
+                self.refuse(
+                    incoming,
+                    Error::busy("the worker is stopping; send the request again", Duration::ZERO),
+                )
+                .await
+            }
+            Err(Interrupted::Crashed) => {
+                self.fail(&incoming, Error::internal("the worker failed; send the request again")).await
+            }
         }
     }
-}
 
-fn refusal(message: &Message, error: Error) -> Answer {
-    let id = peek_id(&message.payload, message::header(message, names::OPTIONS));
-    Answer::failure(id.unwrap_or_else(new_id), error)
+    /// The caller gets `busy` only if no peer takes the request.
+    async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error) {
+        let Some(place) = self.room.begin_handoff(&incoming) else { return self.fail(&incoming, busy).await };
+        let worker = self.clone();
+        self.tasks.spawn(async move {
+            if !worker.hand_off(&incoming).await {
+                worker.fail(&incoming, busy).await;
+            }
+            drop(place);
+        });
+    }
+
+    async fn fail(&self, incoming: &Incoming, error: Error) {
+        let id = peek_id(&incoming.call.body, incoming.call.options_header.as_deref());
+        self.respond(incoming, Answered::failure(id.unwrap_or_else(new_id), error)).await;
+    }
+
+    async fn respond(&self, incoming: &Incoming, Answered { mut answer, accept_object, objects }: Answered) {
+        let encoding = message::encoding(incoming.headers.as_ref());
+        let mut body = encoding.encode(&answer);
+        let room = message::body_room(self.connection.client.max_payload());
+        if body.len() > room {
+            let stored = if accept_object {
+                self.objects.put_reply(&body).await
+            } else {
+                Err(message::too_large(body.len(), room))
+            };
+            body = match stored {
+                Ok(object) => encoding.encode(&Pointer { id: answer.id().to_owned(), object }),
+                Err(error) => {
+                    answer = Answer::failure(answer.id(), error);
+                    encoding.encode(&answer)
+                }
+            };
+        }
+        if answer.error().is_none() {
+            self.objects.delete_used(&objects).await;
+        }
+        self.record(&answer, incoming.call.arrived);
+        self.publish(&incoming.reply, body, answer.error(), encoding).await;
+    }
 }

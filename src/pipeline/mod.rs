@@ -3,14 +3,16 @@
 mod clip;
 mod runner;
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::audio::Recording;
+use crate::audio::{Recording, Sound, Source};
 use crate::engine::WINDOW_SAMPLES;
 use crate::model::Model;
 use crate::protocol::options::Options;
@@ -26,7 +28,39 @@ pub struct Call {
     pub body: Bytes,
     pub options_header: Option<String>,
     pub arrived: Instant,
+    /// The id of a durable job.
+    pub job: Option<String>,
+    /// What the transport has to tell the caller.
+    pub warnings: Vec<String>,
 }
+
+/// Where audio that a request only names comes from.
+pub trait Objects: Sync {
+    /// A private copy of the object, and its digest.
+    fn fetch<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<(File, String), Error>>;
+}
+
+pub struct Answered {
+    pub answer: Answer,
+    pub accept_object: bool,
+    /// The objects that were transcribed.
+    pub objects: Vec<UsedObject>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UsedObject {
+    pub name: String,
+    pub digest: String,
+    pub delete_after: bool,
+}
+
+impl Answered {
+    pub fn failure(id: impl Into<String>, error: Error) -> Self {
+        Self { answer: Answer::failure(id, error), accept_object: false, objects: Vec::new() }
+    }
+}
+
+type Opened = Result<(Recording, Option<UsedObject>), Error>;
 
 pub struct Pipeline {
     pub runner: Runner,
@@ -51,21 +85,28 @@ impl Pipeline {
     }
 
     /// Takes no time worth mentioning, so that a full worker can refuse at once.
-    pub fn admit(&self, class: Class, call: &Call) -> Result<Admission, Error> {
-        // The body is held twice: as it came, and as its fields.
-        self.runner.admit(class, 2 * call.body.len())
+    pub fn admit(&self, call: &Call) -> Result<Admission, Error> {
+        self.runner.admit(if call.job.is_some() { Class::Job } else { Class::Request }, held(call.body.len()))
     }
 
-    pub async fn answer(&self, admission: Admission, call: Call) -> Answer {
-        let (arrived, defaults) = (call.arrived, self.settings.defaults.clone());
+    pub fn has_room(&self, body_bytes: usize) -> bool {
+        self.runner.has_room(held(body_bytes))
+    }
+
+    pub async fn answer(&self, admission: Admission, call: &Call, objects: &dyn Objects) -> Answered {
+        let mut defaults = self.settings.defaults.clone();
+        if call.job.is_some() {
+            (defaults.timeout, defaults.accept_object) = (None, true);
+        }
+        let (body, header) = (call.body.clone(), call.options_header.clone());
         let read = self.blocking(move || {
-            let envelope = Envelope::open(call.body, call.options_header.as_deref());
+            let envelope = Envelope::open(body, header.as_deref());
             Ok((envelope.id.clone(), envelope.read(&defaults)))
         });
         let (id, request) = read.await.unwrap_or_else(|error| (None, Err(error)));
-        let id = id.unwrap_or_else(new_id);
-        let answer = async { self.transcribe(&id, request?, &admission, arrived).await };
-        answer.await.unwrap_or_else(|error| Answer::failure(&id, error))
+        let id = call.job.clone().or(id).unwrap_or_else(new_id);
+        let answered = async { self.transcribe(&id, request?, &admission, call, objects).await };
+        answered.await.unwrap_or_else(|error| Answered::failure(&id, error))
     }
 
     async fn transcribe(
@@ -73,9 +114,11 @@ impl Pipeline {
         id: &str,
         request: Request,
         admission: &Admission,
-        arrived: Instant,
-    ) -> Result<Answer, Error> {
+        call: &Call,
+        objects: &dyn Objects,
+    ) -> Result<Answered, Error> {
         let Request { input, options, mut warnings } = request;
+        warnings.extend(call.warnings.iter().cloned());
         let (is_list, audios) = match input {
             Input::One(audio) => (false, vec![Ok(audio)]),
             Input::Items(items) => (true, items),
@@ -87,61 +130,79 @@ impl Pipeline {
                 audios.len()
             )));
         }
+        let arrived = call.arrived;
         let clip = Clip::new(self, admission, &options, arrived, &mut warnings)?;
 
-        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options)));
-        let mut recordings =
+        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options, objects)));
+        let opened =
             until(options.timeout.map(|timeout| arrived + timeout), arrived, async { Ok(opening.await) })
                 .await?;
-        let durations: Vec<f64> = recordings.iter().flatten().map(Recording::duration).collect();
-        let demand = self.demand(&durations, &options, arrived);
+        let durations: Vec<f64> =
+            opened.iter().flatten().map(|(recording, _)| recording.duration()).collect();
+        let demand = self.demand(&durations, &options, call);
         if !durations.is_empty() {
             admission.size(demand)?;
         }
 
-        let hear = |recording: Result<Recording, Error>| async {
-            until(demand.deadline, arrived, clip.transcribe(id, recording?)).await
+        let hear = |opened: Opened| async {
+            let (recording, object) = opened?;
+            Ok::<_, Error>((until(demand.deadline, arrived, clip.transcribe(id, recording)).await?, object))
         };
-        if !is_list {
-            let mut reply = hear(recordings.remove(0)).await?;
+        let hearing = join_all(opened.into_iter().map(hear));
+        let mut heard = hearing.await;
+        let objects = heard.iter().flatten().filter_map(|(_, object)| object.clone()).collect();
+        let answer = if is_list {
+            let entries = heard.into_iter().map(|result| {
+                result
+                    .map_or_else(|error| Answer::failure(id, error), |(reply, _)| Answer::Reply(reply.into()))
+            });
+            Answer::Results(Results {
+                id: id.to_owned(),
+                results: entries.collect(),
+                warnings,
+                model: self.model.name.clone(),
+                worker: self.worker.clone(),
+            })
+        } else {
+            let (mut reply, _) = heard.remove(0)?;
             reply.warnings.splice(..0, warnings);
-            return Ok(Answer::Reply(reply.into()));
-        }
-        let hearing = join_all(recordings.into_iter().map(hear));
-        let results = hearing.await.into_iter();
-        Ok(Answer::Results(Results {
-            id: id.to_owned(),
-            results: results
-                .map(|result| {
-                    result
-                        .map_or_else(|error| Answer::failure(id, error), |reply| Answer::Reply(reply.into()))
-                })
-                .collect(),
-            warnings,
-            model: self.model.name.clone(),
-            worker: self.worker.clone(),
-        }))
+            Answer::Reply(reply.into())
+        };
+        Ok(Answered { answer, accept_object: options.accept_object, objects })
     }
 
-    async fn open(&self, audio: Result<Audio, Error>, options: &Options) -> Result<Recording, Error> {
-        let (audio, window_s, limits) = (audio?, options.chunk_length_s, self.settings.limits.clone());
-        self.blocking(move || Recording::open(audio, window_s, &limits)).await
+    async fn open(&self, audio: Result<Audio, Error>, options: &Options, objects: &dyn Objects) -> Opened {
+        let (sound, used) = match audio? {
+            Audio::File(bytes) => (Sound::File(Source::Bytes(bytes)), None),
+            Audio::Pcm(pcm) => (Sound::Raw(pcm), None),
+            Audio::Object(object) => {
+                let (file, digest) = objects.fetch(&object.name).await?;
+                (
+                    Sound::File(Source::File(file.into())),
+                    Some(UsedObject { name: object.name, digest, delete_after: object.delete_after }),
+                )
+            }
+        };
+        let (window_s, limits) = (options.chunk_length_s, self.settings.limits.clone());
+        Ok((self.blocking(move || Recording::open(sound, window_s, &limits)).await?, used))
     }
 
-    fn demand(&self, durations: &[f64], options: &Options, arrived: Instant) -> Demand {
+    fn demand(&self, durations: &[f64], options: &Options, call: &Call) -> Demand {
         let samples = |seconds: f64| (seconds * SAMPLE_RATE as f64) as usize;
         let cost = |duration: &f64| {
             let windows = (duration / options.chunk_length_s).ceil().max(1.0);
             windows as usize * self.runner.about().positions(samples(duration / windows))
         };
         let total: f64 = durations.iter().sum();
-        let timeout =
-            options.timeout.unwrap_or(self.settings.limits.request_timeout + Duration::from_secs_f64(total));
+        let usual = self.settings.limits.request_timeout + Duration::from_secs_f64(total);
         Demand {
             cost: durations.iter().map(cost).sum(),
             bytes: samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES)
                 * size_of::<f32>(),
-            deadline: Some(arrived + timeout),
+            deadline: options
+                .timeout
+                .or(call.job.is_none().then_some(usual))
+                .map(|timeout| call.arrived + timeout),
         }
     }
 
@@ -159,6 +220,11 @@ impl Pipeline {
             .await
             .unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
     }
+}
+
+/// A body is held twice: as it came, and as its fields.
+fn held(body_bytes: usize) -> usize {
+    body_bytes.saturating_mul(2)
 }
 
 pub fn new_id() -> String {

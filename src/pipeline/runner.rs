@@ -29,7 +29,8 @@ struct Submission {
 
 pub struct Runner {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: JoinHandle<()>,
+    hang: Duration,
 }
 
 struct Shared {
@@ -55,7 +56,7 @@ impl Runner {
     /// Returns once the engine has loaded and heard a trial window.
     pub fn start(model: Arc<Model>, settings: &Settings) -> anyhow::Result<Self> {
         let (loaded, ready) = mpsc::channel();
-        let settings = settings.clone();
+        let (hang, settings) = (settings.engine.hang, settings.clone());
         let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
             match prepare(model, &settings) {
                 Err(error) => drop(loaded.send(Err(error))),
@@ -65,7 +66,7 @@ impl Runner {
                 }
             }
         })?;
-        Ok(Self { shared: ready.recv().context("the engine died while loading")??, thread: Some(thread) })
+        Ok(Self { shared: ready.recv().context("the engine died while loading")??, thread, hang })
     }
 
     pub fn about(&self) -> &About {
@@ -86,13 +87,13 @@ impl Runner {
         self.shared.lock().scheduler.depth()
     }
 
-    pub fn is_dead(&self) -> bool {
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
-    }
-
-    /// How long the engine has been in one call.
-    pub fn busy_for(&self) -> Duration {
-        self.shared.lock().busy_since.map_or(Duration::ZERO, |since| since.elapsed())
+    /// Why the engine can no longer be used, if it cannot.
+    pub fn fault(&self) -> Option<&'static str> {
+        if self.thread.is_finished() {
+            return Some("the engine has died");
+        }
+        let hangs = self.shared.lock().busy_since.is_some_and(|since| since.elapsed() > self.hang);
+        hangs.then_some("the engine has been in one step for longer than engine.hang_s")
     }
 }
 
@@ -101,7 +102,7 @@ impl Drop for Runner {
         self.shared.update(|state| state.stopping = true);
         // A GPU's driver wants its memory back before the process ends, but the engine may be stuck.
         let patience = Instant::now() + Duration::from_secs(2);
-        while !self.is_dead() && Instant::now() < patience {
+        while self.fault().is_none() && Instant::now() < patience {
             std::thread::sleep(Duration::from_millis(2));
         }
     }

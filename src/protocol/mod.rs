@@ -10,7 +10,7 @@ pub(crate) mod value;
 
 pub(crate) use error::quoted;
 pub use error::{Error, ErrorCode};
-pub(crate) use reply::{Answer, Encoding, Results};
+pub(crate) use reply::{Answer, Encoding, Pointer, Results};
 pub use reply::{Chunk, Reply, Timings};
 
 /// Every stage after decoding works on mono samples at this rate.

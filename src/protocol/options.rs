@@ -30,6 +30,7 @@ pub struct Options {
     pub chunk_length_s: f64,
     /// `None` leaves it to the pool's limit.
     pub timeout: Option<Duration>,
+    pub accept_object: bool,
 }
 
 impl Options {
@@ -70,6 +71,7 @@ impl Options {
                 let ms = field.number(0.0..=f64::MAX)?.min(MAX_TIMEOUT_MS);
                 self.timeout = (ms > 0.0).then(|| Duration::from_secs_f64(ms / 1000.0));
             }
+            "accept_object" => self.accept_object = field.boolean()?,
             _ => return Ok(false),
         }
         Ok(true)

@@ -70,6 +70,14 @@ pub(crate) struct Results {
     pub worker: String,
 }
 
+/// Stands in for an answer that is too large for one message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Pointer {
+    pub id: String,
+    /// Its name among the pool's replies.
+    pub object: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(crate) enum Answer {

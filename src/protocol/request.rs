@@ -9,6 +9,7 @@ use super::value::Value;
 use super::{Error, SAMPLE_RATE, names, quoted};
 
 const MAX_ID_BYTES: usize = 256;
+const MAX_OBJECT_NAME_BYTES: usize = 1024;
 const MAX_UNKNOWN_FIELDS_NAMED: usize = 16;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
@@ -30,6 +31,14 @@ pub enum Input {
 pub enum Audio {
     File(Bytes),
     Pcm(Pcm),
+    Object(Object),
+}
+
+/// Audio in the pool's object store.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Object {
+    pub name: String,
+    pub delete_after: bool,
 }
 
 /// Interleaved raw samples.
@@ -123,6 +132,19 @@ impl Envelope {
                 Err(Error::bad_request(causes.join("; ")))
             }
         }
+    }
+}
+
+impl Request {
+    pub fn objects(&self) -> Vec<&Object> {
+        let audios = match &self.input {
+            Input::One(audio) => vec![audio],
+            Input::Items(items) => items.iter().flatten().collect(),
+        };
+        audios
+            .into_iter()
+            .filter_map(|audio| if let Audio::Object(object) = audio { Some(object) } else { None })
+            .collect()
     }
 }
 
@@ -244,11 +266,16 @@ fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Aud
         other => {
             return Err(wrong_type(
                 name,
-                "a file's bytes, base64 text, or a map with `array` or `pcm`",
+                "a file's bytes, base64 text, or a map with `array`, `pcm` or `object`",
                 &other,
             ));
         }
     };
+    if let Some(object) = take(&mut fields, "object") {
+        let object = read_object(name, &object, take(&mut fields, "delete_after"))?;
+        unknown.extend(fields.into_iter().map(|(key, _)| format!("{name}.{key}")));
+        return Ok(Audio::Object(object));
+    }
     let mut count = |key: &str, default: usize| match take(&mut fields, key) {
         Some(value) => Field { name: &format!("{name}.{key}"), value: &value }.count(),
         None => Ok(default),
@@ -264,7 +291,9 @@ fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Aud
             let encoding = Field { name: &format!("{name}.encoding"), value: &value }.choice(&choices)?;
             (read_bytes(&format!("{name}.pcm"), pcm)?, encoding)
         }
-        _ => return Err(Error::bad_request(format!("`{name}` must have one of `array` and `pcm`"))),
+        _ => {
+            return Err(Error::bad_request(format!("`{name}` must have one of `array`, `pcm` and `object`")));
+        }
     };
     if !bytes.len().is_multiple_of(encoding.width().saturating_mul(channels)) {
         return Err(Error::bad_request(format!(
@@ -273,6 +302,17 @@ fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Aud
     }
     unknown.extend(fields.into_iter().map(|(key, _)| format!("{name}.{key}")));
     Ok(Audio::Pcm(Pcm { bytes, encoding, rate, channels }))
+}
+
+fn read_object(name: &str, object: &Value, delete_after: Option<Value>) -> Result<Object, Error> {
+    let field = Field { name: &format!("{name}.object"), value: object };
+    let object = Some(field.text()?).filter(|object| (1..=MAX_OBJECT_NAME_BYTES).contains(&object.len()));
+    let object =
+        object.ok_or_else(|| field.wrong(&format!("a name of 1 to {MAX_OBJECT_NAME_BYTES} bytes")))?;
+    let delete_after =
+        Field { name: &format!("{name}.delete_after"), value: &delete_after.unwrap_or(Value::Bool(false)) }
+            .boolean()?;
+    Ok(Object { name: object.to_owned(), delete_after })
 }
 
 fn read_array(name: &str, value: Value) -> Result<Bytes, Error> {

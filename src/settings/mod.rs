@@ -1,5 +1,6 @@
 //! Typed settings. `config/whisperq.toml` holds the defaults and says what each one means.
 
+mod access;
 mod layers;
 mod read;
 
@@ -11,6 +12,7 @@ use anyhow::{Result, ensure};
 
 use crate::protocol::names;
 use crate::protocol::options::Options;
+pub use access::{Access, Login};
 use read::Reader;
 
 #[derive(Clone)]
@@ -21,6 +23,7 @@ pub struct Settings {
     pub batch: Batch,
     pub queue: Queue,
     pub limits: Limits,
+    pub jobs: Jobs,
     pub shutdown_grace: Duration,
     pub http_listen: Option<SocketAddr>,
     pub log: Log,
@@ -32,6 +35,7 @@ pub struct Nats {
     pub urls: Vec<String>,
     pub prefix: String,
     pub reply_prefixes: Vec<String>,
+    pub access: Access,
 }
 
 #[derive(Clone, Debug)]
@@ -101,7 +105,22 @@ pub struct Limits {
     pub request_timeout: Duration,
     pub min_audio: Duration,
     pub max_audio: Duration,
+    pub max_object_bytes: usize,
     pub max_items: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Jobs {
+    pub enabled: Option<bool>,
+    pub ack_wait: Duration,
+    pub max_attempts: usize,
+    pub replicas: usize,
+    pub max_bytes: Option<usize>,
+    pub max_count: Option<usize>,
+    pub results_max_bytes: Option<usize>,
+    pub objects_max_bytes: Option<usize>,
+    pub results_ttl: Duration,
+    pub audio_ttl: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -127,6 +146,7 @@ impl Settings {
                 max_bytes: read.size("queue.max_bytes")?,
             },
             limits: Limits::read(read)?,
+            jobs: Jobs::read(read)?,
             shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
             http_listen: read.address("http.listen")?,
             log: Log {
@@ -155,6 +175,7 @@ impl Nats {
                 prefix.map(str::to_owned).ok_or_else(|| field.wrong("letters, digits, - and _"))
             })?,
             reply_prefixes: read.texts("nats.reply_prefixes")?,
+            access: Access::read(read)?,
         })
     }
 }
@@ -217,6 +238,7 @@ impl Limits {
             request_timeout: read.duration("limits.request_timeout_s", 0.001)?,
             min_audio: read.duration("limits.min_audio_seconds", 0.0)?,
             max_audio: read.duration("limits.max_audio_seconds", 0.001)?,
+            max_object_bytes: read.size("limits.max_object_bytes")?,
             max_items: read.whole("limits.max_items", 1..=10_000)?,
         };
         ensure!(
@@ -224,6 +246,23 @@ impl Limits {
             "the setting `limits.min_audio_seconds` is above `limits.max_audio_seconds`"
         );
         Ok(limits)
+    }
+}
+
+impl Jobs {
+    fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            enabled: read.switch("jobs.enabled")?,
+            ack_wait: read.duration("jobs.ack_wait_s", 0.1)?,
+            max_attempts: read.whole("jobs.max_attempts", 2..=1000)?,
+            replicas: read.whole("jobs.replicas", 1..=5)?,
+            max_bytes: read.size_limit("jobs.max_bytes")?,
+            max_count: Some(read.whole("jobs.max_count", 0..=1_000_000_000)?).filter(|count| *count > 0),
+            results_max_bytes: read.size_limit("jobs.results_max_bytes")?,
+            objects_max_bytes: read.size_limit("jobs.objects_max_bytes")?,
+            results_ttl: read.duration("jobs.results_ttl_s", 1.0)?,
+            audio_ttl: read.duration("jobs.audio_ttl_s", 1.0)?,
+        })
     }
 }
 

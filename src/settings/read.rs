@@ -12,7 +12,7 @@ use crate::protocol::Error;
 use crate::protocol::options::{Field, Options};
 use crate::protocol::value::Value;
 
-const YEAR_S: f64 = 365.0 * 86_400.0;
+const CENTURY_S: f64 = 36_500.0 * 86_400.0;
 
 /// Takes each value out as it is read, so that a key that nothing reads shows as left over.
 pub struct Reader(pub Values);
@@ -61,11 +61,21 @@ impl Reader {
     pub fn duration(&mut self, key: &str, least: f64) -> Result<Duration> {
         let unit = if key.ends_with("_ms") { 1e-3 } else { 1.0 };
         let number = self.with(key, |field| field.number(least..=f64::MAX))?;
-        Ok(Duration::from_secs_f64((number * unit).min(YEAR_S)))
+        Ok(Duration::from_secs_f64((number * unit).min(CENTURY_S)))
     }
 
     pub fn size(&mut self, key: &str) -> Result<usize> {
         self.with(key, |field| size(field.value).ok_or_else(|| field.wrong("a size such as \"512MiB\"")))
+    }
+
+    /// `None` for "unlimited".
+    pub fn size_limit(&mut self, key: &str) -> Result<Option<usize>> {
+        self.with(key, |field| match size(field.value) {
+            Some(size) => Ok(Some(size)),
+            None => field
+                .choice(&[("unlimited", None)])
+                .map_err(|_| field.wrong("a size such as \"10GiB\", or \"unlimited\"")),
+        })
     }
 
     pub fn memory(&mut self, key: &str) -> Result<Memory> {

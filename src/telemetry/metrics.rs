@@ -21,6 +21,9 @@ pub struct Metrics {
     pub oom_retries: Counter<u64>,
     pub refused_subjects: Counter<u64>,
     pub dropped: Counter<u64>,
+    pub handoffs: Counter<u64>,
+    pub naks: Counter<u64>,
+    pub redeliveries: Counter<u64>,
     exporter: PrometheusExporter,
     _provider: SdkMeterProvider,
 }
@@ -69,6 +72,12 @@ impl Metrics {
                 "Messages whose reply subject is not allowed",
             ),
             dropped: count("whisperq.dropped", "Times that the NATS client dropped messages"),
+            handoffs: count(
+                "whisperq.handoffs",
+                "Requests that this worker had no room for, by whether a peer took them",
+            ),
+            naks: count("whisperq.naks", "Jobs given back to the stream"),
+            redeliveries: count("whisperq.redeliveries", "Jobs that had been delivered before"),
             exporter,
             _provider: provider,
         }

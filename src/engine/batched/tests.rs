@@ -1,9 +1,8 @@
 //! The backends against one another, on a real model.
 
 use super::*;
-use crate::audio::Recording;
+use crate::audio::{Recording, Sound, Source};
 use crate::engine::load::hear_all;
-use crate::protocol::request::Audio;
 
 const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
 
@@ -15,7 +14,7 @@ fn engine(model: &Arc<Model>, flags: &[(&str, &str)]) -> Batched {
 fn speech(path: &str) -> Vec<f32> {
     let bytes = std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let mut recording =
-        Recording::open(Audio::File(bytes.into()), 30.0, &Settings::with(&[]).limits).unwrap();
+        Recording::open(Sound::File(Source::Bytes(bytes.into())), 30.0, &Settings::with(&[]).limits).unwrap();
     recording.next().unwrap().unwrap().samples
 }
 

@@ -1,0 +1,137 @@
+//! Durable jobs: pulled for free places, run, stored, and only then acknowledged.
+
+mod ledger;
+mod run;
+mod status;
+mod sweep;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::jetstream::{AckKind, Message};
+use futures_util::StreamExt;
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
+
+use super::Worker;
+use super::connection::PATIENCE;
+use super::storage::Queue;
+use crate::telemetry::METRICS;
+use ledger::Ledger;
+use run::Job;
+
+/// Stopping waits for the last pull, so that no job is sent to a worker that has gone.
+const PULL_LIFE: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+pub struct Jobs {
+    worker: Arc<Worker>,
+    ledger: Ledger,
+    places: Arc<Semaphore>,
+    /// The jobs that this worker holds, by sequence, and whether each has begun to run.
+    held: Mutex<HashMap<u64, bool>>,
+    /// Shared by ordinary jobs, and taken whole by one that was in a crash.
+    company: RwLock<()>,
+}
+
+impl Jobs {
+    pub async fn start(worker: Arc<Worker>) -> Result<Arc<Self>> {
+        // Enough to keep the engine full, while requests keep half of the queue.
+        let places =
+            (worker.pipeline.runner.about().rows + 1).min(worker.settings.queue.max_depth.div_ceil(2));
+        let ledger = Ledger::open(&worker).await?;
+        let jobs = Arc::new(Self {
+            worker,
+            ledger,
+            places: Semaphore::new(places).into(),
+            held: Mutex::default(),
+            company: RwLock::new(()),
+        });
+        jobs.start_status().await?;
+        tokio::spawn(jobs.clone().sweep_audio());
+        Ok(jobs)
+    }
+
+    /// Returns when the worker stops or a pull goes wrong.
+    pub async fn pull(self: &Arc<Self>, queue: &Queue) {
+        let config = &queue.consumer.cached_info().config;
+        let most = usize::try_from(config.max_batch).ok().filter(|most| *most > 0).unwrap_or(usize::MAX);
+        let life = Some(config.max_expires)
+            .filter(|life| !life.is_zero())
+            .map_or(PULL_LIFE, |life| life.min(PULL_LIFE));
+        while let Some(mut places) = self.worker.stop.run_until_cancelled(self.free_places(most)).await {
+            // The client's continuous pull would fetch 200 ahead, while their ack timers run.
+            let Ok(mut batch) =
+                queue.consumer.batch().max_messages(places.len()).expires(life).messages().await
+            else {
+                return;
+            };
+            while let Some(place) = places.pop() {
+                match tokio::time::timeout(life + PATIENCE, batch.next()).await {
+                    Ok(Some(Ok(message))) => self.accept(message, place, queue).await,
+                    Ok(None) => break,
+                    Ok(Some(Err(_))) | Err(_) => return,
+                }
+            }
+        }
+    }
+
+    async fn free_places(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
+        let first = self.places.clone().acquire_owned().await.ok();
+        while !self.worker.pipeline.has_room(0) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let room = self.worker.settings.queue.max_depth.saturating_sub(self.worker.pipeline.runner.depth());
+        let more = std::iter::from_fn(|| self.places.clone().try_acquire_owned().ok());
+        first.into_iter().chain(more).take(most.min(room.max(1))).collect()
+    }
+
+    async fn accept(self: &Arc<Self>, message: Message, place: OwnedSemaphorePermit, queue: &Queue) {
+        if self.worker.stop.is_cancelled() {
+            return nak(&message, PULL_LIFE).await;
+        }
+        let Some(job) = Job::read(message, &self.worker, queue.result_limit) else { return };
+        METRICS.redeliveries.add(job.redelivered.into(), &[]);
+        // After a lapse, a job can come again to the worker that is still running it.
+        if self.held().contains_key(&job.mark.seq) {
+            return;
+        }
+        self.held().insert(job.mark.seq, false);
+        let config = &queue.consumer.cached_info().config;
+        let (jobs, beat) = (self.clone(), config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b)) / 3);
+        self.worker.tasks.spawn(async move {
+            tokio::select! {
+                outcome = jobs.see_through(&job) => {
+                    jobs.held().remove(&job.mark.seq);
+                    match outcome {
+                        // If this ack is lost, the next delivery finds the result and acks again.
+                        Ok(()) => drop(job.message.ack().await),
+                        Err(delay) => nak(&job.message, delay).await,
+                    }
+                }
+                () = jobs.keep_alive(&job.message, beat) => {}
+            }
+            drop(place);
+        });
+    }
+
+    /// Never returns.
+    async fn keep_alive(&self, message: &Message, beat: Duration) {
+        loop {
+            tokio::time::sleep(beat).await;
+            if self.worker.connection.is_up() {
+                let _ = message.ack_with(AckKind::Progress).await;
+            }
+        }
+    }
+
+    fn held(&self) -> MutexGuard<'_, HashMap<u64, bool>> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn nak(message: &Message, delay: Duration) {
+    METRICS.naks.add(1, &[]);
+    let _ = message.ack_with(AckKind::Nak(Some(delay))).await;
+}

@@ -1,0 +1,81 @@
+//! What the tests and the fleet benchmark share.
+
+// Each of the two uses only a part.
+#![allow(dead_code, unused_imports)]
+
+pub mod checkpoint;
+mod process;
+mod wire;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use process::{Nats, Process, Worker, command, free_port, run};
+pub use serde_json::{Value, json};
+pub use wire::*;
+
+pub const WEATHER: &str = "the weather will be cold and windy tomorrow morning";
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+
+// The lengths that set off the fake engine's faults.
+pub const FAILS: usize = 1001;
+pub const NEEDS_ALL_MEMORY: usize = 1002;
+pub const PANICS: usize = 1003;
+pub const ABORTS: usize = 1004;
+pub const HANGS: usize = 1005;
+
+pub fn fixture_path(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+pub fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(fixture_path(name)).unwrap()
+}
+
+/// 16 kHz, mono, s16le.
+pub fn weather_pcm() -> Vec<u8> {
+    let file = fixture("weather.wav");
+    file[file.windows(4).position(|bytes| bytes == b"data").unwrap() + 8..].to_vec()
+}
+
+pub fn wav(pcm: &[u8]) -> Vec<u8> {
+    let size = pcm.len() as u32;
+    [
+        b"RIFF",
+        &(size + 36).to_le_bytes()[..],
+        &fixture("weather.wav")[8..36],
+        b"data",
+        &size.to_le_bytes(),
+        pcm,
+    ]
+    .concat()
+}
+
+/// Lower case, without punctuation.
+pub fn words(text: &Value) -> String {
+    let text = text.as_str().unwrap_or_else(|| panic!("{text} is no text")).to_lowercase();
+    text.split(|letter: char| !letter.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+pub fn scaled(short: usize, long: usize) -> usize {
+    if std::env::var_os("WHISPERQ_LONG").is_some() { long } else { short }
+}
+
+pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = attempt().await {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(())).await
+}

@@ -1,0 +1,252 @@
+//! Servers and workers as child processes, which end with the test.
+
+use std::ops::{Deref, DerefMut};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use tempfile::{NamedTempFile, TempDir};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{eventually, until};
+
+pub struct Process {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let child = command.stdin(Stdio::null()).stderr(log.reopen().unwrap()).spawn();
+        Self {
+            child: child.unwrap_or_else(|error| {
+                panic!("cannot run {command:?} ({error}); scripts/setup installs it")
+            }),
+            log,
+        }
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Returns the rest of the line.
+    pub async fn logs(&mut self, text: &str) -> String {
+        eventually(text, async || {
+            let ended = self.child.try_wait().unwrap();
+            let rest =
+                self.log().split_once(text).and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
+            assert!(rest.is_some() || ended.is_none(), "it ended without logging {text:?}");
+            rest
+        })
+        .await
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -{name} {}", self.child.id()))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    pub async fn ended(&mut self) -> ExitStatus {
+        eventually("the process to end", async || self.child.try_wait().unwrap()).await
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
+    }
+
+    /// `VmRSS` for now, or `VmHWM` for the peak.
+    pub fn megabytes(&self, field: &str) -> f64 {
+        let status = self.proc_file("status");
+        status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap()
+            * 1024.0
+            / 1e6
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("[INF]")).collect();
+            eprintln!("--- the end of a log\n{}", lines[lines.len().saturating_sub(12)..].join("\n"));
+        }
+    }
+}
+
+pub fn free_port() -> u16 {
+    // Below the range from which the system hands out ports, so that no client takes it meanwhile.
+    std::iter::repeat_with(|| fastrand::u16(10_000..30_000))
+        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+pub struct Nats {
+    pub process: Process,
+    pub port: u16,
+    folder: TempDir,
+}
+
+impl Nats {
+    pub async fn plain() -> Self {
+        Self::start("").await
+    }
+
+    pub async fn jetstream() -> Self {
+        Self::start("jetstream {}").await
+    }
+
+    pub async fn start(config: &str) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), free_port());
+        let config =
+            config.replace("jetstream {}", &format!("jetstream {{ store_dir: {:?} }}", folder.path()));
+        std::fs::write(folder.path().join("nats.conf"), config + "\n").unwrap();
+        Self { process: Self::launch(&folder, port).await, port, folder }
+    }
+
+    pub async fn cluster(extra: &str) -> Vec<Self> {
+        let ports = [(); 3].map(|()| free_port());
+        let routes = ports.map(|port| format!("\"nats://127.0.0.1:{port}\"")).join(", ");
+        let mut nodes = Vec::new();
+        for (index, port) in ports.iter().enumerate() {
+            let cluster = format!(
+                "cluster {{ name: test, listen: \"127.0.0.1:{port}\", routes: [{routes}], {extra} }}"
+            );
+            nodes.push(Self::start(&format!("server_name: n{index}\njetstream {{}}\n{cluster}")).await);
+        }
+        nodes
+    }
+
+    async fn launch(folder: &TempDir, port: u16) -> Process {
+        let debian = "/usr/sbin/nats-server";
+        let usual = if std::path::Path::new(debian).exists() { debian } else { "nats-server" };
+        let mut command = Command::new(std::env::var("NATS_SERVER").as_deref().unwrap_or(usual));
+        let mut process = Process::spawn(
+            command
+                .args(["-a", "127.0.0.1", "-p", &port.to_string(), "-c"])
+                .arg(folder.path().join("nats.conf")),
+        );
+        process.logs("Server is ready").await;
+        process
+    }
+
+    /// With the same port and data.
+    pub async fn restart(&mut self) {
+        self.process.kill();
+        self.process = Self::launch(&self.folder, self.port).await;
+    }
+
+    pub fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+
+    pub async fn client(&self) -> async_nats::Client {
+        async_nats::ConnectOptions::new()
+            .request_timeout(Some(super::PATIENCE))
+            .connect(self.url())
+            .await
+            .unwrap()
+    }
+}
+
+/// The binary with `key=value` settings, apart from whatever this user has set.
+pub fn command(settings: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_whisperq"));
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("WHISPERQ_") || name == "RUST_LOG")
+    {
+        command.env_remove(name);
+    }
+    let usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0"];
+    command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
+    command
+}
+
+/// Whether it succeeded, and its output and error text.
+pub fn run(command: &mut Command) -> (bool, String, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.success(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+pub struct Worker {
+    process: Process,
+    http: String,
+}
+
+impl Worker {
+    pub async fn real(nats: &Nats, settings: &[&str]) -> Self {
+        Self::spawn(&nats.url(), &mut command(settings)).await.ready().await
+    }
+
+    /// Its engine takes `ms` for a window, and hears it as its number of samples.
+    pub async fn fake(nats: &Nats, ms: usize, settings: &[&str]) -> Self {
+        Self::spawn_fake(&nats.url(), ms, settings).await.ready().await
+    }
+
+    pub async fn spawn_fake(url: &str, ms: usize, settings: &[&str]) -> Self {
+        Self::spawn(url, command(settings).env("WHISPERQ_FAKE_ENGINE", ms.to_string())).await
+    }
+
+    pub async fn spawn(url: &str, command: &mut Command) -> Self {
+        let mut process = Process::spawn(command.env("WHISPERQ_NATS__URL", url).arg("serve"));
+        Self { http: process.logs("listening for HTTP address=").await, process }
+    }
+
+    pub async fn ready(mut self) -> Self {
+        self.logs(" ready ").await;
+        self
+    }
+
+    pub async fn get(&self, path: &str) -> (u16, String) {
+        let mut socket = tokio::net::TcpStream::connect(&self.http).await.unwrap();
+        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).await.unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.trim().to_owned())
+    }
+
+    /// The sum of the series that start with `whisperq_` and `name`.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let (text, name) = (self.get("/metrics").await.1, format!("whisperq_{name}"));
+        text.lines()
+            .filter(|line| line.starts_with(&name))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
+    }
+
+    pub async fn holds(&self, depth: usize) {
+        until("the queue's depth", async || self.metric("queue_depth").await == depth as f64).await
+    }
+}
+
+impl Deref for Worker {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Worker {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

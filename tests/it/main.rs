@@ -1,0 +1,14 @@
+//! The real binary against a real `nats-server`, which each test starts for itself.
+//! `NATS_SERVER` names another server binary, and `WHISPERQ_LONG=1` runs the long forms.
+
+mod access;
+mod chaos;
+mod commands;
+mod common;
+mod hub;
+mod jobs;
+mod lifecycle;
+mod models;
+mod objects;
+mod overload;
+mod requests;
