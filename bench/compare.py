@@ -60,7 +60,9 @@ def peer(name: str, options: argparse.Namespace, trial: list[Clip]) -> Contender
     """Tries each way of sharing out the cores on `trial`, and keeps the fastest."""
     setups: dict[str, Replay]
     if name == "transformers":
-        setups = {f"batches of {n}": peers.transformers(options.model, n, options.gpu) for n in (1, options.concurrency)}
+        setups = {
+            f"batches of {n}": peers.transformers(options.model, n, options.gpu) for n in (1, options.concurrency)
+        }
     else:
         cores = len(os.sched_getaffinity(0))
         load = peers.faster_whisper if name == "faster-whisper" else peers.openvino

@@ -115,7 +115,9 @@ def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]
         for language in {clip.language for clip in clips}:
             group = [clip for clip in clips if clip.language == language]
             options = {"language": language or None, "num_beams": 1}
-            results = engine([samples(clip.path).copy() for clip in group], batch_size=batch_size, generate_kwargs=options)
+            results = engine(
+                [samples(clip.path).copy() for clip in group], batch_size=batch_size, generate_kwargs=options
+            )
             texts.update((clip, result["text"]) for clip, result in zip(group, results, strict=True))
         wall = time.perf_counter() - began
         return Run(seconds / wall, 1000 * wall * min(1, batch_size / len(clips)), [texts[clip] for clip in clips])

@@ -60,7 +60,14 @@ impl Container {
                 length => duration + length,
             };
         }
-        Ok(Self { packets: Packets::open(&source)?, codec, duration, promised, decoded: 0.0, damaged: false })
+        Ok(Self {
+            packets: Packets::open(&source)?,
+            codec,
+            duration,
+            promised,
+            decoded: 0.0,
+            damaged: ends_inside_ogg_page(&source),
+        })
     }
 
     fn decode(&mut self, packet: &Packet) -> Option<Block> {
@@ -106,11 +113,28 @@ impl Decoder for Container {
                 self.decoded
             )],
             _ if self.damaged || self.packets.damaged => {
-                vec!["the file is damaged, and parts of it could not be decoded".into()]
+                vec!["the file is cut off or damaged, and parts of it could not be decoded".into()]
             }
             _ => Vec::new(),
         }
     }
+}
+
+/// Ogg promises no length, so this is the only sign that a file is cut off.
+fn ends_inside_ogg_page(source: &Source) -> bool {
+    const MARK: &[u8] = b"OggS\0";
+    const HEADER: usize = 27;
+    const LONGEST_PAGE: usize = HEADER + 255 * 256;
+    if !source.bytes(0, MARK.len()).is_ok_and(|head| head == MARK) {
+        return false;
+    }
+    let tail =
+        source.bytes(source.len().saturating_sub(LONGEST_PAGE as u64), LONGEST_PAGE).unwrap_or_default();
+    let page = &tail[tail.windows(MARK.len()).rposition(|bytes| bytes == MARK).unwrap_or(0)..];
+    let sizes = page.get(HEADER - 1).and_then(|count| page[HEADER..].get(..usize::from(*count)));
+    sizes.is_none_or(|sizes| {
+        page.len() < HEADER + sizes.iter().map(|size| 1 + usize::from(*size)).sum::<usize>()
+    })
 }
 
 impl Packets {

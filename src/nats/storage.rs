@@ -124,7 +124,12 @@ impl Worker {
     }
 
     /// The client's own call first reads the account's limits, and cannot parse those of server 2.9.
-    async fn key_value(&self, bucket: String, max_age: Duration, max_bytes: Option<usize>) -> Result<stream::Config> {
+    async fn key_value(
+        &self,
+        bucket: String,
+        max_age: Duration,
+        max_bytes: Option<usize>,
+    ) -> Result<stream::Config> {
         let stream = self.objects.jetstream.get_or_create_stream(stream::Config {
             name: format!("KV_{bucket}"),
             subjects: vec![format!("$KV.{bucket}.>")],

@@ -151,7 +151,13 @@ async fn what_an_operator_made_is_used_as_it_is() {
         })
         .await
         .unwrap();
-    let results = stream::Config { name: "KV_whisperq-results".into(), subjects: vec!["$KV.whisperq-results.>".into()], max_messages_per_subject: 5, max_message_size: 1024, ..Default::default() };
+    let results = stream::Config {
+        name: "KV_whisperq-results".into(),
+        subjects: vec!["$KV.whisperq-results.>".into()],
+        max_messages_per_subject: 5,
+        max_message_size: 1024,
+        ..Default::default()
+    };
     jobs.jetstream.create_stream(results).await.unwrap();
     let seq = jobs.submit("a", json!({"items": vec![hum(2000); 20]})).await;
     let worker = Worker::fake(&nats, 0, &[]).await;

@@ -3,7 +3,7 @@
 use crate::common::*;
 
 fn is_own_answer(reply: &Value, samples: usize) -> bool {
-    reply["id"] == samples.to_string() && reply["text"] == reply["id"]
+    reply["id"] == json!(samples.to_string()) && reply["text"] == reply["id"]
 }
 
 #[tokio::test]
@@ -16,7 +16,7 @@ async fn in_a_burst_each_request_gets_its_own_transcript_or_busy() {
     for (reply, samples) in
         replies.iter().zip(lengths).filter(|(reply, samples)| !is_own_answer(reply, *samples))
     {
-        assert!(reply["id"] == samples.to_string() && reply["error"]["code"] == "busy", "{reply}");
+        assert!(reply["id"] == json!(samples.to_string()) && reply["error"]["code"] == "busy", "{reply}");
         assert!(reply["error"]["retryable"] == true && reply["error"]["retry_after_ms"].as_u64() > Some(0));
         refused += 1;
     }

@@ -97,7 +97,7 @@ async fn options_steer_both_engines() {
                 json!({"audio": german}),
                 json!({"audio": german, "language": "German", "task": "translate"}),
                 json!({"audio": weather, "languages": ["de", "nl"], "return_timestamps": false, "temperature": 1}),
-                json!({"audio": weather, "language": "en", "return_timestamps": false, "prompt": "ALL OF THIS\0 IS IN CAPITAL LETTERS. HERE IS THE FORECAST."}),
+                json!({"audio": weather, "language": "en", "return_timestamps": false, "prompt": "Glossary:\0 cold & wyndy, to-morrow morning, to-day, to-night."}),
                 json!({"audio": weather, "language": "en", "temperature": "0.2", "prompt": "Forecast for the coast. ".repeat(99)}),
                 json!({"audio": {"array": vec![0; 16_000]}}),
                 json!({"audio": {"array": [0.5, -0.5]}, "language": "en"}),
@@ -111,7 +111,7 @@ async fn options_steer_both_engines() {
         );
         assert!(words(&replies[1]["text"]).contains("good morning"), "{}", replies[1]);
         assert_ne!(replies[2]["language"], "en");
-        assert!(replies[3]["text"].as_str().unwrap().contains("WEATHER"), "{}", replies[3]);
+        assert!(replies[3]["text"].as_str().unwrap().contains("cold & "), "{}", replies[3]);
         assert!(replies[4]["warnings"][0].as_str().unwrap().contains("last 223"), "{}", replies[4]);
         assert_eq!(
             [&replies[5]["text"], &replies[5]["language"], &replies[5]["duration"]],
@@ -173,7 +173,7 @@ async fn a_batch_keeps_each_callers_words_apart_and_follows_the_defaults() {
 #[tokio::test]
 async fn bad_input_gets_an_error_that_names_it_and_the_next_request_is_served() {
     let nats = Nats::plain().await;
-    let settings = ["limits.max_audio_seconds=5", "limits.min_audio_seconds=0.1", "limits.max_items=2"];
+    let settings = ["limits.max_audio_seconds=4", "limits.min_audio_seconds=0.1", "limits.max_items=2"];
     let (worker, client) = (Worker::real(&nats, &settings).await, nats.client().await);
     let good = pack(&json!({"audio": bin(&fixture("weather.wav")), "prompt": "Marmalade"}));
     let with = |key: &str, value: Value| pack(&json!({"audio": bin(&fixture("weather.opus")), key: value}));

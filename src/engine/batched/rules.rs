@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn each_rule_overrides_the_highest_logit() {
         let special = &Model::tiny().vocab.special;
-        let cases: [(&[Token], bool, &[(Token, f32)], Token); 9] = [
+        let cases: [(&[Token], bool, &[_], Token); 9] = [
             (&[], false, &[(END, 9.0), (ZERO, 9.0)], WORD),
             (&[WORD], false, &[(END, 6.0), (special.start, 9.0)], END),
             (&[], true, &[(ZERO + 51, 9.0), (ZERO + 50, 1.0)], ZERO + 50),

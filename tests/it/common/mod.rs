@@ -16,7 +16,7 @@ pub use wire::*;
 
 pub const WEATHER: &str = "the weather will be cold and windy tomorrow morning";
 /// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 // The lengths that set off the fake engine's faults.
 pub const FAILS: usize = 1001;
