@@ -11,6 +11,8 @@ use common::*;
 use futures_util::{StreamExt, stream};
 
 const MODEL: &str = "model.name=openai/whisper-base";
+/// The default, which the tests' workers do not have.
+const TIMEOUT: &str = "limits.request_timeout_s=45";
 
 /// When it ended, how long it took, and the error's code if it failed.
 struct Outcome {
@@ -98,7 +100,10 @@ async fn replicas() {
 async fn uneven() {
     for depth in ["queue.max_depth=16", "queue.max_depth=256"] {
         let nats = Nats::plain().await;
-        let _workers = [Worker::fake(&nats, 20, &[depth]).await, Worker::fake(&nats, 100, &[depth]).await];
+        let _workers = [
+            Worker::fake(&nats, 20, &[depth, TIMEOUT]).await,
+            Worker::fake(&nats, 100, &[depth, TIMEOUT]).await,
+        ];
         let outcomes =
             open_loop(&nats.client().await, &[pack(&hum_request(16_000))], 0.8 * (50.0 + 10.0), 40.0).await;
         println!(
@@ -112,7 +117,7 @@ async fn uneven() {
 async fn overload() {
     const SECONDS: f64 = 600.0;
     let nats = Nats::plain().await;
-    let (worker, client) = (Worker::real(&nats, &[MODEL]).await, nats.client().await);
+    let (worker, client) = (Worker::real(&nats, &[MODEL, TIMEOUT]).await, nats.client().await);
     let peak = closed_loop(&client, 320, 32).await;
     let watch_memory = async {
         let mut megabytes = Vec::new();

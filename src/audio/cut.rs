@@ -11,6 +11,7 @@ const SILENT: f32 = 2e-5;
 pub struct Piece {
     /// In samples from the start of the audio.
     pub offset: usize,
+    /// Empty if the window is silent.
     pub samples: Vec<f32>,
 }
 
@@ -31,25 +32,22 @@ impl Cutter {
 
     /// `None` until more is pushed, or for good if the stream has `ended`.
     pub fn next(&mut self, ended: bool) -> Option<Piece> {
-        loop {
-            let length = match self.pending.len() {
-                length if length > self.window => quietest(&self.pending[..self.window]),
-                length if length > 0 && ended => length,
-                _ => return None,
-            };
-            let mut piece = Piece { offset: self.offset, samples: self.pending.drain(..length).collect() };
-            self.offset += length;
-            if ended {
-                self.pending.shrink_to_fit();
-            }
-            let peak = piece.samples.iter().fold(0f32, |peak, sample| peak.max(sample.abs()));
-            if peak > 1.0 {
-                piece.samples.iter_mut().for_each(|sample| *sample /= peak);
-            }
-            if peak > SILENT {
-                return Some(piece);
-            }
+        let length = match self.pending.len() {
+            length if length > self.window => quietest(&self.pending[..self.window]),
+            length if length > 0 && ended => length,
+            _ => return None,
+        };
+        let mut piece = Piece { offset: self.offset, samples: self.pending.drain(..length).collect() };
+        self.offset += length;
+        if ended {
+            self.pending.shrink_to_fit();
         }
+        match piece.samples.iter().fold(0f32, |peak, sample| peak.max(sample.abs())) {
+            peak if peak <= SILENT => piece.samples = Vec::new(),
+            peak if peak > 1.0 => piece.samples.iter_mut().for_each(|sample| *sample /= peak),
+            _ => {}
+        }
+        Some(piece)
     }
 }
 

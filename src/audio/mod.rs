@@ -74,7 +74,7 @@ impl Recording {
         self.decoder.warnings()
     }
 
-    /// The next window that may hold speech.
+    /// Decodes no more than the next window, so that hours of silence cannot hold a thread.
     pub fn next(&mut self) -> Result<Option<Piece>, Error> {
         loop {
             match self.cutter.next(self.ended) {

@@ -124,7 +124,7 @@ impl<'a> Clip<'a> {
     ) -> Result<Vec<(usize, Outcome)>, Error> {
         let (Piece { mut offset, mut samples }, _place) = piece?;
         let mut outcomes = Vec::new();
-        loop {
+        while !samples.is_empty() {
             let languages =
                 language.map_or_else(|| self.template.languages.clone(), |language| vec![language]);
             let window = Arc::new(Window { samples, languages, ..self.template.clone() });
@@ -132,10 +132,11 @@ impl<'a> Clip<'a> {
             let resume_at = outcome.heard.resume_at;
             language = Some(outcome.heard.language);
             outcomes.push((offset, outcome));
-            let Some(at) = resume_at else { return Ok(outcomes) };
+            let Some(at) = resume_at else { break };
             offset += at;
             samples = window.samples[at..].to_vec();
         }
+        Ok(outcomes)
     }
 
     fn reply(&self, id: &str, collected: Collected, Ending { duration, mut warnings }: Ending) -> Reply {

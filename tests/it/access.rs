@@ -186,6 +186,7 @@ async fn the_shipped_permissions_are_enough() {
     let login = ["nats.user=worker", "nats.password=w", "jobs.audio_ttl_s=8", "jobs.enabled=true"];
     let full = Worker::fake(&nats, 0, &[&login[..], &["queue.max_depth=1"]].concat()).await;
     let client = ConnectOptions::with_user_and_password("caller".into(), "c".into())
+        .request_timeout(Some(PATIENCE))
         .connect(nats.url())
         .await
         .unwrap();

@@ -27,7 +27,17 @@ async fn check(jobs: &Jobs, lengths: std::ops::Range<usize>) {
         let result = jobs.result(&id, 0).await;
         assert!(result["id"] == id && result["text"] == id, "{result}");
     }
-    jobs.drained().await;
+    acknowledged(jobs).await;
+}
+
+/// Not the same as an empty stream: a 2.9 cluster can keep acknowledged jobs after it loses a node.
+async fn acknowledged(jobs: &Jobs) {
+    let consumer =
+        async || jobs.jetstream.get_stream("whisperq-jobs").await.ok()?.consumer_info("workers").await.ok();
+    until("every ack", async || {
+        consumer().await.is_some_and(|info| info.num_pending == 0 && info.num_ack_pending == 0)
+    })
+    .await
 }
 
 async fn working(worker: &Worker) {
@@ -143,7 +153,7 @@ async fn jobs_survive_a_lost_leader_and_a_worker_that_is_cut_off() {
         until("the cut to be noticed", async || remote.get("/readyz").await.0 == 503).await;
         leader.restart().await;
         switch.send(true).unwrap();
-        jobs.drained().await;
+        acknowledged(&jobs).await;
     }
     check(&jobs, 2000..2000 + 200 * rounds).await;
     remote.holds(0).await;

@@ -171,7 +171,9 @@ pub fn command(settings: &[&str]) -> Command {
     {
         command.env_remove(name);
     }
-    let usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0"];
+    // The long time-out keeps a slow machine from being refused.
+    let usual =
+        ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "limits.request_timeout_s=3600"];
     command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
     command
 }
