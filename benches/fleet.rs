@@ -131,21 +131,27 @@ async fn overload() {
     let speech = speech();
     let bodies: Vec<_> = (0..997).map(|_| speech[fastrand::usize(..speech.len())].clone()).collect();
     let (outcomes, megabytes) = tokio::join!(open_loop(&client, &bodies, 10.0 * peak, SECONDS), watch_memory);
-    let served = outcomes
-        .iter()
-        .filter(|outcome| outcome.error.is_none() && outcome.at.as_secs_f64() < SECONDS)
-        .count() as f64
-        / SECONDS;
+    let served_in = |minute| {
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.error.is_none() && outcome.at.as_secs() / 60 == minute)
+            .count()
+    };
+    let by_minute: Vec<usize> = (0..10).map(served_in).collect();
+    let served = by_minute.iter().sum::<usize>() as f64 / SECONDS;
     let mut busy: Vec<_> = outcomes
         .iter()
         .filter(|outcome| outcome.error.as_deref() == Some("busy"))
         .map(|outcome| outcome.took)
         .collect();
     busy.sort();
+    // A shared machine's speed drifts over ten minutes, so the peak is taken on both sides.
+    let peak_after = closed_loop(&client, 320, 32).await;
+    let share = 200.0 * served / (peak + peak_after);
     println!(
-        "10x overload: {served:.2} requests/s, {:.0}% of the peak of {peak:.2}; MB by minute {megabytes:?}",
-        100.0 * served / peak
+        "10x overload: {served:.2} requests/s, {share:.0}% of the peak ({peak:.2} before, {peak_after:.2} after)"
     );
+    println!("  by minute: MB {megabytes:?}, served {by_minute:?}");
     println!(
         "  {} busy, median {:?}, p99 {:?}; {} other errors",
         busy.len(),

@@ -18,6 +18,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// A second signal cuts the grace period short.
 pub async fn until_signal(settings: Settings) -> Result<()> {
+    keep_audio_off_the_heap();
     let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let tokens = [stop.clone(), abandon.clone()];
@@ -91,6 +92,17 @@ async fn engine_fault(pipeline: &Pipeline) -> &'static str {
         if let Some(fault) = pipeline.runner.fault() {
             return fault;
         }
+    }
+}
+
+/// glibc learns to serve ever larger blocks from its heaps, where audio of all lengths leaves holes
+/// that are never given back. Fixed thresholds stop that.
+fn keep_audio_off_the_heap() {
+    // SAFETY: calls to the C library that only set two of its parameters.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
     }
 }
 

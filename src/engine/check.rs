@@ -57,6 +57,11 @@ fn ask_child(program: PathBuf, settings: &Settings) -> Result<String, String> {
     let fold = settings.engine.fold_padding.map_or("auto".to_owned(), |fold| fold.to_string());
     let mut child = Command::new(program);
     child.arg("check-engines").stdin(Stdio::null());
+    // Without the parent's settings file, its variables may not make sense.
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"WHISPERQ_"))
+    {
+        child.env_remove(name);
+    }
     for (key, value) in [
         ("model.name", &settings.model.name),
         ("model.revision", &settings.model.revision),
