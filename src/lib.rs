@@ -1,16 +1,18 @@
 //! A Whisper speech-to-text worker for NATS that batches requests.
 //!
 //! The modules follow a request's stages, and each imports only those after it in this list:
-//! `cli`, `client`, `nats`, `pipeline`, `schedule`, `audio` and `transcript`, `engine`, `model`,
-//! `ggml`, `telemetry`, `settings`, `protocol`.
+//! `cli`, `gateway`, `client`, `nats`, `pipeline`, `schedule`, `audio` and `transcript`, `engine`, `model`,
+//! `ggml`, `telemetry`, `https`, `settings`, `protocol`.
 
 #![warn(missing_docs)]
 
 mod audio;
 mod cli;
-mod client;
+pub mod client;
 mod engine;
+mod gateway;
 mod ggml;
+mod https;
 mod model;
 mod nats;
 mod pipeline;

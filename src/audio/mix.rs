@@ -1,12 +1,112 @@
-//! Channels to mono.
+//! Channels to mono. A plain average would cancel speech that is in opposite phase, and bury a quiet
+//! speaker under another channel's noise, so the weights are chosen anew for every few seconds.
 
-pub fn to_mono(channels: Vec<Vec<f32>>) -> Vec<f32> {
-    let share = 1.0 / channels.len() as f32;
-    let mut channels = channels.into_iter();
-    let mut mono = channels.next().unwrap_or_default();
-    for channel in channels {
-        mono.iter_mut().zip(channel).for_each(|(sum, sample)| *sum += sample);
+use super::voice::{Activity, HOP, quantile, swing};
+use crate::protocol::SAMPLE_RATE;
+
+const SEGMENT: usize = 10 * SAMPLE_RATE;
+/// A channel without a voice stays under this share of the voice's amplitude.
+const BACKGROUND: f32 = 0.05;
+const MOST_GAIN: f32 = 300.0;
+/// A line's echo comes within this many frames.
+const ECHO_FRAMES: usize = 30;
+
+#[derive(Default)]
+pub struct Mixer {
+    pending: Vec<Vec<f32>>,
+    weights: Vec<f32>,
+}
+
+impl Mixer {
+    pub fn push(&mut self, mut channels: Vec<Vec<f32>>, ended: bool) -> Vec<f32> {
+        if channels.len() <= 1 {
+            return channels.pop().unwrap_or_default();
+        }
+        let held = self.pending.first().map_or(0, Vec::len);
+        self.pending.resize_with(channels.len(), || vec![0.0; held]);
+        self.pending.iter_mut().zip(channels).for_each(|(pending, samples)| pending.extend(samples));
+        // The last segment is never a scrap too short to judge.
+        let length = match self.pending[0].len() {
+            length if ended => length,
+            length if length >= SEGMENT * 5 / 4 => length - SEGMENT / 4,
+            _ => return Vec::new(),
+        };
+        let segment: Vec<Vec<f32>> =
+            self.pending.iter_mut().map(|pending| pending.drain(..length).collect()).collect();
+        let weights = self.weigh(&segment);
+        let mut mono = vec![0.0; length];
+        for (index, (samples, weight)) in segment.iter().zip(&weights).enumerate() {
+            let before = self.weights.get(index).unwrap_or(weight);
+            for (at, (sum, sample)) in mono.iter_mut().zip(samples).enumerate() {
+                *sum += sample * (before + (weight - before) * (at as f32 / HOP as f32).min(1.0));
+            }
+        }
+        self.weights = weights;
+        mono
     }
-    mono.iter_mut().for_each(|sum| *sum *= share);
-    mono
+
+    fn weigh(&self, channels: &[Vec<f32>]) -> Vec<f32> {
+        if channels[1..].iter().all(|other| is_copy(&channels[0], other)) {
+            return vec![1.0 / channels.len() as f32; channels.len()];
+        }
+        let activities: Vec<Activity> =
+            channels.iter().map(|samples| Activity::of(samples, usize::MAX)).collect();
+        let voices: Vec<Option<f32>> =
+            activities.iter().zip(channels).map(|(activity, samples)| activity.loudness(samples)).collect();
+        let speakers = voices.iter().flatten().count();
+        if speakers == 0 && self.weights.len() == channels.len() {
+            return self.weights.clone();
+        }
+        let strength =
+            |index: &usize| (voices[*index].is_some(), voices[*index].unwrap_or(swing(&channels[*index])));
+        let lead =
+            (0..channels.len()).reduce(|a, b| if strength(&b) > strength(&a) { b } else { a }).unwrap_or(0);
+        let polarity = self.weights.get(lead).map_or(1.0, |weight| weight.signum());
+        let weight = |index: usize| {
+            let size = match (voices[lead], voices[index]) {
+                (None, _) => 1.0 / channels.len() as f32,
+                (Some(level), None) => (BACKGROUND * level / swing(&channels[index]).max(1e-9)).min(1.0),
+                (Some(_), Some(_)) if follows(&activities[index], &activities[lead]) => 1.0,
+                (Some(level), Some(own)) => (level / own.max(1e-9)).min(MOST_GAIN),
+            };
+            let sign =
+                if index != lead && cancels(&channels[lead], &channels[index], size) { -1.0 } else { 1.0 };
+            size * sign * polarity / speakers.max(1) as f32
+        };
+        (0..channels.len()).map(weight).collect()
+    }
+}
+
+/// It compares changes, so that hum and rumble count for little.
+fn is_copy(first: &[f32], second: &[f32]) -> bool {
+    let changes = first.windows(2).zip(second.windows(2)).map(|(a, b)| (a[1] - a[0], b[1] - b[0]));
+    let (unlike, all) =
+        changes.fold((0.0, 0.0), |(unlike, all), (a, b)| (unlike + (a - b) * (a - b), all + a * a));
+    unlike <= 1e-4f32 * all
+}
+
+/// Whether adding them leaves less of what rises and falls than subtracting does. Their correlation
+/// would not tell, if they have a loud steady noise in common.
+fn cancels(lead: &[f32], other: &[f32], weight: f32) -> bool {
+    let [added, subtracted] = [weight, -weight].map(|weight| {
+        let mixed: Vec<f32> = lead.iter().zip(other).map(|(a, b)| a + weight * b).collect();
+        let levels = Activity::assumed(&mixed).levels;
+        let [high, low] = [0.98, 0.1].map(|share| quantile(levels.clone(), share).unwrap_or(0.0));
+        high - 3.0 * low
+    });
+    subtracted > 1.5 * added.max(0.0)
+}
+
+/// Whether a channel only repeats the lead, as an echo or a distant microphone does. Raising it
+/// would blur the words.
+fn follows(channel: &Activity, lead: &Activity) -> bool {
+    let centred = |activity: &Activity| -> Vec<f32> {
+        let amplitudes = || activity.levels.iter().map(|level| level.sqrt());
+        let mean = amplitudes().sum::<f32>() / activity.levels.len() as f32;
+        amplitudes().map(|amplitude| amplitude - mean).collect()
+    };
+    let product = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let (own, led) = (centred(channel), centred(lead));
+    let scale = product(&own, &own).sqrt() * product(&led, &led).sqrt();
+    (0..ECHO_FRAMES.min(own.len())).any(|delay| product(&own[delay..], &led) > 0.7 * scale)
 }

@@ -1,53 +1,32 @@
 //! From a caller's audio to windows of mono samples at 16 kHz, as a stream.
 //!
-//! `container` or `pcm` decodes, `mix` and `resample` normalise, and `cut` chooses the windows.
-//! All of it blocks.
+//! `decode` gives blocks, `resample` brings them to one rate, `mix` makes them mono, and `cut`
+//! chooses the windows by what `voice` finds in them. All of it blocks.
 
-mod container;
 mod cut;
+mod decode;
 mod mix;
-mod pcm;
 mod resample;
-mod source;
+#[cfg(test)]
+mod tests;
+mod voice;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use crate::protocol::request::Pcm;
-use crate::protocol::{Error, ErrorCode, SAMPLE_RATE, seconds};
+use crate::protocol::{Error, seconds};
 use crate::settings::Limits;
 use cut::Cutter;
-pub use cut::Piece;
-use resample::Resampler;
-pub use source::Source;
-
-const RATES: std::ops::RangeInclusive<usize> = 1000..=384_000;
-const MAX_CHANNELS: usize = 32;
-
-/// A moment of decoded audio.
-struct Block {
-    rate: usize,
-    channels: Vec<Vec<f32>>,
-}
-
-trait Decoder: Send {
-    /// In seconds, as well as it can be known without decoding.
-    fn duration(&self) -> f64;
-
-    fn next(&mut self) -> Result<Option<Block>, Error>;
-
-    /// What was wrong with the input, once all of it has been read.
-    fn warnings(&self) -> Vec<String>;
-}
-
-pub enum Sound {
-    File(Source),
-    Raw(Pcm),
-}
+pub use cut::{Cutting, Piece};
+use decode::{Blocks, bad_audio, check_length};
+pub use decode::{Ffmpeg, Sound, Source, Unopened};
+use mix::Mixer;
+use resample::Tracks;
 
 pub struct Recording {
-    decoder: Box<dyn Decoder>,
-    resampler: Option<Resampler>,
-    cutter: Cutter,
+    blocks: Blocks,
+    tracks: Tracks,
+    /// `None` if each channel is transcribed apart.
+    mixer: Option<Mixer>,
+    cutters: Vec<Cutter>,
+    cutting: Cutting,
     limits: Limits,
     /// Decoded so far, at 16 kHz.
     samples: usize,
@@ -55,58 +34,72 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn open(sound: Sound, window_s: f64, limits: &Limits) -> Result<Self, Error> {
-        let decoder: Box<dyn Decoder> = guarded(|| match sound {
-            Sound::Raw(pcm) => Ok(Box::new(pcm::Raw::new(pcm)?) as Box<dyn Decoder>),
-            Sound::File(source) => Ok(Box::new(container::Container::open(source, limits.max_audio)?)),
-        })?;
-        check_length(decoder.duration(), limits)?;
-        let cutter = Cutter::new((window_s * SAMPLE_RATE as f64) as usize);
-        Ok(Self { decoder, resampler: None, cutter, limits: limits.clone(), samples: 0, ended: false })
+    pub fn open(
+        sound: &Sound,
+        cutting: Cutting,
+        limits: &Limits,
+        ffmpeg: Option<&Ffmpeg>,
+    ) -> Result<Self, Unopened> {
+        Ok(Self {
+            blocks: Blocks::open(sound, limits, ffmpeg)?,
+            tracks: Tracks::default(),
+            mixer: (!cutting.split).then(Mixer::default),
+            cutters: vec![Cutter::new(cutting, 0, 0)],
+            cutting,
+            limits: limits.clone(),
+            samples: 0,
+            ended: false,
+        })
     }
 
-    /// In seconds: an estimate at first, and exact once `next` has returned `None`.
+    /// In seconds: an estimate at first, and exact once it is spent.
     pub fn duration(&self) -> f64 {
-        if self.ended { seconds(self.samples) } else { self.decoder.duration().max(seconds(self.samples)) }
+        if self.ended { seconds(self.samples) } else { self.blocks.duration.max(seconds(self.samples)) }
     }
 
-    pub fn warnings(&self) -> Vec<String> {
-        self.decoder.warnings()
+    /// How many channels are transcribed apart.
+    pub fn streams(&self) -> usize {
+        if self.cutting.split { self.blocks.channels } else { 1 }
     }
 
-    /// Decodes no more than the next window, so that hours of silence cannot hold a thread.
-    pub fn next(&mut self) -> Result<Option<Piece>, Error> {
-        loop {
-            match self.cutter.next(self.ended) {
-                None if !self.ended => self.decode()?,
-                piece => return Ok(piece),
+    pub fn warnings(&self) -> &[String] {
+        &self.blocks.warnings
+    }
+
+    /// Whether the last piece has been taken.
+    pub fn is_spent(&self) -> bool {
+        self.ended && self.cutters.iter().all(Cutter::is_empty)
+    }
+
+    /// Pieces come in the order of their offsets, and the recording must not be spent. It decodes no
+    /// more than the next window, so that hours of silence cannot hold a thread.
+    pub fn next(&mut self) -> Result<Piece, Error> {
+        let mut piece = loop {
+            let hindmost = self.cutters.iter_mut().min_by_key(|cutter| cutter.offset());
+            match hindmost.and_then(|cutter| cutter.next(self.ended)) {
+                Some(piece) => break piece,
+                None if self.ended => break Piece::default(),
+                None => self.decode()?,
             }
-        }
+        };
+        piece.settled = self.cutters.iter().map(Cutter::offset).min().unwrap_or(0);
+        piece.is_last = self.is_spent();
+        Ok(piece)
     }
 
     fn decode(&mut self) -> Result<(), Error> {
-        let block = guarded(|| self.decoder.next())?;
-        let mut samples = Vec::new();
-        // The decoder's rate is trusted over any header's, and may change part-way.
-        if let Some(old) =
-            self.resampler.take_if(|old| block.as_ref().is_none_or(|block| block.rate != old.rate()))
-        {
-            old.finish(&mut samples);
-        }
+        let block = self.blocks.next()?;
         self.ended = block.is_none();
-        if let Some(block) = block {
-            check_format(block.rate, block.channels.len())?;
-            // Beyond this, squares of samples would overflow.
-            if !block.channels.iter().flatten().fold(true, |sound, sample| sound & (sample.abs() < 1e10)) {
-                return Err(bad_audio(
-                    "the audio has samples that are NaN, infinite or absurdly large; samples lie in -1..1",
-                ));
-            }
-            let resampler = self.resampler.get_or_insert_with(|| Resampler::new(block.rate));
-            resampler.push(&mix::to_mono(block.channels), &mut samples);
+        let mut channels = self.tracks.push(block);
+        if let Some(mixer) = &mut self.mixer {
+            channels = vec![mixer.push(channels, self.ended)];
         }
-        self.samples += samples.len();
-        self.cutter.push(&samples);
+        for channel in self.cutters.len()..channels.len() {
+            self.cutters.push(Cutter::new(self.cutting, channel, self.samples));
+        }
+        self.cutters.iter_mut().zip(&channels).for_each(|(cutter, samples)| cutter.push(samples));
+        self.samples += channels.first().map_or(0, Vec::len);
+
         let duration = seconds(self.samples);
         check_length(duration, &self.limits)?;
         if self.ended && self.samples == 0 {
@@ -122,35 +115,14 @@ impl Recording {
     }
 }
 
-fn bad_audio(message: impl Into<String>) -> Error {
-    Error::new(ErrorCode::BadAudio, message)
-}
-
-/// Decoders are other people's parsers, and a hostile file may find a panic in one.
-fn guarded<T>(decode: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(decode))
-        .unwrap_or_else(|_| Err(bad_audio("the audio is too damaged to decode")))
-}
-
-fn check_length(duration: f64, limits: &Limits) -> Result<(), Error> {
-    match limits.max_audio.as_secs_f64() {
-        most if duration > most => Err(Error::too_large(format!(
-            "the audio is longer than limits.max_audio_seconds, {most} s; send it in parts"
-        ))),
-        _ => Ok(()),
+/// All the samples of a short file that is decoded in process.
+pub fn samples(file: impl Into<bytes::Bytes>, limits: &Limits) -> Result<Vec<f32>, Error> {
+    let cutting = Cutting { window_s: 30.0, split: false, detect_voice: false, overlap: false };
+    let sound = Sound::File(Source::Bytes(file.into()));
+    let mut recording = Recording::open(&sound, cutting, limits, None).map_err(Unopened::into_error)?;
+    let mut samples = Vec::new();
+    while !recording.is_spent() {
+        samples.extend_from_slice(&recording.next()?.samples);
     }
-}
-
-fn check_format(rate: usize, channels: usize) -> Result<(), Error> {
-    if rate > *RATES.end() {
-        Err(Error::too_large(format!("the sample rate is {rate} Hz and the limit is {}", RATES.end())))
-    } else if channels > MAX_CHANNELS {
-        Err(Error::too_large(format!("the audio has {channels} channels and the limit is {MAX_CHANNELS}")))
-    } else if rate < *RATES.start() {
-        Err(bad_audio(format!(
-            "the sample rate is {rate} Hz, too low for speech; it is given in hertz, such as 16000"
-        )))
-    } else {
-        Ok(())
-    }
+    Ok(samples)
 }

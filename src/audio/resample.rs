@@ -1,11 +1,43 @@
-//! One channel to 16 kHz, as a stream, with its length and timing kept.
+//! To 16 kHz, as a stream, with length and timing kept.
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _};
 
+use super::decode::Block;
 use crate::protocol::SAMPLE_RATE;
 
-pub struct Resampler {
+/// All channels of audio whose rate and number of channels may change part-way.
+#[derive(Default)]
+pub struct Tracks {
+    resamplers: Vec<Resampler>,
+    most: usize,
+}
+
+impl Tracks {
+    /// `None` ends the stream. The result has every channel seen so far, all of one length.
+    pub fn push(&mut self, block: Option<Block>) -> Vec<Vec<f32>> {
+        let Block { rate, channels } = block.unwrap_or(Block { rate: 0, channels: Vec::new() });
+        self.most = self.most.max(channels.len());
+        let mut out = vec![Vec::new(); self.most];
+        let level = |out: &mut Vec<Vec<f32>>| {
+            let length = out.first().map_or(0, Vec::len);
+            out.iter_mut().for_each(|samples| samples.resize(length, 0.0));
+        };
+        if self.resamplers.len() != channels.len() || self.resamplers.iter().any(|old| old.rate != rate) {
+            let new = channels.iter().map(|_| Resampler::new(rate)).collect();
+            let old = std::mem::replace(&mut self.resamplers, new);
+            old.into_iter().zip(&mut out).for_each(|(old, out)| old.finish(out));
+            level(&mut out);
+        }
+        for ((resampler, samples), out) in self.resamplers.iter_mut().zip(&channels).zip(&mut out) {
+            resampler.push(samples, out);
+        }
+        level(&mut out);
+        out
+    }
+}
+
+struct Resampler {
     rate: usize,
     /// `None` when the rate is right already.
     filter: Option<Fft<f32>>,
@@ -16,22 +48,18 @@ pub struct Resampler {
 }
 
 impl Resampler {
-    pub fn new(rate: usize) -> Self {
+    fn new(rate: usize) -> Self {
         let filter = (rate != SAMPLE_RATE)
             .then(|| Fft::new(rate, SAMPLE_RATE, 1024, 1, FixedSync::Input).expect("the rate was checked"));
         Self { rate, filter, pending: Vec::new(), taken: 0, produced: 0 }
     }
 
-    pub fn rate(&self) -> usize {
-        self.rate
-    }
-
-    pub fn push(&mut self, samples: &[f32], out: &mut Vec<f32>) {
+    fn push(&mut self, samples: &[f32], out: &mut Vec<f32>) {
         self.taken += samples.len();
         self.filter(samples, out);
     }
 
-    pub fn finish(mut self, out: &mut Vec<f32>) {
+    fn finish(mut self, out: &mut Vec<f32>) {
         while self.filter.as_ref().is_some_and(|filter| self.produced < filter.output_delay() + self.due()) {
             self.filter(&[0.0; 1024], out);
         }

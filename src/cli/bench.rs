@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::score::word_error_rate;
 use super::serve::serve;
-use crate::client::{Client, Fields};
+use crate::client::{Client, Options};
 use crate::settings::{EngineKind, Settings};
 
 #[derive(clap::Args)]
@@ -116,7 +116,7 @@ async fn with_own_worker(
     settings: &Settings,
 ) -> Result<Report> {
     // A worker would wait for a server for ever.
-    Client::connect(settings).await?;
+    Client::with_settings(settings, false).await?;
     let mut settings = settings.clone();
     settings.nats.prefix = format!("bench-{}", crate::pipeline::new_id());
     (settings.engine.kind, settings.engine.fold_padding, settings.http_listen) =
@@ -131,15 +131,13 @@ async fn with_own_worker(
 }
 
 async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> Result<Report> {
-    let client = Client::connect(settings).await?;
+    let client = Client::with_settings(settings, false).await?;
     let send = async |(index, clip): (usize, &Clip)| {
         let language = if arguments.detect { Some("auto") } else { clip.language.as_deref() };
-        let fields = Fields::from_iter([
-            ("language".into(), json!(language)),
-            ("return_timestamps".into(), json!(arguments.timestamps)),
-        ]);
+        let (language, return_timestamps) = (language.map(str::to_owned), Some(arguments.timestamps));
+        let options = Options { language, return_timestamps, ..Options::default() };
         let sent = Instant::now();
-        let reply = client.transcribe(&clip.audio[..], &fields).await.with_context(|| clip.file.clone())?;
+        let reply = client.transcribe(&clip.audio[..], &options).await.with_context(|| clip.file.clone())?;
         anyhow::Ok((index, sent.elapsed(), reply))
     };
     let requests = clips.iter().cycle().take(clips.len() * arguments.repeat.get()).enumerate();

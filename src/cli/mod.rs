@@ -2,20 +2,25 @@
 
 mod bench;
 mod health;
+mod inputs;
+mod output;
 mod score;
 mod serve;
+mod status;
 mod transcribe;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
-use crate::audio::{Recording, Sound, Source};
 use crate::model::{Freshness, Model};
 use crate::settings::Settings;
-use crate::{engine, telemetry};
+use crate::{audio, engine, gateway, telemetry};
 
 /// A Whisper speech-to-text worker for NATS.
 #[derive(Parser)]
@@ -25,6 +30,8 @@ use crate::{engine, telemetry};
 Examples:
   whisperq serve --model openai/whisper-base
   whisperq transcribe meeting.mp3
+  whisperq status
+  whisperq gateway --listen 127.0.0.1:8000
   whisperq serve --set batch.max_size=8 --set http.listen=127.0.0.1:9090"
 )]
 struct Cli {
@@ -40,11 +47,27 @@ enum Command {
     Serve,
     /// Send files to the workers and print what is said in them
     Transcribe(transcribe::Arguments),
+    /// Print the transcripts of jobs that `transcribe --submit` queued
+    Collect(transcribe::Collection),
+    /// Show each worker's model, device, queue depth and throughput over the last minute
+    Status(status::Arguments),
+    /// Serve OpenAI's and Hugging Face's HTTP APIs in front of the workers
+    #[command(
+        after_help = "Example:\n  curl -F file=@note.ogg http://127.0.0.1:8000/v1/audio/transcriptions"
+    )]
+    Gateway {
+        /// The setting gateway.listen
+        #[arg(long, value_name = "ADDRESS")]
+        listen: Option<String>,
+    },
     /// Replay a manifest of clips through NATS, and report speed and word error rate
     Bench(bench::Arguments),
     /// Manage the model
     #[command(subcommand)]
     Model(ModelCommand),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(whisperq completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// The start-up check that a worker on a GPU runs in a child process
     #[command(hide = true)]
     CheckEngines,
@@ -87,9 +110,7 @@ impl Flags {
             };
             flags.push((key.trim().to_owned(), value.to_owned()));
         }
-        let environment = std::env::vars_os()
-            .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
-        Settings::load(self.config.as_deref(), environment, &flags)
+        Settings::of_process(self.config.as_deref(), &flags)
     }
 }
 
@@ -97,6 +118,14 @@ impl Flags {
 pub fn run() -> ExitCode {
     match execute(Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
+        // As when the output goes to `head`.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("whisperq: {error:#}");
             ExitCode::FAILURE
@@ -105,29 +134,66 @@ pub fn run() -> ExitCode {
 }
 
 fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
-    if let Command::Model(ModelCommand::Pull { name: Some(name) }) = &command {
-        flags.model = Some(name.clone());
+    let mut service = None;
+    match &command {
+        Command::Model(ModelCommand::Pull { name: Some(name) }) => flags.model = Some(name.clone()),
+        Command::Serve => service = Some("whisperq"),
+        Command::Gateway { listen } => {
+            flags.set.extend(listen.iter().map(|address| format!("gateway.listen={address}")));
+            service = Some("whisperq-gateway");
+        }
+        _ => {}
     }
     let settings = flags.settings()?;
-    telemetry::start_logging(&settings.log)?;
+    let _telemetry = telemetry::start(&settings.log, service)?;
     match command {
-        Command::Serve => block_on(serve::until_signal(settings)),
+        Command::Serve => block_on(async {
+            let (stop, abandon) = signals()?;
+            serve::keep_audio_off_the_heap();
+            serve::serve(settings, stop, abandon, || {}).await
+        }),
+        Command::Gateway { .. } => block_on(async {
+            let (stop, abandon) = signals()?;
+            gateway::serve(&settings, stop, abandon).await
+        }),
         Command::Transcribe(arguments) => block_on(transcribe::run(arguments, &settings)),
+        Command::Collect(arguments) => block_on(transcribe::collect(arguments, &settings)),
+        Command::Status(arguments) => block_on(status::run(arguments, &settings)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "whisperq", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
         Command::Bench(arguments) => block_on(bench::run(arguments, &settings)),
         Command::Model(ModelCommand::Pull { .. }) => {
             println!("{}", Model::prepare(&settings.model, Freshness::Latest)?.file.path.display());
             Ok(())
         }
         Command::CheckEngines => {
-            let sample = Sound::File(Source::Bytes(include_bytes!("../../samples/hello.ogg")[..].into()));
-            let speech = Recording::open(sample, 30.0, &settings.limits)?.next()?.map(|piece| piece.samples);
+            let speech = audio::samples(&include_bytes!("../../samples/hello.ogg")[..], &settings.limits)?;
             engine::compare_engines(
                 Model::prepare(&settings.model, Freshness::Cached)?.into(),
-                &speech.unwrap_or_default(),
+                &speech,
                 &settings,
             )
         }
     }
+}
+
+/// The first SIGTERM or Ctrl-C cancels the first token, to stop; the next cuts the grace period short.
+fn signals() -> Result<(CancellationToken, CancellationToken)> {
+    let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let tokens = [stop.clone(), abandon.clone()];
+    tokio::spawn(async move {
+        for token in tokens {
+            tokio::select! {
+                _ = terminate.recv() => token.cancel(),
+                _ = interrupt.recv() => token.cancel(),
+            }
+        }
+    });
+    Ok((stop, abandon))
 }
 
 /// One thread is enough for what is left once decoding and inference are elsewhere. It also means

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::health::{self, Health};
@@ -12,26 +11,10 @@ use crate::model::{Freshness, Model};
 use crate::nats::{Connection, Worker};
 use crate::pipeline::Pipeline;
 use crate::settings::Settings;
+use crate::telemetry::{INSTANCE, METRICS};
 
 /// Time for a probe to see why this worker is about to exit.
 const LINGER: Duration = Duration::from_secs(5);
-
-/// A second signal cuts the grace period short.
-pub async fn until_signal(settings: Settings) -> Result<()> {
-    keep_audio_off_the_heap();
-    let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let tokens = [stop.clone(), abandon.clone()];
-    tokio::spawn(async move {
-        for token in tokens {
-            tokio::select! {
-                _ = terminate.recv() => token.cancel(),
-                _ = interrupt.recv() => token.cancel(),
-            }
-        }
-    });
-    serve(settings, stop, abandon, || {}).await
-}
 
 pub async fn serve(
     settings: Settings,
@@ -39,7 +22,8 @@ pub async fn serve(
     abandon: CancellationToken,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let name = worker_name();
+    METRICS.start_at_zero();
+    let name = INSTANCE.clone();
     let connection = Connection::for_worker(&settings.nats, &name).await?;
     let health = Arc::new(Health::new(connection.clone(), stop.clone()));
     if let Some(address) = settings.http_listen {
@@ -97,19 +81,11 @@ async fn engine_fault(pipeline: &Pipeline) -> &'static str {
 
 /// glibc learns to serve ever larger blocks from its heaps, where audio of all lengths leaves holes
 /// that are never given back. Fixed thresholds stop that.
-fn keep_audio_off_the_heap() {
+pub fn keep_audio_off_the_heap() {
     // SAFETY: calls to the C library that only set two of its parameters.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
     }
-}
-
-/// Unique in the pool, and safe as a token of a subject.
-fn worker_name() -> String {
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
-    let host: String =
-        host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
-    format!("{host}-{}", &uuid::Uuid::new_v4().to_string()[..8])
 }

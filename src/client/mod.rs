@@ -1,104 +1,116 @@
-//! The caller's side.
+//! Calls a pool of workers. It needs a Tokio runtime.
+//!
+//! ```no_run
+//! use whisperq::client::{Client, Options};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::connect("nats://127.0.0.1:4222").await?;
+//! let mut options = Options::default();
+//! options.language = Some("en".into());
+//! let file = tokio::fs::File::open("meeting.mp3").await?;
+//! println!("{}", client.transcribe(file, &options).await?.text);
+//! # Ok(())
+//! # }
+//! ```
+
+mod jobs;
+mod options;
+mod request;
+#[cfg(test)]
+mod schema;
+mod workers;
 
 use std::path::Path;
-use std::time::{Duration, Instant};
-
-use anyhow::{Context, Result, bail};
-use async_nats::{HeaderMap, Request, RequestErrorKind};
-use bytes::Bytes;
-use serde_json::json;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::nats::{Connection, ObjectStores};
-use crate::protocol::{Answer, Encoding, Pointer, Reply, names};
+use crate::protocol;
 use crate::settings::Settings;
+pub use jobs::Job;
+pub use options::Options;
+pub(crate) use workers::WorkerStatus;
 
-pub type Fields = serde_json::Map<String, serde_json::Value>;
-
-/// Left free in a message for the header's name and framing.
-const FRAMING: usize = 64;
-/// No codec for speech needs fewer bytes a second.
-const LEAST_BYTE_RATE: u64 = 500;
-
+/// A connection to a pool. Clones share it.
+#[derive(Clone)]
 pub struct Client {
     connection: Connection,
-    objects: ObjectStores,
-    subject: String,
-    patience: Duration,
-    longest: Duration,
+    objects: Arc<ObjectStores>,
+    settings: Arc<Settings>,
+    retry_for: Duration,
+}
+
+/// Why a call gave no transcript.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The pool answered with an error.
+    #[error(transparent)]
+    Refused(#[from] protocol::Error),
+    /// The server cannot be reached, no worker is there, or none answered.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The settings or the options are wrong.
+    #[error("{0}")]
+    Invalid(String),
+    /// The audio could not be read.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
 }
 
 impl Client {
-    pub async fn connect(settings: &Settings) -> Result<Self> {
-        let connection = Connection::for_caller(&settings.nats).await?;
+    /// Connects to the pool `whisperq`. The URL may carry a token, or a user and password.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        let settings = Settings::load(None, [], &[("nats.url".into(), url.into())]);
+        Self::with_settings(&settings.map_err(invalid)?, false).await
+    }
+
+    /// Connects as the `whisperq` command would, by a TOML file and the `WHISPERQ_*` variables. They
+    /// can give another prefix, credentials and TLS.
+    pub async fn from_settings(file: Option<&Path>) -> Result<Self, Error> {
+        Self::with_settings(&Settings::of_process(file, &[]).map_err(invalid)?, false).await
+    }
+
+    /// Sets for how long `busy` is retried. The default is ten minutes.
+    #[must_use]
+    pub fn retry_busy_for(self, patience: Duration) -> Self {
+        Self { retry_for: patience, ..self }
+    }
+
+    /// If `patient`, the server may come later.
+    pub(crate) async fn with_settings(settings: &Settings, patient: bool) -> Result<Self, Error> {
+        let connection = Connection::for_caller(&settings.nats, patient).await.map_err(unavailable)?;
         Ok(Self {
-            objects: ObjectStores::new(&connection, settings),
-            subject: names::transcribe(&settings.nats.prefix),
-            patience: settings.limits.request_timeout,
-            longest: settings.limits.max_audio,
+            objects: ObjectStores::new(&connection, settings).into(),
+            settings: settings.clone().into(),
+            retry_for: Duration::from_secs(600),
             connection,
         })
     }
 
-    pub async fn transcribe_file(&self, path: &Path, fields: &Fields) -> Result<Reply> {
-        self.transcribe(tokio::fs::File::open(path).await?, fields).await
+    /// The NATS client would hold a message until the server is back.
+    pub(crate) fn check_connection(&self) -> Result<(), Error> {
+        self.connection.is_up().then_some(()).ok_or_else(|| unavailable("the NATS server cannot be reached"))
     }
 
-    /// A file that does not fit a message is streamed into the object store.
-    pub async fn transcribe(&self, mut file: impl AsyncRead + Unpin, fields: &Fields) -> Result<Reply> {
-        let mut fields = fields.clone();
-        fields.insert("accept_object".into(), true.into());
-        let options = serde_json::to_string(&fields)?;
-        let room = self.connection.client.max_payload().saturating_sub(options.len() + FRAMING);
-        let mut start = Vec::new();
-        (&mut file).take(room as u64 + 1).read_to_end(&mut start).await?;
-        if start.is_empty() {
-            bail!("the file is empty");
-        }
-        if start.len() <= room {
-            let mut headers = HeaderMap::new();
-            headers.insert(names::OPTIONS, options);
-            let longest = Duration::from_secs(start.len() as u64 / LEAST_BYTE_RATE);
-            return self.request(headers, start.into(), longest).await;
-        }
-        let object = self.objects.put_audio(&mut start.as_slice().chain(file)).await;
-        let object = object
-            .context("the file is larger than the server's max_payload, and cannot be sent as an object")?;
-        fields.insert("audio".into(), json!({"object": object}));
-        let reply =
-            self.request(HeaderMap::new(), Encoding::MessagePack.encode(&fields).into(), self.longest).await;
-        // If this fails, the object expires.
-        let _ = self.objects.delete_audio(&object).await;
-        reply
+    fn no_worker(&self) -> Error {
+        let subject = protocol::names::transcribe(&self.settings.nats.prefix);
+        unavailable(format!(
+            "no worker is listening on {subject}; start one with `whisperq serve`, and wait for it to be ready"
+        ))
     }
+}
 
-    /// Retries `busy` for as long as the request may take.
-    async fn request(&self, headers: HeaderMap, body: Bytes, audio_at_most: Duration) -> Result<Reply> {
-        let (began, timeout) = (Instant::now(), 2 * self.patience + audio_at_most.min(self.longest));
-        loop {
-            let request =
-                Request::new().headers(headers.clone()).payload(body.clone()).timeout(Some(timeout));
-            let mut answer = match self.connection.client.send_request(self.subject.clone(), request).await {
-                Ok(message) => message.payload,
-                Err(error) if error.kind() == RequestErrorKind::NoResponders => {
-                    bail!("no worker is listening on {}; start one with `whisperq serve`", self.subject)
-                }
-                Err(error) => return Err(error.into()),
-            };
-            if let Ok(Pointer { object, .. }) = rmp_serde::from_slice(&answer) {
-                answer = self.objects.get_reply(&object).await?.into();
-            }
-            match rmp_serde::from_slice(&answer)? {
-                Answer::Reply(reply) => return Ok(*reply),
-                Answer::Failure(failure) => match failure.error.retry_after_ms {
-                    Some(ms) if began.elapsed() < timeout => {
-                        tokio::time::sleep(Duration::from_millis(ms).mul_f64(1.0 + fastrand::f64() / 2.0))
-                            .await
-                    }
-                    _ => return Err(failure.error.into()),
-                },
-                Answer::Results(_) => bail!("the worker answered one file with a list"),
-            }
-        }
+impl std::fmt::Debug for Client {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.debug_struct("Client").field("prefix", &self.settings.nats.prefix).finish_non_exhaustive()
     }
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("{cause:#}"))
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Error {
+    Error::Unavailable(format!("{cause:#}"))
 }

@@ -85,13 +85,13 @@ fn ask_child(program: PathBuf, settings: &Settings) -> Result<String, String> {
 /// The child's work: a batch of mixed lengths, cut from `speech`, through both engines.
 pub fn compare_engines(model: Arc<Model>, speech: &[f32], settings: &Settings) -> Result<()> {
     let cut = |share: f64| Window::plain(speech[..(speech.len() as f64 * share) as usize].to_vec());
-    let windows = [cut(1.0), cut(0.2), Window { timestamps: true, ..cut(1.0) }, cut(0.76)];
+    let windows = [cut(1.0), cut(0.2), Window { timestamps: true, align: true, ..cut(1.0) }, cut(0.76)];
     let device = Device::open(settings.engine.gpu, settings.engine.threads)?;
     let mut settings = settings.clone();
     (settings.batch.max_size, settings.batch.max_inflight) = (windows.len(), 1);
     let words = |engine: &mut dyn Engine| -> Result<Vec<String>> {
         let segments = hear_all(engine, &windows)?.into_iter().flat_map(|heard| heard.segments);
-        let text = String::from_utf8_lossy(&segments.flat_map(|segment| segment.text).collect::<Vec<_>>())
+        let text = String::from_utf8_lossy(&segments.flat_map(|segment| segment.text()).collect::<Vec<_>>())
             .to_lowercase();
         Ok(text
             .split(|letter: char| !letter.is_alphanumeric())

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{About, Engine, Fault, Heard, Segment, Window, WindowId};
+use super::{About, Engine, Fault, Heard, Segment, Spoken, Turn, Window, WindowId};
 use crate::protocol::seconds;
 use crate::settings::{Settings, variable};
 
@@ -59,15 +59,17 @@ impl Engine for Fake {
         Ok(())
     }
 
-    fn step(&mut self) -> Vec<(WindowId, Result<Heard, Fault>)> {
-        let Some((id, window)) = self.running.pop_front() else { return Vec::new() };
+    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        let next = self.running.iter().position(|(_, window)| turn.includes(window));
+        let Some((id, window)) = next.and_then(|next| self.running.remove(next)) else { return Vec::new() };
         std::thread::sleep(self.delay);
         let samples = window.samples.len();
         if samples == FAILS {
             return vec![(id, Err(Fault::Failed("a scripted fault".into())))];
         }
-        let segment = Segment { start: 0.0, end: seconds(samples), text: format!(" {samples}").into() };
-        vec![(id, Ok(Heard::complete(window.likeliest(|_| Some(0.0)), vec![segment])))]
+        let word = Spoken { token: 0, bytes: format!(" {samples}").into(), probability: 1.0, time: None };
+        let segment = Segment { start: 0.0, end: seconds(samples), tokens: vec![word] };
+        vec![(id, Ok(Heard::complete(window.likeliest(|_| Some(0.0)).0, vec![segment])))]
     }
 
     fn cancel(&mut self, id: WindowId) {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::batched::Batched;
 use super::whispercpp::WhisperCpp;
-use super::{Engine, Fault, Heard, WINDOW_SAMPLES, Window, check};
+use super::{Engine, Fault, Heard, Turn, WINDOW_SAMPLES, Window, check};
 use crate::ggml::Device;
 use crate::model::Model;
 use crate::settings::{EngineKind, Settings};
@@ -50,7 +50,7 @@ fn rehearse(engine: &mut dyn Engine, batch_size: usize) -> Result<(), Fault> {
             result => result?,
         }
     }
-    let failure = engine.step().into_iter().find_map(|(_, outcome)| outcome.err());
+    let failure = engine.step(Turn::All).into_iter().find_map(|(_, outcome)| outcome.err());
     windows.iter().for_each(|(id, _)| engine.cancel(*id));
     failure.map_or(Ok(()), Err)
 }
@@ -63,7 +63,7 @@ pub fn hear_all(engine: &mut dyn Engine, windows: &[Window]) -> Result<Vec<Heard
         engine.start(batch)?;
         let expected = outcomes.len() + batch.len();
         while outcomes.len() < expected {
-            outcomes.extend(engine.step());
+            outcomes.extend(engine.step(Turn::All));
         }
     }
     outcomes.sort_by_key(|(id, _)| *id);

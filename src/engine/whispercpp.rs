@@ -8,24 +8,28 @@ use whisper_rs::{
     FullParams, SamplingStrategy, WhisperContext, WhisperContextParameters, WhisperError, WhisperState,
 };
 
-use super::{About, Engine, Fault, Heard, Segment, Window, WindowId, memory};
+use super::batched::Batched;
+use super::{About, Engine, Fault, Heard, Segment, Spoken, Turn, Window, WindowId, memory};
 use crate::ggml::Device;
-use crate::model::{Model, Special};
+use crate::model::{Model, Special, Token, Vocab};
 use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 use crate::protocol::{SAMPLE_RATE, seconds};
-use crate::settings::Settings;
+use crate::settings::{Memory, Settings};
 
 const MOST_STATES: usize = 4;
 
 pub struct WhisperCpp {
     about: About,
     model: Arc<Model>,
-    threads: usize,
+    settings: Settings,
     states: Vec<WhisperState>,
     /// Setting a language leaks its name, so it is done once for each.
     parameters: HashMap<Language, FullParams<'static, 'static>>,
     waiting: VecDeque<(WindowId, Arc<Window>)>,
+    /// whisper.cpp's own alignment aborts the process on a very short segment, and rules out fused
+    /// attention. So the batched engine does it, on the CPU, and is loaded when first needed.
+    aligner: Option<Batched>,
 }
 
 impl WhisperCpp {
@@ -65,9 +69,25 @@ impl WhisperCpp {
             parameters: Language::all().map(|language| (language, parameters(language))).collect(),
             waiting: VecDeque::new(),
             model,
-            threads,
+            settings: settings.clone(),
+            aligner: None,
             states,
         })
+    }
+
+    fn align(&mut self, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
+        let aligner = match &mut self.aligner {
+            Some(aligner) => aligner,
+            unloaded => {
+                let mut settings = self.settings.clone();
+                (settings.batch.max_size, settings.batch.memory) = (1, Memory::Fraction(1.0));
+                let device = Device::open(Some(false), settings.engine.threads);
+                let loaded = device.and_then(|device| Batched::load(self.model.clone(), device, &settings));
+                unloaded
+                    .insert(loaded.map_err(|error| Fault::Failed(format!("cannot align words: {error}")))?)
+            }
+        };
+        aligner.align_only(window, heard)
     }
 }
 
@@ -90,23 +110,34 @@ impl Engine for WhisperCpp {
         Ok(())
     }
 
-    fn step(&mut self) -> Vec<(WindowId, Result<Heard, Fault>)> {
-        let windows: Vec<_> = self.waiting.drain(..self.waiting.len().min(self.states.len())).collect();
-        let threads = (self.threads / windows.len().max(1)).max(1);
-        let (special, parameters) = (&self.model.vocab.special, &self.parameters);
-        std::thread::scope(|scope| {
+    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        let mut windows = Vec::new();
+        self.waiting.retain(|(id, window)| {
+            let runs = windows.len() < self.states.len() && turn.includes(window);
+            windows.extend(runs.then(|| (*id, window.clone())));
+            !runs
+        });
+        let threads = (self.settings.engine.threads / windows.len().max(1)).max(1);
+        let (vocab, parameters) = (&self.model.vocab, &self.parameters);
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
             let runs = self.states.iter_mut().zip(&windows);
             let runs: Vec<_> = runs
-                .map(|(state, (id, window))| {
-                    (*id, scope.spawn(move || hear(state, window, threads, special, parameters)))
+                .map(|(state, (_, window))| {
+                    scope.spawn(move || hear(state, window, threads, vocab, parameters))
                 })
                 .collect();
             let fault = |cause: String| Fault::Failed(format!("whisper.cpp failed: {cause}"));
             let outcome = |run: std::thread::ScopedJoinHandle<Result<Heard, WhisperError>>| {
                 run.join().map_err(|_| fault("a panic".into()))?.map_err(|error| fault(error.to_string()))
             };
-            runs.into_iter().map(|(id, run)| (id, outcome(run))).collect()
-        })
+            runs.into_iter().map(outcome).collect()
+        });
+        let finish = |((id, window), outcome): ((WindowId, Arc<Window>), Result<Heard, Fault>)| match outcome
+        {
+            Ok(mut heard) if window.align => (id, self.align(&window, &mut heard).map(|()| heard)),
+            outcome => (id, outcome),
+        };
+        windows.into_iter().zip(outcomes).map(finish).collect()
     }
 
     fn cancel(&mut self, id: WindowId) {
@@ -118,21 +149,30 @@ fn hear(
     state: &mut WhisperState,
     window: &Window,
     threads: usize,
-    special: &Special,
+    vocab: &Vocab,
     by_language: &HashMap<Language, FullParams>,
 ) -> Result<Heard, WhisperError> {
     // whisper.cpp reads out of bounds with very few samples, and skips clips under 0.1 s.
-    let mut samples = window.samples.clone();
+    let mut samples = window.samples.to_vec();
     samples.resize(samples.len().max(SAMPLE_RATE / 4), 0.0);
-    let language = match window.language() {
-        Some(language) => language,
-        None => {
-            state.pcm_to_mel(&samples, threads)?;
-            let (_, probabilities) = state.lang_detect(0, threads)?;
-            window.likeliest(|language| {
-                special.language(language).and(probabilities.get(language.index()).copied())
-            })
-        }
+    let special = &vocab.special;
+    // The scores after the start token give the language and the chance of speech. whisper.cpp's
+    // own figure for that is wrong.
+    let open = |state: &mut WhisperState| {
+        state.pcm_to_mel(&samples, threads)?;
+        state.encode(0, threads)?;
+        state.decode(&[special.start as i32], 0, threads)?;
+        let logits = state.get_logits()?;
+        let no_speech = logits[special.no_speech as usize];
+        let likeliest = window.likeliest(|language| Some(logits[special.language(language)? as usize]));
+        Ok::<_, WhisperError>((
+            likeliest,
+            Some(1.0 / logits.iter().map(|logit| (logit - no_speech).exp()).sum::<f32>()),
+        ))
+    };
+    let ((language, certainty), no_speech) = match window.language() {
+        Some(language) => ((language, 1.0), None),
+        None => open(state)?,
     };
     let prompt: Vec<i32> = window.prompt.iter().map(|token| *token as i32).collect();
     let mut parameters = by_language[&language].clone();
@@ -145,11 +185,20 @@ fn hear(
 
     let time = |centiseconds: i64| (centiseconds as f64 / 100.0).clamp(0.0, seconds(window.samples.len()));
     let segments = state.as_iter().map(|segment| {
-        Ok(Segment {
+        let tokens = (0..segment.n_tokens()).filter_map(|index| segment.get_token(index));
+        let tokens =
+            tokens.map(|token| Spoken::new(token.token_id() as Token, token.token_probability(), vocab));
+        Segment {
             start: time(segment.start_timestamp()),
             end: time(segment.end_timestamp()),
-            text: segment.to_bytes()?.to_vec(),
-        })
+            tokens: tokens.filter(|spoken| spoken.token < special.end).collect(),
+        }
     });
-    Ok(Heard::complete(language, segments.collect::<Result<_, WhisperError>>()?))
+    let mut heard = Heard { certainty, ..Heard::complete(language, segments.collect()) };
+    // Asking costs a second encoding.
+    let is_sparse = (heard.tokens().count() as f64) < seconds(window.samples.len());
+    let matters = !heard.segments.is_empty() && (is_sparse || heard.is_suspect());
+    let no_speech = if no_speech.is_none() && matters { open(state)?.1 } else { no_speech };
+    heard.no_speech = no_speech.unwrap_or(0.0);
+    Ok(heard)
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::alignment::Head;
 use super::layout::{Dims, POSITIONS};
 use super::vocab::{Special, Token};
 
@@ -24,6 +25,7 @@ pub struct Checkpoint {
     /// The bytes of each text token.
     pub tokens: Vec<Vec<u8>>,
     pub special: Special,
+    pub alignment_heads: Vec<Head>,
     pub weights: Vec<PathBuf>,
 }
 
@@ -45,6 +47,7 @@ struct Config {
 #[derive(Default, Deserialize)]
 struct Generation {
     is_multilingual: Option<bool>,
+    alignment_heads: Option<Vec<Head>>,
     suppress_tokens: Option<Vec<i64>>,
 }
 
@@ -82,7 +85,15 @@ impl Checkpoint {
                 *token = spelling.chars().filter_map(byte_of).collect();
             }
         }
-        Ok(Self { folder: folder.to_owned(), dims, tokens, special, weights: weight_files(folder)? })
+        let alignment_heads = generation.alignment_heads.unwrap_or_default();
+        Ok(Self {
+            folder: folder.to_owned(),
+            dims,
+            tokens,
+            special,
+            alignment_heads,
+            weights: weight_files(folder)?,
+        })
     }
 }
 

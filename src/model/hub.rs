@@ -11,7 +11,6 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::checkpoint::{self, CONFIG, GENERATION_CONFIG, SHARD_INDEX, TOKENIZER, VOCAB, WEIGHTS};
 use crate::settings::{user_cache_dir, variable};
@@ -96,13 +95,8 @@ impl<'a> Hub<'a> {
         let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
         let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         let patience = Some(Duration::from_secs(patience.unwrap_or(30).into()));
-        // The NATS client brings ring already, and a second provider would double the C to compile.
-        #[allow(deprecated)]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
         let agent = ureq::Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(crate::https::tls())
             .user_agent(concat!("whisperq/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)

@@ -2,6 +2,7 @@
 //!
 //! Whatever `model.name` names ends up as one checked whisper.cpp file, which both engines read.
 
+mod alignment;
 mod checkpoint;
 mod convert;
 mod file;
@@ -25,6 +26,7 @@ pub struct Model {
     pub name: String,
     pub file: ModelFile,
     pub vocab: Vocab,
+    pub alignment_heads: Vec<alignment::Head>,
 }
 
 impl Model {
@@ -32,10 +34,10 @@ impl Model {
     pub fn prepare(settings: &settings::Model, freshness: Freshness) -> Result<Self> {
         let name = &settings.name;
         let path = Path::new(name);
-        let (file, special) = if path.is_file() {
+        let (file, special, heads) = if path.is_file() {
             let file = ModelFile::open(path)?;
             let special = Special::of_whisper_cpp(&file);
-            (file, special)
+            (file, special, Vec::new())
         } else {
             let folder = if path.is_dir() {
                 path.to_owned()
@@ -47,10 +49,15 @@ impl Model {
                 );
             };
             let checkpoint = Checkpoint::open(&folder)?;
-            (convert::cached(&checkpoint, name, &settings.cache_dir)?, checkpoint.special)
+            (
+                convert::cached(&checkpoint, name, &settings.cache_dir)?,
+                checkpoint.special,
+                checkpoint.alignment_heads,
+            )
         };
         let vocab = Vocab::new(&file, special).with_context(|| format!("the model {name} cannot be used"))?;
-        Ok(Self { name: name.clone(), file, vocab })
+        let alignment_heads = alignment::heads(heads, &file.dims, vocab.special.multilingual);
+        Ok(Self { name: name.clone(), file, vocab, alignment_heads })
     }
 
     pub fn dims(&self) -> &Dims {

@@ -53,11 +53,14 @@ impl Connection {
         Ok(Self { client: options.connect(self::servers(settings)?).await?, events })
     }
 
-    pub async fn for_caller(settings: &Nats) -> Result<Self> {
-        let client = options(settings)?.name("whisperq client").connect(servers(settings)?).await;
+    /// Unless `patient`, a server that is not there is an error.
+    pub async fn for_caller(settings: &Nats, patient: bool) -> Result<Self> {
+        let (options, servers) = (options(settings)?.name("whisperq client"), servers(settings)?);
+        let client =
+            if patient { options.retry_on_initial_connect() } else { options }.connect(servers).await;
         let hint = |error| {
             anyhow!(
-                "cannot connect to the NATS server at {} ({error}); start one, or check --nats-url",
+                "cannot connect to the NATS server at {} ({error}); start one with `nats-server -js`, or check --nats-url",
                 addresses(settings)
             )
         };

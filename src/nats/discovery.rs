@@ -27,7 +27,12 @@ struct Totals {
 
 impl Stats {
     pub fn new() -> Self {
-        let started = async_nats::datetime::now().format(&time::format_description::well_known::Rfc3339);
+        // The Python client reads only a fraction of one to six digits.
+        let now = async_nats::datetime::now();
+        let started = now
+            .replace_microsecond(now.microsecond().max(1))
+            .unwrap_or(now)
+            .format(&time::format_description::well_known::Rfc3339);
         Self { started: started.ok().into(), totals: Mutex::default() }
     }
 
@@ -93,8 +98,12 @@ impl Worker {
                 endpoint["last_error"] = totals.last_error.into();
                 endpoint["processing_time"] = nanoseconds.into();
                 endpoint["average_processing_time"] = (nanoseconds / totals.requests.max(1)).into();
-                endpoint["data"] =
-                    json!({"depth": self.pipeline.runner.depth(), "audio_seconds": totals.audio_seconds});
+                endpoint["data"] = json!({
+                    "depth": self.pipeline.runner.depth(),
+                    "max_depth": self.settings.queue.max_depth,
+                    "audio_seconds": totals.audio_seconds,
+                    "audio_s_per_s": self.pipeline.runner.throughput(),
+                });
             }
             _ => return service,
         }

@@ -9,15 +9,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{Message, Request, RequestErrorKind, Subscriber};
+use async_nats::{HeaderMap, Message, Request, RequestErrorKind, Subscriber};
 use futures_util::StreamExt;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tracing::{Span, info_span};
 
 use super::connection::PATIENCE;
 use super::requests::Incoming;
 use super::{Worker, message};
 use crate::protocol::names;
-use crate::telemetry::{METRICS, label};
+use crate::telemetry::{METRICS, label, trace};
 
 const PEERS_ASKED: usize = 3;
 const OFFER_PATIENCE: Duration = Duration::from_millis(30);
@@ -68,12 +69,14 @@ impl Room {
 impl Worker {
     /// Whether a peer has taken the request.
     pub(super) async fn hand_off(&self, incoming: &Incoming) -> bool {
-        let taken = self.find_taker(incoming).await;
+        let span = info_span!(parent: &incoming.call.span, "hand-off", otel.kind = "producer", messaging.system = "nats");
+        let taken = self.find_taker(incoming, &span).await;
+        trace::note(&span, "whisperq.taken", taken);
         METRICS.handoffs.add(1, &label("outcome", if taken { "taken" } else { "no_room" }));
         taken
     }
 
-    async fn find_taker(&self, incoming: &Incoming) -> bool {
+    async fn find_taker(&self, incoming: &Incoming, span: &Span) -> bool {
         let (client, prefix) = (&self.connection.client, &self.settings.nats.prefix);
         for _ in 0..PEERS_ASKED {
             let question = Request::new()
@@ -91,7 +94,7 @@ impl Worker {
             let age_ms = incoming.call.arrived.elapsed().as_millis();
             let subject = names::internal(prefix, &format!("take.{peer}.{age_ms}.{}", incoming.reply));
             let mut request = Request::new().payload(incoming.call.body.clone()).timeout(Some(PATIENCE));
-            request.headers = incoming.headers.clone();
+            request.headers = self.onward_headers(incoming, span);
             match client.send_request(subject, request).await {
                 Ok(verdict) if !verdict.payload.is_empty() => return true,
                 // The peer may have it after all, and a second must not.
@@ -100,6 +103,20 @@ impl Worker {
             }
         }
         false
+    }
+
+    /// The caller's, with the trace going on from `span` if the message has room for that.
+    fn onward_headers(&self, incoming: &Incoming, span: &Span) -> Option<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        trace::headers(span).into_iter().for_each(|(name, value)| headers.insert(name, value));
+        let is_traced = !headers.is_empty();
+        for (name, values) in incoming.headers.iter().flat_map(HeaderMap::iter) {
+            if !trace::HEADERS.iter().any(|own| own.eq_ignore_ascii_case(name.as_ref())) {
+                values.iter().for_each(|value| headers.append(name.clone(), value.clone()));
+            }
+        }
+        let fits = message::size(&headers) + incoming.call.body.len() <= self.connection.client.max_payload();
+        if is_traced && fits { Some(headers) } else { incoming.headers.clone() }
     }
 
     pub(super) async fn start_handoffs(self: &Arc<Self>) -> Result<()> {
@@ -123,7 +140,7 @@ impl Worker {
             .filter(|(_, reply)| !self.stop.is_cancelled() && self.may_publish_to(reply))?;
         let arrived = Instant::now().checked_sub(Duration::from_millis(age_ms.parse().ok()?))?;
         let incoming = Incoming {
-            call: message::call(message, arrived),
+            call: self.call(message, &names::transcribe(&self.settings.nats.prefix), arrived),
             headers: message.headers.clone(),
             reply: reply.to_owned(),
             handed: true,
@@ -144,14 +161,10 @@ impl Worker {
             match (rest.is_zero() && self.pipeline.has_room(0), questions.take()) {
                 (true, None) => questions = self.join_room().await,
                 (true, member) => questions = member,
-                (false, member) => {
+                (false, None) => {}
+                (false, Some(member)) => {
                     // Those who have asked already should not have to wait for their time-out.
-                    for question in futures_util::future::OptionFuture::from(
-                        member.map(|member| self.connection.leave(member)),
-                    )
-                    .await
-                    .unwrap_or_default()
-                    {
+                    for question in self.connection.leave(member).await {
                         self.offer(&question).await;
                     }
                 }

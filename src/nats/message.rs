@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use async_nats::HeaderMap;
 use bytes::Bytes;
+use opentelemetry::KeyValue;
+use tracing::info_span;
 
 use super::Worker;
 use crate::pipeline::Call;
-use crate::protocol::{Answer, Encoding, Error, names, quoted};
-use crate::telemetry::{METRICS, label};
+use crate::protocol::{Answer, Encoding, Error, header_line, names, quoted};
+use crate::telemetry::{METRICS, label, trace};
 
 /// Left free in a message for the headers of a reply or a stored result.
 const HEADER_ROOM: usize = 128;
@@ -24,9 +26,13 @@ pub fn encoding(headers: Option<&HeaderMap>) -> Encoding {
     Encoding::from_accept(header(headers, names::ACCEPT))
 }
 
-pub fn call(message: &async_nats::Message, arrived: Instant) -> Call {
-    let options_header = header(message.headers.as_ref(), names::OPTIONS).map(str::to_owned);
-    Call { body: message.payload.clone(), options_header, arrived, job: None, warnings: Vec::new() }
+/// The bytes that headers take in a message.
+pub fn size(headers: &HeaderMap) -> usize {
+    let line = |name: &str, value: &str| name.len() + value.len() + ": \r\n".len();
+    let lines = headers
+        .iter()
+        .flat_map(|(name, values)| values.iter().map(move |value| line(name.as_ref(), value.as_str())));
+    "NATS/1.0\r\n\r\n".len() + lines.sum::<usize>()
 }
 
 /// The most bytes that the body of a message of `limit` bytes may have.
@@ -42,7 +48,17 @@ pub fn too_large(bytes: usize, room: usize) -> Error {
 
 impl Worker {
     /// Counts and logs an answer, without its content.
-    pub(super) fn record(&self, answer: &Answer, arrived: Instant) {
+    pub(super) fn record(&self, answer: &Answer, Call { arrived, span, .. }: &Call) {
+        let mut labels = vec![
+            KeyValue::new("messaging.system", "nats"),
+            KeyValue::new("messaging.operation.name", "process"),
+        ];
+        labels.extend(answer.error().map(|error| KeyValue::new("error.type", error.code.name())));
+        METRICS.duration.record(arrived.elapsed().as_secs_f64(), &labels);
+        trace::note(span, "messaging.message.id", answer.id().to_owned());
+        trace::note(span, "whisperq.audio_s", answer.audio_seconds());
+        answer.error().into_iter().for_each(|error| trace::fail(span, error.code.name()));
+
         let (id, ms) = (answer.id(), arrived.elapsed().as_millis() as u64);
         METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
         METRICS.audio.add(answer.audio_seconds(), &[]);
@@ -57,6 +73,50 @@ impl Worker {
             }
             Some(error) => tracing::info!(?id, ms, code = error.code.name(), "refused"),
         }
+    }
+
+    /// `destination` is the subject that callers sent it to, with `{id}` for a job's id.
+    pub(super) fn call(&self, message: &async_nats::Message, destination: &str, arrived: Instant) -> Call {
+        let headers = message.headers.as_ref();
+        let span = info_span!(
+            parent: None,
+            "process",
+            otel.name = format!("process {destination}"),
+            otel.kind = "consumer",
+            messaging.system = "nats",
+            messaging.operation.name = "process",
+            messaging.operation.type = "process",
+            messaging.destination.name = message.subject.as_str(),
+            messaging.destination.template = destination,
+            messaging.consumer.group.name = names::QUEUE_GROUP,
+            messaging.client.id = self.pipeline.worker,
+            messaging.message.body.size = message.payload.len() as i64,
+        );
+        Call {
+            body: message.payload.clone(),
+            options_header: header(headers, names::OPTIONS).map(str::to_owned),
+            arrived,
+            job: None,
+            warnings: Vec::new(),
+            progress: None,
+            span: trace::resume(span, |name| header(headers, name)),
+        }
+    }
+
+    /// The subject that a header names. One that is not allowed is named in `warnings`.
+    pub(super) fn subject_in(
+        &self,
+        headers: Option<&HeaderMap>,
+        name: &str,
+        warnings: &mut Vec<String>,
+    ) -> Option<String> {
+        let subject = header(headers, name)?.trim();
+        if !self.may_publish_to(subject) {
+            warnings
+                .push(format!("{name} was ignored: {} is not under nats.reply_prefixes", quoted(subject)));
+            return None;
+        }
+        Some(subject.to_owned())
     }
 
     /// A caller could otherwise aim a reply at `$JS.API`, a bucket or the workers' own subjects.
@@ -90,13 +150,7 @@ impl Worker {
         let mut headers = HeaderMap::new();
         headers.insert(names::CONTENT_TYPE, encoding.content_type());
         if let Some(error) = error {
-            let line: String = error
-                .message
-                .chars()
-                .map(|letter| if letter.is_ascii_graphic() { letter } else { ' ' })
-                .take(300)
-                .collect();
-            headers.insert(names::ERROR, line);
+            headers.insert(names::ERROR, header_line(&error.message));
             headers.insert(names::ERROR_CODE, error.code.status().to_string());
         }
         if let Err(error) =

@@ -14,13 +14,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use async_nats::HeaderMap;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use crate::pipeline::{Admission, Answered, Call, Pipeline};
+use crate::protocol::names;
 use crate::settings::Settings;
 pub use connection::Connection;
+pub use jobs::last_message;
+pub use message::size as headers_size;
 pub use objects::ObjectStores;
 
 /// How long readiness waits for JetStream, unless `jobs.enabled` insists on it.
@@ -111,9 +116,28 @@ impl Worker {
     }
 
     /// Runs a call through the pipeline, unless the worker gives up first.
-    async fn answer(&self, admission: Admission, call: &Call) -> Result<Answered, Interrupted> {
-        let work = AssertUnwindSafe(self.pipeline.answer(admission, call, &self.objects)).catch_unwind();
-        let outcome = self.abandon.run_until_cancelled(work).await;
+    async fn answer(
+        &self,
+        admission: Admission,
+        call: &Call,
+        headers: Option<&HeaderMap>,
+    ) -> Result<Answered, Interrupted> {
+        let (mut call, (sender, mut news)) = (call.clone(), tokio::sync::mpsc::unbounded_channel());
+        let subject = self.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
+        call.progress = subject.as_ref().map(|_| sender);
+        let work = async move {
+            let answering =
+                self.pipeline.answer(admission, &call, &self.objects).instrument(call.span.clone());
+            AssertUnwindSafe(answering).catch_unwind().await
+        };
+        // It ends with the call, so all progress is out before the reply.
+        let report = async {
+            while let Some((subject, progress)) = subject.as_ref().zip(news.recv().await) {
+                let encoding = message::encoding(headers);
+                self.publish(subject, encoding.encode(&progress), None, encoding).await;
+            }
+        };
+        let outcome = self.abandon.run_until_cancelled(async { tokio::join!(work, report).0 }).await;
         self.room.changed();
         match outcome {
             Some(answered) => answered.map_err(|_| Interrupted::Crashed),

@@ -23,7 +23,7 @@ const CHUNK: usize = 128 << 10;
 
 pub struct ObjectStores {
     client: async_nats::Client,
-    pub(super) jetstream: Context,
+    pub jetstream: Context,
     audio: String,
     replies: String,
     max_bytes: usize,

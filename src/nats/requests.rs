@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use async_nats::{HeaderMap, Message, Subscriber};
 use futures_util::StreamExt;
+use tracing::info_span;
 
 use super::{Interrupted, Worker, message};
 use crate::pipeline::{Admission, Answered, Call, new_id};
@@ -63,7 +64,7 @@ impl Worker {
     async fn take(self: &Arc<Self>, message: Message) {
         let Some(reply) = self.reply_subject(&message) else { return };
         let incoming = Incoming {
-            call: message::call(&message, Instant::now()),
+            call: self.call(&message, &message.subject, Instant::now()),
             headers: message.headers,
             reply,
             handed: false,
@@ -80,7 +81,7 @@ impl Worker {
     }
 
     async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
-        match self.answer(admission, &incoming.call).await {
+        match self.answer(admission, &incoming.call, incoming.headers.as_ref()).await {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
                 Some(busy) => self.refuse(incoming, busy.clone()).await,
                 None => self.respond(&incoming, answered).await,
@@ -116,6 +117,15 @@ impl Worker {
     }
 
     async fn respond(&self, incoming: &Incoming, Answered { mut answer, accept_object, objects }: Answered) {
+        let _span = info_span!(
+            parent: &incoming.call.span,
+            "send",
+            otel.kind = "producer",
+            messaging.system = "nats",
+            messaging.operation.name = "send",
+            messaging.operation.type = "send",
+            messaging.destination.temporary = true,
+        );
         let encoding = message::encoding(incoming.headers.as_ref());
         let mut body = encoding.encode(&answer);
         let room = message::body_room(self.connection.client.max_payload());
@@ -136,7 +146,7 @@ impl Worker {
         if answer.error().is_none() {
             self.objects.delete_used(&objects).await;
         }
-        self.record(&answer, incoming.call.arrived);
+        self.record(&answer, &incoming.call);
         self.publish(&incoming.reply, body, answer.error(), encoding).await;
     }
 }

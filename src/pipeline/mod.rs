@@ -1,6 +1,8 @@
 //! One request from admission to answer: read it, open its audio, and see its windows through.
 
 mod clip;
+mod hearing;
+mod language;
 mod runner;
 
 use std::fs::File;
@@ -10,20 +12,23 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, info_span};
 
-use crate::audio::{Recording, Sound, Source};
+use crate::audio::{Cutting, Ffmpeg, Recording, Sound, Source, Unopened};
 use crate::engine::WINDOW_SAMPLES;
 use crate::model::Model;
-use crate::protocol::options::Options;
+use crate::protocol::options::{Options, Task};
 use crate::protocol::request::{Audio, Envelope, Input, Request};
-use crate::protocol::{Answer, Error, ErrorCode, Results, SAMPLE_RATE};
+use crate::protocol::{Answer, Error, ErrorCode, Progress, Results, SAMPLE_RATE};
 use crate::schedule::{Class, Demand};
 use crate::settings::Settings;
 use clip::Clip;
 pub use runner::{Admission, Runner};
 
 /// A message as it arrived.
+#[derive(Clone)]
 pub struct Call {
     pub body: Bytes,
     pub options_header: Option<String>,
@@ -32,6 +37,8 @@ pub struct Call {
     pub job: Option<String>,
     /// What the transport has to tell the caller.
     pub warnings: Vec<String>,
+    pub progress: Option<mpsc::UnboundedSender<Progress>>,
+    pub span: Span,
 }
 
 /// Where audio that a request only names comes from.
@@ -67,18 +74,25 @@ pub struct Pipeline {
     pub worker: String,
     pub model: Arc<Model>,
     settings: Settings,
+    defaults: Arc<Options>,
+    job_defaults: Arc<Options>,
     /// Parsing and decoding share the cores with inference, and a burst must not swamp it.
-    decoders: Semaphore,
+    decoders: Arc<Semaphore>,
+    /// ffmpeg can take minutes, and must not hold up the decoders.
+    converters: Arc<Semaphore>,
 }
 
 impl Pipeline {
     pub fn start(model: Arc<Model>, settings: &Settings, worker: String) -> anyhow::Result<Self> {
-        clip::languages(&model, &settings.defaults)
+        language::candidates(&model, &settings.defaults)
             .map_err(|error| anyhow::anyhow!("the [defaults] settings: {}", error.message))?;
         Ok(Self {
             runner: Runner::start(model.clone(), settings)?,
-            decoders: Semaphore::new(settings.engine.threads.max(2)),
+            decoders: Semaphore::new(settings.engine.threads.max(2)).into(),
+            converters: Semaphore::new(settings.engine.threads.clamp(2, 8)).into(),
             settings: settings.clone(),
+            defaults: settings.defaults.clone().into(),
+            job_defaults: Options { timeout: None, accept_object: true, ..settings.defaults.clone() }.into(),
             worker,
             model,
         })
@@ -86,6 +100,7 @@ impl Pipeline {
 
     /// Takes no time worth mentioning, so that a full worker can refuse at once.
     pub fn admit(&self, call: &Call) -> Result<Admission, Error> {
+        let _span = info_span!(parent: &call.span, "admit");
         self.runner.admit(if call.job.is_some() { Class::Job } else { Class::Request }, held(call.body.len()))
     }
 
@@ -94,16 +109,14 @@ impl Pipeline {
     }
 
     pub async fn answer(&self, admission: Admission, call: &Call, objects: &dyn Objects) -> Answered {
-        let mut defaults = self.settings.defaults.clone();
-        if call.job.is_some() {
-            (defaults.timeout, defaults.accept_object) = (None, true);
-        }
+        let defaults = if call.job.is_some() { &self.job_defaults } else { &self.defaults }.clone();
         let (body, header) = (call.body.clone(), call.options_header.clone());
         let read = self.blocking(move || {
             let envelope = Envelope::open(body, header.as_deref());
             Ok((envelope.id.clone(), envelope.read(&defaults)))
         });
-        let (id, request) = read.await.unwrap_or_else(|error| (None, Err(error)));
+        let (id, request) =
+            read.instrument(info_span!("read")).await.unwrap_or_else(|error| (None, Err(error)));
         let id = call.job.clone().or(id).unwrap_or_else(new_id);
         let answered = async { self.transcribe(&id, request?, &admission, call, objects).await };
         answered.await.unwrap_or_else(|error| Answered::failure(&id, error))
@@ -131,24 +144,33 @@ impl Pipeline {
             )));
         }
         let arrived = call.arrived;
-        let clip = Clip::new(self, admission, &options, arrived, &mut warnings)?;
+        let clip = Clip::new(self, admission, call, id, &options, &mut warnings)?;
 
         let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options, objects)));
+        let opening = opening.instrument(info_span!("open"));
         let opened =
             until(options.timeout.map(|timeout| arrived + timeout), arrived, async { Ok(opening.await) })
                 .await?;
-        let durations: Vec<f64> =
-            opened.iter().flatten().map(|(recording, _)| recording.duration()).collect();
+        let durations: Vec<f64> = opened
+            .iter()
+            .flatten()
+            .map(|(recording, _)| recording)
+            .flat_map(|recording| vec![recording.duration(); recording.streams()])
+            .collect();
         let demand = self.demand(&durations, &options, call);
         if !durations.is_empty() {
             admission.size(demand)?;
         }
 
-        let hear = |opened: Opened| async {
+        let clip = &clip;
+        let hear = |(index, opened): (usize, Opened)| async move {
             let (recording, object) = opened?;
-            Ok::<_, Error>((until(demand.deadline, arrived, clip.transcribe(id, recording)).await?, object))
+            Ok::<_, Error>((
+                until(demand.deadline, arrived, clip.transcribe(is_list.then_some(index), recording)).await?,
+                object,
+            ))
         };
-        let hearing = join_all(opened.into_iter().map(hear));
+        let hearing = join_all(opened.into_iter().enumerate().map(hear));
         let mut heard = hearing.await;
         let objects = heard.iter().flatten().filter_map(|(_, object)| object.clone()).collect();
         let answer = if is_list {
@@ -178,13 +200,32 @@ impl Pipeline {
             Audio::Object(object) => {
                 let (file, digest) = objects.fetch(&object.name).await?;
                 (
-                    Sound::File(Source::File(file.into())),
+                    Sound::File(file.into()),
                     Some(UsedObject { name: object.name, digest, delete_after: object.delete_after }),
                 )
             }
         };
-        let (window_s, limits) = (options.chunk_length_s, self.settings.limits.clone());
-        Ok((self.blocking(move || Recording::open(sound, window_s, &limits)).await?, used))
+        let audio = &self.settings.audio;
+        let cutting = Cutting {
+            window_s: options.chunk_length_s,
+            split: options.splits(),
+            detect_voice: audio.detect_voice,
+            overlap: options.task == Task::Transcribe,
+        };
+        let open = |ffmpeg: Option<Ffmpeg>| {
+            let (sound, limits) = (sound.clone(), self.settings.limits.clone());
+            move || Ok(Recording::open(&sound, cutting, &limits, ffmpeg.as_ref()))
+        };
+        let opened = match (self.blocking(open(None)).await?, audio.ffmpeg.clone()) {
+            (Err(Unopened::Foreign(_)), Some(program)) => {
+                let abandoned = CancellationToken::new();
+                let _guard = abandoned.clone().drop_guard();
+                let ffmpeg = Ffmpeg { program, timeout: audio.ffmpeg_timeout, abandoned };
+                in_turn(&self.converters, open(Some(ffmpeg))).instrument(info_span!("ffmpeg")).await?
+            }
+            (opened, _) => opened,
+        };
+        Ok((opened.map_err(Unopened::into_error)?, used))
     }
 
     fn demand(&self, durations: &[f64], options: &Options, call: &Call) -> Demand {
@@ -194,11 +235,12 @@ impl Pipeline {
             windows as usize * self.runner.about().positions(samples(duration / windows))
         };
         let total: f64 = durations.iter().sum();
+        // Each recording has one more window that is still being cut.
+        let held = samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES);
         let usual = self.settings.limits.request_timeout + Duration::from_secs_f64(total);
         Demand {
             cost: durations.iter().map(cost).sum(),
-            bytes: samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES)
-                * size_of::<f32>(),
+            bytes: held * size_of::<f32>(),
             deadline: options
                 .timeout
                 .or(call.job.is_none().then_some(usual))
@@ -215,11 +257,18 @@ impl Pipeline {
         &self,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let _turn = self.decoders.acquire().await;
-        tokio::task::spawn_blocking(work)
-            .await
-            .unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
+        in_turn(&self.decoders, work).await
     }
+}
+
+/// The turn lasts as long as the work, even if nobody waits for it any more.
+async fn in_turn<T: Send + 'static>(
+    turns: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let turn = turns.clone().acquire_owned().await;
+    let outcome = tokio::task::spawn_blocking(move || (work(), drop(turn)).0).await;
+    outcome.unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
 }
 
 /// A body is held twice: as it came, and as its fields.

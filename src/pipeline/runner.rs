@@ -1,19 +1,23 @@
 //! The inference thread, which drives the scheduler and the engine, and the handles to it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::sync::oneshot;
+use tracing::{Span, info_span};
 
-use crate::engine::{self, About, Engine, Fault, Heard, Window, WindowId};
+use crate::engine::{self, About, Engine, Fault, Heard, Turn, Window, WindowId};
 use crate::model::Model;
-use crate::protocol::{Error, SAMPLE_RATE};
-use crate::schedule::{Busy, Class, Demand, Lane, Limit, Limits, Scheduler, Ticket, Work};
+use crate::protocol::{Error, SAMPLE_RATE, seconds};
+use crate::schedule::{Batch, Busy, Class, Demand, Lane, Limit, Limits, Reason, Scheduler, Ticket, Work};
 use crate::settings::Settings;
-use crate::telemetry::{METRICS, label};
+use crate::telemetry::{METRICS, label, trace};
+
+/// The throughput is that of this much time.
+const RECENT: Duration = Duration::from_secs(60);
 
 pub struct Outcome {
     pub heard: Heard,
@@ -24,6 +28,9 @@ pub struct Outcome {
 struct Submission {
     window: Arc<Window>,
     queued: Instant,
+    request: Span,
+    /// The stage that the window is in.
+    stage: Span,
     reply: oneshot::Sender<Result<Outcome, Fault>>,
 }
 
@@ -31,6 +38,7 @@ pub struct Runner {
     shared: Arc<Shared>,
     thread: JoinHandle<()>,
     hang: Duration,
+    started: Instant,
 }
 
 struct Shared {
@@ -44,6 +52,8 @@ struct State {
     /// When the engine began the call that it is in.
     busy_since: Option<Instant>,
     stopping: bool,
+    /// When recent windows finished, and their seconds of audio.
+    finished: VecDeque<(Instant, f64)>,
 }
 
 /// A request's place in the queue. Dropping it drops the request's remaining work.
@@ -66,7 +76,12 @@ impl Runner {
                 }
             }
         })?;
-        Ok(Self { shared: ready.recv().context("the engine died while loading")??, thread, hang })
+        Ok(Self {
+            shared: ready.recv().context("the engine died while loading")??,
+            thread,
+            hang,
+            started: Instant::now(),
+        })
     }
 
     pub fn about(&self) -> &About {
@@ -85,6 +100,14 @@ impl Runner {
 
     pub fn depth(&self) -> usize {
         self.shared.lock().scheduler.depth()
+    }
+
+    /// Seconds of audio that the engine has lately heard in a second.
+    pub fn throughput(&self) -> f64 {
+        let state = self.shared.lock();
+        let recent = state.finished.iter().filter(|(at, _)| at.elapsed() < RECENT);
+        recent.fold(0.0, |total, (_, seconds)| total + seconds)
+            / self.started.elapsed().min(RECENT).as_secs_f64()
     }
 
     /// Why the engine can no longer be used, if it cannot.
@@ -114,13 +137,14 @@ impl Admission {
     }
 
     /// Does not return if the request's deadline passes or the engine dies; the caller watches for both.
-    pub async fn submit(&self, window: Arc<Window>) -> Result<Outcome, Error> {
+    pub async fn submit(&self, window: Window) -> Result<Outcome, Error> {
         let (reply, outcome) = oneshot::channel();
         let (about, now) = (&self.shared.about, Instant::now());
         let cost = about.positions(window.samples.len());
         let lane = Lane { language: window.language(), task: window.task };
-        let work =
-            Work { lane, cost, bytes: about.bytes(cost), payload: Submission { window, queued: now, reply } };
+        let (bulk, request, stage) = (window.bulk, Span::current(), info_span!("queue"));
+        let payload = Submission { window: window.into(), queued: now, request, stage, reply };
+        let work = Work { lane, cost, bytes: about.bytes(cost), bulk, payload };
         self.shared.update(|state| state.scheduler.push(now, self.ticket, work));
         match outcome.await {
             Ok(outcome) => outcome.map_err(|fault| Error::internal(fault.to_string())),
@@ -163,7 +187,7 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn En
     let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
     let (cost, began) = (about.positions(trial.samples.len()), Instant::now());
     engine.start(&[(0, trial.into())]).context("the engine failed its trial")?;
-    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step().pop()) {
+    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(Turn::All).pop()) {
         outcome.context("the engine failed its trial")?;
     }
     engine.cancel(0);
@@ -177,8 +201,12 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn En
         max_depth: settings.queue.max_depth,
         max_bytes: settings.queue.max_bytes,
     };
-    let state =
-        State { scheduler: Scheduler::new(limits, began.elapsed(), cost), busy_since: None, stopping: false };
+    let state = State {
+        scheduler: Scheduler::new(limits, began.elapsed(), cost),
+        busy_since: None,
+        stopping: false,
+        finished: VecDeque::new(),
+    };
     Ok((engine, Arc::new(Shared { about, state: Mutex::new(state), changed: Condvar::new() })))
 }
 
@@ -192,13 +220,11 @@ struct Driver {
 impl Driver {
     /// Takes in at most one batch between steps, so that the running decode keeps moving.
     fn run(&mut self) {
-        while let Some(batch) = self.wait_for_work() {
+        while let Some((batch, turn)) = self.wait_for_work() {
             let began = Instant::now();
-            let mut finished = self.start(batch);
-            let encoded = Instant::now();
-            finished.extend(self.engine.step());
-            METRICS.inference_time.add((encoded - began).as_secs_f64(), &label("stage", "encode"));
-            METRICS.inference_time.add(encoded.elapsed().as_secs_f64(), &label("stage", "decode"));
+            let mut finished = batch.map_or_else(Vec::new, |batch| self.start(batch.windows, batch.reason));
+            finished.extend(self.engine.step(turn));
+            METRICS.inference_time.add(began.elapsed().as_secs_f64(), &[]);
 
             let mut state = self.shared.lock();
             state.busy_since = None;
@@ -206,15 +232,23 @@ impl Driver {
             for (id, heard) in finished {
                 state.scheduler.finish(id);
                 if let Some((submission, started, batch_size)) = self.running.remove(&id) {
-                    METRICS.fallbacks.add(heard.as_ref().map_or(0, |heard| heard.fallbacks.into()), &[]);
+                    let fallbacks = heard.as_ref().map_or(0, |heard| heard.fallbacks);
+                    METRICS.fallbacks.add(fallbacks.into(), &[]);
+                    trace::note(&submission.stage, "whisperq.fallbacks", i64::from(fallbacks));
+                    if heard.is_err() {
+                        trace::fail(&submission.stage, "internal");
+                    }
+                    let stale = state.finished.partition_point(|(at, _)| at.elapsed() > RECENT);
+                    state.finished.drain(..stale);
+                    state.finished.push_back((began, seconds(submission.window.samples.len())));
                     let _ = submission.reply.send(heard.map(|heard| Outcome { heard, started, batch_size }));
                 }
             }
         }
     }
 
-    /// The batch is empty if there are only running windows to advance. `None` means stop.
-    fn wait_for_work(&mut self) -> Option<Vec<(WindowId, Submission)>> {
+    /// There is no batch if there are only running windows to advance. `None` means stop.
+    fn wait_for_work(&mut self) -> Option<(Option<Batch<Submission>>, Turn)> {
         let mut state = self.shared.lock();
         while !state.stopping {
             let now = Instant::now();
@@ -228,7 +262,7 @@ impl Driver {
                 .inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
             if batch.is_some() || !self.running.is_empty() {
                 state.busy_since = Some(now);
-                return Some(batch.map_or_else(Vec::new, |batch| batch.windows));
+                return Some((batch, state.scheduler.turn()));
             }
             state = match state.scheduler.next_wake() {
                 Some(wake) => {
@@ -245,10 +279,12 @@ impl Driver {
     }
 
     /// A batch that fails is halved, until a fault is down to the window that causes it.
-    fn start(&mut self, mut batch: Vec<(WindowId, Submission)>) -> Vec<(WindowId, Result<Heard, Fault>)> {
-        if batch.is_empty() {
-            return Vec::new();
-        }
+    fn start(
+        &mut self,
+        mut batch: Vec<(WindowId, Submission)>,
+        reason: Reason,
+    ) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        let _span = trace_batch(&mut batch, reason);
         let windows: Vec<_> = batch.iter().map(|(id, submission)| (*id, submission.window.clone())).collect();
         let (started, size) = (Instant::now(), batch.len());
         let fault = self.engine.start(&windows).err();
@@ -256,7 +292,7 @@ impl Driver {
             tracing::warn!(%fault, size, "halving a batch");
             METRICS.oom_retries.add((*fault == Fault::OutOfMemory).into(), &[]);
             let second = batch.split_off(size / 2);
-            return [batch, second].into_iter().flat_map(|half| self.start(half)).collect();
+            return [batch, second].into_iter().flat_map(|half| self.start(half, reason)).collect();
         }
         METRICS.batch_size.record(size as u64, &[]);
         for (id, submission) in batch {
@@ -265,4 +301,21 @@ impl Driver {
         }
         fault.map_or_else(Vec::new, |fault| vec![(windows[0].0, Err(fault))])
     }
+}
+
+/// A batch belongs to several traces, so its span has a trace of its own and links.
+fn trace_batch(batch: &mut [(WindowId, Submission)], reason: Reason) -> Span {
+    let size = batch.len() as i64;
+    let span = if batch.iter().any(|(_, submission)| trace::is_sampled(&submission.request)) {
+        info_span!(parent: None, "batch", messaging.batch.message_count = size, whisperq.batch.reason = reason.name())
+    } else {
+        Span::none()
+    };
+    batch.iter().for_each(|(_, submission)| trace::link(&span, &submission.request));
+    for (_, Submission { window, request, stage, .. }) in batch {
+        let audio_s = seconds(window.samples.len());
+        *stage = info_span!(parent: &*request, "inference", whisperq.batch.size = size, whisperq.audio_s = audio_s);
+        trace::link(stage, &span);
+    }
+    span
 }

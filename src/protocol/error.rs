@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Why a request got no transcript.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[error("{}: {message}", code.name())]
 #[non_exhaustive]
 pub struct Error {
@@ -19,6 +20,7 @@ pub struct Error {
 
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorCode {
@@ -89,6 +91,11 @@ impl Error {
             ..Self::new(ErrorCode::Busy, message)
         }
     }
+}
+
+/// Text as it can stand in a header.
+pub(crate) fn header_line(text: &str) -> String {
+    text.chars().map(|letter| if letter.is_ascii_graphic() { letter } else { ' ' }).take(300).collect()
 }
 
 /// A caller's text, shortened and escaped so that it can stand in a message, header or log.

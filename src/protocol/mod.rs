@@ -8,10 +8,11 @@ mod reply;
 pub(crate) mod request;
 pub(crate) mod value;
 
-pub(crate) use error::quoted;
 pub use error::{Error, ErrorCode};
+pub(crate) use error::{header_line, quoted};
+pub use options::{Channels, Subtitles, Task};
 pub(crate) use reply::{Answer, Encoding, Pointer, Results};
-pub use reply::{Chunk, Reply, Timings};
+pub use reply::{Chunk, Progress, Reply, Timings, Word};
 
 /// Every stage after decoding works on mono samples at this rate.
 pub(crate) const SAMPLE_RATE: usize = 16_000;

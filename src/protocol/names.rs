@@ -9,6 +9,7 @@ pub const ACCEPT: &str = "Accept";
 pub const CONTENT_TYPE: &str = "Content-Type";
 pub const OPTIONS: &str = "Whisperq-Options";
 pub const REPLY_TO: &str = "Whisperq-Reply-To";
+pub const PROGRESS_TO: &str = "Whisperq-Progress-To";
 pub const VERSION: &str = "Whisperq-Version";
 pub const ERROR: &str = "Nats-Service-Error";
 pub const ERROR_CODE: &str = "Nats-Service-Error-Code";

@@ -10,11 +10,42 @@ use super::{Error, quoted};
 const MAX_PROMPT_BYTES: usize = 8192;
 const MAX_TIMEOUT_MS: f64 = 365.0 * 86_400_000.0;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// What to do with the speech.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Task {
+    /// Write it down in its own language.
     #[default]
     Transcribe,
+    /// Write it down in English.
     Translate,
+}
+
+/// What to do with several channels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Channels {
+    /// Hear them as one.
+    #[default]
+    Mix,
+    /// Hear each apart, and merge them by time.
+    Split,
+}
+
+/// A format for subtitles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Subtitles {
+    /// SubRip.
+    Srt,
+    /// WebVTT.
+    Vtt,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,6 +58,9 @@ pub struct Options {
     pub prompt: String,
     pub temperature: f32,
     pub return_timestamps: bool,
+    pub word_timestamps: bool,
+    pub subtitles: Option<Subtitles>,
+    pub channels: Channels,
     pub chunk_length_s: f64,
     /// `None` leaves it to the pool's limit.
     pub timeout: Option<Duration>,
@@ -34,6 +68,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn splits(&self) -> bool {
+        self.channels == Channels::Split
+    }
+
     /// Sets one field. Returns false for a name that is no option.
     pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
         let field = Field { name, value };
@@ -65,7 +103,21 @@ impl Options {
                 self.prompt = text.to_owned();
             }
             "temperature" => self.temperature = field.number(0.0..=1.0)? as f32,
+            // Hugging Face's way to ask for words.
+            "return_timestamps" if field.choice(&[("word", ())]).is_ok() => {
+                (self.return_timestamps, self.word_timestamps) = (true, true)
+            }
             "return_timestamps" => self.return_timestamps = field.boolean()?,
+            "word_timestamps" => self.word_timestamps = field.boolean()?,
+            "subtitles" if value.boolean() == Some(false) || value.text() == Some("") => {
+                self.subtitles = None
+            }
+            "subtitles" => {
+                self.subtitles = Some(field.choice(&[("srt", Subtitles::Srt), ("vtt", Subtitles::Vtt)])?)
+            }
+            "channels" => {
+                self.channels = field.choice(&[("mix", Channels::Mix), ("split", Channels::Split)])?
+            }
             "chunk_length_s" => self.chunk_length_s = field.number(1.0..=f64::MAX)?.min(30.0),
             "timeout_ms" => {
                 let ms = field.number(0.0..=f64::MAX)?.min(MAX_TIMEOUT_MS);

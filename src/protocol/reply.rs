@@ -4,6 +4,7 @@ use super::Error;
 
 /// A transcript. Times are seconds from the start of the audio.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Reply {
     /// The request's id, or the one that the worker gave it.
@@ -16,6 +17,12 @@ pub struct Reply {
     pub duration: f64,
     /// The text in timed pieces; empty without `return_timestamps`.
     pub chunks: Vec<Chunk>,
+    /// With `word_timestamps`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub words: Option<Vec<Word>>,
+    /// With `subtitles`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subtitles: Option<String>,
     /// What the caller should know although the request succeeded.
     pub warnings: Vec<String>,
     /// The model's name.
@@ -30,6 +37,7 @@ pub struct Reply {
 
 /// A phrase or sentence with its times.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Chunk {
     /// What was said.
@@ -40,10 +48,52 @@ pub struct Chunk {
     pub end: f64,
     /// `[start, end]` again, as Hugging Face endpoints give it.
     pub timestamp: [f64; 2],
+    /// From 0, if channels were split.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<usize>,
+}
+
+/// A word with its times.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Word {
+    /// With its punctuation and without spaces around it.
+    pub word: String,
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+    /// How sure the model was, from 0 to 1.
+    pub probability: f64,
+    /// From 0, if channels were split.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<usize>,
+}
+
+/// News of a request that is still running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Progress {
+    /// The request's id.
+    pub id: String,
+    /// Counts a request's messages from 1. It starts again if a job is run again.
+    pub seq: u64,
+    /// With `items`, which of them this is about, from 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub item: Option<usize>,
+    /// How much of the audio has been heard.
+    pub done_s: f64,
+    /// The length of the audio: an estimate until the last message, and `None` while unknown.
+    pub duration: Option<f64>,
+    /// Those that are new.
+    pub chunks: Vec<Chunk>,
 }
 
 /// A request's time inside the worker, in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Timings {
     /// From arrival until the first window entered the engine.
@@ -55,6 +105,7 @@ pub struct Timings {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Failure {
     pub id: String,
     pub error: Error,
@@ -62,6 +113,7 @@ pub(crate) struct Failure {
 
 /// The answer to a request with `items`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Results {
     pub id: String,
     pub results: Vec<Answer>,
@@ -72,6 +124,7 @@ pub(crate) struct Results {
 
 /// Stands in for an answer that is too large for one message.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Pointer {
     pub id: String,
     /// Its name among the pool's replies.
@@ -79,6 +132,7 @@ pub(crate) struct Pointer {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
 pub(crate) enum Answer {
     Failure(Failure),

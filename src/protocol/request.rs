@@ -42,7 +42,7 @@ pub struct Object {
 }
 
 /// Interleaved raw samples.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pcm {
     pub bytes: Bytes,
     pub encoding: PcmEncoding,
@@ -50,20 +50,27 @@ pub struct Pcm {
     pub channels: usize,
 }
 
+/// Requests can name the first four; WAV files have the others too.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PcmEncoding {
     S16Le,
     F32Le,
     MuLaw,
     ALaw,
+    U8,
+    S24Le,
+    S32Le,
+    F64Le,
 }
 
 impl PcmEncoding {
     pub fn width(self) -> usize {
         match self {
+            Self::MuLaw | Self::ALaw | Self::U8 => 1,
             Self::S16Le => 2,
-            Self::F32Le => 4,
-            Self::MuLaw | Self::ALaw => 1,
+            Self::S24Le => 3,
+            Self::F32Le | Self::S32Le => 4,
+            Self::F64Le => 8,
         }
     }
 }
@@ -154,7 +161,7 @@ pub fn peek_id(body: &[u8], options_header: Option<&str>) -> Option<String> {
     struct OnlyId {
         id: Value,
     }
-    let found = match body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body).trim_ascii_start() {
+    let found = match without_mark(body) {
         [0x80..=0x8f | 0xde | 0xdf, ..] => {
             let mut reader = rmp_serde::Deserializer::from_read_ref(body);
             reader.set_max_depth(32);
@@ -165,6 +172,11 @@ pub fn peek_id(body: &[u8], options_header: Option<&str>) -> Option<String> {
     };
     let OnlyId { id } = found.or_else(|| serde_json::from_str(options_header?).ok())?;
     read_id(&id).ok()
+}
+
+/// Text without a byte-order mark or leading spaces.
+pub fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start()
 }
 
 fn name_unknown(names: &[String]) -> Vec<String> {
@@ -194,7 +206,7 @@ fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
 
 /// The body's fields, or `None` for a body that can only be an audio file.
 fn read_body(body: &[u8]) -> Result<Option<Vec<(String, Value)>>, Error> {
-    let text = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body).trim_ascii_start();
+    let text = without_mark(body);
     let unreadable =
         |format: &str, cause: String| Error::bad_request(format!("the body is not valid {format}: {cause}"));
     let value = match (body, text) {
@@ -329,7 +341,7 @@ fn read_array(name: &str, value: Value) -> Result<Bytes, Error> {
     }
 }
 
-fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
+pub fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
     const BASE64: GeneralPurpose = GeneralPurpose::new(
         &base64::alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),

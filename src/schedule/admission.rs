@@ -44,6 +44,10 @@ impl Pace {
         Self { seconds: took.as_secs_f64(), cost: cost.max(1) as f64, unsettled: 0.0 }
     }
 
+    pub fn spent(&mut self, busy: Duration) {
+        self.unsettled += busy.as_secs_f64();
+    }
+
     /// A window takes the share of the unsettled time that it has of the cost in the engine.
     pub fn completed(&mut self, cost: usize, still_running: usize) {
         const KEPT: f64 = 63.0 / 64.0;
@@ -100,11 +104,6 @@ impl<T> Scheduler<T> {
             request.deadline = demand.deadline;
         });
         Ok(())
-    }
-
-    /// The engine has been at work for this long.
-    pub fn record(&mut self, busy: Duration) {
-        self.pace.unsettled += busy.as_secs_f64();
     }
 
     fn check_bytes<'a>(&self, others: impl Iterator<Item = &'a Admitted>, bytes: usize) -> Result<(), Busy> {

@@ -32,13 +32,18 @@ impl<T> Scheduler<T> {
     /// The next batch, if one is due and the engine has room.
     pub fn poll(&mut self, now: Instant) -> Option<Batch<T>> {
         let room = self.limits.max_size.min(self.limits.rows - self.running.len());
+        if room == 0 {
+            return None;
+        }
         let due = self.lanes.values().filter_map(|lane| Some((lane, self.due(now, lane)?)));
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
+        let bulk_room = self.bulk_room();
+        let candidates = candidates.filter(|(queued, _)| bulk_room > 0 || !queued.work.bulk);
         let (lead, reason) = candidates.min_by_key(|(queued, _)| {
             if self.is_starving(now, queued) {
                 (None, queued.id)
             } else {
-                (Some((queued.class, queued.work.cost)), queued.id)
+                (Some((queued.class, queued.work.bulk, queued.work.cost)), queued.id)
             }
         })?;
         let lane = lead.work.lane;
@@ -69,9 +74,11 @@ impl<T> Scheduler<T> {
     fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<u64> {
         let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
         lane.sort_by_key(|queued| {
-            let likeness = (queued.class, queued.work.cost.abs_diff(lead.work.cost));
+            let likeness = (queued.class, queued.work.bulk, queued.work.cost.abs_diff(lead.work.cost));
             (queued.id != lead.id, Some(likeness).filter(|_| !self.is_starving(now, queued)), queued.id)
         });
+        let mut bulk_places = 0..self.bulk_room();
+        lane.retain(|queued| !queued.work.bulk || bulk_places.next().is_some());
         let (mut cost, mut bytes, free) = (0, 0, self.free_memory());
         let fitting = lane.into_iter().take(room).take_while(|queued| {
             cost += queued.work.cost;
@@ -93,7 +100,7 @@ impl<T> Scheduler<T> {
             self.lanes.insert(lane, staying);
         }
         let start = |Queued { id, ticket, work, .. }: Queued<T>| {
-            self.running.insert(id, Running { ticket, cost: work.cost, bytes: work.bytes });
+            self.running.insert(id, Running { ticket, cost: work.cost, bytes: work.bytes, bulk: work.bulk });
             (id, work.payload)
         };
         leaving.into_iter().map(start).collect()

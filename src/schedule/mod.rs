@@ -6,6 +6,7 @@
 
 mod admission;
 mod batch;
+mod share;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 use admission::Pace;
 pub use admission::{Busy, Demand, Limit};
+pub use batch::{Batch, Reason};
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -56,6 +58,8 @@ pub struct Work<T> {
     pub cost: usize,
     /// Its bytes in the engine.
     pub bytes: usize,
+    /// It is one of a long recording's many.
+    pub bulk: bool,
     pub payload: T,
 }
 
@@ -66,6 +70,8 @@ pub struct Scheduler<T> {
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
+    /// Seconds of the engine's time.
+    owed_to_bulk: f64,
     next_id: u64,
 }
 
@@ -89,6 +95,7 @@ struct Running {
     ticket: Ticket,
     cost: usize,
     bytes: usize,
+    bulk: bool,
 }
 
 impl<T> Scheduler<T> {
@@ -100,6 +107,7 @@ impl<T> Scheduler<T> {
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
+            owed_to_bulk: 0.0,
             next_id: 0,
         }
     }

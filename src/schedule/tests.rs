@@ -1,8 +1,8 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::batch::{Batch, Reason};
 use super::*;
+use crate::engine::Turn;
 
 const MS: Duration = Duration::from_millis(1);
 
@@ -41,7 +41,11 @@ fn submit(
 ) -> Ticket {
     let ticket = scheduler.admit(class, 1).unwrap();
     scheduler.size(now, ticket, Demand { cost, bytes: 0, deadline: None }).unwrap();
-    scheduler.push(now, ticket, Work { lane: lane(lane_index), cost, bytes: 100, payload: cost });
+    scheduler.push(
+        now,
+        ticket,
+        Work { lane: lane(lane_index), cost, bytes: 100, bulk: false, payload: cost },
+    );
     ticket
 }
 
@@ -86,6 +90,32 @@ fn a_batch_is_capped_in_estimated_time() {
         submit(&mut scheduler, now, Class::Request, 0, cost);
     }
     assert_eq!(costs(scheduler.poll(now)).0, [1000, 1001]);
+}
+
+#[test]
+fn long_recordings_leave_rows_and_most_of_the_time_to_short_ones() {
+    let (mut scheduler, start) = scheduler(limits());
+    let ticket = scheduler.admit(Class::Request, 1).unwrap();
+    for _ in 0..20 {
+        scheduler.push(start, ticket, Work { lane: lane(0), cost: 9, bytes: 1, bulk: true, payload: 9 });
+    }
+    let now = start + 1000 * MS;
+    assert_eq!(std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).count(), 7);
+    assert_eq!(scheduler.turn(), Turn::All);
+    submit(&mut scheduler, now, Class::Request, 0, 500);
+    let short = scheduler.poll(now).unwrap().windows;
+    assert_eq!((short.len(), short[0].1, scheduler.turn()), (1, 500, Turn::Short));
+    let mut bulk_time = Duration::ZERO;
+    let mut total = Duration::ZERO;
+    for _ in 0..1000 {
+        let took = if scheduler.turn() == Turn::All { 50 * MS } else { 2 * MS };
+        bulk_time += if scheduler.turn() == Turn::All { took } else { Duration::ZERO };
+        total += took;
+        scheduler.record(took);
+    }
+    assert!((0.23..0.27).contains(&bulk_time.div_duration_f64(total)));
+    scheduler.finish(short[0].0);
+    assert_eq!(scheduler.turn(), Turn::All);
 }
 
 #[test]
@@ -216,7 +246,7 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                         heard: false,
                         outcomes: outcomes.clone(),
                     };
-                    scheduler.push(now, ticket, Work { lane, cost, bytes, payload });
+                    scheduler.push(now, ticket, Work { lane, cost, bytes, bulk: windows == 3, payload });
                 }
             }
             assert!(scheduler.depth() <= limits.max_depth && scheduler.depth() == open.len(), "seed {seed}");

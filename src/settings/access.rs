@@ -76,7 +76,7 @@ fn content(read: &mut Reader, key: &str) -> Result<Option<String>> {
     Ok(Some(content.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()))
 }
 
-fn secret(read: &mut Reader, key: &str) -> Result<Option<String>> {
+pub(super) fn secret(read: &mut Reader, key: &str) -> Result<Option<String>> {
     match (text(read, key)?, content(read, &format!("{key}_file"))?) {
         (Some(_), Some(_)) => bail!("set only one of `{key}` and `{key}_file`"),
         (inline, from_file) => Ok(inline.or(from_file)),

@@ -20,12 +20,14 @@ pub struct Settings {
     pub nats: Nats,
     pub model: Model,
     pub engine: Engine,
+    pub audio: Audio,
     pub batch: Batch,
     pub queue: Queue,
     pub limits: Limits,
     pub jobs: Jobs,
     pub shutdown_grace: Duration,
     pub http_listen: Option<SocketAddr>,
+    pub gateway: Gateway,
     pub log: Log,
     pub defaults: Options,
 }
@@ -69,6 +71,13 @@ pub enum Kernels {
     Avx512,
     Avx2,
     Ggml,
+}
+
+#[derive(Clone, Debug)]
+pub struct Audio {
+    pub detect_voice: bool,
+    pub ffmpeg: Option<String>,
+    pub ffmpeg_timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -123,6 +132,16 @@ pub struct Jobs {
     pub audio_ttl: Duration,
 }
 
+#[derive(Clone)]
+pub struct Gateway {
+    pub listen: Option<SocketAddr>,
+    pub key: Option<String>,
+    pub max_upload_bytes: usize,
+    pub max_requests: usize,
+    pub upload_timeout: Duration,
+    pub timeout: Duration,
+}
+
 #[derive(Clone, Debug)]
 pub struct Log {
     pub level: String,
@@ -140,6 +159,14 @@ impl Settings {
             nats: Nats::read(read)?,
             model: Model::read(read)?,
             engine: Engine::read(read)?,
+            audio: Audio {
+                detect_voice: read.with("audio.detect_voice", |field| field.boolean())?,
+                ffmpeg: read.with("audio.ffmpeg", |field| match field.value.boolean() {
+                    Some(wanted) => Ok(wanted.then(|| "ffmpeg".to_owned())),
+                    None => Ok(Some(field.text()?.trim().to_owned()).filter(|program| !program.is_empty())),
+                })?,
+                ffmpeg_timeout: read.duration("audio.ffmpeg_timeout_s", 0.001)?,
+            },
             batch: Batch::read(read)?,
             queue: Queue {
                 max_depth: read.whole("queue.max_depth", 1..=1_000_000)?,
@@ -149,6 +176,14 @@ impl Settings {
             jobs: Jobs::read(read)?,
             shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
             http_listen: read.address("http.listen")?,
+            gateway: Gateway {
+                listen: read.address("gateway.listen")?,
+                key: access::secret(read, "gateway.key")?,
+                max_upload_bytes: read.size("gateway.max_upload_bytes")?,
+                max_requests: read.whole("gateway.max_requests", 1..=100_000)?,
+                upload_timeout: read.duration("gateway.upload_timeout_s", 0.001)?,
+                timeout: read.duration("gateway.timeout_s", 0.001)?,
+            },
             log: Log {
                 level: read.text("log.level")?,
                 json: read.choice("log.format", &[("text", false), ("json", true)])?,
@@ -157,6 +192,12 @@ impl Settings {
         };
         ensure!(read.0.is_empty(), "nothing reads the settings {:?}", read.0.keys());
         Ok(settings)
+    }
+
+    /// With this process's variables.
+    pub fn of_process(file: Option<&Path>, flags: &[(String, String)]) -> Result<Self> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Self::load(file, std::env::vars_os().map(|(name, value)| (text(name), text(value))), flags)
     }
 
     #[cfg(test)]

@@ -1,16 +1,21 @@
 //! Every metric. Labels come from fixed sets, never from callers.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, MeterProvider, UpDownCounter};
-use opentelemetry_prometheus_text_exporter::PrometheusExporter;
+use opentelemetry_otlp::MetricExporter;
+use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
+use prometheus::{Registry, TextEncoder};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
+static READERS: OnceLock<(SdkMeterProvider, Registry)> = OnceLock::new();
+
 pub struct Metrics {
     pub requests: Counter<u64>,
+    pub duration: Histogram<f64>,
     pub audio: Counter<f64>,
     pub queue_depth: UpDownCounter<i64>,
     pub queue_wait: Histogram<f64>,
@@ -24,19 +29,36 @@ pub struct Metrics {
     pub handoffs: Counter<u64>,
     pub naks: Counter<u64>,
     pub redeliveries: Counter<u64>,
-    exporter: PrometheusExporter,
-    _provider: SdkMeterProvider,
 }
 
 pub fn label(key: &'static str, value: &'static str) -> [KeyValue; 1] {
     [KeyValue::new(key, value)]
 }
 
+/// It must come before the first use of `METRICS`, which otherwise records nothing.
+pub(super) fn start(resource: Resource, otlp: Option<MetricExporter>) {
+    let registry = Registry::new();
+    let scraped = opentelemetry_prometheus::exporter()
+        .with_registry(registry.clone())
+        .scope_info_enabled(false)
+        .build();
+    let provider = SdkMeterProvider::builder()
+        .with_resource(resource)
+        .with_reader(scraped.expect("the registry is new"));
+    let provider = otlp.into_iter().fold(provider, |provider, otlp| provider.with_periodic_exporter(otlp));
+    READERS.get_or_init(|| (provider.build(), registry));
+}
+
+pub(super) fn finish() {
+    let _ = READERS.get().map(|(provider, _)| provider.shutdown());
+}
+
 impl Metrics {
     fn new() -> Self {
-        let exporter = PrometheusExporter::builder().without_scope_info().build();
-        let provider = SdkMeterProvider::builder().with_reader(exporter.clone()).build();
-        let meter = provider.meter("whisperq");
+        let meter = READERS
+            .get()
+            .map_or_else(SdkMeterProvider::default, |readers| readers.0.clone())
+            .meter("whisperq");
         let count =
             |name: &'static str, help: &'static str| meter.u64_counter(name).with_description(help).build();
         let seconds = |name: &'static str, help: &'static str| {
@@ -44,6 +66,12 @@ impl Metrics {
         };
         Self {
             requests: count("whisperq.requests", "Answers, by outcome"),
+            duration: meter
+                .f64_histogram("messaging.process.duration")
+                .with_unit("s")
+                .with_description("From a request's arrival to its answer")
+                .with_boundaries(vec![0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0])
+                .build(),
             audio: seconds("whisperq.audio", "Audio transcribed"),
             queue_depth: meter
                 .i64_up_down_counter("whisperq.queue.depth")
@@ -61,7 +89,7 @@ impl Metrics {
                 .with_description("Windows in a micro-batch")
                 .with_boundaries(vec![1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0])
                 .build(),
-            inference_time: seconds("whisperq.inference", "The engine's working time, by stage"),
+            inference_time: seconds("whisperq.inference", "The engine's working time"),
             fallbacks: count(
                 "whisperq.fallbacks",
                 "Windows decoded again, unfolded or at a higher temperature",
@@ -78,15 +106,36 @@ impl Metrics {
             ),
             naks: count("whisperq.naks", "Jobs given back to the stream"),
             redeliveries: count("whisperq.redeliveries", "Jobs that had been delivered before"),
-            exporter,
-            _provider: provider,
+        }
+    }
+
+    /// A series that begins with its first event hides that event from every rate.
+    pub fn start_at_zero(&self) {
+        for counter in [
+            &self.fallbacks,
+            &self.oom_retries,
+            &self.refused_subjects,
+            &self.dropped,
+            &self.naks,
+            &self.redeliveries,
+        ] {
+            counter.add(0, &[]);
+        }
+        self.audio.add(0.0, &[]);
+        self.queue_depth.add(0, &[]);
+        let outcomes = ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout"];
+        for (counter, key, values) in [
+            (&self.requests, "outcome", &outcomes[..]),
+            (&self.batches, "reason", &["size", "deadline", "memory"]),
+            (&self.handoffs, "outcome", &["taken", "no_room"]),
+        ] {
+            values.iter().for_each(|value| counter.add(0, &label(key, value)));
         }
     }
 
     /// In Prometheus's text format.
-    pub fn render(&self) -> std::io::Result<Vec<u8>> {
-        let mut text = Vec::new();
-        self.exporter.export(&mut text)?;
-        Ok(text)
+    pub fn render(&self) -> prometheus::Result<String> {
+        TextEncoder::new()
+            .encode_to_string(&READERS.get().map_or_else(Vec::new, |(_, registry)| registry.gather()))
     }
 }

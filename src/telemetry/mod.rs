@@ -1,30 +1,79 @@
-//! Logs and metrics. Audio, prompts and transcripts go into neither.
+//! Logs, metrics and traces. Audio, prompts and transcripts go into none of them.
 
 mod metrics;
+mod otlp;
+pub mod trace;
 
 use std::io::IsTerminal;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tracing_subscriber::EnvFilter;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing_subscriber::filter::{FilterExt, filter_fn};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
 
 use crate::settings::{Log, variable};
 pub use metrics::{METRICS, label};
 
-pub fn start_logging(settings: &Log) -> Result<()> {
+/// A collector that is down delays the exit by no more than this.
+const LAST_EXPORT: Duration = Duration::from_secs(1);
+
+/// This process's name: unique in the pool, and safe as a token of a subject.
+pub static INSTANCE: LazyLock<String> = LazyLock::new(|| {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
+    let host: String =
+        host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
+    format!("{host}-{}", &uuid::Uuid::new_v4().to_string()[..8])
+});
+
+/// Dropping it exports what is left.
+pub struct Telemetry(Option<SdkTracerProvider>);
+
+/// Only a `service` exports over OTLP, and under that name unless the variables give another.
+pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry> {
     let wanted = variable("RUST_LOG").unwrap_or_else(|| settings.level.clone());
     // whisper.cpp's debug lines hold transcripts and the NATS client's hold credentials, so no
     // setting turns those on. Their errors come back to us, and are logged here.
-    let filter =
-        EnvFilter::try_new(format!("{wanted},whisper_rs=warn,async_nats=off,ureq=warn,symphonia=off"));
+    let filter = EnvFilter::try_new(format!(
+        "{wanted},whisper_rs=warn,async_nats=off,ureq=warn,symphonia=off,opentelemetry=off"
+    ));
     let filter =
         filter.with_context(|| format!("the setting `log.level` is not a valid filter: {wanted:?}"))?;
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
-    if settings.json {
-        logs.json().flatten_event(true).init();
+    let logs = fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let logs = if settings.json {
+        logs.json().flatten_event(true).boxed()
     } else {
-        logs.with_ansi(std::io::stderr().is_terminal()).init();
-    }
+        logs.with_ansi(std::io::stderr().is_terminal()).boxed()
+    };
+
+    let mut problems = Vec::new();
+    let provider = service.and_then(|service| otlp::start(service, &mut problems));
+    let spans = provider.as_ref().map(|provider| {
+        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("whisperq"));
+        let layer =
+            layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
+        layer.with_filter(filter_fn(|about| about.is_span() && about.target().starts_with("whisperq")))
+    });
+    tracing_subscriber::registry()
+        .with(logs.with_filter(filter.and(filter_fn(|about| about.is_event()))))
+        .with(spans)
+        .init();
+    problems.iter().for_each(|problem| tracing::warn!(problem, "not exporting over OTLP"));
     whisper_rs::install_logging_hooks();
-    Ok(())
+    Ok(Telemetry(provider))
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        let (provider, (done, finished)) = (self.0.take(), std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            let _ = provider.map(|provider| provider.shutdown());
+            metrics::finish();
+            done.send(())
+        });
+        let _ = finished.recv_timeout(LAST_EXPORT);
+    }
 }

@@ -99,10 +99,13 @@ async fn a_download_resumes_is_verified_and_is_not_needed_again() {
     );
 
     let nats = Nats::plain().await;
-    let _worker = Worker::spawn(&nats.url(), &mut with(&format!("http://127.0.0.1:{}", free_port()), &[]))
-        .await
-        .ready()
-        .await;
+    let _worker = Worker::spawn(
+        &nats.url(),
+        with(&format!("http://127.0.0.1:{}", free_port()), &[]).arg(format!("--set={HEARS_HUM}")),
+    )
+    .await
+    .ready()
+    .await;
     assert_eq!(
         ask(&nats.client().await, json!({"audio": hum(9000), "return_timestamps": false})).await["text"],
         checkpoint::WORD

@@ -33,7 +33,7 @@ async fn the_shapes_of_the_released_models_load_on_both_engines() {
         for engine in ["engine.kernels=auto", "engine.kernels=ggml", "engine.kind=whispercpp"] {
             let nats = Nats::plain().await;
             let (_worker, client) =
-                (Worker::real(&nats, &[&name, &cache_dir, engine]).await, nats.client().await);
+                (Worker::real(&nats, &[&name, &cache_dir, engine, HEARS_HUM]).await, nats.client().await);
             let reply = ask(&client, json!({"audio": hum(16_000), "return_timestamps": false})).await;
             assert_eq!([&reply["text"], &reply["language"]], [WORD, language], "{engine}: {reply}");
             let reply =

@@ -35,7 +35,7 @@ async fn audio_comes_from_an_object_and_is_deleted_only_after_success() {
     jobs.audio().await.add_link("link", &secret).await.unwrap();
     for (name, code, cause) in [
         ("text", "bad_audio", "not audio"),
-        ("empty", "bad_audio", "not audio"),
+        ("empty", "bad_audio", "empty"),
         ("huge", "too_large", "max_object_bytes"),
         ("link", "bad_request", "link"),
         ("memo", "bad_request", "does not exist"),

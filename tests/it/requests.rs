@@ -4,8 +4,6 @@ use base64::prelude::*;
 
 use crate::common::*;
 
-const ENGINES: [&str; 2] = ["engine.kind=batched", "engine.kind=whispercpp"];
-
 fn weather_floats() -> Vec<f32> {
     weather_pcm().chunks(2).map(|pair| f32::from(i16::from_le_bytes([pair[0], pair[1]])) / 32768.0).collect()
 }

@@ -3,7 +3,7 @@
 //! Activations are matrices with a row for each position of each window. Only attention relates
 //! rows to one another, and it never reaches outside a row's own window.
 
-use super::weights::{Sublayer, Weights};
+use super::weights::{EncoderLayer, Sublayer, Weights};
 
 pub trait Ops {
     type Rows;
@@ -40,14 +40,41 @@ pub trait Decoding<O: Ops> {
 }
 
 pub fn encode<O: Ops>(ops: &O, weights: &Weights<O::Linear, O::Norm>, batch: &mut impl Encoding<O>) {
+    let mut x = embed(ops, weights, batch);
+    for layer in &weights.encoder {
+        x = encoder_layer(ops, layer, batch, x);
+    }
+    keep(ops, weights, batch, &x);
+}
+
+pub fn embed<O: Ops>(
+    ops: &O,
+    weights: &Weights<O::Linear, O::Norm>,
+    batch: &mut impl Encoding<O>,
+) -> O::Rows {
     let [first, second] = &weights.convolutions;
     let frames = ops.linear_gelu(first, &batch.frames());
-    let mut x = ops.add_linear_gelu(batch.places(), second, &batch.taps(frames));
-    for layer in &weights.encoder {
-        x = attention(ops, &layer.attention, x, |projected| batch.attend(projected));
-        x = mlp(ops, &layer.mlp, x);
-    }
-    let audio = ops.norm(&weights.encoder_norm, &x);
+    ops.add_linear_gelu(batch.places(), second, &batch.taps(frames))
+}
+
+pub fn encoder_layer<O: Ops>(
+    ops: &O,
+    layer: &EncoderLayer<O::Linear, O::Norm>,
+    batch: &mut impl Encoding<O>,
+    x: O::Rows,
+) -> O::Rows {
+    let x = attention(ops, &layer.attention, x, |projected| batch.attend(projected));
+    mlp(ops, &layer.mlp, x)
+}
+
+/// Projects the encoder's output into the keys and values that each decoder layer attends to.
+pub fn keep<O: Ops>(
+    ops: &O,
+    weights: &Weights<O::Linear, O::Norm>,
+    batch: &mut impl Encoding<O>,
+    x: &O::Rows,
+) {
+    let audio = ops.norm(&weights.encoder_norm, x);
     for (index, layer) in weights.decoder.iter().enumerate() {
         batch.keep_audio(index, ops.linear(&layer.audio_projection, &audio));
     }

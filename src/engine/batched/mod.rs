@@ -2,9 +2,10 @@
 //! decode, from which a finished row leaves at once.
 //!
 //! `features` turns samples into the encoder's input, `forward` is the model, `rules` chooses
-//! tokens and `row` follows one window through detection, decoding and retries. The arithmetic is
-//! done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
+//! tokens and `row` follows one window through detection, decoding and retries, and `align` times its
+//! tokens. The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
 
+mod align;
 #[cfg(target_arch = "x86_64")]
 mod cpu;
 mod features;
@@ -18,15 +19,17 @@ mod segments;
 mod tests;
 mod weights;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::{About, Engine, Fault, Heard, Window, WindowId, memory};
+use super::{About, Engine, Fault, Heard, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, Token};
+use crate::protocol::seconds;
 use crate::settings::{Kernels, Settings};
 use features::Features;
 pub use features::positions;
@@ -40,8 +43,16 @@ trait Backend {
     /// Encodes windows and keeps what the decoder needs of each in its slot.
     fn encode(&mut self, windows: &[(Slot, Features)]) -> Result<(), Fault>;
 
+    /// Does the next part of `encode` for one window, and returns whether that was the last.
+    fn encode_part(&mut self, window: &(Slot, Features)) -> Result<bool, Fault> {
+        self.encode(std::slice::from_ref(window)).map(|()| true)
+    }
+
     /// Returns, for each feed, the scores for the token after its last.
     fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault>;
+
+    /// Returns each alignment head's attention scores: a row of the first `positions` for each token.
+    fn watch(&mut self, feed: Feed, positions: usize) -> Result<Vec<Vec<f32>>, Fault>;
 
     fn release(&mut self, slot: Slot);
 
@@ -80,6 +91,10 @@ pub struct Batched {
     pool: Arc<ThreadPool>,
     backend: Box<dyn Backend>,
     slots: Vec<Option<(WindowId, Row)>>,
+    /// A CPU takes several times as long over a full window as over a whole short request, so it
+    /// encodes bulk windows a part in each step.
+    defers: bool,
+    deferred: VecDeque<(Slot, Option<Features>)>,
 }
 
 impl Batched {
@@ -98,6 +113,7 @@ impl Batched {
             bytes_per_window: 0,
             bytes_per_position: 0,
         };
+        let defers = !device.is_gpu();
         let kernels = if device.is_gpu() { Kernels::Ggml } else { settings.engine.kernels };
         #[cfg(target_arch = "x86_64")]
         let tuned = cpu::load(&model, kernels, &pool, &mut about);
@@ -114,7 +130,60 @@ impl Batched {
         };
         model.file.release_pages();
         let slots = (0..about.rows).map(|_| None).collect();
-        Ok(Self { about, mel: Mel::new(&model.file.mel_filters), model, pool, backend, slots })
+        let mel = Mel::new(&model.file.mel_filters);
+        Ok(Self { about, mel, model, pool, backend, slots, defers, deferred: VecDeque::new() })
+    }
+
+    /// Times the tokens that another engine heard. No window may be running.
+    pub fn align_only(&mut self, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
+        if heard.segments.is_empty() {
+            return Ok(());
+        }
+        let aligned =
+            self.encode(&[(0, window)], self.about.folds).and_then(|()| self.align(0, window, heard));
+        self.backend.release(0);
+        aligned
+    }
+
+    fn align(&mut self, slot: Slot, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
+        const STEP: usize = WINDOW_SAMPLES / POSITIONS;
+        let special = &self.model.vocab.special;
+        let mut tokens = vec![special.start];
+        tokens.extend(row::instruction(heard.language, window.task, special));
+        // A token is looked for while the one before it is read.
+        let first = tokens.len();
+        tokens.push(special.no_timestamps);
+        tokens.extend(heard.tokens().map(|spoken| spoken.token));
+        tokens.truncate(self.model.dims().context);
+
+        let samples = heard.resume_at.unwrap_or(window.samples.len());
+        let positions = samples.div_ceil(STEP).max(1);
+        let feed = Feed { slot, position: 0, tokens: &tokens, opening: false, sampling: false };
+        let heads = self.backend.watch(feed, positions)?;
+        let onsets = self.pool.install(|| align::onsets(heads, positions, first));
+        let time = |index: usize| seconds(onsets.get(index).map_or(samples, |onset| onset * STEP));
+        for (index, spoken) in heard.segments.iter_mut().flat_map(|segment| &mut segment.tokens).enumerate() {
+            spoken.time = Some(time(index)..time(index + 1));
+        }
+        Ok(())
+    }
+
+    /// `Err` has the window that failed.
+    fn encode_deferred(&mut self) -> Result<(), (WindowId, Fault)> {
+        let Some((slot, features)) = self.deferred.pop_front() else { return Ok(()) };
+        let Some((id, row)) = &self.slots[slot] else { return Ok(()) };
+        let (id, mel, samples, fold) = (*id, &self.mel, &row.window.samples, self.about.folds);
+        let window =
+            (slot, features.unwrap_or_else(|| self.pool.install(|| Features::new(mel, samples, fold))));
+        match self.backend.encode_part(&window) {
+            Ok(true) => {}
+            Ok(false) => self.deferred.push_front((slot, Some(window.1))),
+            Err(fault) => {
+                self.vacate(slot);
+                return Err((id, fault));
+            }
+        }
+        Ok(())
     }
 
     fn encode(&mut self, windows: &[(Slot, &Window)], fold: bool) -> Result<(), Fault> {
@@ -126,14 +195,19 @@ impl Batched {
 
     fn vacate(&mut self, slot: Slot) {
         self.slots[slot] = None;
+        self.deferred.retain(|(deferred, _)| *deferred != slot);
         self.backend.release(slot);
     }
 
     fn advance(&mut self, slot: Slot, fed: usize, scores: &Scores) -> Option<Result<Heard, Fault>> {
         let (_, row) = self.slots[slot].as_mut()?;
+        let window = row.window.clone();
         match row.advance(fed, scores, &self.model.vocab) {
             Ok(Next::Continue) => None,
-            Ok(Next::Unfold(window)) => self.encode(&[(slot, &window)], false).err().map(Err),
+            Ok(Next::Unfold) => self.encode(&[(slot, &window)], false).err().map(Err),
+            Ok(Next::Done(mut heard)) if window.align && !heard.segments.is_empty() => {
+                Some(self.align(slot, &window, &mut heard).map(|()| heard))
+            }
             Ok(Next::Done(heard)) => Some(Ok(heard)),
             Err(fault) => Some(Err(fault)),
         }
@@ -152,10 +226,13 @@ impl Engine for Batched {
         if placed.len() < batch.len() {
             return Err(Fault::OutOfMemory);
         }
-        if let Err(fault) = self.encode(&placed, self.about.folds) {
-            placed.iter().for_each(|(slot, _)| self.backend.release(*slot));
+        let (later, now): (Vec<_>, Vec<_>) =
+            placed.iter().partition(|(_, window)| window.bulk && self.defers);
+        if let Err(fault) = self.encode(&now, self.about.folds) {
+            now.iter().for_each(|(slot, _)| self.backend.release(*slot));
             return Err(fault);
         }
+        self.deferred.extend(later.into_iter().map(|(slot, _)| (slot, None)));
         for ((slot, _), (id, window)) in placed.iter().zip(batch) {
             let folded = self.about.positions(window.samples.len()) < POSITIONS;
             self.slots[*slot] = Some((*id, Row::new(window.clone(), folded, &self.model)));
@@ -163,9 +240,13 @@ impl Engine for Batched {
         Ok(())
     }
 
-    fn step(&mut self) -> Vec<(WindowId, Result<Heard, Fault>)> {
+    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Heard, Fault>)> {
+        if turn == Turn::All && !self.deferred.is_empty() {
+            return Vec::from_iter(self.encode_deferred().err().map(|(id, fault)| (id, Err(fault))));
+        }
         let shortest_run = self.backend.shortest_run();
         let running = self.slots.iter().enumerate().filter_map(|(slot, row)| Some((slot, row.as_ref()?)));
+        let running = running.filter(|(_, (_, row))| turn.includes(&row.window));
         let (ids, feeds): (Vec<WindowId>, Vec<Feed>) =
             running.map(|(slot, (id, row))| (*id, row.feed(slot, shortest_run))).unzip();
         if feeds.is_empty() {

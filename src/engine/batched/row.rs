@@ -9,7 +9,7 @@ use flate2::write::ZlibEncoder;
 use super::rules::{Allowed, log_sum_exp};
 use super::{Feed, Scores, Slot, segments};
 use crate::engine::{Fault, Heard, Window};
-use crate::model::{Model, Token, Vocab};
+use crate::model::{Model, Special, Token, Vocab};
 use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 use crate::protocol::seconds;
@@ -31,12 +31,12 @@ const HESITANT_LOG_PROBABILITY: f32 = -0.1;
 pub enum Next {
     Continue,
     /// Encode the window again without folding, then continue.
-    Unfold(Arc<Window>),
+    Unfold,
     Done(Heard),
 }
 
 pub struct Row {
-    window: Arc<Window>,
+    pub window: Arc<Window>,
     folded: bool,
     timestamps: bool,
     context: usize,
@@ -47,7 +47,8 @@ pub struct Row {
     /// `None` until the start token's scores have given the language and the chance of speech.
     opening: Option<Opening>,
     temperature: f32,
-    log_probability: f32,
+    /// Of each token written in this attempt.
+    log_probabilities: Vec<f32>,
     best: Option<Attempt>,
     fallbacks: u32,
     random: fastrand::Rng,
@@ -57,11 +58,13 @@ pub struct Row {
 struct Opening {
     len: usize,
     language: Language,
+    certainty: f32,
     no_speech: f32,
 }
 
 struct Attempt {
     written: Vec<Token>,
+    probabilities: Vec<f32>,
     mean_log_probability: f32,
     ended: bool,
     loops: bool,
@@ -77,7 +80,7 @@ impl Row {
             fed: 0,
             opening: None,
             temperature: window.temperature,
-            log_probability: 0.0,
+            log_probabilities: Vec::new(),
             best: None,
             fallbacks: 0,
             // The same audio gives the same text, whatever else is running.
@@ -112,7 +115,7 @@ impl Row {
         let special = &vocab.special;
         let allowed = Allowed::after(&self.tokens[opening.len..], self.timestamps, special);
         let (token, log_probability) = allowed.choose(scores, special, self.temperature, &mut self.random);
-        self.log_probability += log_probability;
+        self.log_probabilities.push(log_probability);
         if token == special.end {
             let rate = (self.tokens.len() - opening.len) as f64 / seconds(self.window.samples.len());
             if !self.timestamps
@@ -131,8 +134,8 @@ impl Row {
     }
 
     fn restart(&mut self, vocab: &Vocab) {
-        (self.tokens, self.fed, self.opening, self.log_probability) =
-            (vec![vocab.special.start], 0, None, 0.0);
+        (self.tokens, self.fed, self.opening) = (vec![vocab.special.start], 0, None);
+        self.log_probabilities.clear();
         self.fallbacks += 1;
     }
 
@@ -140,19 +143,12 @@ impl Row {
         let (special, window) = (&vocab.special, &self.window);
         let logit = |token: Token| scores.special[(token - special.end) as usize];
         let total = log_sum_exp(&[scores.text_total, log_sum_exp(&scores.special)]);
-        let language = window.likeliest(|language| special.language(language).map(logit));
+        let (language, certainty) = window.likeliest(|language| special.language(language).map(logit));
         if !window.prompt.is_empty() {
             self.tokens = [&[special.previous][..], &window.prompt, &[special.start]].concat();
             self.fed = 0;
         }
-        if special.multilingual {
-            self.tokens.extend(special.language(language));
-            self.tokens.push(if window.task == Task::Translate {
-                special.translate
-            } else {
-                special.transcribe
-            });
-        }
+        self.tokens.extend(instruction(language, window.task, special));
         if !self.timestamps {
             self.tokens.push(special.no_timestamps);
         }
@@ -160,6 +156,7 @@ impl Row {
         self.opening = Some(Opening {
             len: self.tokens.len(),
             language,
+            certainty,
             no_speech: (logit(special.no_speech) - total).exp(),
         });
     }
@@ -178,7 +175,8 @@ impl Row {
     fn judge(&mut self, opening: Opening, ended: bool, vocab: &Vocab) -> Next {
         let written = self.tokens.split_off(opening.len);
         let attempt = Attempt {
-            mean_log_probability: std::mem::take(&mut self.log_probability) / (written.len() + 1) as f32,
+            mean_log_probability: self.log_probabilities.iter().sum::<f32>() / (written.len() + 1) as f32,
+            probabilities: self.log_probabilities.drain(..).map(f32::exp).collect(),
             loops: !ended || loops(&vocab.bytes(&written)),
             ended,
             written,
@@ -192,7 +190,7 @@ impl Row {
         }
         if std::mem::take(&mut self.folded) {
             self.restart(vocab);
-            return Next::Unfold(self.window.clone());
+            return Next::Unfold;
         }
         let merit = |attempt: &Attempt| (!attempt.loops, attempt.ended, attempt.mean_log_probability);
         let best = self.best.take().filter(|best| merit(best) >= merit(&attempt)).unwrap_or(attempt);
@@ -206,16 +204,25 @@ impl Row {
     }
 
     fn finish(&self, opening: Opening, attempt: &Attempt, vocab: &Vocab) -> Next {
-        let (segments, resume_at) = segments::read(&attempt.written, self.window.samples.len(), vocab);
+        let (segments, resume_at) =
+            segments::read(&attempt.written, &attempt.probabilities, self.window.samples.len(), vocab);
         let incomplete = !attempt.ended && resume_at.is_none();
         Next::Done(Heard {
             language: opening.language,
+            certainty: opening.certainty,
+            no_speech: opening.no_speech,
             segments,
             resume_at,
             incomplete,
             fallbacks: self.fallbacks,
         })
     }
+}
+
+/// What follows the start token.
+pub fn instruction(language: Language, task: Task, special: &Special) -> Vec<Token> {
+    let task = if task == Task::Translate { special.translate } else { special.transcribe };
+    special.language(language).into_iter().chain([task]).filter(|_| special.multilingual).collect()
 }
 
 fn loops(text: &[u8]) -> bool {
@@ -257,7 +264,7 @@ mod tests {
             scores.special[(special.no_speech - special.end) as usize] = if no_speech { 50.0 } else { -50.0 };
             match row.advance(row.feed(0, 1).tokens.len(), &scores, &model.vocab) {
                 Ok(Next::Continue) => {}
-                Ok(Next::Unfold(_)) => unfolds += 1,
+                Ok(Next::Unfold) => unfolds += 1,
                 Ok(Next::Done(heard)) => return (Ok(heard), unfolds),
                 Err(fault) => return (Err(fault), unfolds),
             }
@@ -274,7 +281,7 @@ mod tests {
             run(false, |attempt, written| (if attempt < 3 { Some(1002) } else { varied(5, written) }, -0.1));
         let heard = heard.unwrap();
         assert_eq!((unfolds, heard.fallbacks, heard.incomplete), (1, 3, false));
-        assert!(heard.segments[0].text.len() < 50);
+        assert!(heard.segments[0].text().len() < 50);
     }
 
     #[test]
@@ -288,7 +295,7 @@ mod tests {
             );
         let heard = heard.unwrap();
         assert_eq!(heard.fallbacks, 6);
-        assert_eq!(heard.segments[0].text, Model::tiny().vocab.bytes(&[1000, 1003, 1006, 1009]));
+        assert_eq!(heard.segments[0].text(), Model::tiny().vocab.bytes(&[1000, 1003, 1006, 1009]));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Reads a finished row's tokens as timed segments.
 
-use crate::engine::{Segment, WINDOW_SAMPLES};
+use crate::engine::{Segment, Spoken, WINDOW_SAMPLES};
 use crate::model::{POSITIONS, Token, Vocab};
 use crate::protocol::{SAMPLE_RATE, seconds};
 
@@ -9,25 +9,30 @@ const SHORTEST_REST: usize = SAMPLE_RATE * 3 / 10;
 
 /// Also returns where to resume if the model stopped early, which it shows by opening a segment
 /// after the last one that it closed.
-pub fn read(written: &[Token], samples: usize, vocab: &Vocab) -> (Vec<Segment>, Option<usize>) {
+pub fn read(
+    written: &[Token],
+    probabilities: &[f32],
+    samples: usize,
+    vocab: &Vocab,
+) -> (Vec<Segment>, Option<usize>) {
     let first_time = vocab.special.first_time();
-    let segment = |start: usize, end: usize, text: &[Token]| Segment {
+    let segment = |start: usize, end: usize, tokens: Vec<Spoken>| Segment {
         start: seconds(start),
         end: seconds(end),
-        text: vocab.bytes(text),
+        tokens,
     };
     let mut segments = Vec::new();
     let (mut start, mut closed_at, mut text, mut open) = (0, 0, Vec::new(), true);
-    for &token in written {
+    for (&token, probability) in written.iter().zip(probabilities) {
         let Some(steps) = token.checked_sub(first_time) else {
-            text.push(token);
+            text.push(Spoken::new(token, *probability, vocab));
             continue;
         };
         // A time can lie over a second past the audio.
         let time = (steps as usize * (WINDOW_SAMPLES / POSITIONS)).min(samples);
         open = text.is_empty();
         if !open {
-            segments.push(segment(start, time, &std::mem::take(&mut text)));
+            segments.push(segment(start, time, std::mem::take(&mut text)));
             closed_at = time;
         }
         start = time;
@@ -36,7 +41,7 @@ pub fn read(written: &[Token], samples: usize, vocab: &Vocab) -> (Vec<Segment>, 
         return (segments, Some(closed_at));
     }
     if !text.is_empty() {
-        segments.push(segment(start, samples, &text));
+        segments.push(segment(start, samples, text));
     }
     (segments, None)
 }
@@ -51,7 +56,7 @@ mod tests {
         let vocab = &Model::tiny().vocab;
         let at = |second: Token| vocab.special.first_time() + 50 * second;
         let read = |tokens: &[Token]| {
-            let (segments, resume_at) = read(tokens, 5 * SAMPLE_RATE, vocab);
+            let (segments, resume_at) = read(tokens, &[1.0; 9], 5 * SAMPLE_RATE, vocab);
             (segments.iter().map(|segment| (segment.start, segment.end)).collect::<Vec<_>>(), resume_at)
         };
         assert_eq!(read(&[9, 9]), (vec![(0.0, 5.0)], None));

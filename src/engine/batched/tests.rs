@@ -1,7 +1,6 @@
 //! The backends against one another, on a real model.
 
 use super::*;
-use crate::audio::{Recording, Sound, Source};
 use crate::engine::load::hear_all;
 
 const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
@@ -13,9 +12,7 @@ fn engine(model: &Arc<Model>, flags: &[(&str, &str)]) -> Batched {
 
 fn speech(path: &str) -> Vec<f32> {
     let bytes = std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let mut recording =
-        Recording::open(Sound::File(Source::Bytes(bytes.into())), 30.0, &Settings::with(&[]).limits).unwrap();
-    recording.next().unwrap().unwrap().samples
+    crate::audio::samples(bytes, &Settings::with(&[]).limits).unwrap()
 }
 
 /// Different lengths, options and languages.
@@ -23,7 +20,7 @@ fn mixed_batch(model: &Model) -> Vec<Window> {
     let plain = |name: &str| Window::plain(speech(&format!("tests/fixtures/{name}")));
     vec![
         Window::plain(speech("samples/hello.ogg")),
-        Window { timestamps: true, ..plain("train.opus") },
+        Window { timestamps: true, align: true, ..plain("train.opus") },
         Window { languages: Vec::new(), ..plain("weather.wav") },
         Window { prompt: model.vocab.encode(HELLO), ..plain("kitchen.opus") },
     ]
@@ -31,7 +28,7 @@ fn mixed_batch(model: &Model) -> Vec<Window> {
 
 fn texts(heard: &[Heard]) -> Vec<String> {
     let text = |heard: &Heard| {
-        String::from_utf8(heard.segments.iter().flat_map(|segment| segment.text.clone()).collect()).unwrap()
+        String::from_utf8(heard.segments.iter().flat_map(|segment| segment.text()).collect()).unwrap()
     };
     heard.iter().map(text).collect()
 }
@@ -109,13 +106,40 @@ fn a_short_row_leaves_first_and_its_place_is_refilled() {
     let mut engine = engine(&model, &[("batch.max_inflight", "1")]);
     engine.start(&windows[..3]).unwrap();
     assert_eq!(engine.start(&windows[3..]), Err(Fault::OutOfMemory));
-    let next = |engine: &mut Batched| std::iter::repeat_with(|| engine.step()).flatten().next().unwrap();
+    let next =
+        |engine: &mut Batched| std::iter::repeat_with(|| engine.step(Turn::All)).flatten().next().unwrap();
     assert_eq!(next(&mut engine).0, 2);
     engine.start(&windows[3..]).unwrap();
     engine.cancel(0);
     assert_eq!(next(&mut engine).0, 1);
     assert!(texts(&[next(&mut engine).1.unwrap()])[0].contains("garden"));
     assert!(engine.slots.iter().all(Option::is_none));
+}
+
+#[test]
+fn a_bulk_window_waits_out_short_turns_and_is_heard_the_same() {
+    let (model, samples) = (Model::tiny(), speech("samples/hello.ogg"));
+    let (mut engine, plain) = (engine(&model, &[]), Window::plain(samples));
+    engine.start(&[(0, Window { bulk: true, ..plain.clone() }.into())]).unwrap();
+    assert!(engine.step(Turn::All).is_empty());
+    engine.start(&[(1, plain.into())]).unwrap();
+    let mut next = |turn| std::iter::repeat_with(|| engine.step(turn)).flatten().next().unwrap();
+    let (short, bulk) = (next(Turn::Short), next(Turn::All));
+    assert_eq!((short.0, bulk.0, short.1.unwrap()), (1, 0, bulk.1.unwrap()));
+}
+
+#[test]
+fn the_backends_align_alike() {
+    let model = Model::tiny();
+    let window = Window { align: true, ..Window::plain(speech("tests/fixtures/weather.wav")) };
+    let [tuned, stock] = ["auto", "ggml"].map(|kernels| {
+        // In the second slot, so that a wrong offset into the caches shows.
+        let windows = [Window::plain(speech("tests/fixtures/train.opus")), window.clone()];
+        let heard = hear_all(&mut engine(&model, &[("engine.kernels", kernels)]), &windows).unwrap();
+        heard[1].tokens().map(|spoken| spoken.time.clone().unwrap().start).collect::<Vec<_>>()
+    });
+    assert!(tuned.is_sorted() && tuned[tuned.len() - 1] > 2.0, "{tuned:?}");
+    assert!(tuned.iter().zip(&stock).all(|(a, b)| (a - b).abs() < 0.11), "{tuned:?} {stock:?}");
 }
 
 #[test]
@@ -127,7 +151,8 @@ fn the_gpu_hears_what_the_cpu_hears() {
         let mut engine = engine(&model, &[("engine.kernels", "ggml"), ("engine.device", device)]);
         let heard = hear_all(&mut engine, &windows).unwrap();
         println!("{}: {:?}", engine.about.device, texts(&heard));
-        heard
+        let segments = heard.iter().flat_map(|heard| &heard.segments);
+        segments.map(|segment| (segment.start, segment.end, segment.text())).collect::<Vec<_>>()
     });
     assert_eq!(cpu, gpu);
 }

@@ -19,6 +19,7 @@ use super::connection::PATIENCE;
 use super::storage::Queue;
 use crate::telemetry::METRICS;
 use ledger::Ledger;
+pub use ledger::last_message;
 use run::Job;
 
 /// Stopping waits for the last pull, so that no job is sent to a worker that has gone.

@@ -12,6 +12,7 @@ use super::{Jobs, RETRY_DELAY};
 use crate::nats::{Interrupted, Worker, message};
 use crate::pipeline::{Answered, Call};
 use crate::protocol::{Answer, Encoding, Error, ErrorCode, Pointer, names, quoted};
+use crate::telemetry::trace;
 
 /// When the worker stops, jobs have this long. Unlike requests, they lose nothing by moving.
 const LAST_CALL: Duration = Duration::from_secs(3);
@@ -39,20 +40,14 @@ impl Job {
         let info = message.info().ok()?;
         let (mark, redelivered) = (Mark::new(info.stream_sequence, info.published), info.delivered > 1);
         let age = Duration::try_from(async_nats::datetime::now() - info.published).unwrap_or_default();
-        let subject = message.subject.as_str();
-        let id =
-            subject.strip_prefix(&names::jobs(&worker.settings.nats.prefix)).unwrap_or(subject).to_owned();
-        let mut call = message::call(&message, Instant::now().checked_sub(age).unwrap_or_else(Instant::now));
+        let (subject, subjects) = (message.subject.as_str(), names::jobs(&worker.settings.nats.prefix));
+        let id = subject.strip_prefix(&subjects).unwrap_or(subject).to_owned();
+        let arrived = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
+        let mut call = worker.call(&message, &(subjects + "{id}"), arrived);
+        trace::note(&call.span, "whisperq.delivery", info.delivered);
+        trace::note(&call.span, "whisperq.stream_wait_s", age.as_secs_f64());
         call.job = Some(id.clone());
-        let mut reply_to = message::header(message.headers.as_ref(), names::REPLY_TO)
-            .map(|subject| subject.trim().to_owned());
-        if let Some(subject) = reply_to.take_if(|subject| !worker.may_publish_to(subject)) {
-            call.warnings.push(format!(
-                "{} was ignored: {} is not under nats.reply_prefixes",
-                names::REPLY_TO,
-                quoted(&subject)
-            ));
-        }
+        let reply_to = worker.subject_in(message.headers.as_ref(), names::REPLY_TO, &mut call.warnings);
         let result_room = message::body_room(result_limit.min(worker.connection.client.max_payload()));
         Some(Self { key: names::job_key(&id), message, mark, redelivered, id, call, reply_to, result_room })
     }
@@ -77,6 +72,7 @@ impl Jobs {
                 return Err(RETRY_DELAY);
             }
         };
+        let _span = tracing::info_span!(parent: &job.call.span, "store");
         // The work is done, so it is worth holding on to while the server is away or full.
         let stored = loop {
             match self.store(job, &result).await {
@@ -185,7 +181,7 @@ impl Jobs {
             tokio::time::sleep(LAST_CALL).await;
         };
         let outcome = tokio::select! {
-            outcome = worker.answer(admission, &job.call) => outcome,
+            outcome = worker.answer(admission, &job.call, job.message.headers.as_ref()) => outcome,
             () = last_call => Err(worker.interruption()),
         };
         let blameless = match outcome {
@@ -218,7 +214,7 @@ impl Jobs {
         if size > job.result_room && !accept_object && answer.error().is_none() {
             return self.conclude(job, Answered::failure(&job.id, message::too_large(size, job.result_room)));
         }
-        self.worker.record(&answer, job.call.arrived);
+        self.worker.record(&answer, &job.call);
         Turn::Result(result.into())
     }
 

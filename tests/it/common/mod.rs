@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 pub mod checkpoint;
+pub mod media;
 mod process;
 mod wire;
 
@@ -15,6 +16,8 @@ pub use serde_json::{Value, json};
 pub use wire::*;
 
 pub const WEATHER: &str = "the weather will be cold and windy tomorrow morning";
+pub const HEARS_HUM: &str = "audio.detect_voice=false";
+pub const ENGINES: [&str; 2] = ["engine.kind=batched", "engine.kind=whispercpp"];
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 

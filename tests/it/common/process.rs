@@ -6,7 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{eventually, until};
+use super::{HEARS_HUM, eventually, until};
 
 pub struct Process {
     child: Child,
@@ -204,7 +204,8 @@ impl Worker {
     }
 
     pub async fn spawn_fake(url: &str, ms: usize, settings: &[&str]) -> Self {
-        Self::spawn(url, command(settings).env("WHISPERQ_FAKE_ENGINE", ms.to_string())).await
+        let settings = [&[HEARS_HUM], settings].concat();
+        Self::spawn(url, command(&settings).env("WHISPERQ_FAKE_ENGINE", ms.to_string())).await
     }
 
     pub async fn spawn(url: &str, command: &mut Command) -> Self {

@@ -22,7 +22,7 @@ use crate::engine::{About, Fault};
 use crate::model::Model;
 use crate::settings::Kernels;
 use kernels::{Avx2, Avx512, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
-use ops::Cpu;
+use ops::{Cpu, Table};
 use passes::{Decode, Encode};
 
 /// The most positions encoded at once. More would push the activations out of the caches.
@@ -65,10 +65,13 @@ struct Cache<S: Simd> {
     audio_bias: Vec<f32>,
     /// By layer: each token's keys and values.
     text: Vec<Vec<f16>>,
+    /// While it is encoded in parts: the next layer and its input.
+    unfinished: Option<(usize, Table<f32>)>,
 }
 
 impl<S: Simd> Cache<S> {
-    const EMPTY: Self = Self { audio: Vec::new(), audio_bias: Vec::new(), text: Vec::new() };
+    const EMPTY: Self =
+        Self { audio: Vec::new(), audio_bias: Vec::new(), text: Vec::new(), unfinished: None };
 }
 
 impl<S: Simd> Tuned<S> {
@@ -109,6 +112,37 @@ impl<S: Simd> Backend for Tuned<S> {
                 windows = later;
             }
             Ok(())
+        })
+    }
+
+    fn encode_part(&mut self, window: &(Slot, Features)) -> Result<bool, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        let unfinished = slots[window.0].unfinished.take();
+        let unfinished = pool.install(|| {
+            let mut pass = Encode::new(ops, model, std::slice::from_ref(window), slots);
+            let next = match unfinished {
+                None => Some((0, forward::embed(ops, weights, &mut pass))),
+                Some((index, x)) if index < weights.encoder.len() => {
+                    Some((index + 1, forward::encoder_layer(ops, &weights.encoder[index], &mut pass, x)))
+                }
+                Some((_, x)) => {
+                    forward::keep(ops, weights, &mut pass, &x);
+                    None
+                }
+            };
+            pass.finish().map(|()| next)
+        })?;
+        slots[window.0].unfinished = unfinished;
+        Ok(slots[window.0].unfinished.is_none())
+    }
+
+    fn watch(&mut self, feed: Feed, positions: usize) -> Result<Vec<Vec<f32>>, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        pool.install(|| {
+            let mut step = Decode::new(ops, model, std::slice::from_ref(&feed), slots);
+            step.watched = Some((positions, Vec::new()));
+            forward::decode(ops, weights, &mut step);
+            Ok(step.watched.unwrap_or_default().1)
         })
     }
 

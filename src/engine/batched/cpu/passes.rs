@@ -84,8 +84,12 @@ impl<'a, S: Simd> Encode<'a, S> {
     ) -> Self {
         for (slot, features) in windows {
             let text = vec![Vec::new(); model.dims().decoder_layers];
-            slots[*slot] =
-                Cache { audio: Vec::new(), audio_bias: kernels::padded_bias::<S>(&features.bias), text };
+            slots[*slot] = Cache {
+                audio: Vec::new(),
+                audio_bias: kernels::padded_bias::<S>(&features.bias),
+                text,
+                unfinished: None,
+            };
         }
         let frames =
             spans(windows.iter().map(|(_, features)| features.frames.len() / (3 * model.dims().mels)));
@@ -191,6 +195,8 @@ pub struct Decode<'a, S: Simd> {
     rows: Vec<Range<usize>>,
     /// Each feed's last row, before the final norm.
     pub last_states: Vec<f32>,
+    /// For a lone feed: how many positions to keep, and the alignment heads' scores for them.
+    pub watched: Option<(usize, Vec<Vec<f32>>)>,
 }
 
 impl<'a, S: Simd> Decode<'a, S> {
@@ -202,6 +208,7 @@ impl<'a, S: Simd> Decode<'a, S> {
             slots,
             rows: spans(feeds.iter().map(|feed| feed.tokens.len())),
             last_states: Vec::new(),
+            watched: None,
         }
     }
 }
@@ -243,6 +250,16 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
     }
 
     fn attend_to_audio(&mut self, layer: usize, queries: Table<f32>) -> Table<Block> {
+        if let Some((positions, watched)) = &mut self.watched {
+            let cache = &self.slots[self.feeds[0].slot];
+            let heads = self.model.alignment_heads.par_iter().filter(|head| head.0 == layer);
+            watched.par_extend(heads.map(|(_, head)| {
+                let rows = queries.data.chunks(queries.width);
+                let scores =
+                    rows.map(|row| cache.audio[layer][*head].scores(&row[head * HEAD..], &cache.audio_bias));
+                scores.flat_map(|scores| scores.into_iter().take(*positions)).collect()
+            }));
+        }
         by_head(self.ops, &self.rows, queries.width, |index, rows, head, out| {
             let cache = &self.slots[self.feeds[index].slot];
             let first = &queries.data[rows.start * queries.width + head * HEAD..];

@@ -16,6 +16,8 @@ pub struct Shape {
     /// Keys to attend to.
     pub text: usize,
     pub audio: usize,
+    /// Keep the alignment heads' scores, for a single slot.
+    pub watch: bool,
 }
 
 pub struct Step {
@@ -23,6 +25,7 @@ pub struct Step {
     program: Program,
     inputs: Inputs,
     summary: Option<Summary>,
+    watched: Vec<Tensor>,
 }
 
 #[derive(Clone)]
@@ -52,6 +55,7 @@ struct Pass<'a> {
     text_mask: Tensor,
     audio_mask: Tensor,
     effects: Vec<Tensor>,
+    watched: Vec<Tensor>,
 }
 
 impl Step {
@@ -76,6 +80,7 @@ impl Step {
             audio_mask: ops::mask(&audio_bias.contiguous(), shape.tokens),
             inputs: inputs.clone(),
             effects: Vec::new(),
+            watched: Vec::new(),
         };
         let logits = forward::decode(&Stock, &net.weights, &mut pass);
         let summary = (shape.tokens == 1).then(|| Summary::new(net, context, &logits));
@@ -88,10 +93,11 @@ impl Step {
                 &summary.best_probability,
             ],
             // With a single layer, nothing else would keep the mask in the graph.
-            None => vec![&pass.text_mask],
+            None => pass.watched.iter().chain([&pass.text_mask]).collect(),
         };
         let program = Program::new(context, &pass.effects, &outputs, scratch)?;
-        Ok(Self { shape, program, inputs, summary })
+        let watched = pass.watched;
+        Ok(Self { shape, program, inputs, summary, watched })
     }
 
     pub fn run(&self, net: &Net, feeds: &[Feed]) -> Result<(), Error> {
@@ -147,6 +153,20 @@ impl Step {
             }
         };
         feeds.iter().map(scores).collect()
+    }
+
+    /// After a run with `watch`, as `Backend::watch` gives them.
+    pub fn watched(&self, net: &Net, tokens: usize, positions: usize) -> Vec<Vec<f32>> {
+        let scale = 1.0 / (net.model.dims().head_width() as f32).sqrt();
+        let read = |products: &Tensor| {
+            let products: Vec<f32> = self.program.read(products, 0..tokens * self.shape.audio);
+            products
+                .chunks(self.shape.audio)
+                .flat_map(|row| &row[..positions])
+                .map(|product| product * scale)
+                .collect()
+        };
+        self.watched.iter().map(read).collect()
     }
 
     pub fn into_scratch(self) -> Scratch {
@@ -211,6 +231,18 @@ impl Decoding<Stock> for Pass<'_> {
     }
 
     fn attend_to_audio(&mut self, layer: usize, queries: Tensor) -> Tensor {
+        // Fused attention exposes no weights, so these heads' products are computed apart.
+        let (model, Shape { slots, audio, watch, .. }) = (&self.net.model, self.shape);
+        let (width, head_width) = (model.dims().width, model.dims().head_width());
+        for (_, head) in model.alignment_heads.iter().filter(|head| *watch && head.0 == layer) {
+            let keys = self.context.adopt(&self.net.caches.audio[layer][0]).view(
+                [head_width, *audio, 1, 1],
+                [width, width * audio, width * audio],
+                slots.start * AUDIO_ROOM * width + head * head_width,
+            );
+            self.watched
+                .push(queries.columns(head * head_width, head_width).contiguous().times(&keys.contiguous()));
+        }
         self.attend_to(
             &queries,
             &self.net.caches.audio[layer],

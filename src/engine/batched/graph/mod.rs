@@ -97,19 +97,19 @@ impl Graphs {
             tokens,
             text: longest(&|feed| feed.position + feed.tokens.len()),
             audio: longest(&|feed| self.lengths[feed.slot]),
+            watch: false,
         }
     }
 
-    /// Feeds a prompt, all but its last token, through a graph of its own.
-    fn prefill(&mut self, feed: Feed) -> Result<(), ggml::Error> {
+    /// Feeds a run of tokens through a graph of its own.
+    fn prefill(&mut self, feed: Feed, watch: bool) -> Result<Step, ggml::Error> {
         let padded = feed.tokens.len().next_multiple_of(MASK_ROWS);
         let feeds = [feed];
         let shape = self.shape(&feeds, feeds[0].slot..feeds[0].slot + 1, padded);
         let scratch = self.scratch();
-        let step = Step::build(&self.net, shape, scratch)?;
+        let step = Step::build(&self.net, Shape { watch, ..shape }, scratch)?;
         step.run(&self.net, &feeds)?;
-        self.scratch = Some(step.into_scratch());
-        Ok(())
+        Ok(step)
     }
 }
 
@@ -124,7 +124,7 @@ impl Backend for Graphs {
     fn encode(&mut self, windows: &[(Slot, Features)]) -> Result<(), Fault> {
         self.clear_up_to(windows.iter().map(|(slot, _)| slot + 1).max().unwrap_or(0));
         // A CPU gains nothing from padding short windows to the length of long ones.
-        for windows in windows.chunks(if self.net.device.is_gpu() { windows.len() } else { 1 }) {
+        for windows in windows.chunks(if self.net.device.is_gpu() { windows.len().max(1) } else { 1 }) {
             let scratch = self.scratch();
             self.scratch = Some(encode::run(&self.net, windows, scratch)?);
             windows.iter().for_each(|(slot, features)| self.lengths[*slot] = features.len());
@@ -137,7 +137,7 @@ impl Backend for Graphs {
         for feed in feeds {
             let (earlier, last) = feed.tokens.split_at(feed.tokens.len() - 1);
             if !earlier.is_empty() {
-                self.prefill(Feed { tokens: earlier, ..*feed })?;
+                self.scratch = Some(self.prefill(Feed { tokens: earlier, ..*feed }, false)?.into_scratch());
             }
             last_tokens.push(Feed { tokens: last, position: feed.position + earlier.len(), ..*feed });
         }
@@ -159,6 +159,14 @@ impl Backend for Graphs {
             self.net.caches.clear(feed.slot);
         }
         Ok(scores)
+    }
+
+    fn watch(&mut self, feed: Feed, positions: usize) -> Result<Vec<Vec<f32>>, Fault> {
+        let tokens = feed.tokens.len();
+        let step = self.prefill(feed, true)?;
+        let watched = step.watched(&self.net, tokens, positions);
+        self.scratch = Some(step.into_scratch());
+        Ok(watched)
     }
 
     fn release(&mut self, slot: Slot) {

@@ -62,7 +62,7 @@ pub fn mask(bias: &Tensor, queries: usize) -> Tensor {
 impl Net {
     pub fn context(&self) -> Context {
         let dims = self.model.dims();
-        Context::new(&self.device, 128 * (dims.encoder_layers + dims.decoder_layers + 1))
+        Context::new(&self.device, 128 * (dims.encoder_layers + dims.decoder_layers + 4))
     }
 
     /// Views `length` rows of each of some windows as `[head width, length, heads, windows]`.

@@ -177,6 +177,14 @@ impl<S: Simd, P: Pair> Head<S, P> {
         )
     }
 
+    /// One query's scores, as natural logarithms of its weights.
+    pub fn scores(&self, query: &[f32], bias: &[f32]) -> Vec<f32> {
+        let mut scores = vec![0.0; bias.len()];
+        score_rows(self, query, 0, bias, &mut [&mut scores]);
+        scores.iter_mut().for_each(|score| *score /= LOG2_E);
+        scores
+    }
+
     /// Attends with `count` queries, `stride` apart. Their results go `BLOCK` apart in `out`.
     pub fn attend(&self, queries: &[f32], stride: usize, count: usize, bias: &[f32], out: &mut [f32]) {
         for first in (0..count).step_by(TILE_ROWS) {
@@ -207,7 +215,7 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(
     let simd = head.simd;
     let keys = bias.len();
     assert!(keys <= MOST_KEYS && head.pairs.len() == keys * HEAD && keys.is_multiple_of(S::PANEL));
-    let (key_pairs, value_pairs) = head.pairs.split_at(keys * PAIRS);
+    let value_pairs = &head.pairs[keys * PAIRS..];
     // Clearing all of it would cost as much as a short window's scores.
     let mut memory = Aligned([[MaybeUninit::<f32>::uninit(); MOST_KEYS]; R]);
     let mut scores = memory.0.each_mut().map(|row| {
@@ -216,35 +224,7 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(
         // SAFETY: this part has just been filled.
         unsafe { &mut *(std::ptr::from_mut(row) as *mut [f32]) }
     });
-    simd.run(
-        #[inline(always)]
-        || {
-            let mut words = [[0; PAIRS]; R];
-            let mut scales = [0.0; R];
-            for row in 0..R {
-                scales[row] =
-                    quantise_query(simd, &queries[row * stride..][..HEAD], &head.keys.step, &mut words[row]);
-            }
-            let mut rows = [&words[0][..]; R];
-            for row in 0..R {
-                rows[row] = &words[row];
-            }
-            for (panel, pairs) in key_pairs.chunks_exact(S::PANEL * PAIRS).enumerate() {
-                let sums = product::<S, P, R>(simd, rows, pairs);
-                for row in 0..R {
-                    for vector in 0..S::VECTORS {
-                        let at = panel * S::PANEL + vector * S::LANES;
-                        let score = simd.mul_add(
-                            simd.to_float(sums[row][vector]),
-                            simd.splat(scales[row]),
-                            simd.load(&bias[at..]),
-                        );
-                        simd.store(&mut scores[row][at..], score);
-                    }
-                }
-            }
-        },
-    );
+    score_rows(head, queries, stride, bias, &mut scores);
     let totals = scores.each_mut().map(|scores| weigh(simd, scores));
     let weights = scores.map(|scores| &bytemuck::cast_slice::<f32, u32>(scores)[..keys / 2]);
     simd.run(
@@ -274,6 +254,46 @@ fn attend_rows<S: Simd, P: Pair, const R: usize>(
                             &mut out[row * BLOCK + at..],
                             simd.mul_add(mixed[row][vector], scale, simd.load(&head.values.middle[at..])),
                         );
+                    }
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn score_rows<S: Simd, P: Pair, const R: usize>(
+    head: &Head<S, P>,
+    queries: &[f32],
+    stride: usize,
+    bias: &[f32],
+    scores: &mut [&mut [f32]; R],
+) {
+    let (simd, key_pairs) = (head.simd, &head.pairs[..bias.len() * PAIRS]);
+    simd.run(
+        #[inline(always)]
+        || {
+            let mut words = [[0; PAIRS]; R];
+            let mut scales = [0.0; R];
+            for row in 0..R {
+                scales[row] =
+                    quantise_query(simd, &queries[row * stride..][..HEAD], &head.keys.step, &mut words[row]);
+            }
+            let mut rows = [&words[0][..]; R];
+            for row in 0..R {
+                rows[row] = &words[row];
+            }
+            for (panel, pairs) in key_pairs.chunks_exact(S::PANEL * PAIRS).enumerate() {
+                let sums = product::<S, P, R>(simd, rows, pairs);
+                for row in 0..R {
+                    for vector in 0..S::VECTORS {
+                        let at = panel * S::PANEL + vector * S::LANES;
+                        let score = simd.mul_add(
+                            simd.to_float(sums[row][vector]),
+                            simd.splat(scales[row]),
+                            simd.load(&bias[at..]),
+                        );
+                        simd.store(&mut scores[row][at..], score);
                     }
                 }
             }

@@ -1,0 +1,184 @@
+//! Where there may be a voice. It errs towards yes, since the model has the last word.
+//!
+//! Speech rises above its surroundings in several bands, however quiet or breathy it is; steady noise
+//! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds. It
+//! cannot be the judge by itself: it takes pink noise, hum and ringing for a voice, and misses quiet
+//! and whispered speech unless the level is raised first.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use realfft::{RealFftPlanner, RealToComplex};
+
+/// Samples in a frame.
+pub const HOP: usize = 256;
+const SPAN: usize = 2 * HOP;
+/// 16 bands of 250 Hz, from 125 Hz.
+const BANDS: usize = 16;
+const BINS_PER_BAND: usize = 8;
+const FIRST_BIN: usize = 4;
+/// A band's power in the rounding noise of 16-bit audio.
+const ROUNDING: f32 = 1.5e-7;
+/// Power is averaged over this many frames on each side.
+const SMOOTHING: usize = 2;
+/// The floor is the lowest power within about this many frames, 0.65 s.
+const REACH: usize = 40;
+/// Steady noise almost never exceeds its floor by this factor in two bands at once.
+const RISE: f32 = 5.0;
+/// A tone's start and end spread over all bands for this many frames.
+const SPLASH: usize = SMOOTHING + 3;
+/// The shortest word has more rising frames in a row than this.
+const LEAST_FRAMES: usize = 4;
+
+type Bands = [f32; BANDS];
+
+pub struct Activity {
+    /// Each frame's power in the bands of speech.
+    pub levels: Vec<f32>,
+    pub voiced: Vec<bool>,
+}
+
+impl Activity {
+    /// Stretches that are `gap` frames apart are judged separately.
+    pub fn of(samples: &[f32], gap: usize) -> Self {
+        let (bands, tones) = analyse(samples);
+        let smooth: Vec<Bands> =
+            (0..bands.len()).map(|at| mean(&bands[around(at, SMOOTHING, bands.len())])).collect();
+        let lows: Vec<Bands> = smooth.chunks(8).map(lowest).collect();
+        let floors: Vec<Bands> =
+            (0..lows.len()).map(|at| lowest(&lows[around(at, REACH / 8, lows.len())])).collect();
+        // Smoothing alone would stretch a click to the length of a word.
+        let rises = |at: usize, band: usize| {
+            smooth[at][band].min(2.0 * bands[at][band]) > RISE * (floors[at / 8][band] + ROUNDING)
+        };
+
+        let mut voiced: Vec<bool> =
+            (0..bands.len()).map(|at| (0..BANDS).filter(|band| rises(at, *band)).count() >= 2).collect();
+        // A tone that is always there is part of the floor, and speech may lie under it.
+        for at in (0..bands.len()).filter(|at| tones[*at].is_some_and(|band| rises(*at, band))) {
+            voiced[around(at, SPLASH, bands.len())].fill(false);
+        }
+        for run in stretches(&voiced, 1).into_iter().filter(|run| run.len() < LEAST_FRAMES) {
+            voiced[run].fill(false);
+        }
+        for stretch in stretches(&voiced, gap) {
+            if !sounds_human(samples, &voiced, stretch.clone()) {
+                voiced[stretch].fill(false);
+            }
+        }
+        Self { levels: levels(&bands), voiced }
+    }
+
+    /// Takes every frame for a voice.
+    pub fn assumed(samples: &[f32]) -> Self {
+        let levels = levels(&analyse(samples).0);
+        Self { voiced: vec![true; levels.len()], levels }
+    }
+
+    /// The peak that the louder voiced frames reach. A few clicks do not count.
+    pub fn loudness(&self, samples: &[f32]) -> Option<f32> {
+        let frames = samples.chunks(HOP).zip(&self.voiced).filter(|(_, voiced)| **voiced);
+        quantile(frames.map(|(frame, _)| swing(frame)).collect(), 0.9)
+    }
+}
+
+/// The runs of true, joined where fewer than `gap` frames lie between.
+pub fn stretches(marks: &[bool], gap: usize) -> Vec<Range<usize>> {
+    let mut found: Vec<Range<usize>> = Vec::new();
+    for at in (0..marks.len()).filter(|at| marks[*at]) {
+        match found.last_mut() {
+            Some(last) if at - last.end < gap => last.end = at + 1,
+            _ => found.push(at..at + 1),
+        }
+    }
+    found
+}
+
+pub fn quantile(mut values: Vec<f32>, share: f32) -> Option<f32> {
+    let index = (values.len().checked_sub(1)? as f32 * share) as usize;
+    Some(*values.select_nth_unstable_by(index, f32::total_cmp).1)
+}
+
+/// The amplitude about the middle, which a constant offset does not change.
+pub fn swing(samples: &[f32]) -> f32 {
+    let (low, high) = samples
+        .iter()
+        .fold((f32::MAX, f32::MIN), |(low, high), sample| (low.min(*sample), high.max(*sample)));
+    (high - low).max(0.0) / 2.0
+}
+
+fn around(at: usize, reach: usize, length: usize) -> Range<usize> {
+    at.saturating_sub(reach)..(at + reach + 1).min(length)
+}
+
+fn mean(frames: &[Bands]) -> Bands {
+    std::array::from_fn(|band| frames.iter().map(|frame| frame[band]).sum::<f32>() / frames.len() as f32)
+}
+
+fn lowest(frames: &[Bands]) -> Bands {
+    std::array::from_fn(|band| frames.iter().map(|frame| frame[band]).fold(f32::MAX, f32::min))
+}
+
+fn levels(bands: &[Bands]) -> Vec<f32> {
+    bands.iter().map(|frame| frame.iter().sum()).collect()
+}
+
+/// Each frame's power by band, and the band of its tone if it is nothing but one or two.
+fn analyse(samples: &[f32]) -> (Vec<Bands>, Vec<Option<usize>>) {
+    static FFT: LazyLock<Arc<dyn RealToComplex<f32>>> =
+        LazyLock::new(|| RealFftPlanner::new().plan_fft_forward(SPAN));
+    static HANN: LazyLock<[f32; SPAN]> = LazyLock::new(|| {
+        std::array::from_fn(|at| (std::f32::consts::PI * at as f32 / SPAN as f32).sin().powi(2))
+    });
+    let (mut input, mut spectrum, mut scratch) =
+        (FFT.make_input_vec(), FFT.make_output_vec(), FFT.make_scratch_vec());
+    let frame = |index: usize| {
+        // Frames stay inside the samples, whose ends would otherwise look like silence.
+        let start = (index * HOP).saturating_sub(HOP / 2).min(samples.len().saturating_sub(SPAN));
+        input.fill(0.0);
+        for ((out, sample), weight) in input.iter_mut().zip(&samples[start..]).zip(&*HANN) {
+            *out = sample * weight;
+        }
+        FFT.process_with_scratch(&mut input, &mut spectrum, &mut scratch)
+            .expect("the plan made these buffers");
+        let power: [f32; BANDS * BINS_PER_BAND] =
+            std::array::from_fn(|bin| spectrum[FIRST_BIN + bin].norm_sqr());
+        let bands: Bands =
+            std::array::from_fn(|band| power[band * BINS_PER_BAND..][..BINS_PER_BAND].iter().sum());
+        (bands, tone(&power))
+    };
+    (0..samples.len().div_ceil(HOP)).map(frame).unzip()
+}
+
+fn tone(power: &[f32; BANDS * BINS_PER_BAND]) -> Option<usize> {
+    const PURITY: f32 = 0.96;
+    // Without this tilt, a hummed or nasal sound would be all fundamental.
+    let mut tilted = *power;
+    tilted.iter_mut().zip(FIRST_BIN..).for_each(|(power, bin)| *power *= (bin.min(40) as f32).powi(2));
+    let total: f32 = tilted.iter().sum();
+    let [strongest, _] = [(); 2].map(|()| {
+        let top = tilted.iter().copied().fold(0.0, f32::max);
+        let line = tilted.iter().position(|power| *power == top).unwrap_or(0);
+        tilted[around(line, 2, power.len())].fill(0.0);
+        line
+    });
+    (tilted.iter().sum::<f32>() < (1.0 - PURITY) * total).then_some(strongest / BINS_PER_BAND)
+}
+
+/// Stops at the first few voiced frames that the detector accepts, so speech costs next to nothing.
+fn sounds_human(samples: &[f32], voiced: &[bool], stretch: Range<usize>) -> bool {
+    const WARM_UP: usize = 12;
+    let swings: Vec<f32> = samples.chunks(HOP).take(stretch.end).skip(stretch.start).map(swing).collect();
+    let opening = &samples[stretch.start * HOP..samples.len().min((stretch.start + REACH) * HOP)];
+    let middle = opening.iter().sum::<f32>() / opening.len() as f32;
+    let mut detector = earshot::Detector::default_boxed();
+    let frames = samples.chunks_exact(HOP).enumerate().take(stretch.end);
+    let accepted = frames.skip(stretch.start.saturating_sub(WARM_UP)).filter(|(at, frame)| {
+        let near = &swings[around(at.saturating_sub(stretch.start), REACH, swings.len())];
+        let gain = 0.5 / near.iter().copied().fold(1e-5, f32::max);
+        let raised: [f32; HOP] =
+            std::array::from_fn(|index| ((frame[index] - middle) * gain).clamp(-1.0, 1.0));
+        detector.predict_f32(&raised) > 0.5 && voiced[*at]
+    });
+    accepted.take(2).count() == 2
+}

@@ -1,0 +1,44 @@
+//! `whisperq status`
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use crate::client::{Client, WorkerStatus};
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
+    let workers = Client::with_settings(settings, false).await?.some_workers().await?;
+    let text = if arguments.json { serde_json::to_string(&workers)? } else { table(&workers) };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn table(workers: &[WorkerStatus]) -> String {
+    let heading = ["WORKER", "MODEL", "ENGINE", "DEVICE", "DEPTH", "AUDIO S/S", "REQUESTS", "ERRORS"];
+    let mut rows = vec![heading.map(str::to_owned)];
+    rows.extend(workers.iter().map(|status| {
+        [
+            status.worker.clone(),
+            status.model.clone(),
+            status.engine.clone(),
+            status.device.clone(),
+            format!("{}/{}", status.depth, status.max_depth),
+            format!("{:.1}", status.audio_s_per_s),
+            status.requests.to_string(),
+            status.errors.to_string(),
+        ]
+    }));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count() + 2).max().unwrap_or(0);
+    let line = |row: &[String; 8]| {
+        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}

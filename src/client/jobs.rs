@@ -1,0 +1,107 @@
+//! Durable jobs.
+
+use std::time::Duration;
+
+use async_nats::jetstream::context::PublishErrorKind;
+use serde::Deserialize;
+use tokio::io::AsyncRead;
+
+use super::{Client, Error, Options, invalid, unavailable};
+use crate::nats::last_message;
+use crate::protocol::{Reply, names, quoted};
+
+/// A job that the server has acknowledged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Job {
+    /// Its result is stored under this.
+    pub id: String,
+    /// Its place in the stream. A result with a lower one answers an earlier job with the same id.
+    pub seq: u64,
+}
+
+impl Job {
+    /// Whichever job had this id last.
+    pub fn named(id: impl Into<String>) -> Self {
+        Self { id: id.into(), seq: 0 }
+    }
+}
+
+impl Client {
+    /// Queues a file as a durable job. Once this returns, no crash of a worker loses it.
+    pub async fn submit(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Job, Error> {
+        let id = options.id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        let subject = names::jobs(&self.settings.nats.prefix) + checked(&id)?;
+        let prepared = self.prepare(file, options, None).await?;
+        let (headers, body) = (prepared.headers.clone(), prepared.body.clone());
+        let sent = async { self.objects.jetstream.publish_with_headers(subject, headers, body).await?.await };
+        match sent.await {
+            Ok(ack) => Ok(Job { id, seq: ack.sequence }),
+            Err(error) if error.kind() == PublishErrorKind::StreamNotFound => {
+                self.discard(&prepared).await;
+                Err(no_jobs())
+            }
+            // It may be queued after all, so its audio stays.
+            Err(error) => Err(unavailable(format!("the server did not acknowledge the job {id}: {error}"))),
+        }
+    }
+
+    /// The job's transcript, or `None` while it is queued or running.
+    pub async fn result(&self, job: &Job) -> Result<Option<Reply>, Error> {
+        #[derive(Deserialize)]
+        struct Mark {
+            seq: Option<u64>,
+            state: Option<String>,
+        }
+        let (id, prefix) = (checked(&job.id)?, &self.settings.nats.prefix);
+        self.check_connection()?;
+        // Only a worker can say that an id is unknown, or has been queued anew.
+        let status = self.connection.client.request(names::status(prefix) + id, "".into()).await;
+        let status = status.ok().and_then(|message| rmp_serde::from_slice::<Mark>(&message.payload).ok());
+        match status.and_then(|status| status.state).as_deref() {
+            Some("queued" | "running") => return Ok(None),
+            Some("unknown") => {
+                return Err(invalid(format!("there is no job {id}, or its result has expired")));
+            }
+            _ => {}
+        }
+        let bucket = names::results_bucket(prefix);
+        let results =
+            self.objects.jetstream.get_stream_no_info(format!("KV_{bucket}")).await.map_err(unavailable)?;
+        let stored = last_message(&results, &format!("$KV.{bucket}.{id}")).await;
+        let stored =
+            stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {}", no_jobs())))?;
+        let is_own =
+            |body: &[u8]| rmp_serde::from_slice(body).is_ok_and(|mark: Mark| mark.seq >= Some(job.seq));
+        match stored.filter(|message| is_own(&message.payload)) {
+            Some(message) => self.read_answer(&message.payload).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Waits for the job's transcript, also through a minute without the server.
+    pub async fn wait(&self, job: &Job) -> Result<Reply, Error> {
+        let (mut pause, mut last_seen) = (Duration::from_millis(20), None);
+        loop {
+            match self.result(job).await {
+                Ok(Some(reply)) => return Ok(reply),
+                Ok(None) => last_seen = Some(std::time::Instant::now()),
+                Err(Error::Unavailable(_)) if last_seen.is_some_and(|at| at.elapsed().as_secs() < 60) => {}
+                Err(error) => return Err(error),
+            }
+            tokio::time::sleep(pause).await;
+            pause = pause.mul_f64(1.5).min(Duration::from_secs(2));
+        }
+    }
+}
+
+fn checked(id: &str) -> Result<&str, Error> {
+    let wrong = || invalid(format!("a job's id is 1 to 128 letters, digits, - or _, not {}", quoted(id)));
+    names::is_token(id).then_some(id).ok_or_else(wrong)
+}
+
+fn no_jobs() -> Error {
+    unavailable(
+        "jobs need a server with JetStream (`nats-server -js`) on which a worker has run (`whisperq serve`)",
+    )
+}

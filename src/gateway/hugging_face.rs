@@ -1,0 +1,86 @@
+//! Hugging Face's speech endpoint: raw audio, or JSON with `inputs` and `parameters`.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+use tokio::sync::Semaphore;
+
+use super::{Failure, Gateway, annotated, json};
+use crate::client::Options;
+use crate::protocol::{self, request, value};
+
+/// JSON is read in memory, so few bodies are at a time.
+static PARSERS: Semaphore = Semaphore::const_new(2);
+
+#[derive(Deserialize)]
+struct Payload {
+    inputs: value::Value,
+    parameters: Option<Map<String, Value>>,
+}
+
+pub async fn recognise(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Failure> {
+    let content = body.into_data_stream().map_err(|_| Failure::bad_request(None, "the upload was cut off"));
+    let mut file = gateway.in_time(gateway.spool(content)).await?;
+    let mut parameters = Map::new();
+    if is_json(&mut file).await? {
+        let (_turn, mut text) = (PARSERS.acquire().await, Vec::new());
+        file.read_to_end(&mut text).await?;
+        let parsed = tokio::task::spawn_blocking(move || parse(&text)).await;
+        let audio;
+        (audio, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
+        file = gateway.spool(futures_util::stream::iter([Ok(audio)])).await?;
+    }
+    let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
+    let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
+
+    let options = Options { parameters: Some(parameters.into()), ..Options::default() };
+    let reply = gateway.transcribe(file, options, &headers).await?;
+    let chunks: Vec<Value> = match &reply.words {
+        Some(words) => {
+            words.iter().map(|word| json!({"text": word.word, "timestamp": [word.start, word.end]})).collect()
+        }
+        None => reply
+            .chunks
+            .iter()
+            .map(|chunk| json!({"text": chunk.text, "timestamp": chunk.timestamp}))
+            .collect(),
+    };
+    let body =
+        if timed { json!({"text": reply.text, "chunks": chunks}) } else { json!({"text": reply.text}) };
+    Ok(annotated(json(&body), &reply))
+}
+
+/// By the bytes, since clients label audio as JSON and JSON as a form.
+async fn is_json(file: &mut File) -> std::io::Result<bool> {
+    let mut head = Vec::new();
+    file.take(256).read_to_end(&mut head).await?;
+    file.rewind().await?;
+    Ok(request::without_mark(&head).starts_with(b"{"))
+}
+
+fn parse(text: &[u8]) -> Result<(Bytes, Map<String, Value>), protocol::Error> {
+    let payload: Payload = serde_json::from_slice(request::without_mark(text)).map_err(|error| {
+        let (line, column) = (error.line(), error.column());
+        protocol::Error::bad_request(format!(
+            "the body must be JSON with base64 audio in `inputs` and an object in `parameters`; see line {line}, column {column}"
+        ))
+    })?;
+    Ok((request::read_bytes("inputs", payload.inputs)?, payload.parameters.unwrap_or_default()))
+}
+
+pub fn error(failure: &Failure) -> Value {
+    json!({"error": failure.message, "error_type": failure.code})
+}

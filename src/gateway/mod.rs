@@ -1,0 +1,168 @@
+//! A stateless HTTP front for the pool, with OpenAI's and Hugging Face's routes.
+
+mod failure;
+mod hugging_face;
+mod openai;
+mod upload;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, MatchedPath, Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokio::io::AsyncRead;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span, info_span};
+
+use crate::client::{Client, Options};
+use crate::protocol::{self, Reply};
+use crate::settings::{self, Settings};
+use crate::telemetry::trace;
+use failure::Failure;
+
+struct Gateway {
+    client: Client,
+    settings: settings::Gateway,
+    places: Semaphore,
+}
+
+/// Returns after `stop`, when the requests in progress are answered.
+pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: CancellationToken) -> Result<()> {
+    let address = settings.gateway.listen.context("the setting `gateway.listen` must be an address")?;
+    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
+    // HTTP callers are told of `busy`, and retry by themselves.
+    let client = Client::with_settings(settings, true).await?.retry_busy_for(Duration::ZERO);
+    let places = Semaphore::new(settings.gateway.max_requests);
+    let gateway = Arc::new(Gateway { client, settings: settings.gateway.clone(), places });
+    let routes = Router::new()
+        .route("/v1/audio/transcriptions", post(openai::transcribe))
+        .route("/v1/audio/translations", post(openai::translate))
+        .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*name}", get(openai::model))
+        .route("/", post(hugging_face::recognise))
+        .route("/models/{*name}", post(hugging_face::recognise))
+        .fallback(async || {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                "not_found",
+                "there is no such route; try /v1/audio/transcriptions",
+            )
+        })
+        .method_not_allowed_fallback(async || {
+            Failure::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "wrong_method",
+                "send audio with POST, and list models with GET",
+            )
+        })
+        .layer(DefaultBodyLimit::max(settings.gateway.max_upload_bytes))
+        .layer(middleware::from_fn_with_state(gateway.clone(), guard))
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .with_state(gateway);
+    if !address.ip().is_loopback() && settings.gateway.key.is_none() {
+        tracing::warn!("listening beyond loopback without gateway.key");
+    }
+    tracing::info!(address = %listener.local_addr()?, "listening for HTTP");
+    let grace = async {
+        stop.cancelled().await;
+        abandon.run_until_cancelled(tokio::time::sleep(settings.shutdown_grace)).await
+    };
+    tokio::select! {
+        served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone().cancelled_owned()) => Ok(served?),
+        _ = grace => Ok(()),
+    }
+}
+
+async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, String) {
+    match gateway.client.check_connection() {
+        Ok(()) => (StatusCode::OK, "ok\n".into()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+    }
+}
+
+/// What all routes share: the key, the limits, the span and the shape of errors.
+async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
+    let is_hugging_face = route == "/" || route.starts_with("/models/");
+    let span = info_span!(parent: None, "http", otel.name = route, otel.kind = "server", http.route = route);
+    let span = trace::resume(span, |name| request.headers().get(name)?.to_str().ok());
+    let mut response = match (gateway.check(request.headers()), gateway.places.try_acquire()) {
+        (Ok(()), Ok(_place)) => next.run(request).instrument(span.clone()).await,
+        (Err(failure), _) => upload::refuse(request, failure),
+        (_, Err(_)) => {
+            let busy =
+                protocol::Error::busy("the gateway is at gateway.max_requests", Duration::from_secs(1));
+            upload::refuse(request, busy.into())
+        }
+    };
+    trace::note(&span, "http.response.status_code", i64::from(response.status().as_u16()));
+    let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
+    if response.status().is_server_error() {
+        trace::fail(&span, failure.code);
+        tracing::warn!(route, code = failure.code, cause = ?failure.message, "failed");
+    }
+    let body = if is_hugging_face { hugging_face::error(&failure) } else { openai::error(&failure) };
+    (response.into_parts().0, json(&body)).into_response()
+}
+
+impl Gateway {
+    fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let given = bearer
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map_or("", |(_, key)| key.trim());
+        // Digests are compared, so that the time taken tells nothing of the key.
+        if self.settings.key.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(given)) {
+            let message = "send the gateway's key as `Authorization: Bearer KEY`";
+            return Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
+        }
+        match text(header::CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok()) {
+            Some(length) if length > self.settings.max_upload_bytes => Err(Failure::too_large()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn transcribe(
+        &self,
+        file: impl AsyncRead + Unpin,
+        mut options: Options,
+        headers: &HeaderMap,
+    ) -> Result<Reply, Failure> {
+        options.headers = trace::headers(&Span::current()).into_iter().collect();
+        if options.headers.is_empty() {
+            let given = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
+            options.headers = trace::HEADERS.into_iter().filter_map(given).collect();
+        }
+        let reply = tokio::time::timeout(self.settings.timeout, self.client.transcribe(file, &options)).await;
+        Ok(reply.map_err(|_| {
+            Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", "gateway.timeout_s has passed")
+        })??)
+    }
+}
+
+fn json(body: &Value) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+}
+
+/// Most formats have no place for the id or for warnings.
+fn annotated(mut response: Response, reply: &Reply) -> Response {
+    let notes = reply.warnings.iter().map(|warning| ("whisperq-warning", warning));
+    for (name, text) in notes.chain([("x-request-id", &reply.id)]) {
+        if let Ok(value) = HeaderValue::from_str(&protocol::header_line(text)) {
+            response.headers_mut().append(name, value);
+        }
+    }
+    response
+}

@@ -1,0 +1,204 @@
+//! OpenAI's audio routes.
+
+use std::sync::Arc;
+
+use axum::extract::multipart::{Field, MultipartError, MultipartRejection};
+use axum::extract::{Multipart, Path, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
+use serde_json::{Map, Value, json};
+use tokio::fs::File;
+
+use super::{Failure, Gateway, annotated, json};
+use crate::client::Options;
+use crate::protocol::language::Language;
+use crate::protocol::{Reply, Subtitles, Task, quoted};
+
+/// The name that existing programs ask for. A pool has one model, so `model` chooses nothing.
+const ALIAS: &str = "whisper-1";
+const MAX_FIELD_BYTES: usize = 16 << 10;
+/// The worker judges these. The last three are whisperq's own.
+const PASSED_ON: [&str; 6] = ["language", "prompt", "temperature", "languages", "channels", "chunk_length_s"];
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Format {
+    #[default]
+    Json,
+    Text,
+    Subtitles(Subtitles),
+    Verbose,
+}
+
+#[derive(Default)]
+struct Form {
+    file: Option<File>,
+    format: Format,
+    words: bool,
+    fields: Map<String, Value>,
+}
+
+type Upload = Result<Multipart, MultipartRejection>;
+
+pub async fn transcribe(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+    upload: Upload,
+) -> Result<Response, Failure> {
+    answer(&gateway, Task::Transcribe, &headers, upload).await
+}
+
+pub async fn translate(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+    upload: Upload,
+) -> Result<Response, Failure> {
+    answer(&gateway, Task::Translate, &headers, upload).await
+}
+
+async fn answer(
+    gateway: &Gateway,
+    task: Task,
+    headers: &HeaderMap,
+    upload: Upload,
+) -> Result<Response, Failure> {
+    let upload = upload
+        .map_err(|_| Failure::bad_request(None, "send multipart/form-data with the audio as `file`"))?;
+    let Form { file, format, words, fields } = gateway.in_time(read_form(gateway, upload)).await?;
+    let file = file.ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`"))?;
+    let is_verbose = format == Format::Verbose;
+    let options = Options {
+        task: Some(task),
+        return_timestamps: is_verbose.then_some(true),
+        word_timestamps: Some(words && is_verbose),
+        subtitles: if let Format::Subtitles(kind) = format { Some(kind) } else { None },
+        parameters: Some(fields.into()),
+        ..Options::default()
+    };
+    let reply = gateway.transcribe(file, options, headers).await?;
+    let usage = json!({"type": "duration", "seconds": reply.duration.ceil() as u64});
+    let subtitles = || reply.subtitles.clone().unwrap_or_default();
+    let response = match format {
+        Format::Json => json(&json!({"text": reply.text, "usage": usage})),
+        Format::Text => format!("{}\n", reply.text).into_response(),
+        Format::Subtitles(Subtitles::Srt) => subtitles().into_response(),
+        Format::Subtitles(Subtitles::Vtt) => {
+            ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles()).into_response()
+        }
+        Format::Verbose => json(&verbose(&reply, task, usage)),
+    };
+    Ok(annotated(response, &reply))
+}
+
+async fn read_form(gateway: &Gateway, mut upload: Multipart) -> Result<Form, Failure> {
+    let mut form = Form::default();
+    while let Some(field) = upload.next_field().await.map_err(unreadable)? {
+        let name = field.name().unwrap_or_default().trim_end_matches("[]").to_owned();
+        if name == "file" {
+            if form.file.replace(gateway.spool(field.map_err(unreadable)).await?).is_some() {
+                return Err(Failure::bad_request(Some("file"), "send one `file` in each request"));
+            }
+            continue;
+        }
+        let text = read_text(field, &name).await?;
+        let wrong = |field: &'static str, expected: &str| {
+            Err(Failure::bad_request(
+                Some(field),
+                format!("`{field}` must be {expected}, not {}", quoted(&text)),
+            ))
+        };
+        match (name.as_str(), text.trim().to_ascii_lowercase().as_str()) {
+            (_, "") | ("timestamp_granularities", "segment") => {}
+            ("response_format", "json") => form.format = Format::Json,
+            ("response_format", "text") => form.format = Format::Text,
+            ("response_format", "srt") => form.format = Format::Subtitles(Subtitles::Srt),
+            ("response_format", "vtt") => form.format = Format::Subtitles(Subtitles::Vtt),
+            ("response_format", "verbose_json") => form.format = Format::Verbose,
+            ("response_format", _) => {
+                return wrong("response_format", "json, text, srt, vtt or verbose_json");
+            }
+            ("timestamp_granularities", "word") => form.words = true,
+            ("timestamp_granularities", _) => return wrong("timestamp_granularities", "word or segment"),
+            ("stream", "true" | "1") => return wrong("stream", "false, as the gateway does not stream"),
+            _ if PASSED_ON.contains(&name.as_str()) => drop(form.fields.insert(name, text.into())),
+            _ => {}
+        }
+    }
+    Ok(form)
+}
+
+async fn read_text(mut field: Field<'_>, name: &str) -> Result<String, Failure> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = field.chunk().await.map_err(unreadable)? {
+        bytes.extend(chunk);
+        if bytes.len() > MAX_FIELD_BYTES {
+            let message =
+                format!("the field {} has over {MAX_FIELD_BYTES} bytes; audio goes in `file`", quoted(name));
+            return Err(Failure::bad_request(None, message));
+        }
+    }
+    let text = String::from_utf8(bytes);
+    let text = text.map_err(|_| {
+        Failure::bad_request(None, format!("the field {} is not UTF-8; audio goes in `file`", quoted(name)))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn unreadable(error: MultipartError) -> Failure {
+    match error.status() {
+        StatusCode::PAYLOAD_TOO_LARGE => Failure::too_large(),
+        _ => Failure::bad_request(None, "the form is cut off or is not valid multipart/form-data"),
+    }
+}
+
+fn verbose(reply: &Reply, task: Task, usage: Value) -> Value {
+    let spoken = reply.language.as_deref().and_then(Language::parse);
+    let language = if task == Task::Translate { Some(Language::ENGLISH) } else { spoken };
+    let segments = reply.chunks.iter().enumerate().map(|(id, chunk)| {
+        // Typed clients insist on the decoder's statistics, which replies do not carry. These values
+        // pass every usual filter.
+        let mut segment = json!({
+            "id": id, "seek": 0, "start": chunk.start, "end": chunk.end, "text": format!(" {}", chunk.text),
+            "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "compression_ratio": 1.0, "no_speech_prob": 0.0,
+        });
+        chunk.channel.into_iter().for_each(|channel| segment["channel"] = channel.into());
+        segment
+    });
+    let mut body = json!({
+        "task": task, "language": language.map_or("", Language::name), "duration": reply.duration,
+        "text": reply.text, "segments": segments.collect::<Vec<_>>(), "usage": usage,
+    });
+    reply.words.iter().for_each(|words| body["words"] = json!(words));
+    body
+}
+
+pub async fn models(State(gateway): State<Arc<Gateway>>) -> Result<Response, Failure> {
+    Ok(json(&json!({"object": "list", "data": list(&gateway).await?})))
+}
+
+pub async fn model(
+    State(gateway): State<Arc<Gateway>>,
+    Path(name): Path<String>,
+) -> Result<Response, Failure> {
+    let found = list(&gateway).await?.iter().find(|model| model["id"] == name).map(json);
+    found.ok_or_else(|| {
+        Failure::new(StatusCode::NOT_FOUND, "model_not_found", format!("no worker has {}", quoted(&name)))
+    })
+}
+
+async fn list(gateway: &Gateway) -> Result<Vec<Value>, Failure> {
+    let workers = gateway.client.some_workers().await?;
+    let names: std::collections::BTreeSet<&str> =
+        workers.iter().map(|worker| worker.model.as_str()).collect();
+    let model = |id| json!({"id": id, "object": "model", "created": 0, "owned_by": "whisperq"});
+    Ok(names.into_iter().chain([ALIAS]).map(model).collect())
+}
+
+pub fn error(failure: &Failure) -> Value {
+    let kind = match failure.status.as_u16() {
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    json!({"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}})
+}
