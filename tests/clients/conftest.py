@@ -1,0 +1,134 @@
+"""Other people's clients against the real binary, which `scripts/test` builds first."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import nats
+
+ROOT = Path(__file__).parents[2]
+BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/whisperq"
+FIXTURES = ROOT / "tests/fixtures"
+# With enough silence after it to need the Object Store.
+LARGE = (FIXTURES / "weather.wav").read_bytes() + bytes(200_000)
+WEATHER = "the weather will be cold and windy tomorrow morning"
+
+
+def words(text):
+    return " ".join(re.findall(r"\w+", text.lower()))
+
+
+def eventually(attempt):
+    deadline = time.monotonic() + 120
+    while not (found := attempt()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+class Process:
+    def __init__(self, command, log, environment=None):
+        inherited = {
+            name: value for name, value in os.environ.items() if not re.match("WHISPERQ_|OTEL_|RUST_LOG", name)
+        }
+        with log.open("w") as errors:
+            self.child = subprocess.Popen(command, stderr=errors, env=inherited | (environment or {}))
+        self.log = log
+
+    def logs(self, text):
+        """Returns the rest of the line."""
+
+        def look():
+            ended = self.child.poll() is not None
+            found = re.search(re.escape(text) + "(.*)\n", self.log.read_text())
+            assert found or not ended, self.log.read_text()
+            return found
+
+        return eventually(look)[1]
+
+    @property
+    def url(self):
+        return "http://" + self.logs("listening for HTTP address=")
+
+    def metric(self, name):
+        lines = urllib.request.urlopen(self.url + "/metrics").read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("whisperq_" + name))
+
+    def stop(self):
+        self.child.terminate()
+        assert self.child.wait(120) == 0
+
+
+class Pool:
+    def __init__(self, folder):
+        self.folder, self.processes = folder, []
+        (folder / "nats.conf").write_text("max_payload: 200000\n")
+        program = shutil.which("nats-server") or "/usr/sbin/nats-server"
+        self.server = self.spawn(
+            [program, "-a", "127.0.0.1", "-p", "-1", "-js", "-sd", folder, "-c", folder / "nats.conf"]
+        )
+        self.server.logs("Server is ready")
+        self.url = "nats://" + self.server.logs("client connections on ")
+
+    def spawn(self, command, environment=None):
+        self.processes.append(Process(command, self.folder / f"{len(self.processes)}.log", environment))
+        return self.processes[-1]
+
+    def whisperq(self, command, settings, environment):
+        usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "gateway.listen=127.0.0.1:0"]
+        flags = [f"--set={setting}" for setting in [f"nats.url={self.url}", *usual, *settings]]
+        return self.spawn([BINARY, command, *flags], environment)
+
+    def worker(self, *settings, **environment):
+        worker = self.whisperq("serve", settings, environment)
+        worker.logs(" ready ")
+        return worker
+
+    def gateway(self, *settings, **environment):
+        gateway = self.whisperq("gateway", settings, environment)
+
+        def is_ready():
+            try:
+                return urllib.request.urlopen(gateway.url + "/readyz")
+            except urllib.error.HTTPError:
+                return False
+
+        eventually(is_ready)
+        return gateway
+
+    def request(self, subject, body, headers=None):
+        async def send():
+            async with await nats.connect(self.url) as nc:
+                return (await nc.request(subject, body, timeout=120, headers=headers)).data
+
+        return asyncio.run(send())
+
+    def occupy(self, worker, timeout_ms):
+        """Sends a request that a worker with a long batch.max_wait_ms holds until its deadline."""
+        body = (FIXTURES / "german.opus").read_bytes()
+
+        async def send():
+            async with await nats.connect(self.url) as nc:
+                options = {"Whisperq-Options": json.dumps({"timeout_ms": timeout_ms})}
+                await nc.publish("whisperq.transcribe", body, reply="_INBOX.unread", headers=options)
+                await nc.flush()
+
+        asyncio.run(send())
+        eventually(lambda: worker.metric("queue_depth") == 1)
+
+
+@pytest.fixture
+def pool(tmp_path):
+    pool = Pool(tmp_path)
+    yield pool
+    for process in pool.processes:
+        process.child.kill()
+        process.child.wait()
