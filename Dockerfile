@@ -1,0 +1,38 @@
+# The base images are arguments: docker-compose.gpu.yml swaps in NVIDIA's.
+ARG RUST_IMAGE=rust:1.95.0-slim-bookworm
+ARG BUILD_IMAGE=debian:12.11-slim
+ARG RUNTIME_IMAGE=debian:12.11-slim
+
+FROM ${RUST_IMAGE} AS rust
+
+FROM ${BUILD_IMAGE} AS build
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates cmake g++ git libclang-dev make \
+    && rm -rf /var/lib/apt/lists/*
+ENV CARGO_HOME=/usr/local/cargo RUSTUP_HOME=/usr/local/rustup PATH=/usr/local/cargo/bin:$PATH
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+WORKDIR /src
+ARG FEATURES=
+# The dependencies, whisper.cpp among them, get a layer of their own.
+COPY .cargo .cargo
+COPY Cargo.toml Cargo.lock ./
+RUN mkdir src benches && touch src/lib.rs benches/fleet.rs \
+    && cargo build --release --locked --lib --features "$FEATURES"
+COPY config config
+COPY samples samples
+COPY src src
+RUN touch src/lib.rs && cargo build --release --locked --features "$FEATURES" && strip target/release/whisperq
+
+FROM ${RUNTIME_IMAGE}
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends ca-certificates curl ffmpeg libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home whisperq \
+    && install -d -o whisperq /models
+COPY --from=build /src/target/release/whisperq /usr/local/bin/
+USER 10001
+ENV XDG_CACHE_HOME=/models
+ENTRYPOINT ["whisperq"]
+CMD ["serve"]

@@ -1,0 +1,4 @@
+apiVersion: 1
+datasources:
+  - { name: Prometheus, uid: prometheus, type: prometheus, access: proxy, url: "http://prometheus:9090", isDefault: true }
+  - { name: Jaeger, uid: jaeger, type: jaeger, access: proxy, url: "http://jaeger:16686" }

@@ -1,0 +1,23 @@
+# docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+#
+# It needs the NVIDIA Container Toolkit on the host.
+
+services:
+  worker:
+    image: whisperq:0.1.0-cuda
+    build:
+      args:
+        BUILD_IMAGE: ${CUDA_BUILD_IMAGE:-nvidia/cuda:12.6.3-devel-ubuntu24.04}
+        RUNTIME_IMAGE: ${CUDA_RUNTIME_IMAGE:-nvidia/cuda:12.6.3-runtime-ubuntu24.04}
+        FEATURES: cuda
+    environment:
+      # Fail at the start, instead of running on the CPU unnoticed.
+      WHISPERQ_ENGINE__DEVICE: gpu
+      WHISPERQ_BATCH__MEMORY:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
