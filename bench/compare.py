@@ -6,7 +6,6 @@ Needs nats-server and ffmpeg. Peers that are not installed (bench/requirements.t
 
 import argparse
 import importlib.util
-import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -64,7 +63,7 @@ def peer(name: str, options: argparse.Namespace, trial: list[Clip]) -> Contender
             f"batches of {n}": peers.transformers(options.model, n, options.gpu) for n in (1, options.concurrency)
         }
     else:
-        cores = len(os.sched_getaffinity(0))
+        cores = peers.CORES
         load = peers.faster_whisper if name == "faster-whisper" else peers.openvino
         setups = {
             f"{n} x {cores // n} threads": partial(peers.replay, load(options.model, n, cores // n, options.gpu))
@@ -107,7 +106,7 @@ def main() -> None:
     names = options.only or ["whisperq", "whisper.cpp", *(n for n in usual if importlib.util.find_spec(MODULES[n]))]
     with ExitStack() as stack:
         url = stack.enter_context(pool.nats_server())
-        trial = spread(clips, max(4, 2 * len(os.sched_getaffinity(0))))
+        trial = spread(clips, max(4, 2 * peers.CORES))
         contenders = [own(name, options, url, stack) if name in OWN else peer(name, options, trial) for name in names]
         for turn in range(options.runs):
             for contender in contenders:

@@ -15,6 +15,7 @@ from typing import Any
 from clips import Clip, Run
 
 RATE = 16_000
+CORES = len(os.sched_getaffinity(0))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whisperq-peers"
 
 Hear = Callable[[Any, str], str]
@@ -39,18 +40,22 @@ def converted(peer: str, model: str, command: list[str]) -> str:
     return str(folder)
 
 
-def faster_whisper(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+def faster_whisper_model(model: str, workers: int, threads: int, gpu: bool) -> Any:
     from faster_whisper import WhisperModel
 
     command = ["ct2-transformers-converter", "--force", "--model", model, "--quantization", "int8"]
     command += ["--copy_files", "tokenizer.json", "preprocessor_config.json", "--output_dir"]
-    engine = WhisperModel(
+    return WhisperModel(
         converted("faster-whisper", model, command),
         device="cuda" if gpu else "cpu",
         compute_type="int8_float16" if gpu else "int8",
         cpu_threads=threads,
         num_workers=workers,
     )
+
+
+def faster_whisper(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+    engine = faster_whisper_model(model, workers, threads, gpu)
 
     def hear(audio: Any, language: str) -> str:
         segments, _ = engine.transcribe(
@@ -61,14 +66,17 @@ def faster_whisper(model: str, workers: int, threads: int, gpu: bool) -> list[He
     return [hear] * workers
 
 
-def openvino(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+def openvino_pipeline(model: str, workers: int, threads: int) -> Any:
     from openvino_genai import WhisperPipeline
 
     folder = converted("openvino", model, ["optimum-cli", "export", "openvino", "-m", model, "--weight-format", "int8"])
+    # Pinned pipelines would all take the first core.
+    return WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, ENABLE_CPU_PINNING=workers == 1)
 
+
+def openvino(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
     def worker() -> Hear:
-        # Pinned pipelines would all take the first core.
-        engine = WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, ENABLE_CPU_PINNING=workers == 1)
+        engine = openvino_pipeline(model, workers, threads)
 
         def hear(audio: Any, language: str) -> str:
             options = {"language": f"<|{language}|>"} if language else {}

@@ -29,7 +29,8 @@ def process(command: list[str], ready: str) -> Iterator[tuple[int, str]]:
 @contextmanager
 def nats_server() -> Iterator[str]:
     """Gives its URL."""
-    with process(["nats-server", "-a", "127.0.0.1", "-p", "-1"], "Server is ready") as (_, log):
+    command = ["nats-server", "-a", "127.0.0.1", "-p", "-1", "-js", "-sd"]
+    with tempfile.TemporaryDirectory() as store, process([*command, store], "Server is ready") as (_, log):
         yield "nats://" + log.split("client connections on ")[1].split()[0]
 
 

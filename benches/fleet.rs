@@ -1,9 +1,10 @@
 //! Measures a pool on this machine: `cargo bench --bench fleet [-- NAME...]`.
-//! It needs Linux, two cores and nothing else running, and takes about 15 minutes.
+//! It needs Linux, two cores and nothing else running, and takes about 20 minutes.
 
 #[path = "../tests/it/common/mod.rs"]
 mod common;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_nats::Client;
@@ -114,44 +115,50 @@ async fn uneven() {
     }
 }
 
+/// A shared machine's speed drifts by more than overload costs. So after each minute of it, the
+/// load falls for a while to what the worker can take, with its queue still long; that is the peak.
 async fn overload() {
-    const SECONDS: f64 = 600.0;
+    const MINUTES: u64 = 10;
+    const CYCLE_S: u64 = 75;
+    let is_calm = |at: Duration| at.as_secs() % CYCLE_S >= 60;
     let nats = Nats::plain().await;
     let (worker, client) = (Worker::real(&nats, &[MODEL, TIMEOUT]).await, nats.client().await);
-    let peak = closed_loop(&client, 320, 32).await;
-    let watch_memory = async {
-        let mut megabytes = Vec::new();
-        for _ in 0..10 {
-            tokio::time::sleep(Duration::from_secs_f64(SECONDS / 10.0)).await;
+    let first_peak = closed_loop(&client, 320, 32).await;
+
+    let (speech, began, waiting) = (speech(), Instant::now(), Arc::new(()));
+    let (mut calls, mut megabytes) = (Vec::new(), Vec::new());
+    let mut ticks = tokio::time::interval(Duration::from_secs_f64(0.1 / first_peak));
+    while began.elapsed().as_secs() < MINUTES * CYCLE_S {
+        ticks.tick().await;
+        if !is_calm(began.elapsed()) || Arc::strong_count(&waiting) < 200 {
+            // In random order, so that admission cannot fall into step with the mix.
+            let (call, place) = (
+                call(client.clone(), speech[fastrand::usize(..speech.len())].clone(), began),
+                waiting.clone(),
+            );
+            calls.push(tokio::spawn(async move { (call.await, drop(place)).0 }));
+        }
+        if (began.elapsed().as_secs() + 16) / CYCLE_S > megabytes.len() as u64 {
             megabytes.push(worker.megabytes("VmRSS") as u64);
         }
-        megabytes
+    }
+    let outcomes = futures_util::future::try_join_all(calls).await.unwrap();
+    let served =
+        outcomes.iter().filter(|outcome| outcome.error.is_none() && outcome.at.as_secs() < MINUTES * CYCLE_S);
+    let rate = |calm: bool, seconds: u64| {
+        served.clone().filter(|outcome| is_calm(outcome.at) == calm).count() as f64
+            / (MINUTES * seconds) as f64
     };
-    // In random order, so that admission cannot fall into step with the mix.
-    let speech = speech();
-    let bodies: Vec<_> = (0..997).map(|_| speech[fastrand::usize(..speech.len())].clone()).collect();
-    let (outcomes, megabytes) = tokio::join!(open_loop(&client, &bodies, 10.0 * peak, SECONDS), watch_memory);
-    let served_in = |minute| {
-        outcomes
-            .iter()
-            .filter(|outcome| outcome.error.is_none() && outcome.at.as_secs() / 60 == minute)
-            .count()
-    };
-    let by_minute: Vec<usize> = (0..10).map(served_in).collect();
-    let served = by_minute.iter().sum::<usize>() as f64 / SECONDS;
-    let mut busy: Vec<_> = outcomes
-        .iter()
-        .filter(|outcome| outcome.error.as_deref() == Some("busy"))
-        .map(|outcome| outcome.took)
-        .collect();
+    let (overloaded, peak) = (rate(false, 60), rate(true, CYCLE_S - 60));
+    let refused = outcomes.iter().filter(|outcome| outcome.error.as_deref() == Some("busy"));
+    let mut busy: Vec<_> = refused.map(|outcome| outcome.took).collect();
     busy.sort();
-    // A shared machine's speed drifts over ten minutes, so the peak is taken on both sides.
-    let peak_after = closed_loop(&client, 320, 32).await;
-    let share = 200.0 * served / (peak + peak_after);
     println!(
-        "10x overload: {served:.2} requests/s, {share:.0}% of the peak ({peak:.2} before, {peak_after:.2} after)"
+        "10x overload: {overloaded:.2} requests/s, {:.0}% of the peak, {peak:.2}",
+        100.0 * overloaded / peak
     );
-    println!("  by minute: MB {megabytes:?}, served {by_minute:?}");
+    println!("  with 32 in flight: {first_peak:.2} before, {:.2} after", closed_loop(&client, 320, 32).await);
+    println!("  MB by minute: {megabytes:?}");
     println!(
         "  {} busy, median {:?}, p99 {:?}; {} other errors",
         busy.len(),
