@@ -66,11 +66,13 @@ pub struct Cutter {
     /// Where the latest window ended.
     covered: usize,
     pending: Vec<f32>,
+    /// The sum of the other channels over the same samples, once there are any.
+    others: Vec<f32>,
 }
 
 impl Cutter {
     pub fn new(cutting: Cutting, channel: usize, offset: usize) -> Self {
-        Self { cutting, channel, offset, covered: offset, pending: Vec::new() }
+        Self { cutting, channel, offset, covered: offset, pending: Vec::new(), others: Vec::new() }
     }
 
     pub fn offset(&self) -> usize {
@@ -81,8 +83,14 @@ impl Cutter {
         self.pending.is_empty()
     }
 
-    pub fn push(&mut self, samples: &[f32]) {
-        self.pending.extend_from_slice(samples);
+    /// Takes its own channel's samples from among all.
+    pub fn push(&mut self, channels: &[Vec<f32>]) {
+        let held = self.pending.len();
+        self.pending.extend_from_slice(&channels[self.channel]);
+        for (_, samples) in channels.iter().enumerate().filter(|(channel, _)| *channel != self.channel) {
+            self.others.resize(self.pending.len(), 0.0);
+            self.others[held..].iter_mut().zip(samples).for_each(|(sum, sample)| *sum += sample);
+        }
     }
 
     /// `None` until more is pushed, or for good if the stream has `ended`.
@@ -94,8 +102,11 @@ impl Cutter {
         let seen = &self.pending[..self.pending.len().min(window + LOOKAHEAD)];
         // The turns of a call are short, and must not run together across the other side's.
         let gap = FRAMES_PER_SECOND * if self.cutting.split { 1 } else { 2 };
-        let activity =
+        let mut activity =
             if self.cutting.detect_voice { Activity::of(seen, gap) } else { Activity::assumed(seen) };
+        if self.cutting.detect_voice && !self.others.is_empty() {
+            activity.discount_leaks(&self.others[..seen.len()]);
+        }
         let voice = stretches(&activity.voiced, gap).into_iter().next();
         let voice =
             voice.map(|frames| (frames.start * HOP).saturating_sub(MARGIN)..frames.end * HOP + MARGIN);
@@ -127,8 +138,10 @@ impl Cutter {
         let advance = length - shared.unwrap_or(0);
         self.offset += advance;
         self.pending.drain(..advance);
+        self.others.drain(..advance.min(self.others.len()));
         if ended {
             self.pending.shrink_to_fit();
+            self.others.shrink_to_fit();
         }
         Some(piece)
     }

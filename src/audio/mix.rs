@@ -1,7 +1,7 @@
 //! Channels to mono. A plain average would cancel speech that is in opposite phase, and bury a quiet
 //! speaker under another channel's noise, so the weights are chosen anew for every few seconds.
 
-use super::voice::{Activity, HOP, quantile, swing};
+use super::voice::{Activity, HOP, likeness, quantile, swing};
 use crate::protocol::SAMPLE_RATE;
 
 const SEGMENT: usize = 10 * SAMPLE_RATE;
@@ -100,13 +100,6 @@ fn cancels(lead: &[f32], other: &[f32], weight: f32) -> bool {
 /// Whether a channel only repeats the lead, as an echo or a distant microphone does. Raising it
 /// would blur the words.
 fn follows(channel: &Activity, lead: &Activity) -> bool {
-    let centred = |activity: &Activity| -> Vec<f32> {
-        let amplitudes = || activity.levels.iter().map(|level| level.sqrt());
-        let mean = amplitudes().sum::<f32>() / activity.levels.len() as f32;
-        amplitudes().map(|amplitude| amplitude - mean).collect()
-    };
-    let product = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-    let (own, led) = (centred(channel), centred(lead));
-    let scale = product(&own, &own).sqrt() * product(&led, &led).sqrt();
-    (0..ECHO_FRAMES.min(own.len())).any(|delay| product(&own[delay..], &led) > 0.7 * scale)
+    (0..ECHO_FRAMES.min(channel.levels.len() / 4 + 1))
+        .any(|delay| likeness(&channel.levels[delay..], &lead.levels) > 0.7)
 }

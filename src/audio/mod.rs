@@ -97,7 +97,7 @@ impl Recording {
         for channel in self.cutters.len()..channels.len() {
             self.cutters.push(Cutter::new(self.cutting, channel, self.samples));
         }
-        self.cutters.iter_mut().zip(&channels).for_each(|(cutter, samples)| cutter.push(samples));
+        self.cutters.iter_mut().take(channels.len()).for_each(|cutter| cutter.push(&channels));
         self.samples += channels.first().map_or(0, Vec::len);
 
         let duration = seconds(self.samples);

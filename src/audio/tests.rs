@@ -95,6 +95,17 @@ fn steady_sounds_tones_and_clicks_reach_no_engine() {
 }
 
 #[test]
+fn a_split_channel_keeps_a_quiet_speaker_and_not_a_leak() {
+    let voice = speech();
+    let other: Vec<f32> = voice.iter().rev().copied().collect();
+    let heard = |faint: &[f32]| {
+        let pieces = pieces(&[voice.clone(), scaled(faint, 0.02)], Cutting { split: true, ..CUTTING });
+        pieces.iter().filter(|piece| piece.channel == 1).map(|piece| piece.samples.len()).sum::<usize>()
+    };
+    assert_eq!((heard(&voice), heard(&other)), (0, voice.len()));
+}
+
+#[test]
 fn quiet_and_oversized_samples_come_out_at_an_ordinary_level() {
     for gain in [1e-3, 1.0, 32_768.0] {
         let peak = voice::swing(&pieces(&[scaled(&speech(), gain)], CUTTING)[0].samples);

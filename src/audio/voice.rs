@@ -75,6 +75,28 @@ impl Activity {
         Self { voiced: vec![true; levels.len()], levels }
     }
 
+    /// Takes the voice away from what is only a faint copy of the other channels. Wires and stereo
+    /// codecs leak, and the copy would be raised and transcribed as a speaker.
+    pub fn discount_leaks(&mut self, others: &[f32]) {
+        const FAINT: f32 = 0.01;
+        let others = Self::assumed(others).levels;
+        let is_leak = |at: usize| {
+            let near = around(at, REACH / 2, others.len());
+            let (own, others) = (&self.levels[near.clone()], &others[near]);
+            own.iter().sum::<f32>() < FAINT * others.iter().sum::<f32>() && likeness(own, others) > 0.6
+        };
+        let leaks: Vec<bool> = (0..others.len()).map(|at| self.voiced[at] && is_leak(at)).collect();
+        for stretch in stretches(&self.voiced, REACH / 2) {
+            let count = |marks: &[bool]| marks[stretch.clone()].iter().filter(|mark| **mark).count();
+            let is_mostly_leak = count(&leaks) * 3 > count(&self.voiced) * 2;
+            let is_faint =
+                |at: usize| self.levels[at] < FAINT * others[around(at, 4, others.len())].iter().sum::<f32>();
+            for at in stretch.filter(|at| leaks[*at] || (is_mostly_leak && is_faint(*at))) {
+                self.voiced[at] = false;
+            }
+        }
+    }
+
     /// The peak that the louder voiced frames reach. A few clicks do not count.
     pub fn loudness(&self, samples: &[f32]) -> Option<f32> {
         let frames = samples.chunks(HOP).zip(&self.voiced).filter(|(_, voiced)| **voiced);
@@ -92,6 +114,18 @@ pub fn stretches(marks: &[bool], gap: usize) -> Vec<Range<usize>> {
         }
     }
     found
+}
+
+/// The correlation of two runs of levels, by amplitude.
+pub fn likeness(first: &[f32], second: &[f32]) -> f32 {
+    let count = first.len().min(second.len());
+    let [first, second] = [first, second].map(|levels| {
+        let mean = levels[..count].iter().map(|level| level.sqrt()).sum::<f32>() / count as f32;
+        levels[..count].iter().map(|level| level.sqrt() - mean).collect::<Vec<_>>()
+    });
+    let product = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    product(&first, &second)
+        / (product(&first, &first).sqrt() * product(&second, &second).sqrt()).max(f32::MIN_POSITIVE)
 }
 
 pub fn quantile(mut values: Vec<f32>, share: f32) -> Option<f32> {

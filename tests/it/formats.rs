@@ -227,6 +227,7 @@ async fn limits_hold_for_small_files_that_decode_to_much() {
         let reply = hear(&client, &file).await;
         assert!(refuses(&reply, "too_large", cause), "{cause}: {reply}");
     }
+    assert_eq!(hear(&client, &quiet(600, "-f mp3")).await["text"], "");
     let (_nats, _worker, client) = pool(&["audio.ffmpeg_timeout_s=0.001"]).await;
     assert!(refuses(&hear(&client, &amr(100_000)).await, "too_large", "ffmpeg_timeout_s"));
 }

@@ -16,6 +16,7 @@ mod wav;
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use crate::protocol::request::Pcm;
 use crate::protocol::{Error, ErrorCode};
@@ -30,6 +31,8 @@ use wav::Wav;
 const RATES: std::ops::RangeInclusive<usize> = 1000..=384_000;
 const MAX_CHANNELS: usize = 32;
 const MAX_PARTS: usize = 4096;
+/// Codecs add up to this much to a recording that is just at the limit.
+const PADDING: Duration = Duration::from_millis(250);
 
 const DAMAGED: &str = "the file is cut off or damaged, so words may be missing";
 const NO_TRACK: &str = "the file has no audio track";
@@ -185,11 +188,11 @@ fn in_process(part: &mut Part, limits: &Limits) -> Result<Box<dyn Decoder>, Unop
             part.damaged |= wav.cut_off;
             Ok(Box::new(wav.decoder().inspect_err(|_| part.source = wav.mended.clone())?))
         }
-        Kind::Mp4 => match Container::open(&part.source, limits.max_audio) {
+        Kind::Mp4 => match Container::open(&part.source, limits.max_audio + PADDING) {
             Err(Unopened::Foreign(_)) if is_amr(&part.source) => Err(Unopened::foreign("AMR")),
             opened => Ok(Box::new(opened?)),
         },
-        _ => Ok(Box::new(Container::open(&part.source, limits.max_audio)?)),
+        _ => Ok(Box::new(Container::open(&part.source, limits.max_audio + PADDING)?)),
     }
 }
 
@@ -244,7 +247,7 @@ fn other_tracks(count: usize) -> Option<String> {
 
 pub fn check_length(duration: f64, limits: &Limits) -> Result<(), Error> {
     match limits.max_audio.as_secs_f64() {
-        most if duration > most => Err(Error::too_large(format!(
+        most if duration > most + PADDING.as_secs_f64() => Err(Error::too_large(format!(
             "the audio is longer than limits.max_audio_seconds, {most} s; send it in parts"
         ))),
         _ => Ok(()),

@@ -20,7 +20,7 @@ fn mixed_batch(model: &Model) -> Vec<Window> {
     let plain = |name: &str| Window::plain(speech(&format!("tests/fixtures/{name}")));
     vec![
         Window::plain(speech("samples/hello.ogg")),
-        Window { timestamps: true, align: true, ..plain("train.opus") },
+        Window { timestamps: true, ..plain("train.opus") },
         Window { languages: Vec::new(), ..plain("weather.wav") },
         Window { prompt: model.vocab.encode(HELLO), ..plain("kitchen.opus") },
     ]
