@@ -24,7 +24,9 @@ def example(request, tmp_path):
 def test_an_example_sends_requests_large_files_and_jobs_and_retries(pool, example, tmp_path):
     def run(*arguments):
         environment = os.environ | {"NATS_URL": pool.url}
-        return subprocess.run([*example, *arguments], env=environment, capture_output=True, text=True, timeout=120, check=False)
+        return subprocess.run(
+            [*example, *arguments], env=environment, capture_output=True, text=True, timeout=120, check=False
+        )
 
     worker = pool.worker()
     (tmp_path / "large.wav").write_bytes(LARGE)

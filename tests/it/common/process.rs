@@ -174,6 +174,10 @@ pub fn command(settings: &[&str]) -> Command {
     // The long time-out keeps a slow machine from being refused.
     let usual =
         ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "limits.request_timeout_s=3600"];
+    // ggml's threads spin, and slow down tenfold when another test shares the cores.
+    let on_ggml =
+        settings.iter().any(|setting| setting.ends_with("=whispercpp") || setting.ends_with("=ggml"));
+    command.args(on_ggml.then_some("--set=engine.threads=1"));
     command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
     command
 }
