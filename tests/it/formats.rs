@@ -221,6 +221,7 @@ async fn limits_hold_for_small_files_that_decode_to_much() {
         (quiet(100, "-frame_size 65535 -f flac").repeat(7), "max_audio_seconds"),
         (quiet(700, "-f wv"), "max_audio_seconds"),
         (quiet(500, "-ac 2 -f wv"), "max_object_bytes"),
+        (quiet(1, "-c:a g722 -f wav").repeat(17), "16 parts"),
         (header(22, &[99, 0]), "99 channels"),
         (header(24, &[0, 0, 16, 0]), "sample rate"),
     ] {

@@ -31,6 +31,8 @@ use wav::Wav;
 const RATES: std::ops::RangeInclusive<usize> = 1000..=384_000;
 const MAX_CHANNELS: usize = 32;
 const MAX_PARTS: usize = 4096;
+/// Each takes a run of ffmpeg and an open file.
+const MAX_CONVERTED_PARTS: usize = 16;
 /// Codecs add up to this much to a recording that is just at the limit.
 const PADDING: Duration = Duration::from_millis(250);
 
@@ -80,14 +82,22 @@ pub struct Blocks {
     current: Option<Box<dyn Decoder>>,
     /// These are opened again in their turn, because each decoder has buffers.
     later: VecDeque<Part>,
+    converted: usize,
     limits: Limits,
 }
 
 impl Blocks {
     pub fn open(sound: &Sound, limits: &Limits, ffmpeg: Option<&Ffmpeg>) -> Result<Self, Unopened> {
         let (later, limits) = (VecDeque::new(), limits.clone());
-        let mut blocks =
-            Self { duration: 0.0, channels: 1, warnings: Vec::new(), current: None, later, limits };
+        let mut blocks = Self {
+            duration: 0.0,
+            channels: 1,
+            warnings: Vec::new(),
+            current: None,
+            later,
+            converted: 0,
+            limits,
+        };
         let source = match sound {
             Sound::File(source) => source,
             Sound::Raw(Pcm { bytes, encoding, rate, channels }) => {
@@ -98,7 +108,7 @@ impl Blocks {
         };
         let parts = layout::parts(source, MAX_PARTS);
         if parts.len() > MAX_PARTS {
-            return Err(Error::too_large(format!("the file is more than {MAX_PARTS} files joined")).into());
+            return Err(too_many_parts(MAX_PARTS));
         }
         let mut refusal = None;
         for mut part in parts {
@@ -137,6 +147,10 @@ impl Blocks {
         let opened = catch_unwind(AssertUnwindSafe(|| in_process(part, &self.limits)));
         match (opened.unwrap_or_else(|_| Err(Unopened::Foreign(bad_audio(UNDECODABLE)))), ffmpeg) {
             (Err(Unopened::Foreign(error)), Some(ffmpeg)) => {
+                self.converted += 1;
+                if self.converted > MAX_CONVERTED_PARTS {
+                    return Err(too_many_parts(MAX_CONVERTED_PARTS));
+                }
                 let converted = ffmpeg.convert(&part.source, &self.limits)?.ok_or(error)?;
                 (part.kind, part.source) = (Kind::Wav, converted.wav.clone());
                 let decoder = in_process(part, &self.limits)?;
@@ -239,6 +253,10 @@ impl From<Error> for Unopened {
 
 pub fn bad_audio(message: impl Into<String>) -> Error {
     Error::new(ErrorCode::BadAudio, message)
+}
+
+fn too_many_parts(most: usize) -> Unopened {
+    Error::too_large(format!("the file is joined from over {most} parts; convert it to one first")).into()
 }
 
 fn other_tracks(count: usize) -> Option<String> {
