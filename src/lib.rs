@@ -1,8 +1,8 @@
 //! A Whisper speech-to-text worker for NATS that batches requests.
 //!
 //! The modules follow a request's stages, and each imports only those after it in this list:
-//! `cli`, `gateway`, `client`, `nats`, `pipeline`, `schedule`, `audio` and `transcript`, `engine`, `model`,
-//! `ggml`, `telemetry`, `https`, `settings`, `protocol`.
+//! `cli`, `gateway`, `client`, `nats`, `pipeline`, `schedule`, `transcript`, `audio`, `engine`,
+//! `model`, `ggml`, `telemetry`, `https`, `settings`, `protocol`.
 
 #![warn(missing_docs)]
 
