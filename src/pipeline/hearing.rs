@@ -119,7 +119,8 @@ fn tokens(passes: &Passes) -> f64 {
     passes.iter().filter(|(_, heard)| !heard.incomplete).map(|(_, heard)| heard.tokens().count() as f64).sum()
 }
 
-/// Whether the stretch up to some segment's end, or that after the last, has too few tokens for its voice.
+/// Whether the whole span, the stretch up to some segment's end or that after the last has too few
+/// tokens for its voice.
 fn leaves_voice_out(piece: &Piece, span: &Range<usize>, passes: &Passes) -> bool {
     let segments = passes.iter().flat_map(|(from, heard)| {
         heard
@@ -127,12 +128,17 @@ fn leaves_voice_out(piece: &Piece, span: &Range<usize>, passes: &Passes) -> bool
             .iter()
             .map(move |segment| (from + (segment.end * SAMPLE_RATE as f64) as usize, segment.tokens.len()))
     });
+    let is_sparse = |stretch: Range<usize>, tokens: f64| {
+        let voice = piece.voice_in(stretch);
+        voice - tokens / TOKENS_PER_SECOND > UNEXPLAINED.max(0.3 * voice)
+    };
     let mut start = span.start;
-    segments.chain([(span.end, 0)]).any(|(end, tokens)| {
-        let voice = piece.voice_in(start..end);
-        start = start.max(end);
-        voice - tokens as f64 / TOKENS_PER_SECOND > UNEXPLAINED.max(0.3 * voice)
-    })
+    is_sparse(span.clone(), tokens(passes))
+        || segments.chain([(span.end, 0)]).any(|(end, tokens)| {
+            let stretch = start..end;
+            start = start.max(end);
+            is_sparse(stretch, tokens as f64)
+        })
 }
 
 /// In the longest pause that is not near either end, if there is one.
@@ -167,6 +173,8 @@ mod tests {
             let heard = Heard::complete(Language::ENGLISH, segments.iter().map(segment).collect());
             leaves_voice_out(&piece, &(0..28 * SAMPLE_RATE), &vec![(0, heard)])
         };
+        // No one stretch lacks enough, but all do together.
+        assert!(is_left_out(&[(5.0, 9), (10.0, 9), (15.0, 9), (20.0, 9)]));
         assert!(!is_left_out(&[(8.0, 25), (19.0, 30)]) && !is_left_out(&[(28.0, 50)]));
         assert!(
             is_left_out(&[(20.0, 4)])
