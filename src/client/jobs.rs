@@ -1,14 +1,18 @@
 //! Durable jobs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::message::StreamMessage;
 use serde::Deserialize;
 use tokio::io::AsyncRead;
 
 use super::{Client, Error, Options, invalid, unavailable};
 use crate::nats::last_message;
 use crate::protocol::{Reply, names, quoted};
+
+/// How often `wait` makes sure that a job has not been deleted from the stream.
+const RECHECK: Duration = Duration::from_secs(30);
 
 /// A job that the server has acknowledged.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,15 +69,9 @@ impl Client {
             }
             _ => {}
         }
-        let bucket = names::results_bucket(prefix);
-        let results =
-            self.objects.jetstream.get_stream_no_info(format!("KV_{bucket}")).await.map_err(unavailable)?;
-        let stored = last_message(&results, &format!("$KV.{bucket}.{id}")).await;
-        let stored =
-            stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {}", no_jobs())))?;
         let is_own =
             |body: &[u8]| rmp_serde::from_slice(body).is_ok_and(|mark: Mark| mark.seq >= Some(job.seq));
-        match stored.filter(|message| is_own(&message.payload)) {
+        match self.stored(id).await?.filter(|message| is_own(&message.payload)) {
             Some(message) => self.read_answer(&message.payload).await.map(Some),
             None => Ok(None),
         }
@@ -81,17 +79,42 @@ impl Client {
 
     /// Waits for the job's transcript, also through a minute without the server.
     pub async fn wait(&self, job: &Job) -> Result<Reply, Error> {
-        let (mut pause, mut last_seen) = (Duration::from_millis(20), None);
+        let (mut pause, mut last_seen, mut asked) = (Duration::from_millis(20), None, None);
         loop {
-            match self.result(job).await {
+            match self.result_if_changed(job, &mut asked).await {
                 Ok(Some(reply)) => return Ok(reply),
-                Ok(None) => last_seen = Some(std::time::Instant::now()),
+                Ok(None) => last_seen = Some(Instant::now()),
                 Err(Error::Unavailable(_)) if last_seen.is_some_and(|at| at.elapsed().as_secs() < 60) => {}
                 Err(error) => return Err(error),
             }
             tokio::time::sleep(pause).await;
             pause = pause.mul_f64(1.5).min(Duration::from_secs(2));
         }
+    }
+
+    /// A status makes a worker fetch the whole job, so it is asked for when the job's key has changed.
+    /// `asked` is when that was last done, and the key's revision before it.
+    async fn result_if_changed(
+        &self,
+        job: &Job,
+        asked: &mut Option<(Instant, Option<u64>)>,
+    ) -> Result<Option<Reply>, Error> {
+        let revision = self.stored(checked(&job.id)?).await?.map(|message| message.sequence);
+        if asked.is_some_and(|(at, seen)| seen == revision && at.elapsed() < RECHECK) {
+            return Ok(None);
+        }
+        let reply = self.result(job).await?;
+        *asked = Some((Instant::now(), revision));
+        Ok(reply)
+    }
+
+    async fn stored(&self, id: &str) -> Result<Option<StreamMessage>, Error> {
+        self.check_connection()?;
+        let bucket = names::results_bucket(&self.settings.nats.prefix);
+        let results =
+            self.objects.jetstream.get_stream_no_info(format!("KV_{bucket}")).await.map_err(unavailable)?;
+        let stored = last_message(&results, &format!("$KV.{bucket}.{id}")).await;
+        stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {}", no_jobs())))
     }
 }
 

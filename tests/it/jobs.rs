@@ -200,3 +200,18 @@ async fn a_job_and_a_result_of_version_1_are_understood() {
     (stored["seq"], stored["queued_at_us"]) = (seq.into(), again["queued_at_us"].clone());
     assert_eq!((again, worker.metric("requests").await), (stored, 1.0));
 }
+
+#[tokio::test]
+async fn the_client_waits_for_the_latest_job_of_an_id_without_polling_its_status() {
+    use whisperq::client::{Client, Job};
+    let (nats, _worker, jobs) = pool(1000, &[]).await;
+    jobs.run("a", hum_request(2000)).await;
+    let questions = jobs.client.subscribe("whisperq.status.a").await.unwrap();
+    jobs.submit("a", hum_request(2001)).await;
+    let client = Client::connect(&nats.url()).await.unwrap();
+    assert_eq!(client.wait(&Job::named("a")).await.unwrap().text, "2001");
+    jobs.client.publish("whisperq.status.a", "end".into()).await.unwrap();
+    let asked =
+        questions.take_while(|question| std::future::ready(question.payload.is_empty())).count().await;
+    assert!((1..=2).contains(&asked), "{asked}");
+}
