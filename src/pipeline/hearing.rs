@@ -11,6 +11,7 @@ use futures_util::future::{BoxFuture, FutureExt};
 use super::Admission;
 use crate::audio::Piece;
 use crate::engine::{Heard, Window};
+use crate::protocol::language::Language;
 use crate::protocol::{Error, SAMPLE_RATE, seconds};
 use crate::transcript::is_invented;
 
@@ -41,17 +42,19 @@ pub struct Listener<'a> {
 impl Listener<'_> {
     pub async fn hear(&self, piece: Piece) -> Result<Hearing, Error> {
         let whole = 0..piece.samples.len();
-        let (mut passes, entered) = self.listen(&piece, whole.clone()).await?;
+        let (mut passes, entered) = self.listen(&piece, whole.clone(), None).await?;
         if self.detects_voice {
             passes = self.mend(&piece, whole, passes, MOST_HALVINGS).await?;
         }
         Ok(Hearing { piece, passes, entered })
     }
 
+    /// `language` is what a longer stretch around the span was heard in, which is the better judge.
     async fn listen(
         &self,
         piece: &Piece,
         span: Range<usize>,
+        language: Option<Language>,
     ) -> Result<(Passes, Option<(Instant, usize)>), Error> {
         let (mut passes, mut entered, mut next) = (Passes::new(), None, Some(span.start));
         while let Some(from) = next.filter(|from| piece.voice_in(*from..span.end) > 0.0) {
@@ -65,7 +68,9 @@ impl Listener<'_> {
                 align: self.template.align || piece.overlaps,
                 ..self.template.clone()
             };
-            passes.first().into_iter().for_each(|(_, heard)| window.languages = vec![heard.language]);
+            if let Some(language) = language.or(language_of(&passes)) {
+                window.languages = vec![language];
+            }
             let outcome = self.admission.submit(window).await?;
             entered.get_or_insert((outcome.started, outcome.batch_size));
             let heard = outcome.heard;
@@ -93,8 +98,8 @@ impl Listener<'_> {
             let middle = middle(piece, &span);
             let halves = [span.start..middle, middle..span.end];
             let (first, second) = tokio::try_join!(
-                self.listen(piece, halves[0].clone()),
-                self.listen(piece, halves[1].clone())
+                self.listen(piece, halves[0].clone(), language_of(&passes)),
+                self.listen(piece, halves[1].clone(), language_of(&passes))
             )?;
             let heard = [first.0, second.0];
             // Music leaves its voice unexplained too, but no half of it gives fluent text.
@@ -113,6 +118,10 @@ impl Listener<'_> {
         }
         .boxed()
     }
+}
+
+fn language_of(passes: &Passes) -> Option<Language> {
+    passes.first().map(|(_, heard)| heard.language)
 }
 
 fn tokens(passes: &Passes) -> f64 {
@@ -157,7 +166,6 @@ fn middle(piece: &Piece, span: &Range<usize>) -> usize {
 mod tests {
     use super::*;
     use crate::engine::{Segment, Spoken};
-    use crate::protocol::language::Language;
 
     #[test]
     fn voice_without_enough_tokens_is_noticed_wherever_it_lies() {
