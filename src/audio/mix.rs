@@ -1,7 +1,7 @@
 //! Channels to mono. A plain average would cancel speech that is in opposite phase, and bury a quiet
 //! speaker under another channel's noise, so the weights are chosen anew for every few seconds.
 
-use super::voice::{Activity, HOP, likeness, quantile, swing};
+use super::voice::{Activity, HOP, levels, likeness, quantile, swing};
 use crate::protocol::SAMPLE_RATE;
 
 const SEGMENT: usize = 10 * SAMPLE_RATE;
@@ -88,9 +88,12 @@ fn is_copy(first: &[f32], second: &[f32]) -> bool {
 /// Whether adding them leaves less of what rises and falls than subtracting does. Their correlation
 /// would not tell, if they have a loud steady noise in common.
 fn cancels(lead: &[f32], other: &[f32], weight: f32) -> bool {
+    if swing(other) == 0.0 {
+        return false;
+    }
     let [added, subtracted] = [weight, -weight].map(|weight| {
         let mixed: Vec<f32> = lead.iter().zip(other).map(|(a, b)| a + weight * b).collect();
-        let levels = Activity::assumed(&mixed).levels;
+        let levels = levels(&mixed);
         let [high, low] = [0.98, 0.1].map(|share| quantile(levels.clone(), share).unwrap_or(0.0));
         high - 3.0 * low
     });

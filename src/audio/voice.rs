@@ -31,6 +31,7 @@ const SPLASH: usize = SMOOTHING + 3;
 const LEAST_FRAMES: usize = 4;
 
 type Bands = [f32; BANDS];
+type Spectrum = [f32; BANDS * BINS_PER_BAND];
 
 pub struct Activity {
     /// Each frame's power in the bands of speech.
@@ -41,7 +42,8 @@ pub struct Activity {
 impl Activity {
     /// Stretches that are `gap` frames apart are judged separately.
     pub fn of(samples: &[f32], gap: usize) -> Self {
-        let (bands, tones) = analyse(samples);
+        let (bands, tones): (Vec<Bands>, Vec<Option<usize>>) =
+            spectra(samples).map(|power| (by_band(&power), tone(&power))).unzip();
         let smooth: Vec<Bands> =
             (0..bands.len()).map(|at| mean(&bands[around(at, SMOOTHING, bands.len())])).collect();
         let lows: Vec<Bands> = smooth.chunks(8).map(lowest).collect();
@@ -66,12 +68,12 @@ impl Activity {
                 voiced[stretch].fill(false);
             }
         }
-        Self { levels: levels(&bands), voiced }
+        Self { levels: bands.iter().map(|frame| frame.iter().sum()).collect(), voiced }
     }
 
     /// Takes every frame for a voice.
     pub fn assumed(samples: &[f32]) -> Self {
-        let levels = levels(&analyse(samples).0);
+        let levels = levels(samples);
         Self { voiced: vec![true; levels.len()], levels }
     }
 
@@ -79,7 +81,7 @@ impl Activity {
     /// codecs leak, and the copy would be raised and transcribed as a speaker.
     pub fn discount_leaks(&mut self, others: &[f32]) {
         const FAINT: f32 = 0.01;
-        let others = Self::assumed(others).levels;
+        let others = levels(others);
         let is_leak = |at: usize| {
             let near = around(at, REACH / 2, others.len());
             let (own, others) = (&self.levels[near.clone()], &others[near]);
@@ -102,6 +104,11 @@ impl Activity {
         let frames = samples.chunks(HOP).zip(&self.voiced).filter(|(_, voiced)| **voiced);
         quantile(frames.map(|(frame, _)| swing(frame)).collect(), 0.9)
     }
+}
+
+/// Each frame's power in the bands of speech.
+pub fn levels(samples: &[f32]) -> Vec<f32> {
+    spectra(samples).map(|power| by_band(&power).iter().sum()).collect()
 }
 
 /// The runs of true, joined where fewer than `gap` frames lie between.
@@ -153,12 +160,8 @@ fn lowest(frames: &[Bands]) -> Bands {
     std::array::from_fn(|band| frames.iter().map(|frame| frame[band]).fold(f32::MAX, f32::min))
 }
 
-fn levels(bands: &[Bands]) -> Vec<f32> {
-    bands.iter().map(|frame| frame.iter().sum()).collect()
-}
-
-/// Each frame's power by band, and the band of its tone if it is nothing but one or two.
-fn analyse(samples: &[f32]) -> (Vec<Bands>, Vec<Option<usize>>) {
+/// Each frame's power by frequency.
+fn spectra(samples: &[f32]) -> impl Iterator<Item = Spectrum> {
     static FFT: LazyLock<Arc<dyn RealToComplex<f32>>> =
         LazyLock::new(|| RealFftPlanner::new().plan_fft_forward(SPAN));
     static HANN: LazyLock<[f32; SPAN]> = LazyLock::new(|| {
@@ -166,7 +169,7 @@ fn analyse(samples: &[f32]) -> (Vec<Bands>, Vec<Option<usize>>) {
     });
     let (mut input, mut spectrum, mut scratch) =
         (FFT.make_input_vec(), FFT.make_output_vec(), FFT.make_scratch_vec());
-    let frame = |index: usize| {
+    let frame = move |index: usize| {
         // Frames stay inside the samples, whose ends would otherwise look like silence.
         let start = (index * HOP).saturating_sub(HOP / 2).min(samples.len().saturating_sub(SPAN));
         input.fill(0.0);
@@ -175,16 +178,17 @@ fn analyse(samples: &[f32]) -> (Vec<Bands>, Vec<Option<usize>>) {
         }
         FFT.process_with_scratch(&mut input, &mut spectrum, &mut scratch)
             .expect("the plan made these buffers");
-        let power: [f32; BANDS * BINS_PER_BAND] =
-            std::array::from_fn(|bin| spectrum[FIRST_BIN + bin].norm_sqr());
-        let bands: Bands =
-            std::array::from_fn(|band| power[band * BINS_PER_BAND..][..BINS_PER_BAND].iter().sum());
-        (bands, tone(&power))
+        std::array::from_fn(|bin| spectrum[FIRST_BIN + bin].norm_sqr())
     };
-    (0..samples.len().div_ceil(HOP)).map(frame).unzip()
+    (0..samples.len().div_ceil(HOP)).map(frame)
 }
 
-fn tone(power: &[f32; BANDS * BINS_PER_BAND]) -> Option<usize> {
+fn by_band(power: &Spectrum) -> Bands {
+    std::array::from_fn(|band| power[band * BINS_PER_BAND..][..BINS_PER_BAND].iter().sum())
+}
+
+/// The band of a frame's tone, if it is nothing but one or two.
+fn tone(power: &Spectrum) -> Option<usize> {
     const PURITY: f32 = 0.96;
     // Without this tilt, a hummed or nasal sound would be all fundamental.
     let mut tilted = *power;
