@@ -205,11 +205,11 @@ fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
 }
 
 /// The body's fields, or `None` for a body that can only be an audio file.
-fn read_body(body: &[u8]) -> Result<Option<Vec<(String, Value)>>, Error> {
+fn read_body(body: &Bytes) -> Result<Option<Vec<(String, Value)>>, Error> {
     let text = without_mark(body);
     let unreadable =
         |format: &str, cause: String| Error::bad_request(format!("the body is not valid {format}: {cause}"));
-    let value = match (body, text) {
+    let value = match (&body[..], text) {
         ([], _) => {
             return Err(Error::bad_request(
                 "the body is empty; send a MessagePack map, a JSON object or an audio file",
@@ -347,7 +347,7 @@ pub fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
         GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
     );
     let text = match value {
-        Value::Bytes(bytes) => return Ok(bytes.into()),
+        Value::Bytes(bytes) => return Ok(bytes),
         Value::Text(text) => text,
         other => return Err(wrong_type(name, "binary data or base64 text", &other)),
     };

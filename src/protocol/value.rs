@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 
+use bytes::Bytes;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 const MAX_DEPTH: usize = 16;
@@ -16,7 +17,7 @@ pub enum Value {
     Integer(i128),
     Float(f64),
     Text(String),
-    Bytes(Vec<u8>),
+    Bytes(Bytes),
     /// A list of nothing but numbers, kept compact because it may hold millions of samples.
     Numbers(Vec<f32>),
     List(Vec<Value>),
@@ -31,18 +32,21 @@ impl Value {
         Ok(value)
     }
 
-    pub fn from_msgpack(mut bytes: &[u8]) -> Result<Self, String> {
+    /// Binary data in it is not copied, but shares `bytes`.
+    pub fn from_msgpack(bytes: &Bytes) -> Result<Self, String> {
         use rmp_serde::decode::Error::{InvalidDataRead, InvalidMarkerRead};
-        // Reading through `Read` shows what is left over, and grows buffers only as data arrives.
-        let value = rmp_serde::from_read(&mut bytes).map_err(|error| match error {
+        let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
+        let reader = Reader { depth: 0, values: &Cell::new(0), source: Some(bytes) };
+        let value = reader.deserialize(&mut input).map_err(|error| match error {
             InvalidDataRead(_) | InvalidMarkerRead(_) => {
                 "it ends early, so it is cut off or a length in it is false".to_owned()
             }
             other => other.to_string(),
         })?;
-        match bytes.len() {
-            0 => Ok(value),
-            left => Err(format!("{left} bytes follow its end, so a length in it may be false")),
+        // The deserializer does not say where it is, but only at the end is there no next marker.
+        match <bool as de::Deserialize>::deserialize(&mut input) {
+            Err(InvalidMarkerRead(_)) => Ok(value),
+            _ => Err("more bytes follow its end, so a length in it may be false".to_owned()),
         }
     }
 
@@ -102,7 +106,7 @@ impl Value {
 
 impl<'de> de::Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Reader { depth: 0, values: &Cell::new(0) }.deserialize(input)
+        Reader { depth: 0, values: &Cell::new(0), source: None }.deserialize(input)
     }
 }
 
@@ -110,6 +114,8 @@ impl<'de> de::Deserialize<'de> for Value {
 struct Reader<'a> {
     depth: usize,
     values: &'a Cell<usize>,
+    /// What the deserializer borrows from.
+    source: Option<&'a Bytes>,
 }
 
 impl Reader<'_> {
@@ -169,7 +175,14 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_bytes<E>(self, value: &[u8]) -> Result<Value, E> {
-        Ok(Value::Bytes(value.to_owned()))
+        Ok(Value::Bytes(Bytes::copy_from_slice(value)))
+    }
+
+    fn visit_borrowed_bytes<E: de::Error>(self, value: &'de [u8]) -> Result<Value, E> {
+        match self.source {
+            Some(source) => Ok(Value::Bytes(source.slice_ref(value))),
+            None => self.visit_bytes(value),
+        }
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
