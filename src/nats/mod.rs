@@ -7,6 +7,7 @@ mod jobs;
 mod message;
 mod objects;
 mod requests;
+mod room;
 mod storage;
 
 use std::panic::AssertUnwindSafe;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_nats::HeaderMap;
 use futures_util::FutureExt;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -37,7 +39,9 @@ pub struct Worker {
     pipeline: Arc<Pipeline>,
     settings: Settings,
     objects: ObjectStores,
-    room: handoff::Room,
+    room: room::Room,
+    /// Bytes for requests on their way to peers.
+    leaving: Arc<Semaphore>,
     stats: discovery::Stats,
     /// Those that must end before the worker does.
     tasks: TaskTracker,
@@ -63,7 +67,8 @@ impl Worker {
     ) -> Arc<Self> {
         Arc::new(Self {
             objects: ObjectStores::new(&connection, settings),
-            room: handoff::Room::default(),
+            room: room::Room::default(),
+            leaving: Semaphore::new(handoff::MOST_BYTES).into(),
             stats: discovery::Stats::new(),
             settings: settings.clone(),
             tasks: TaskTracker::new(),
@@ -143,6 +148,10 @@ impl Worker {
             Some(answered) => answered.map_err(|_| Interrupted::Crashed),
             None => Err(self.interruption()),
         }
+    }
+
+    fn internal(&self, name: &str) -> String {
+        names::internal(&self.settings.nats.prefix, name)
     }
 
     fn interruption(&self) -> Interrupted {

@@ -71,7 +71,7 @@ impl Worker {
         };
         match self.pipeline.admit(&incoming.call) {
             Ok(admission) => self.spawn_request(admission, incoming),
-            Err(busy) => self.refuse(incoming, busy).await,
+            Err(busy) => self.refuse(incoming, busy, None).await,
         }
     }
 
@@ -83,15 +83,12 @@ impl Worker {
     async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
         match self.answer(admission, &incoming.call, incoming.headers.as_ref()).await {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
-                Some(busy) => self.refuse(incoming, busy.clone()).await,
+                Some(busy) => self.refuse(incoming, busy.clone(), answered.patience).await,
                 None => self.respond(&incoming, answered).await,
             },
             Err(Interrupted::Stopping) => {
-                self.refuse(
-                    incoming,
-                    Error::busy("the worker is stopping; send the request again", Duration::ZERO),
-                )
-                .await
+                let busy = Error::busy("the worker is stopping; send the request again", Duration::ZERO);
+                self.refuse(incoming, busy, None).await
             }
             Err(Interrupted::Crashed) => {
                 self.fail(&incoming, Error::internal("the worker failed; send the request again")).await
@@ -100,11 +97,12 @@ impl Worker {
     }
 
     /// The caller gets `busy` only if no peer takes the request.
-    async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error) {
-        let Some(place) = self.room.begin_handoff(&incoming) else { return self.fail(&incoming, busy).await };
+    async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error, patience: Option<Duration>) {
+        self.room.refused(patience);
+        let Some(place) = self.begin_handoff(&incoming) else { return self.fail(&incoming, busy).await };
         let worker = self.clone();
         self.tasks.spawn(async move {
-            if !worker.hand_off(&incoming).await {
+            if !worker.hand_off(&incoming, patience).await {
                 worker.fail(&incoming, busy).await;
             }
             drop(place);
@@ -116,7 +114,11 @@ impl Worker {
         self.respond(incoming, Answered::failure(id.unwrap_or_else(new_id), error)).await;
     }
 
-    async fn respond(&self, incoming: &Incoming, Answered { mut answer, accept_object, objects }: Answered) {
+    async fn respond(
+        &self,
+        incoming: &Incoming,
+        Answered { mut answer, accept_object, objects, .. }: Answered,
+    ) {
         let _span = info_span!(
             parent: &incoming.call.span,
             "send",

@@ -41,6 +41,12 @@ pub struct Call {
     pub span: Span,
 }
 
+impl Call {
+    fn class(&self) -> Class {
+        if self.job.is_some() { Class::Job } else { Class::Request }
+    }
+}
+
 /// Where audio that a request only names comes from.
 pub trait Objects: Sync {
     /// A private copy of the object, and its digest.
@@ -52,6 +58,8 @@ pub struct Answered {
     pub accept_object: bool,
     /// The objects that were transcribed.
     pub objects: Vec<UsedObject>,
+    /// With an error: how long after its arrival the request had to begin, if that is known.
+    pub patience: Option<Duration>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,7 +71,7 @@ pub struct UsedObject {
 
 impl Answered {
     pub fn failure(id: impl Into<String>, error: Error) -> Self {
-        Self { answer: Answer::failure(id, error), accept_object: false, objects: Vec::new() }
+        Self { answer: Answer::failure(id, error), accept_object: false, objects: Vec::new(), patience: None }
     }
 }
 
@@ -101,11 +109,16 @@ impl Pipeline {
     /// Takes no time worth mentioning, so that a full worker can refuse at once.
     pub fn admit(&self, call: &Call) -> Result<Admission, Error> {
         let _span = info_span!(parent: &call.span, "admit");
-        self.runner.admit(if call.job.is_some() { Class::Job } else { Class::Request }, held(call.body.len()))
+        self.runner.admit(call.class(), held(call.body.len()))
     }
 
     pub fn has_room(&self, body_bytes: usize) -> bool {
         self.runner.has_room(held(body_bytes))
+    }
+
+    /// Whether a request that came now could begin within this time.
+    pub fn has_time(&self, patience: Duration) -> bool {
+        self.runner.check_wait(Class::Request, patience).is_ok()
     }
 
     pub async fn answer(&self, admission: Admission, call: &Call, objects: &dyn Objects) -> Answered {
@@ -118,8 +131,18 @@ impl Pipeline {
         let (id, request) =
             read.instrument(info_span!("read")).await.unwrap_or_else(|error| (None, Err(error)));
         let id = call.job.clone().or(id).unwrap_or_else(new_id);
-        let answered = async { self.transcribe(&id, request?, &admission, call, objects).await };
-        answered.await.unwrap_or_else(|error| Answered::failure(&id, error))
+        // The audio's length is added to the usual time-out for the sake of its own work. If it also
+        // bought a longer wait, an overloaded worker would take only the longest clips.
+        let usual = call.job.is_none().then_some(self.settings.limits.request_timeout);
+        let patience = request.as_ref().ok().and_then(|request| request.options.timeout.or(usual));
+        let answered = async {
+            let request = request?;
+            if let Some(patience) = patience {
+                self.runner.check_wait(call.class(), patience.saturating_sub(call.arrived.elapsed()))?;
+            }
+            self.transcribe(&id, request, &admission, call, objects).await
+        };
+        answered.await.unwrap_or_else(|error| Answered { patience, ..Answered::failure(&id, error) })
     }
 
     async fn transcribe(
@@ -190,7 +213,7 @@ impl Pipeline {
             reply.warnings.splice(..0, warnings);
             Answer::Reply(reply.into())
         };
-        Ok(Answered { answer, accept_object: options.accept_object, objects })
+        Ok(Answered { answer, accept_object: options.accept_object, objects, patience: None })
     }
 
     async fn open(&self, audio: Result<Audio, Error>, options: &Options, objects: &dyn Objects) -> Opened {
@@ -271,7 +294,7 @@ async fn in_turn<T: Send + 'static>(
     outcome.unwrap_or_else(|_| Err(Error::internal("the worker failed while reading the request")))
 }
 
-/// A body is held twice: as it came, and as its fields.
+/// A body may be held twice: as it came, and as its fields.
 fn held(body_bytes: usize) -> usize {
     body_bytes.saturating_mul(2)
 }

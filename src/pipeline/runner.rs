@@ -98,6 +98,10 @@ impl Runner {
         self.shared.lock().scheduler.check_room(bytes).is_ok()
     }
 
+    pub fn check_wait(&self, class: Class, patience: Duration) -> Result<(), Error> {
+        self.shared.lock().scheduler.check_wait(class, patience).map_err(refusal)
+    }
+
     pub fn depth(&self) -> usize {
         self.shared.lock().scheduler.depth()
     }
@@ -175,7 +179,7 @@ fn refusal(busy: Busy) -> Error {
     let cause = match busy.limit {
         Limit::Depth => "the queue is at queue.max_depth",
         Limit::Bytes => "the queue is at queue.max_bytes",
-        Limit::Deadline => "the wait in the queue would pass the request's deadline",
+        Limit::Deadline => "the wait in the queue would come too near the request's deadline",
     };
     Error::busy(format!("{cause}; retry after retry_after_ms, or add workers"), busy.retry_after)
 }
@@ -223,12 +227,13 @@ impl Driver {
         while let Some((batch, turn)) = self.wait_for_work() {
             let began = Instant::now();
             let mut finished = batch.map_or_else(Vec::new, |batch| self.start(batch.windows, batch.reason));
+            let encoded = Instant::now();
             finished.extend(self.engine.step(turn));
             METRICS.inference_time.add(began.elapsed().as_secs_f64(), &[]);
 
             let mut state = self.shared.lock();
             state.busy_since = None;
-            state.scheduler.record(began.elapsed());
+            state.scheduler.record(encoded - began, encoded.elapsed());
             for (id, heard) in finished {
                 state.scheduler.finish(id);
                 if let Some((submission, started, batch_size)) = self.running.remove(&id) {

@@ -77,26 +77,18 @@ impl<T> Scheduler<T> {
         self.check_bytes(self.requests.values(), bytes)
     }
 
+    /// Whether a first window would be reached in time. It needs nothing of the audio, so a refusal
+    /// costs little and does not depend on its length.
+    pub fn check_wait(&self, class: Class, patience: Duration) -> Result<(), Busy> {
+        self.check_time(class, 0, patience)
+    }
+
     /// A refused request must still be released. A lone request is never refused.
     pub fn size(&mut self, now: Instant, ticket: Ticket, demand: Demand) -> Result<(), Busy> {
         let Some(own) = self.requests.get(&ticket) else { return Ok(()) };
-        // Requests that are not sized yet will be checked against this one in their turn.
-        let others = || self.requests.values().filter(|other| other.remaining > 0);
-        self.check_bytes(others(), own.bytes + demand.bytes)?;
+        self.check_bytes(self.sized(), own.bytes + demand.bytes)?;
         if let Some(deadline) = demand.deadline {
-            // Requests take turns, so a longer one delays this one only for as long as this one runs.
-            let rivals = others().filter(|other| other.class <= own.class);
-            let wait = self.pace.time(rivals.map(|other| other.remaining.min(demand.cost.max(WINDOW))).sum());
-            let left = deadline.saturating_duration_since(now);
-            // If its own work cannot fit either, a quiet moment would not help it.
-            let own_time = Some(self.pace.time(demand.cost)).filter(|time| *time < left).unwrap_or_default();
-            let needed = wait.mul_f64(CAUTION) + own_time;
-            if needed > left {
-                return Err(Busy {
-                    limit: Limit::Deadline,
-                    retry_after: (needed - left).max(self.pace.time(demand.cost)).min(wait),
-                });
-            }
+            self.check_time(own.class, demand.cost, deadline.saturating_duration_since(now))?;
         }
         self.requests.entry(ticket).and_modify(|request| {
             request.bytes += demand.bytes;
@@ -104,6 +96,25 @@ impl<T> Scheduler<T> {
             request.deadline = demand.deadline;
         });
         Ok(())
+    }
+
+    /// Requests that are not sized yet will be checked against the others in their turn.
+    fn sized(&self) -> impl Iterator<Item = &Admitted> {
+        self.requests.values().filter(|request| request.remaining > 0)
+    }
+
+    fn check_time(&self, class: Class, cost: usize, left: Duration) -> Result<(), Busy> {
+        // Requests take turns, so a longer one delays this one only for as long as this one runs.
+        let turn = cost.max(WINDOW);
+        let rivals = self.sized().filter(|other| other.class <= class);
+        let wait = self.pace.time(rivals.map(|other| other.remaining.min(turn)).sum());
+        // If its own work cannot fit either, a quiet moment would not help it.
+        let own_time = Some(self.pace.time(cost)).filter(|time| *time < left).unwrap_or_default();
+        let needed = wait.mul_f64(CAUTION) + own_time;
+        if needed <= left {
+            return Ok(());
+        }
+        Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(turn)).min(wait) })
     }
 
     fn check_bytes<'a>(&self, others: impl Iterator<Item = &'a Admitted>, bytes: usize) -> Result<(), Busy> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Lane, Queued, Running, Scheduler};
+use super::{Lane, Queued, Running, Scheduler, Work};
 
 pub struct Batch<T> {
     pub reason: Reason,
@@ -40,19 +40,17 @@ impl<T> Scheduler<T> {
         let bulk_room = self.bulk_room();
         let candidates = candidates.filter(|(queued, _)| bulk_room > 0 || !queued.work.bulk);
         let (lead, reason) = candidates.min_by_key(|(queued, _)| {
-            if self.is_starving(now, queued) {
+            if now >= queued.starves_at {
                 (None, queued.id)
             } else {
                 (Some((queued.class, queued.work.bulk, queued.work.cost)), queued.id)
             }
         })?;
-        let lane = lead.work.lane;
         let chosen = self.gather(now, lead, room);
-        (!chosen.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &chosen) })
-    }
-
-    fn is_starving(&self, now: Instant, queued: &Queued<T>) -> bool {
-        now >= queued.since + self.limits.starvation
+        let ids: Vec<u64> =
+            chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
+        let lane = lead.work.lane;
+        (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
     }
 
     fn due(&self, now: Instant, lane: &[Queued<T>]) -> Option<Reason> {
@@ -71,11 +69,11 @@ impl<T> Scheduler<T> {
 
     /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
     /// so that room comes free; an idle engine takes it whatever its size.
-    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<u64> {
+    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<&Queued<T>> {
         let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
         lane.sort_by_key(|queued| {
             let likeness = (queued.class, queued.work.bulk, queued.work.cost.abs_diff(lead.work.cost));
-            (queued.id != lead.id, Some(likeness).filter(|_| !self.is_starving(now, queued)), queued.id)
+            (queued.id != lead.id, Some(likeness).filter(|_| now < queued.starves_at), queued.id)
         });
         let mut bulk_places = 0..self.bulk_room();
         lane.retain(|queued| !queued.work.bulk || bulk_places.next().is_some());
@@ -89,7 +87,7 @@ impl<T> Scheduler<T> {
                 bytes <= free && self.pace.time(cost) <= self.limits.max_encode
             }
         });
-        fitting.map(|queued| queued.id).collect()
+        fitting.collect()
     }
 
     fn dispatch(&mut self, lane: Lane, chosen: &[u64]) -> Vec<(u64, T)> {
@@ -99,9 +97,10 @@ impl<T> Scheduler<T> {
         if !staying.is_empty() {
             self.lanes.insert(lane, staying);
         }
-        let start = |Queued { id, ticket, work, .. }: Queued<T>| {
-            self.running.insert(id, Running { ticket, cost: work.cost, bytes: work.bytes, bulk: work.bulk });
-            (id, work.payload)
+        let start = |Queued { id, ticket, deadline, work, .. }: Queued<T>| {
+            let (Work { cost, bytes, bulk, payload, .. }, joined) = (work, self.decoding.clock);
+            self.running.insert(id, Running { ticket, cost, bytes, bulk, deadline, joined });
+            (id, payload)
         };
         leaving.into_iter().map(start).collect()
     }

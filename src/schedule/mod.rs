@@ -6,6 +6,7 @@
 
 mod admission;
 mod batch;
+mod haste;
 mod share;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use crate::protocol::options::Task;
 use admission::Pace;
 pub use admission::{Busy, Demand, Limit};
 pub use batch::{Batch, Reason};
+use haste::Decoding;
 
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -34,7 +36,7 @@ pub struct Limits {
 }
 
 /// An admitted request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 
 /// Earlier classes go first.
@@ -70,6 +72,7 @@ pub struct Scheduler<T> {
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
+    decoding: Decoding,
     /// Seconds of the engine's time.
     owed_to_bulk: f64,
     next_id: u64,
@@ -88,6 +91,9 @@ struct Queued<T> {
     ticket: Ticket,
     class: Class,
     since: Instant,
+    /// From then on it is not overtaken.
+    starves_at: Instant,
+    deadline: Option<Instant>,
     work: Work<T>,
 }
 
@@ -96,6 +102,9 @@ struct Running {
     cost: usize,
     bytes: usize,
     bulk: bool,
+    deadline: Option<Instant>,
+    /// The decoder's clock when it started.
+    joined: Duration,
 }
 
 impl<T> Scheduler<T> {
@@ -107,6 +116,7 @@ impl<T> Scheduler<T> {
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
+            decoding: Decoding::default(),
             owed_to_bulk: 0.0,
             next_id: 0,
         }
@@ -114,14 +124,30 @@ impl<T> Scheduler<T> {
 
     /// Work of a request that has been released is dropped.
     pub fn push(&mut self, now: Instant, ticket: Ticket, work: Work<T>) {
-        if let Some(class) = self.requests.get(&ticket).map(|request| request.class) {
-            let id = self.next_id();
-            self.lanes.entry(work.lane).or_default().push(Queued { id, ticket, class, since: now, work });
-        }
+        let Some(&Admitted { class, deadline, .. }) = self.requests.get(&ticket) else { return };
+        let spare = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now) / 3);
+        let (id, starves_at) = (self.next_id(), now + self.limits.starvation.min(spare));
+        let queued = Queued { id, ticket, class, since: now, starves_at, deadline, work };
+        self.lanes.entry(queued.work.lane).or_default().push(queued);
+    }
+
+    /// The engine has encoded the batch that `poll` gave, if any, and taken the turn that `turn` gave.
+    /// Its windows finish afterwards.
+    pub fn record(&mut self, encoding: Duration, step: Duration) {
+        self.pace.spent(encoding + step);
+        self.decoding.spent(step);
+        self.record_turn(encoding + step);
     }
 
     /// A window has left the engine, with a result or a fault.
     pub fn finish(&mut self, window: u64) {
+        if let Some(running) = self.running.get(&window).filter(|running| !running.bulk) {
+            self.decoding.completed(running.joined);
+        }
+        self.remove(window);
+    }
+
+    fn remove(&mut self, window: u64) {
         let Some(running) = self.running.remove(&window) else { return };
         self.pace.completed(running.cost, self.running.values().map(|other| other.cost).sum());
         if let Some(request) = self.requests.get_mut(&running.ticket) {
@@ -148,7 +174,7 @@ impl<T> Scheduler<T> {
         });
         let cancelled: Vec<u64> =
             self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
-        cancelled.iter().for_each(|id| self.finish(*id));
+        cancelled.iter().for_each(|id| self.remove(*id));
         cancelled
     }
 

@@ -14,9 +14,7 @@ impl<T> Scheduler<T> {
         if self.is_contested() && self.owed_to_bulk <= 0.0 { Turn::Short } else { Turn::All }
     }
 
-    /// The engine has taken the turn that `turn` gave, for this long. Its windows finish afterwards.
-    pub fn record(&mut self, busy: Duration) {
-        self.pace.spent(busy);
+    pub(super) fn record_turn(&mut self, busy: Duration) {
         self.owed_to_bulk = match self.turn() {
             _ if !self.is_contested() => 0.0,
             Turn::Short => self.owed_to_bulk + busy.as_secs_f64() / SHORT_PER_BULK,

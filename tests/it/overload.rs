@@ -1,5 +1,7 @@
 //! Full queues, faults in a batch, and hand-off between replicas.
 
+use futures_util::{FutureExt, StreamExt};
+
 use crate::common::*;
 
 fn is_own_answer(reply: &Value, samples: usize) -> bool {
@@ -31,10 +33,13 @@ async fn busy_names_the_limit_that_was_reached() {
         ("queue.max_depth=1", hum_request(2000), "max_depth"),
         ("queue.max_bytes=100KB", hum_request(50_000), "max_bytes"),
         ("queue.max_depth=9", json!({"audio": hum(2000), "timeout_ms": 900}), "deadline"),
+        // The audio is not opened, and its length buys no longer wait.
+        ("queue.max_depth=9", json!({"audio": bin(b"not audio"), "timeout_ms": 900}), "deadline"),
+        ("limits.request_timeout_s=0.9", hum_request(20 * 16_000), "deadline"),
     ] {
         let nats = Nats::plain().await;
         let (worker, client) = (Worker::fake(&nats, 1000, &[limit]).await, nats.client().await);
-        let _blocker = ask_later(&client, json!({"items": [hum(HANGS)]}));
+        let _blocker = ask_later(&client, json!({"items": [hum(HANGS)], "timeout_ms": 600_000}));
         until("the first request to run", async || worker.metric("batches").await == 1.0).await;
         let message = send(&client, pack(&request), &[]).await;
         let headers = message.headers.unwrap();
@@ -103,4 +108,52 @@ async fn a_message_of_the_largest_size_can_be_handed_over() {
             "2026"
         );
     }
+}
+
+#[tokio::test]
+async fn a_peer_that_would_miss_the_deadline_is_not_handed_the_request() {
+    let nats = Nats::plain().await;
+    let workers = [Worker::fake(&nats, 1000, &[]).await, Worker::fake(&nats, 1000, &[]).await];
+    let (client, mut blockers) = (nats.client().await, Vec::new());
+    for worker in &workers {
+        until("a request to run", async || {
+            blockers.push(ask_later(&client, hum_request(HANGS)));
+            worker.metric("batches").await == 1.0
+        })
+        .await;
+    }
+    let reply = ask(&client, json!({"audio": hum(2000), "timeout_ms": 900})).await;
+    assert_eq!(reply["error"]["code"], "busy");
+    for worker in &workers {
+        assert_eq!(worker.metric("handoffs_total{outcome=\"taken\"").await, 0.0);
+    }
+}
+
+#[tokio::test]
+async fn a_full_pool_is_asked_again_only_on_word_of_a_vacancy() {
+    let monitor = format!("127.0.0.1:{}", free_port());
+    let nats = Nats::start(&format!("http: {monitor:?}")).await;
+    let published = async || {
+        let figures: Value = serde_json::from_str(&get(&monitor, "/varz").await.1).unwrap();
+        figures["in_msgs"].as_u64().unwrap()
+    };
+    let client = nats.client().await;
+    let mut notices = client.subscribe("whisperq.internal.v1.vacancy").await.unwrap();
+    let full = Worker::fake(&nats, 0, &["queue.max_depth=1"]).await;
+    eventually("the new worker's notice", async || notices.next().now_or_never()).await;
+    let _blocker = ask_later(&client, hum_request(HANGS));
+    full.holds(1).await;
+
+    let before = published().await;
+    for _ in 0..100 {
+        assert_eq!(ask(&client, hum_request(2000)).await["error"]["code"], "busy");
+    }
+    let internal = published().await - before - 2 * 100;
+    assert!(internal < 50, "{internal}");
+
+    // The test plays a peer that has got room.
+    let room = client.queue_subscribe("whisperq.internal.v1.room", "whisperq".into()).await;
+    client.publish("whisperq.internal.v1.vacancy", "".into()).await.unwrap();
+    ask(&client, hum_request(2000)).await;
+    assert!(room.unwrap().next().now_or_never().is_some());
 }

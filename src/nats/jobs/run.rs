@@ -201,7 +201,7 @@ impl Jobs {
         Ok(blameless)
     }
 
-    fn conclude(&self, job: &Job, Answered { answer, accept_object, objects }: Answered) -> Turn {
+    fn conclude(&self, job: &Job, Answered { answer, accept_object, objects, .. }: Answered) -> Turn {
         let request_sha256 = (!has_error(&answer, |_| true)).then(|| job.fingerprint());
         let result = StoredResult {
             v: VERSION,

@@ -31,7 +31,7 @@ impl Jobs {
         let mut questions =
             client.queue_subscribe(names::status(prefix) + ">", names::QUEUE_GROUP.into()).await?;
         let mut peers =
-            client.subscribe(names::internal(prefix, &format!("running.{}", worker.pipeline.worker))).await?;
+            client.subscribe(worker.internal(&format!("running.{}", worker.pipeline.worker))).await?;
         let limits = Arc::new(Limits {
             waiting: Semaphore::new(MOST_WAITING).into(),
             lookups: Semaphore::new(LOOKUPS),
@@ -106,8 +106,7 @@ impl Jobs {
         else {
             return Ok(false);
         };
-        let subject =
-            names::internal(&self.worker.settings.nats.prefix, &format!("running.{}", attempts.worker));
+        let subject = self.worker.internal(&format!("running.{}", attempts.worker));
         let question = Request::new().payload(job.seq.to_string().into()).timeout(Some(PEER_PATIENCE));
         Ok(self
             .worker

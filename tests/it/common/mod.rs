@@ -11,7 +11,7 @@ mod wire;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use process::{Nats, Process, Worker, command, free_port, run};
+pub use process::{Nats, Process, Worker, command, free_port, get, run};
 pub use serde_json::{Value, json};
 pub use wire::*;
 

@@ -192,6 +192,15 @@ pub fn run(command: &mut Command) -> (bool, String, String) {
     )
 }
 
+/// The status and the body.
+pub async fn get(address: &str, path: &str) -> (u16, String) {
+    let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+    socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+    let mut response = String::new();
+    socket.read_to_string(&mut response).await.unwrap();
+    (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.trim().to_owned())
+}
+
 pub struct Worker {
     process: Process,
     http: String,
@@ -223,11 +232,7 @@ impl Worker {
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {
-        let mut socket = tokio::net::TcpStream::connect(&self.http).await.unwrap();
-        socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        let mut response = String::new();
-        socket.read_to_string(&mut response).await.unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.trim().to_owned())
+        get(&self.http, path).await
     }
 
     /// The sum of the series that start with `whisperq_` and `name`.

@@ -1,3 +1,5 @@
+mod overload;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -84,6 +86,26 @@ fn short_work_and_requests_go_first_until_something_starves() {
 }
 
 #[test]
+fn a_window_with_a_near_deadline_is_not_overtaken_for_long() {
+    for (waited, first) in [(190, 100), (200, 1500)] {
+        let (mut scheduler, start) = scheduler(limits());
+        let ticket = scheduler.admit(Class::Request, 1).unwrap();
+        let demand = Demand { cost: 1500, bytes: 0, deadline: Some(start + 600 * MS) };
+        scheduler.size(start, ticket, demand).unwrap();
+        scheduler.push(
+            start,
+            ticket,
+            Work { lane: lane(0), cost: 1500, bytes: 1, bulk: false, payload: 1500 },
+        );
+        let now = start + waited * MS;
+        for _ in 0..4 {
+            submit(&mut scheduler, now, Class::Request, 0, 100);
+        }
+        assert_eq!(costs(scheduler.poll(now)).0[0], first);
+    }
+}
+
+#[test]
 fn a_batch_is_capped_in_estimated_time() {
     let (mut scheduler, now) = scheduler(Limits { max_encode: 250 * MS, ..limits() });
     for cost in [1000, 1001, 1002, 1003] {
@@ -111,7 +133,7 @@ fn long_recordings_leave_rows_and_most_of_the_time_to_short_ones() {
         let took = if scheduler.turn() == Turn::All { 50 * MS } else { 2 * MS };
         bulk_time += if scheduler.turn() == Turn::All { took } else { Duration::ZERO };
         total += took;
-        scheduler.record(took);
+        scheduler.record(Duration::ZERO, took);
     }
     assert!((0.23..0.27).contains(&bulk_time.div_duration_f64(total)));
     scheduler.finish(short[0].0);
@@ -128,7 +150,7 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     let within = |ms: u32| Demand { cost: 500, bytes: 0, deadline: Some(now + ms * MS) };
     assert_eq!(
         scheduler.size(now, ticket, within(200)),
-        Err(Busy { limit: Limit::Deadline, retry_after: 100 * MS })
+        Err(Busy { limit: Limit::Deadline, retry_after: 150 * MS })
     );
     assert_eq!(scheduler.size(now, ticket, within(301)), Ok(()));
     assert_eq!(scheduler.admit(Class::Request, 1), Err(Busy { limit: Limit::Depth, retry_after: 250 * MS }));
@@ -152,7 +174,7 @@ fn estimates_follow_the_engine() {
     for _ in 0..50 {
         let tickets = [0; 4].map(|_| submit(&mut scheduler, now, Class::Request, 0, 1000));
         let batch = scheduler.poll(now).unwrap();
-        scheduler.record(2000 * MS);
+        scheduler.record(1500 * MS, 500 * MS);
         batch.windows.iter().for_each(|(id, _)| scheduler.finish(*id));
         tickets.into_iter().for_each(|ticket| scheduler.release(ticket));
     }

@@ -1,0 +1,165 @@
+//! Who in the pool has room.
+//!
+//! Workers with room are members of a queue group of their own. A full worker asks that group, so
+//! the server picks one peer, or says at once that there is none, whatever the size of the pool.
+//! After that answer the worker listens for a vacancy instead of asking for every request.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use async_nats::{Message, Request, RequestError, RequestErrorKind, Subscriber};
+use futures_util::StreamExt;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::Worker;
+use crate::protocol::{Encoding, names};
+
+const OFFER_PATIENCE: Duration = Duration::from_millis(30);
+/// After a refusal a worker makes no offers for this long, since its own callers will fill it again.
+const REST: Duration = Duration::from_millis(20);
+/// A worker that refused for lack of time makes none for this long, unless it has that time again.
+const LONG_REST: Duration = Duration::from_millis(250);
+/// Word of a vacancy can be lost in a cluster or a reconnect, so it is waited for no longer than this.
+const RECHECK: Duration = Duration::from_millis(500);
+
+/// The question to those with room.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Need {
+    pub bytes: u32,
+    /// How long the request can wait to begin, if it has been read.
+    pub wait_ms: Option<u64>,
+}
+
+pub enum Offer {
+    From(String),
+    /// Another peer may have room.
+    Declined,
+    Nobody,
+}
+
+#[derive(Default)]
+pub struct Room {
+    changed: Notify,
+    /// When this worker last refused a request, and that request's patience if it had been read.
+    refusal: Mutex<Option<(Instant, Option<Duration>)>>,
+    listening: AtomicBool,
+    pool_is_full: AtomicBool,
+}
+
+impl Room {
+    pub fn changed(&self) {
+        self.changed.notify_one();
+    }
+
+    pub fn refused(&self, patience: Option<Duration>) {
+        *self.refusal() = Some((Instant::now(), patience));
+        self.changed();
+    }
+
+    fn refusal(&self) -> MutexGuard<'_, Option<(Instant, Option<Duration>)>> {
+        self.refusal.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Worker {
+    pub(super) async fn find_room(self: &Arc<Self>, need: &Need) -> Offer {
+        if self.room.pool_is_full.load(Ordering::Relaxed) {
+            return Offer::Nobody;
+        }
+        match self.ask_for_room(need).await {
+            Ok(offer) => match str::from_utf8(&offer.payload) {
+                Ok(peer) if names::is_token(peer) => Offer::From(peer.to_owned()),
+                _ => Offer::Declined,
+            },
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => {
+                if !self.room.listening.swap(true, Ordering::Relaxed) {
+                    tokio::spawn(self.clone().await_vacancy());
+                }
+                Offer::Nobody
+            }
+            Err(_) => Offer::Declined,
+        }
+    }
+
+    async fn ask_for_room(&self, need: &Need) -> Result<Message, RequestError> {
+        let question =
+            Request::new().payload(Encoding::MessagePack.encode(need).into()).timeout(Some(OFFER_PATIENCE));
+        self.connection.client.send_request(self.internal("room"), question).await
+    }
+
+    /// It listens before it asks, and a peer joins before it tells, so one of the two finds the peer.
+    /// Each listener hears one notice at most, which keeps their number from growing with the pool.
+    async fn await_vacancy(self: Arc<Self>) {
+        if let Ok(mut notices) = self.connection.client.subscribe(self.internal("vacancy")).await
+            && notices.unsubscribe_after(1).await.is_ok()
+            && let Err(error) = self.ask_for_room(&Need::default()).await
+            && error.kind() == RequestErrorKind::NoResponders
+        {
+            self.room.pool_is_full.store(true, Ordering::Relaxed);
+            let _ = tokio::time::timeout(RECHECK, notices.next()).await;
+            self.room.pool_is_full.store(false, Ordering::Relaxed);
+        }
+        self.room.listening.store(false, Ordering::Relaxed);
+    }
+
+    pub(super) async fn start_offers(self: &Arc<Self>) {
+        self.tasks.spawn(self.clone().offer_room(self.join_room().await));
+    }
+
+    async fn join_room(&self) -> Option<Subscriber> {
+        let client = &self.connection.client;
+        let questions =
+            client.queue_subscribe(self.internal("room"), names::QUEUE_GROUP.into()).await.ok()?;
+        let _ = client.publish(self.internal("vacancy"), "".into()).await;
+        Some(questions)
+    }
+
+    /// Keeps this worker in the group for as long as it has room.
+    async fn offer_room(self: Arc<Self>, mut questions: Option<Subscriber>) {
+        while !self.stop.is_cancelled() {
+            let rest = self.rest_left();
+            match (rest == Some(Duration::ZERO), questions.take()) {
+                (true, None) => questions = self.join_room().await,
+                (true, member) => questions = member,
+                (false, None) => {}
+                (false, Some(member)) => {
+                    // Those who have asked already should not have to wait for their time-out.
+                    for question in self.connection.leave(member).await {
+                        self.offer(&question).await;
+                    }
+                }
+            }
+            let question = async { questions.as_mut()?.next().await };
+            let rest = rest.unwrap_or_default();
+            tokio::select! {
+                Some(question) = question => self.offer(&question).await,
+                () = self.room.changed.notified() => {}
+                () = tokio::time::sleep(rest), if !rest.is_zero() => {}
+                () = self.stop.cancelled() => {}
+            }
+        }
+    }
+
+    /// How long until this worker makes offers. `None` while it is full.
+    fn rest_left(&self) -> Option<Duration> {
+        if !self.pipeline.has_room(0) {
+            return None;
+        }
+        let Some((at, patience)) = *self.room.refusal() else { return Some(Duration::ZERO) };
+        let lacks_time =
+            at.elapsed() < LONG_REST && patience.is_some_and(|patience| !self.pipeline.has_time(patience));
+        Some(if lacks_time { LONG_REST } else { REST }.saturating_sub(at.elapsed()))
+    }
+
+    async fn offer(&self, question: &Message) {
+        let is_met = |need: Need| {
+            self.pipeline.has_room(need.bytes as usize)
+                && need.wait_ms.is_none_or(|ms| self.pipeline.has_time(Duration::from_millis(ms)))
+        };
+        let has_room = self.rest_left() == Some(Duration::ZERO)
+            && rmp_serde::from_slice(&question.payload).is_ok_and(is_met);
+        self.tell_peer(question, if has_room { &self.pipeline.worker } else { "" }).await;
+    }
+}
