@@ -1,5 +1,5 @@
 //! Measures a pool on this machine: `cargo bench --bench fleet [-- NAME...]`.
-//! It needs Linux, two cores and nothing else running, and takes about 20 minutes.
+//! It needs Linux, two cores and nothing else running, and takes about 35 minutes.
 
 #[path = "../tests/it/common/mod.rs"]
 mod common;
@@ -117,20 +117,25 @@ async fn uneven() {
 
 /// A shared machine's speed drifts by more than overload costs. So after each minute of it, the
 /// load falls for a while to what the worker can take, with its queue still long; that is the peak.
-async fn overload() {
+/// `count` requests, 32 at a time, set the rate beforehand.
+async fn overload(model: &str, count: usize) {
     const MINUTES: u64 = 10;
     const CYCLE_S: u64 = 75;
     let is_calm = |at: Duration| at.as_secs() % CYCLE_S >= 60;
     let nats = Nats::plain().await;
-    let (worker, client) = (Worker::real(&nats, &[MODEL, TIMEOUT]).await, nats.client().await);
-    let first_peak = closed_loop(&client, 320, 32).await;
+    let (worker, client) = (Worker::real(&nats, &[model, TIMEOUT]).await, nats.client().await);
+    let first_peak = closed_loop(&client, count, 32).await;
 
     let (speech, began, waiting) = (speech(), Instant::now(), Arc::new(()));
-    let (mut calls, mut megabytes) = (Vec::new(), Vec::new());
+    let (mut calls, mut megabytes, mut full) = (Vec::new(), Vec::new(), 0);
     let mut ticks = tokio::time::interval(Duration::from_secs_f64(0.1 / first_peak));
     while began.elapsed().as_secs() < MINUTES * CYCLE_S {
         ticks.tick().await;
-        if !is_calm(began.elapsed()) || Arc::strong_count(&waiting) < 200 {
+        let (calm, queued) = (is_calm(began.elapsed()), Arc::strong_count(&waiting));
+        if !calm {
+            full = queued;
+        }
+        if !calm || queued < full * 4 / 5 {
             // In random order, so that admission cannot fall into step with the mix.
             let (call, place) = (
                 call(client.clone(), speech[fastrand::usize(..speech.len())].clone(), began),
@@ -154,10 +159,13 @@ async fn overload() {
     let mut busy: Vec<_> = refused.map(|outcome| outcome.took).collect();
     busy.sort();
     println!(
-        "10x overload: {overloaded:.2} requests/s, {:.0}% of the peak, {peak:.2}",
+        "10x overload, {model}: {overloaded:.2} requests/s, {:.0}% of the peak, {peak:.2}",
         100.0 * overloaded / peak
     );
-    println!("  with 32 in flight: {first_peak:.2} before, {:.2} after", closed_loop(&client, 320, 32).await);
+    println!(
+        "  with 32 in flight: {first_peak:.2} before, {:.2} after",
+        closed_loop(&client, count, 32).await
+    );
     println!("  MB by minute: {megabytes:?}");
     println!(
         "  {} busy, median {:?}, p99 {:?}; {} other errors",
@@ -194,13 +202,15 @@ async fn many() {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let names: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    for name in ["replicas", "uneven", "many", "overload"] {
+    for name in ["replicas", "uneven", "many", "overload", "deadlines"] {
         match name {
             _ if !names.is_empty() && !names.iter().any(|wanted| wanted == name) => {}
             "replicas" => replicas().await,
             "uneven" => uneven().await,
             "many" => many().await,
-            _ => overload().await,
+            "overload" => overload(MODEL, 320).await,
+            // This model's queue fills in time before it does in depth.
+            _ => overload("model.name=openai/whisper-small", 96).await,
         }
     }
 }
