@@ -137,8 +137,9 @@ impl Pipeline {
         let patience = request.as_ref().ok().and_then(|request| request.options.timeout.or(usual));
         let answered = async {
             let request = request?;
-            if let Some(patience) = patience {
-                self.runner.check_wait(call.class(), patience.saturating_sub(call.arrived.elapsed()))?;
+            // A job that is past its deadline must end in a time-out, and not be given back for ever.
+            if let Some(left) = patience.and_then(|patience| patience.checked_sub(call.arrived.elapsed())) {
+                self.runner.check_wait(call.class(), left)?;
             }
             self.transcribe(&id, request, &admission, call, objects).await
         };

@@ -215,3 +215,12 @@ async fn the_client_waits_for_the_latest_job_of_an_id_without_polling_its_status
         questions.take_while(|question| std::future::ready(question.payload.is_empty())).count().await;
     assert!((1..=2).contains(&asked), "{asked}");
 }
+
+#[tokio::test]
+async fn a_job_whose_deadline_passes_on_a_busy_worker_gets_a_stored_timeout() {
+    let (_nats, worker, jobs) = pool(1000, &[]).await;
+    let _blocker = ask_later(&jobs.client, json!({"audio": hum(HANGS), "timeout_ms": 600_000}));
+    until("the request to run", async || worker.metric("batches").await == 1.0).await;
+    let result = jobs.run("a", json!({"audio": hum(2000), "timeout_ms": 900})).await;
+    assert_eq!(result["error"]["code"], "timeout");
+}
