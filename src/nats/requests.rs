@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use async_nats::{HeaderMap, Message, Subscriber};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use tracing::info_span;
 
@@ -13,6 +14,10 @@ use crate::pipeline::{Admission, Answered, Call, new_id};
 use crate::protocol::request::peek_id;
 use crate::protocol::{Answer, Error, ErrorCode, Pointer, names};
 
+/// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
+/// server and a caller, which on a shared machine interrupts the engine. It also slows blind retries.
+const REFUSAL_ROUND: Duration = Duration::from_millis(30);
+
 /// A request, with what is needed to answer it or to hand it on.
 pub struct Incoming {
     pub call: Call,
@@ -20,6 +25,12 @@ pub struct Incoming {
     pub reply: String,
     /// It came from a peer, and goes no further.
     pub handed: bool,
+}
+
+impl Incoming {
+    fn id(&self) -> String {
+        peek_id(&self.call.body, self.call.options_header.as_deref()).unwrap_or_else(new_id)
+    }
 }
 
 impl Worker {
@@ -103,15 +114,25 @@ impl Worker {
         let worker = self.clone();
         self.tasks.spawn(async move {
             if !worker.hand_off(&incoming, patience).await {
-                worker.fail(&incoming, busy).await;
+                worker.fail_in_round(incoming, busy).await;
             }
             drop(place);
         });
     }
 
     async fn fail(&self, incoming: &Incoming, error: Error) {
-        let id = peek_id(&incoming.call.body, incoming.call.options_header.as_deref());
-        self.respond(incoming, Answered::failure(id.unwrap_or_else(new_id), error)).await;
+        self.respond(incoming, Answered::failure(incoming.id(), error)).await;
+    }
+
+    async fn fail_in_round(&self, mut incoming: Incoming, busy: Error) {
+        let refusal = Answered::failure(incoming.id(), busy);
+        if let Some(since) = self.room.pool_full_since() {
+            // The body is part of the client's read buffer, which cannot be reused while it is held.
+            incoming.call.body = Bytes::new();
+            let rounds = since.elapsed().div_duration_f64(REFUSAL_ROUND).ceil();
+            tokio::time::sleep_until((since + REFUSAL_ROUND.mul_f64(rounds)).into()).await;
+        }
+        self.respond(&incoming, refusal).await;
     }
 
     async fn respond(

@@ -45,7 +45,7 @@ pub struct Room {
     /// When this worker last refused a request, and that request's patience if it had been read.
     refusal: Mutex<Option<(Instant, Option<Duration>)>>,
     listening: AtomicBool,
-    pool_is_full: AtomicBool,
+    pool_full_since: Mutex<Option<Instant>>,
 }
 
 impl Room {
@@ -54,18 +54,23 @@ impl Room {
     }
 
     pub fn refused(&self, patience: Option<Duration>) {
-        *self.refusal() = Some((Instant::now(), patience));
+        *lock(&self.refusal) = Some((Instant::now(), patience));
         self.changed();
     }
 
-    fn refusal(&self) -> MutexGuard<'_, Option<(Instant, Option<Duration>)>> {
-        self.refusal.lock().unwrap_or_else(PoisonError::into_inner)
+    /// When the server last said that nobody has room, unless that may have changed.
+    pub fn pool_full_since(&self) -> Option<Instant> {
+        *lock(&self.pool_full_since)
     }
+}
+
+fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Worker {
     pub(super) async fn find_room(self: &Arc<Self>, need: &Need) -> Offer {
-        if self.room.pool_is_full.load(Ordering::Relaxed) {
+        if self.room.pool_full_since().is_some() {
             return Offer::Nobody;
         }
         match self.ask_for_room(need).await {
@@ -97,9 +102,9 @@ impl Worker {
             && let Err(error) = self.ask_for_room(&Need::default()).await
             && error.kind() == RequestErrorKind::NoResponders
         {
-            self.room.pool_is_full.store(true, Ordering::Relaxed);
+            *lock(&self.room.pool_full_since) = Some(Instant::now());
             let _ = tokio::time::timeout(RECHECK, notices.next()).await;
-            self.room.pool_is_full.store(false, Ordering::Relaxed);
+            *lock(&self.room.pool_full_since) = None;
         }
         self.room.listening.store(false, Ordering::Relaxed);
     }
@@ -147,7 +152,7 @@ impl Worker {
         if !self.pipeline.has_room(0) {
             return None;
         }
-        let Some((at, patience)) = *self.room.refusal() else { return Some(Duration::ZERO) };
+        let Some((at, patience)) = *lock(&self.room.refusal) else { return Some(Duration::ZERO) };
         let lacks_time =
             at.elapsed() < LONG_REST && patience.is_some_and(|patience| !self.pipeline.has_time(patience));
         Some(if lacks_time { LONG_REST } else { REST }.saturating_sub(at.elapsed()))
