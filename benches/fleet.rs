@@ -1,9 +1,10 @@
 //! Measures a pool on this machine: `cargo bench --bench fleet [-- NAME...]`.
-//! It needs Linux, two cores and nothing else running, and takes about 35 minutes.
+//! It needs Linux, two cores and nothing else running, and takes about 40 minutes.
 
 #[path = "../tests/it/common/mod.rs"]
 mod common;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,8 @@ use futures_util::{StreamExt, stream};
 const MODEL: &str = "model.name=openai/whisper-base";
 /// The default, which the tests' workers do not have.
 const TIMEOUT: &str = "limits.request_timeout_s=45";
+/// Overload is measured from when the queue and the engine are full.
+const FILLING_S: u64 = 20;
 
 /// When it ended, how long it took, and the error's code if it failed.
 struct Outcome {
@@ -115,57 +118,52 @@ async fn uneven() {
     }
 }
 
-/// A shared machine's speed drifts by more than overload costs. So after each minute of it, the
-/// load falls for a while to what the worker can take, with its queue still long; that is the peak.
-/// `count` requests, 32 at a time, set the rate beforehand.
-async fn overload(model: &str, count: usize) {
-    const MINUTES: u64 = 10;
-    const CYCLE_S: u64 = 75;
-    let is_calm = |at: Duration| at.as_secs() % CYCLE_S >= 60;
-    let nats = Nats::plain().await;
-    let (worker, client) = (Worker::real(&nats, &[model, TIMEOUT]).await, nats.client().await);
-    let first_peak = closed_loop(&client, count, 32).await;
-
-    let (speech, began, waiting) = (speech(), Instant::now(), Arc::new(()));
-    let (mut calls, mut megabytes, mut full) = (Vec::new(), Vec::new(), 0);
-    let mut ticks = tokio::time::interval(Duration::from_secs_f64(0.1 / first_peak));
-    while began.elapsed().as_secs() < MINUTES * CYCLE_S {
+/// Sends clips in random order, so that admission cannot fall into step with the mix. At each of `rate`
+/// ticks a second, `wanted` is told the time and how many are unanswered, and says whether to send.
+async fn paced(
+    client: &Client,
+    rate: f64,
+    seconds: u64,
+    mut wanted: impl FnMut(u64, usize) -> bool,
+) -> Vec<Outcome> {
+    let (speech, began, waiting, mut calls) = (speech(), Instant::now(), Arc::new(()), Vec::new());
+    let mut ticks = tokio::time::interval(Duration::from_secs_f64(1.0 / rate));
+    while began.elapsed().as_secs() < seconds {
         ticks.tick().await;
-        let (calm, queued) = (is_calm(began.elapsed()), Arc::strong_count(&waiting));
-        if !calm {
-            full = queued;
-        }
-        if !calm || queued < full * 4 / 5 {
-            // In random order, so that admission cannot fall into step with the mix.
-            let (call, place) = (
-                call(client.clone(), speech[fastrand::usize(..speech.len())].clone(), began),
-                waiting.clone(),
-            );
+        if wanted(began.elapsed().as_secs(), Arc::strong_count(&waiting) - 1) {
+            let body = speech[fastrand::usize(..speech.len())].clone();
+            let (call, place) = (call(client.clone(), body, began), waiting.clone());
             calls.push(tokio::spawn(async move { (call.await, drop(place)).0 }));
         }
-        if (began.elapsed().as_secs() + 16) / CYCLE_S > megabytes.len() as u64 {
+    }
+    futures_util::future::try_join_all(calls).await.unwrap()
+}
+
+/// Transcripts a second.
+fn served(outcomes: &[Outcome], seconds: Range<u64>) -> f64 {
+    let within = outcomes.iter().filter(|outcome| seconds.contains(&outcome.at.as_secs()));
+    within.filter(|outcome| outcome.error.is_none()).count() as f64 / (seconds.end - seconds.start) as f64
+}
+
+/// The peak is that of `count` requests, 32 at a time, before and after.
+async fn overload(model: &str, count: usize, minutes: u64) {
+    let nats = Nats::plain().await;
+    let (worker, client) = (Worker::real(&nats, &[model, TIMEOUT]).await, nats.client().await);
+    let before = closed_loop(&client, count, 32).await;
+    let (end, mut megabytes) = (FILLING_S + 60 * minutes, Vec::new());
+    let outcomes = paced(&client, 10.0 * before, end, |second, _| {
+        if (second + 1 - FILLING_S.min(second)) / 60 > megabytes.len() as u64 {
             megabytes.push(worker.megabytes("VmRSS") as u64);
         }
-    }
-    let outcomes = futures_util::future::try_join_all(calls).await.unwrap();
-    let served =
-        outcomes.iter().filter(|outcome| outcome.error.is_none() && outcome.at.as_secs() < MINUTES * CYCLE_S);
-    let rate = |calm: bool, seconds: u64| {
-        served.clone().filter(|outcome| is_calm(outcome.at) == calm).count() as f64
-            / (MINUTES * seconds) as f64
-    };
-    let (overloaded, peak) = (rate(false, 60), rate(true, CYCLE_S - 60));
+        true
+    })
+    .await;
+    let (rate, after) = (served(&outcomes, FILLING_S..end), closed_loop(&client, count, 32).await);
     let refused = outcomes.iter().filter(|outcome| outcome.error.as_deref() == Some("busy"));
     let mut busy: Vec<_> = refused.map(|outcome| outcome.took).collect();
     busy.sort();
-    println!(
-        "10x overload, {model}: {overloaded:.2} requests/s, {:.0}% of the peak, {peak:.2}",
-        100.0 * overloaded / peak
-    );
-    println!(
-        "  with 32 in flight: {first_peak:.2} before, {:.2} after",
-        closed_loop(&client, count, 32).await
-    );
+    println!("{minutes} minutes at 10x, {model}: {rate:.2} requests/s");
+    println!("  peak {before:.2} before and {after:.2} after: {:.0}%", 200.0 * rate / (before + after));
     println!("  MB by minute: {megabytes:?}");
     println!(
         "  {} busy, median {:?}, p99 {:?}; {} other errors",
@@ -173,6 +171,31 @@ async fn overload(model: &str, count: usize) {
         busy[busy.len() / 2],
         busy[busy.len() * 99 / 100],
         failed(&outcomes) - busy.len()
+    );
+}
+
+/// A shared machine's speed drifts by more than overload costs. So here overload takes short turns
+/// with the peak: a queue that is kept almost as long, so that as much audio is decoded, and no refusals.
+async fn turns() {
+    const TURN_S: u64 = 10;
+    const PAIRS: u64 = 36;
+    let nats = Nats::plain().await;
+    // The depth is reached before any deadline is near, so the load can stay just under it.
+    let (_worker, client) = (Worker::real(&nats, &[MODEL]).await, nats.client().await);
+    let rate = 10.0 * closed_loop(&client, 320, 32).await;
+    let is_calm = |second: u64| second.saturating_sub(FILLING_S) / TURN_S % 2 == 1;
+    let end = FILLING_S + 2 * PAIRS * TURN_S;
+    let outcomes = paced(&client, rate, end, |second, waiting| !is_calm(second) || waiting < 254).await;
+    let turn = |index: u64| served(&outcomes, FILLING_S + index * TURN_S..FILLING_S + (index + 1) * TURN_S);
+    let pairs: Vec<(f64, f64)> = (0..PAIRS).map(|pair| (turn(2 * pair), turn(2 * pair + 1))).collect();
+    let mean = |value: &dyn Fn(&(f64, f64)) -> f64| pairs.iter().map(value).sum::<f64>() / PAIRS as f64;
+    let (overloaded, peak) = (mean(&|pair| pair.0), mean(&|pair| pair.1));
+    let share = overloaded / peak;
+    let error = (mean(&|pair| (pair.0 - share * pair.1).powi(2)) / (PAIRS - 1) as f64).sqrt() / peak;
+    println!(
+        "10x in turns with the peak: {overloaded:.2} against {peak:.2} requests/s, {:.1}%, standard error {:.1}",
+        100.0 * share,
+        100.0 * error
     );
 }
 
@@ -202,15 +225,16 @@ async fn many() {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let names: Vec<String> = std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    for name in ["replicas", "uneven", "many", "overload", "deadlines"] {
+    for name in ["replicas", "uneven", "many", "overload", "turns", "deadlines"] {
         match name {
             _ if !names.is_empty() && !names.iter().any(|wanted| wanted == name) => {}
             "replicas" => replicas().await,
             "uneven" => uneven().await,
             "many" => many().await,
-            "overload" => overload(MODEL, 320).await,
+            "overload" => overload(MODEL, 320, 10).await,
+            "turns" => turns().await,
             // This model's queue fills in time before it does in depth.
-            _ => overload("model.name=openai/whisper-small", 96).await,
+            _ => overload("model.name=openai/whisper-small", 128, 4).await,
         }
     }
 }
