@@ -73,7 +73,9 @@ fn overload(seed: u64, slowness: f64, max_depth: usize, timeout: Option<Duration
         }
         let late = deadlines.extract_if(|_, deadline| *deadline <= now);
         late.for_each(|(ticket, _)| scheduler.release(ticket));
-        scheduler.expire(now).iter().for_each(|id| drop(engine.remove(id)));
+        for id in scheduler.expire(now) {
+            engine.remove(&id);
+        }
 
         let batch = scheduler.poll(now).map_or_else(Vec::new, |batch| batch.windows);
         let cost: usize = batch.iter().map(|(id, _)| scheduler.running[id].cost).sum();
