@@ -21,7 +21,7 @@ use super::{Backend, Feed, Scores, Slot, forward};
 use crate::engine::{About, Fault};
 use crate::model::Model;
 use crate::settings::Kernels;
-use kernels::{Avx2, Avx512, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
+use kernels::{Avx2, Avx512, Avx512Vnni, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
 use ops::{Cpu, Table};
 use passes::{Decode, Encode};
 
@@ -39,13 +39,13 @@ pub(super) fn load(
     if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
         return None;
     }
-    match (kernels, Avx512::detect(), Avx2::detect()) {
-        (Kernels::Auto | Kernels::Avx512, Some(simd), _) => {
+    let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
+    match (Avx512Vnni::detect(), Avx512::detect(), Avx2::detect()) {
+        (Some(simd), ..) if allows(Kernels::Avx512) => Some(Box::new(Tuned::load(simd, model, pool, about))),
+        (_, Some(simd), _) if allows(Kernels::Avx512) => {
             Some(Box::new(Tuned::load(simd, model, pool, about)))
         }
-        (Kernels::Auto | Kernels::Avx2, _, Some(simd)) => {
-            Some(Box::new(Tuned::load(simd, model, pool, about)))
-        }
+        (.., Some(simd)) if allows(Kernels::Avx2) => Some(Box::new(Tuned::load(simd, model, pool, about))),
         _ => None,
     }
 }

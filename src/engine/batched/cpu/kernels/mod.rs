@@ -20,7 +20,7 @@ pub use attention::{HEAD, Head, Narrow, Pair, Wide, attend_to_text, padded_bias}
 pub use linear::{Output, Packed};
 pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best};
 pub use simd::Simd;
-pub use x86::{Avx2, Avx512};
+pub use x86::{Avx2, Avx512, Avx512Vnni};
 
 /// The most rows in a register tile.
 const TILE_ROWS: usize = 6;

@@ -27,10 +27,10 @@ fn dot<A: Copy + Into<i32>, B: Copy + Into<i32>, const N: usize>(a: [A; N], b: [
 
 impl Simd for Emulated {
     const NAME: &'static str = "emulated";
-    const LANES: usize = Avx512::LANES;
-    const VECTORS: usize = Avx512::VECTORS;
-    const ROWS: usize = Avx512::ROWS;
-    const RUN: usize = Avx512::RUN;
+    const LANES: usize = Avx512Vnni::LANES;
+    const VECTORS: usize = Avx512Vnni::VECTORS;
+    const ROWS: usize = Avx512Vnni::ROWS;
+    const RUN: usize = Avx512Vnni::RUN;
     type F = F;
     type I = I;
 
@@ -76,6 +76,10 @@ macro_rules! on_each_instruction_set {
                 if let Some(simd) = Avx512::detect() {
                     super::$check(simd);
                     println!("also ran on {}", Avx512::NAME);
+                }
+                if let Some(simd) = Avx512Vnni::detect() {
+                    super::$check(simd);
+                    println!("also ran on {}", Avx512Vnni::NAME);
                 }
             }
         }

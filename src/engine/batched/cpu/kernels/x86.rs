@@ -1,4 +1,4 @@
-//! `Simd` for AVX2 and for AVX-512 with VNNI. Neither needs bf16.
+//! `Simd` for AVX2, and for AVX-512 with and without VNNI. None needs bf16.
 
 use std::arch::x86_64::*;
 
@@ -39,7 +39,8 @@ macro_rules! instruction_set {
 }
 
 instruction_set!(Avx2: "avx2", "fma", "f16c");
-instruction_set!(Avx512: "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni");
+instruction_set!(Avx512: "avx512f", "avx512bw", "avx512vl", "avx512dq");
+instruction_set!(Avx512Vnni: "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni");
 
 impl Simd for Avx2 {
     const NAME: &'static str = "AVX2";
@@ -142,38 +143,111 @@ unsafe fn dot_run(
     sums
 }
 
+/// What the two kinds of AVX-512 share: all but the dot products.
+macro_rules! avx512 {
+    () => {
+        const LANES: usize = 16;
+        const VECTORS: usize = 4;
+        const ROWS: usize = 6;
+
+        type F = __m512;
+        type I = __m512i;
+
+        #[inline(always)]
+        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+            // SAFETY: `self` proves that the instructions exist.
+            unsafe { Self::enter(kernel) }
+        }
+
+        intrinsics! {
+            fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+            fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+            fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+            fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+            fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+            fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+            fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+            fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+            fn load_halves(from: &[f16]) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast()));
+            fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+            fn round(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
+            fn splat_int(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+            fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+            fn shift_left(a: __m512i, bits: u32) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
+            fn load_byte_pairs(from: &[u16]) -> __m512i = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from[..16].as_ptr().cast()));
+        }
+    };
+}
+
 impl Simd for Avx512 {
-    const NAME: &'static str = "AVX-512 VNNI";
-    const LANES: usize = 16;
-    const VECTORS: usize = 4;
-    const RUN: usize = 1;
-    const ROWS: usize = 6;
+    const NAME: &'static str = "AVX-512";
+    const RUN: usize = Avx2::RUN;
 
-    type F = __m512;
-    type I = __m512i;
-
-    #[inline(always)]
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` proves that the instructions exist.
-        unsafe { Self::enter(kernel) }
-    }
+    avx512!();
 
     intrinsics! {
-        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
-        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
-        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
-        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
-        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
-        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
-        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
-        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
-        fn load_halves(from: &[f16]) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast()));
-        fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
-        fn round(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
-        fn splat_int(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
-        fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
-        fn shift_left(a: __m512i, bits: u32) -> __m512i = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32));
-        fn load_byte_pairs(from: &[u16]) -> __m512i = _mm512_cvtepi8_epi16(_mm256_loadu_si256(from[..16].as_ptr().cast()));
+        fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sums: &mut [__m512i; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
+        let (inputs, weights) = (&inputs[..Self::RUN], &weights[..Self::RUN * Self::PANEL]);
+        let steps = [
+            self.splat_int(inputs[0]),
+            self.splat_int(inputs[1]),
+            self.splat_int(inputs[2]),
+            self.splat_int(inputs[3]),
+        ];
+        for vector in 0..Self::VECTORS {
+            // SAFETY: `self` proves that the instructions exist, and the slice holds all four steps.
+            sums[vector] =
+                unsafe { dot_wide_run(sums[vector], steps, weights[vector * Self::LANES..].as_ptr()) };
+        }
+    }
+}
+
+/// `dot_run` for one vector of 512 bits, with the inputs already broadcast.
+///
+/// # Safety
+/// `weights` must point to four vectors that lie 256 bytes apart.
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+#[inline]
+unsafe fn dot_wide_run(mut sum: __m512i, steps: [__m512i; 4], weights: *const u32) -> __m512i {
+    let (mut _run, mut _product): (__m512i, __m512i);
+    // SAFETY: it reads only what the caller vouches for.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddubsw {run}, {step0}, [{weights}]",
+            "vpmaddubsw {product}, {step1}, [{weights} + 256]",
+            "vpaddw {run}, {run}, {product}",
+            "vpmaddubsw {product}, {step2}, [{weights} + 512]",
+            "vpaddw {run}, {run}, {product}",
+            "vpmaddubsw {product}, {step3}, [{weights} + 768]",
+            "vpaddw {run}, {run}, {product}",
+            "vpmaddwd {run}, {run}, {ones}",
+            "vpaddd {sum}, {sum}, {run}",
+            weights = in(reg) weights,
+            step0 = in(zmm_reg) steps[0],
+            step1 = in(zmm_reg) steps[1],
+            step2 = in(zmm_reg) steps[2],
+            step3 = in(zmm_reg) steps[3],
+            ones = in(zmm_reg) _mm512_set1_epi16(1),
+            sum = inout(zmm_reg) sum,
+            run = out(zmm_reg) _run,
+            product = out(zmm_reg) _product,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Simd for Avx512Vnni {
+    const NAME: &'static str = "AVX-512 VNNI";
+    const RUN: usize = 1;
+
+    avx512!();
+
+    intrinsics! {
         fn dot_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
     }
 
