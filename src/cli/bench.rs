@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::score::word_error_rate;
 use super::serve::serve;
 use crate::client::{Client, Options};
+use crate::protocol::Word;
 use crate::settings::{EngineKind, Settings};
 
 #[derive(clap::Args)]
@@ -27,6 +28,9 @@ pub struct Arguments {
     /// Ask for timestamps
     #[arg(long)]
     timestamps: bool,
+    /// Ask for word times, and list them with --json
+    #[arg(long)]
+    word_timestamps: bool,
     /// Detect the language instead of sending the manifest's
     #[arg(long)]
     detect: bool,
@@ -65,6 +69,8 @@ struct Transcript {
     file: String,
     language: Option<String>,
     text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    words: Option<Vec<Word>>,
 }
 
 pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
@@ -135,7 +141,8 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
     let send = async |(index, clip): (usize, &Clip)| {
         let language = if arguments.detect { Some("auto") } else { clip.language.as_deref() };
         let (language, return_timestamps) = (language.map(str::to_owned), Some(arguments.timestamps));
-        let options = Options { language, return_timestamps, ..Options::default() };
+        let word_timestamps = arguments.word_timestamps.then_some(true);
+        let options = Options { language, return_timestamps, word_timestamps, ..Options::default() };
         let sent = Instant::now();
         let reply = client.transcribe(&clip.audio[..], &options).await.with_context(|| clip.file.clone())?;
         anyhow::Ok((index, sent.elapsed(), reply))
@@ -173,6 +180,7 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
                 file: clip.file.clone(),
                 language: reply.language,
                 text: reply.text,
+                words: reply.words,
             })
             .collect(),
     })

@@ -7,6 +7,7 @@ mod output;
 mod score;
 mod serve;
 mod status;
+mod timing;
 mod transcribe;
 
 use std::io::{self, Write};
@@ -71,6 +72,9 @@ enum Command {
     /// The start-up check that a worker on a GPU runs in a child process
     #[command(hide = true)]
     CheckEngines,
+    /// Time the batched engine's graphs at a fixed number of steps, for the GPU kit
+    #[command(hide = true)]
+    TimeEngine(timing::Arguments),
 }
 
 #[derive(Subcommand)]
@@ -169,9 +173,10 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             println!("{}", Model::prepare(&settings.model, Freshness::Latest)?.file.path.display());
             Ok(())
         }
+        Command::TimeEngine(arguments) => timing::run(arguments, &settings),
         Command::CheckEngines => {
             let speech = audio::samples(&include_bytes!("../../samples/hello.ogg")[..], &settings.limits)?;
-            engine::compare_engines(
+            engine::report_verdict(
                 Model::prepare(&settings.model, Freshness::Cached)?.into(),
                 &speech,
                 &settings,

@@ -44,6 +44,7 @@ pub async fn serve(
         engine = about.name,
         device = about.device,
         threads = settings.engine.threads,
+        batch_size = about.batch_size,
         rows = about.rows,
         fold_padding = about.folds,
         "loaded"

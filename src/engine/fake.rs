@@ -26,12 +26,14 @@ pub struct Fake {
 impl Fake {
     pub fn from_environment(settings: &Settings) -> Option<Self> {
         let delay = Duration::from_millis(variable("WHISPERQ_FAKE_ENGINE")?.parse().ok()?);
-        let rows = settings.batch.rows();
+        let (batch_size, rows) = settings.batch.sizes(None);
         let about = About {
             name: "fake",
             device: "none".into(),
+            batch_size,
             rows,
             folds: false,
+            mel: None,
             memory_budget: usize::MAX,
             bytes_per_window: 1,
             bytes_per_position: 0,

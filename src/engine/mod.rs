@@ -6,6 +6,7 @@ mod check;
 mod fake;
 mod load;
 mod memory;
+mod timing;
 mod whispercpp;
 
 use std::ops::Range;
@@ -15,8 +16,10 @@ use crate::model::{Token, Vocab};
 use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 
-pub use check::compare_engines;
+use batched::{Mel, Spectrogram};
+pub use check::report_verdict;
 pub use load::load;
+pub use timing::{Workload, time};
 
 /// The longest window, in samples.
 pub const WINDOW_SAMPLES: usize = 30 * crate::protocol::SAMPLE_RATE;
@@ -51,12 +54,16 @@ impl Turn {
 }
 
 /// What the scheduler and the log need to know of an engine.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct About {
     pub name: &'static str,
     pub device: String,
+    /// The most windows in a micro-batch, and in the engine.
+    pub batch_size: usize,
     pub rows: usize,
     pub folds: bool,
+    /// If it is there, windows should come with their `spectrogram`: the device would wait for it.
+    pub mel: Option<Arc<Mel>>,
     /// Bytes that running windows may take together.
     pub memory_budget: usize,
     pub bytes_per_window: usize,
@@ -78,6 +85,8 @@ impl About {
 #[derive(Clone)]
 pub struct Window {
     pub samples: Arc<[f32]>,
+    /// Of the samples, by `About::mel`.
+    pub spectrogram: Option<Arc<Spectrogram>>,
     /// One language is taken as given; among more, or among all if empty, it is detected.
     pub languages: Vec<Language>,
     pub task: Task,
@@ -94,6 +103,7 @@ impl Window {
     pub fn plain(samples: Vec<f32>) -> Self {
         Self {
             samples: samples.into(),
+            spectrogram: None,
             languages: vec![Language::ENGLISH],
             task: Task::Transcribe,
             prompt: Vec::new(),

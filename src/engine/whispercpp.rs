@@ -45,8 +45,8 @@ impl WhisperCpp {
         // An estimate of a state's caches and compute buffers.
         let bytes_per_window = (110 << 20) + dims.width * (dims.decoder_layers * 10_000 + 60_000);
         let threads = settings.engine.threads;
-        let rows =
-            MOST_STATES.min(settings.batch.rows()).min(threads).min(memory_budget / bytes_per_window).max(1);
+        let (batch_size, rows) = settings.batch.sizes(None);
+        let rows = MOST_STATES.min(rows).min(threads).min(memory_budget / bytes_per_window).max(1);
 
         let mut options = WhisperContextParameters::default();
         // Its fused attention is the slower kind on a CPU.
@@ -60,8 +60,10 @@ impl WhisperCpp {
             about: About {
                 name: "whispercpp",
                 device: device.description(),
+                batch_size,
                 rows,
                 folds: false,
+                mel: None,
                 memory_budget,
                 bytes_per_window,
                 bytes_per_position: 0,
@@ -75,12 +77,12 @@ impl WhisperCpp {
         })
     }
 
-    fn align(&mut self, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
+    fn align(&mut self, window: &Window, heard: Heard) -> Result<Heard, Fault> {
         let aligner = match &mut self.aligner {
             Some(aligner) => aligner,
             unloaded => {
                 let mut settings = self.settings.clone();
-                (settings.batch.max_size, settings.batch.memory) = (1, Memory::Fraction(1.0));
+                (settings.batch.max_size, settings.batch.memory) = (Some(1), Memory::Fraction(1.0));
                 let device = Device::open(Some(false), settings.engine.threads);
                 let loaded = device.and_then(|device| Batched::load(self.model.clone(), device, &settings));
                 unloaded
@@ -134,7 +136,7 @@ impl Engine for WhisperCpp {
         });
         let finish = |((id, window), outcome): ((WindowId, Arc<Window>), Result<Heard, Fault>)| match outcome
         {
-            Ok(mut heard) if window.align => (id, self.align(&window, &mut heard).map(|()| heard)),
+            Ok(heard) if window.align => (id, self.align(&window, heard)),
             outcome => (id, outcome),
         };
         windows.into_iter().zip(outcomes).map(finish).collect()

@@ -1,9 +1,11 @@
+use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use whisper_rs_sys as sys;
 
-use super::{Tensor, owned};
+use super::owned;
 
 /// The CPU or one GPU, ready to compute.
 #[derive(Clone)]
@@ -13,6 +15,16 @@ struct Handles {
     device: sys::ggml_backend_dev_t,
     backend: sys::ggml_backend_t,
     is_gpu: bool,
+    threads: usize,
+    usage: Rc<Cell<Usage>>,
+}
+
+/// Totals over all of a device's streams.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub uploaded_bytes: usize,
+    /// From launching each graph until it is done.
+    pub computing: Duration,
 }
 
 impl Device {
@@ -43,17 +55,41 @@ impl Device {
                 }
             };
             ensure!(!device.is_null(), "ggml has no CPU device");
+            Self::with_stream(device, found.is_some(), threads, Rc::default())
+        }
+    }
+
+    /// The same device with a queue of its own. On CUDA that has its own captured graph.
+    pub fn new_stream(&self) -> Result<Self> {
+        // SAFETY: the device is valid.
+        unsafe { Self::with_stream(self.0.device, self.0.is_gpu, self.0.threads, self.0.usage.clone()) }
+    }
+
+    /// # Safety
+    /// `device` must come from ggml's registry, and be its CPU unless `is_gpu`.
+    unsafe fn with_stream(
+        device: sys::ggml_backend_dev_t,
+        is_gpu: bool,
+        threads: usize,
+        usage: Rc<Cell<Usage>>,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise, and the null is checked.
+        unsafe {
             let backend = sys::ggml_backend_dev_init(device, std::ptr::null());
             ensure!(
                 !backend.is_null(),
                 "cannot open the device {}",
                 owned(sys::ggml_backend_dev_name(device))
             );
-            if found.is_none() {
+            if !is_gpu {
                 sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
             }
-            Ok(Self(Rc::new(Handles { device, backend, is_gpu: found.is_some() })))
+            Ok(Self(Rc::new(Handles { device, backend, is_gpu, threads, usage })))
         }
+    }
+
+    pub fn is_cuda(&self) -> bool {
+        self.description().starts_with("CUDA")
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -79,10 +115,29 @@ impl Device {
         free
     }
 
-    /// Whether it can run the operation that makes `tensor`.
-    pub fn supports(&self, tensor: &Tensor) -> bool {
-        // SAFETY: both are valid.
-        unsafe { sys::ggml_backend_supports_op(self.backend(), tensor.raw()) }
+    pub fn usage(&self) -> Usage {
+        self.0.usage.get()
+    }
+
+    pub(super) fn record(&self, uploaded_bytes: usize, computing: Duration) {
+        let before = self.usage();
+        self.0.usage.set(Usage {
+            uploaded_bytes: before.uploaded_bytes + uploaded_bytes,
+            computing: before.computing + computing,
+        });
+    }
+
+    pub(super) fn shares_memory_with(&self, other: &Self) -> bool {
+        self.0.device == other.0.device
+    }
+
+    /// # Safety
+    /// `tensor` must have memory on this device. ggml checks the range, but not for overflow.
+    pub(super) unsafe fn upload(&self, tensor: *mut sys::ggml_tensor, offset: usize, bytes: &[u8]) {
+        assert!(offset.checked_add(bytes.len()).is_some());
+        // SAFETY: the caller's promise.
+        unsafe { sys::ggml_backend_tensor_set(tensor, bytes.as_ptr().cast(), offset, bytes.len()) };
+        self.record(bytes.len(), Duration::ZERO);
     }
 
     pub(super) fn backend(&self) -> sys::ggml_backend_t {

@@ -1,16 +1,24 @@
 //! A small safe wrapper over whisper.cpp's tensor library. Its pointer handling is all in here.
 //!
+//! A `Resident` owns its memory. A `Tensor` exists only while its `Program` is described, and cannot
+//! reach another. Row indices are checked before they go to the device, since ggml trusts them.
 //! ggml aborts the process on shapes that do not fit, so shapes never depend on unchecked input.
 
 mod device;
 mod graph;
+mod program;
+mod resident;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use whisper_rs_sys as sys;
 
 pub use device::Device;
-pub use graph::{Context, Program, Scratch};
-pub use tensor::Tensor;
+pub use graph::{Graph, IndexInput, Input, Output};
+pub use program::{Program, Results, Scratch};
+pub use resident::Resident;
+pub use tensor::{Indices, Tensor};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,7 +37,7 @@ pub struct Type(sys::ggml_type);
 impl Type {
     pub const F32: Self = Self(sys::ggml_type_GGML_TYPE_F32);
     pub const F16: Self = Self(sys::ggml_type_GGML_TYPE_F16);
-    pub const I32: Self = Self(sys::ggml_type_GGML_TYPE_I32);
+    const I32: Self = Self(sys::ggml_type_GGML_TYPE_I32);
 
     /// The matrices' type, from the code in a model file's header.
     pub fn of_file(code: usize) -> Option<Self> {
@@ -71,6 +79,38 @@ impl Type {
         }
         // SAFETY: the input is aligned and, by the assertion, holds exactly `out.len()` values.
         unsafe { convert(aligned.as_ptr().cast(), out.as_mut_ptr(), out.len() as i64) }
+    }
+}
+
+/// Holds descriptions of tensors, but not their data.
+struct Context(*mut sys::ggml_context);
+
+impl Context {
+    /// Has room for `capacity` tensors and a graph of them.
+    fn new(capacity: usize) -> Self {
+        // SAFETY: plain calls; ggml aborts if it cannot allocate the descriptions.
+        Self(unsafe {
+            let mem_size =
+                capacity * sys::ggml_tensor_overhead() + sys::ggml_graph_overhead_custom(capacity, false);
+            sys::ggml_init(sys::ggml_init_params {
+                mem_size,
+                mem_buffer: std::ptr::null_mut(),
+                no_alloc: true,
+            })
+        })
+    }
+
+    fn matrix(&self, kind: Type, columns: usize, rows: usize) -> *mut sys::ggml_tensor {
+        assert!([columns, rows].iter().all(|size| (1..1 << 30).contains(size)));
+        // SAFETY: the context is valid, and the size in bytes cannot overflow.
+        unsafe { sys::ggml_new_tensor_2d(self.0, kind.0, columns as i64, rows as i64) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: whatever holds one of its tensors holds the context too.
+        unsafe { sys::ggml_free(self.0) }
     }
 }
 

@@ -1,168 +1,221 @@
-//! Tensors and the operations that the model uses. A result belongs to the context of `self`.
+//! Tensors and the operations that the model uses. Shapes have the innermost dimension first.
+
+use std::ops::Range;
 
 use whisper_rs_sys as sys;
 
-use super::{Context, Type};
+use super::{Graph, Output, Type};
 
-#[derive(Clone)]
-pub struct Tensor {
+#[derive(Clone, Copy)]
+pub struct Tensor<'g> {
+    graph: Graph<'g>,
     raw: *mut sys::ggml_tensor,
-    context: Context,
+}
+
+/// Row numbers that are known to be below a bound.
+#[derive(Clone, Copy)]
+pub struct Indices<'g> {
+    tensor: Tensor<'g>,
+    bound: usize,
 }
 
 /// Describes an operation on `$tensor`.
 macro_rules! operation {
     ($function:ident($tensor:expr $(, $argument:expr)*)) => {
-        // SAFETY: it only describes, in a valid context that keeps its arguments alive.
-        $tensor.context.own(unsafe { sys::$function($tensor.context.raw(), $tensor.raw $(, $argument)*) })
+        // SAFETY: it only describes. By their brand, the arguments live as long as the result.
+        Tensor::new($tensor.graph, unsafe { sys::$function($tensor.graph.0.context.0, $tensor.raw $(, $argument)*) })
     };
 }
 
-impl Tensor {
-    pub(super) fn new(raw: *mut sys::ggml_tensor, context: Context) -> Self {
-        Self { raw, context }
+impl<'g> Indices<'g> {
+    pub(super) fn new(tensor: Tensor<'g>, bound: usize) -> Self {
+        Self { tensor, bound }
     }
 
-    pub(super) fn raw(&self) -> *mut sys::ggml_tensor {
+    /// They are read as `u32`.
+    pub fn output(self) -> Output {
+        self.tensor.graph.output(self.tensor)
+    }
+
+    fn into_rows_of(self, matrix: Tensor<'g>) -> *mut sys::ggml_tensor {
+        assert!(self.bound <= matrix.shape()[1], "the indices may pass the last row");
+        self.tensor.raw
+    }
+}
+
+impl<'g> Tensor<'g> {
+    pub(super) fn new(graph: Graph<'g>, raw: *mut sys::ggml_tensor) -> Self {
+        Self { graph, raw }
+    }
+
+    pub(super) fn raw(self) -> *mut sys::ggml_tensor {
         self.raw
     }
 
-    pub(super) fn context(&self) -> &Context {
-        &self.context
-    }
-
-    fn with(&self, other: &Self) -> *mut sys::ggml_tensor {
-        self.context.adopt(other).raw
-    }
-
-    pub fn shape(&self) -> [usize; 4] {
-        // SAFETY: the description lives as long as its context.
+    pub fn shape(self) -> [usize; 4] {
+        // SAFETY: the description lives as long as its graph.
         unsafe { (*self.raw).ne.map(|size| size as usize) }
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub fn kind(self) -> Type {
         // SAFETY: as in `shape`.
-        unsafe { sys::ggml_nbytes(self.raw) }
+        Type(unsafe { (*self.raw).type_ })
     }
 
-    /// Each row of `self` times each row of `matrix`.
-    pub fn times(&self, matrix: &Self) -> Self {
-        let matrix = self.context.adopt(matrix);
-        operation!(ggml_mul_mat(matrix, self.raw))
+    /// Whether the device can run the operation that makes it.
+    pub fn is_supported(self) -> bool {
+        // SAFETY: both are valid.
+        unsafe { sys::ggml_backend_supports_op(self.graph.0.device.backend(), self.raw) }
     }
 
-    pub fn add(&self, other: &Self) -> Self {
-        operation!(ggml_add(self, self.with(other)))
+    /// Each row of `self` times each row of `matrix`, summed in f32.
+    pub fn times(self, matrix: Self) -> Self {
+        let product = operation!(ggml_mul_mat(matrix, self.raw));
+        // SAFETY: sets a parameter of the operation just described.
+        unsafe { sys::ggml_mul_mat_set_prec(product.raw, sys::ggml_prec_GGML_PREC_F32) };
+        product
     }
 
-    pub fn mul(&self, other: &Self) -> Self {
-        operation!(ggml_mul(self, self.with(other)))
+    /// `times`, as a batch of two products with the same matrix. The rows must be even in number.
+    pub fn times_in_halves(self, matrix: Self) -> Self {
+        let ([inputs, rows, ..], [columns, outputs, ..]) = (self.shape(), matrix.shape());
+        let twice = matrix.view([columns, outputs, 1, 1], [columns, 0, 0], 0);
+        // SAFETY: the view is new, and with a stride of 0 its second matrix is its first.
+        unsafe { (*twice.raw).ne[2] = 2 };
+        self.reshape([inputs, rows / 2, 2, 1]).times(twice).reshape([outputs, rows, 1, 1])
     }
 
-    pub fn norm(&self, epsilon: f32) -> Self {
+    pub fn add(self, other: Self) -> Self {
+        operation!(ggml_add(self, other.raw))
+    }
+
+    /// Adds to each row the one of `table` that `indices` names for it.
+    pub fn add_rows(self, table: Self, indices: Indices<'g>) -> Self {
+        let indices = indices.into_rows_of(table);
+        assert!([self.kind(), table.kind()] == [Type::F32; 2]);
+        operation!(ggml_add_id(self, table.raw, indices))
+    }
+
+    pub fn mul(self, other: Self) -> Self {
+        operation!(ggml_mul(self, other.raw))
+    }
+
+    pub fn norm(self, epsilon: f32) -> Self {
         operation!(ggml_norm(self, epsilon))
     }
 
-    pub fn gelu(&self) -> Self {
+    pub fn gelu(self) -> Self {
         operation!(ggml_gelu(self))
     }
 
-    /// In place.
-    pub fn clamp(&self, least: f32, most: f32) -> Self {
-        operation!(ggml_clamp(self, least, most))
+    pub fn softmax(self, scale: f32, mask: Option<Self>) -> Self {
+        let mask = mask.map_or(std::ptr::null_mut(), |mask| mask.raw);
+        operation!(ggml_soft_max_ext(self, mask, scale, 0.0))
     }
 
-    pub fn softmax(&self, scale: f32, mask: Option<&Self>) -> Self {
-        operation!(ggml_soft_max_ext(
-            self,
-            mask.map_or(std::ptr::null_mut(), |mask| self.with(mask)),
-            scale,
-            0.0
-        ))
+    /// Clamps in place to ±10,000, and finds each row's highest column. Clamping removes NaN, for
+    /// which ggml would give an index out of range.
+    pub fn clamp_and_argmax(self) -> (Self, Indices<'g>) {
+        let clamped = operation!(ggml_clamp(self, -1e4, 1e4));
+        let best = operation!(ggml_argmax(clamped));
+        // Computing it now keeps any later write in place from coming between the two.
+        self.graph.compute(best);
+        (clamped, Indices::new(best, self.shape()[0]))
     }
 
-    pub fn argmax(&self) -> Self {
-        operation!(ggml_argmax(self))
+    /// Each row's value in the column that `columns` names for it.
+    pub fn pick(self, columns: Indices<'g>) -> Self {
+        let [width, rows, ..] = self.shape();
+        let tensor = columns.tensor.reshape([1, rows, 1, 1]);
+        self.reshape([1, width, rows, 1]).get_rows(Indices { tensor, ..columns })
     }
 
-    /// `self` is the queries. The result has heads and queries swapped.
-    pub fn fused_attention(&self, keys: &Self, values: &Self, mask: &Self, scale: f32) -> Self {
-        let result = operation!(ggml_flash_attn_ext(
-            self,
-            self.with(keys),
-            self.with(values),
-            self.with(mask),
-            scale,
-            0.0,
-            0.0
-        ));
+    /// `self` is the queries, and the rest is f16. The result has heads and queries swapped.
+    pub fn fused_attention(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
+        // ggml checks none of these.
+        assert!(keys.shape() == values.shape());
+        assert!(mask.shape() == [keys.shape()[1], self.shape()[1], 1, self.shape()[3]]);
+        assert!([self, keys, values, mask].map(Self::kind) == [Type::F32, Type::F16, Type::F16, Type::F16]);
+        let result = operation!(ggml_flash_attn_ext(self, keys.raw, values.raw, mask.raw, scale, 0.0, 0.0));
         // SAFETY: sets a parameter of the operation just described.
         unsafe { sys::ggml_flash_attn_ext_set_prec(result.raw, sys::ggml_prec_GGML_PREC_F32) };
         result
     }
 
-    pub fn get_rows(&self, indices: &Self) -> Self {
-        operation!(ggml_get_rows(self, self.with(indices)))
+    /// The result is f32.
+    pub fn get_rows(self, indices: Indices<'g>) -> Self {
+        let indices = indices.into_rows_of(self);
+        operation!(ggml_get_rows(self, indices))
     }
 
     /// In place.
-    pub fn set_rows(&self, indices: &Self, rows: &Self) -> Self {
-        operation!(ggml_set_rows(self, self.with(rows), self.with(indices)))
+    pub fn set_rows(self, indices: Indices<'g>, rows: Self) -> Self {
+        let indices = indices.into_rows_of(self);
+        operation!(ggml_set_rows(self, rows.raw, indices))
     }
 
-    pub fn with_zero_row(&self) -> Self {
+    /// In place.
+    pub fn copy_from(self, source: Self) -> Self {
+        operation!(ggml_cpy(source, self.raw))
+    }
+
+    /// The rows of `self` and then those of `other`.
+    pub fn concat(self, other: Self) -> Self {
+        operation!(ggml_concat(self, other.raw, 1))
+    }
+
+    pub fn with_zero_row(self) -> Self {
         operation!(ggml_pad(self, 0, 1, 0, 0))
     }
 
-    pub fn repeat(&self, shape: [usize; 4]) -> Self {
+    /// It adds no node if the shape is the same, because one would come between fused operations.
+    pub fn reshape(self, shape: [usize; 4]) -> Self {
+        assert!(
+            shape.iter().fold(1, |count: usize, size| count.saturating_mul(*size))
+                == self.shape().iter().product::<usize>()
+        );
         let [a, b, c, d] = shape.map(|size| size as i64);
-        operation!(ggml_repeat_4d(self, a, b, c, d))
-    }
-
-    pub fn reshape(&self, shape: [usize; 4]) -> Self {
-        let [a, b, c, d] = shape.map(|size| size as i64);
-        operation!(ggml_reshape_4d(self, a, b, c, d))
+        if shape == self.shape() { self } else { operation!(ggml_reshape_4d(self, a, b, c, d)) }
     }
 
     /// `strides` are for the three outer dimensions; they and `offset` count elements.
-    pub fn view(&self, shape: [usize; 4], strides: [usize; 3], offset: usize) -> Self {
+    pub fn view(self, shape: [usize; 4], strides: [usize; 3], offset: usize) -> Self {
+        assert!(!self.kind().is_quantised() && !shape.contains(&0));
         // SAFETY: as in `shape`.
-        let size = unsafe { sys::ggml_element_size(self.raw) };
-        let last: usize = shape[1..].iter().zip(strides).map(|(count, stride)| (count - 1) * stride).sum();
-        assert!((offset + last + shape[0]) * size <= self.bytes());
-        let [a, b, c, d] = shape.map(|size| size as i64);
-        operation!(ggml_view_4d(
-            self,
-            a,
-            b,
-            c,
-            d,
-            strides[0] * size,
-            strides[1] * size,
-            strides[2] * size,
-            offset * size
-        ))
+        let (size, bytes) = unsafe { (sys::ggml_element_size(self.raw), sys::ggml_nbytes(self.raw)) };
+        let spans = shape[1..].iter().zip(strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
+        let end = spans.chain([offset, shape[0]]).fold(0, usize::saturating_add);
+        assert!(end <= bytes / size, "the view passes the end");
+        let ([a, b, c, d], [row, matrix, batch]) =
+            (shape.map(|size| size as i64), strides.map(|stride| stride * size));
+        operation!(ggml_view_4d(self, a, b, c, d, row, matrix, batch, offset * size))
     }
 
     /// Some columns of a contiguous matrix.
-    pub fn columns(&self, first: usize, count: usize) -> Self {
+    pub fn columns(self, columns: Range<usize>) -> Self {
         let [width, rows, ..] = self.shape();
-        self.view([count, rows, 1, 1], [width, width * rows, width * rows], first)
+        self.view([columns.len(), rows, 1, 1], [width, width * rows, width * rows], columns.start)
+    }
+
+    /// Some rows of a contiguous matrix.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        let (width, count) = (self.shape()[0], rows.len());
+        self.view([width, count, 1, 1], [width, width * count, width * count], rows.start * width)
     }
 
     /// Swaps a dimension with the next.
-    pub fn swap(&self, dimension: usize) -> Self {
+    pub fn swap(self, dimension: usize) -> Self {
         let mut order = [0, 1, 2, 3];
         order.swap(dimension, dimension + 1);
         operation!(ggml_permute(self, order[0], order[1], order[2], order[3]))
     }
 
-    pub fn contiguous(&self) -> Self {
+    pub fn contiguous(self) -> Self {
         operation!(ggml_cont(self))
     }
 
     /// The result is contiguous.
-    pub fn cast(&self, kind: Type) -> Self {
-        operation!(ggml_cast(self, kind.0))
+    pub fn to_f16(self) -> Self {
+        operation!(ggml_cast(self, Type::F16.0))
     }
 }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::alignment::Head;
+use super::foreign;
 use super::layout::{Dims, POSITIONS};
 use super::vocab::{Special, Token};
 
@@ -57,6 +58,10 @@ impl Checkpoint {
     }
 
     fn read(folder: &Path) -> Result<Self> {
+        let has = |name: &str| folder.join(name).is_file();
+        if !has(WEIGHTS) && !has(SHARD_INDEX) {
+            bail!(foreign::remedy_for_checkpoint(|name| Ok(has(name)))?);
+        }
         let config: Config = json(folder, CONFIG)?.context("it has no config.json")?;
         let dims = config.dims()?;
         let generation: Generation = json(folder, GENERATION_CONFIG)?.unwrap_or_default();
@@ -148,11 +153,7 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     if folder.join(WEIGHTS).is_file() {
         return Ok(vec![folder.join(WEIGHTS)]);
     }
-    let Some(names) = shard_names(folder)? else {
-        bail!(
-            "it has no {WEIGHTS}; save it with save_pretrained(safe_serialization=True), with any adapter merged in"
-        );
-    };
+    let names = shard_names(folder)?.with_context(|| format!("it has no {WEIGHTS}"))?;
     if let Some(name) = names.iter().find(|name| !folder.join(name).is_file()) {
         bail!("the shard {name} is missing");
     }

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::checkpoint::Checkpoint;
 use super::file::{self, MAGIC, ModelFile};
-use super::layout::{Expected, FFT_BINS, POSITIONS, Storage};
+use super::layout::{Dims, Expected, FFT_BINS, POSITIONS, Storage};
 use super::mel_filters;
 use crate::ggml::Type;
 
@@ -91,24 +91,38 @@ fn write(checkpoint: &Checkpoint, path: &Path) -> Result<()> {
 
     let dims = &checkpoint.dims;
     let mut out = BufWriter::new(File::create(path)?);
-    write_numbers(&mut out, &[MAGIC, dims.vocab, POSITIONS, dims.width, dims.heads, dims.encoder_layers])?;
-    write_numbers(
-        &mut out,
-        &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels, Type::F16.id()],
-    )?;
-    write_numbers(&mut out, &[dims.mels, FFT_BINS])?;
-    out.write_all(bytemuck::cast_slice(&mel_filters::filters(dims.mels)))?;
-    write_numbers(&mut out, &[checkpoint.tokens.len()])?;
-    for token in &checkpoint.tokens {
-        write_numbers(&mut out, &[token.len()])?;
-        out.write_all(token)?;
-    }
+    write_header(&mut out, dims, &checkpoint.tokens)?;
     for expected in dims.tensors() {
         let name = &expected.checkpoint_name;
         let tensor = tensors.get(name).with_context(|| format!("the tensor {name} is missing"))?;
         write_tensor(&mut out, &expected, tensor).with_context(|| format!("the tensor {name}"))?;
     }
     Ok(out.into_inner()?.sync_all()?)
+}
+
+pub fn write_header(out: &mut impl Write, dims: &Dims, tokens: &[Vec<u8>]) -> Result<()> {
+    write_numbers(out, &[MAGIC, dims.vocab, POSITIONS, dims.width, dims.heads, dims.encoder_layers])?;
+    write_numbers(
+        out,
+        &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels, Type::F16.id()],
+    )?;
+    write_numbers(out, &[dims.mels, FFT_BINS])?;
+    out.write_all(bytemuck::cast_slice(&mel_filters::filters(dims.mels)))?;
+    write_numbers(out, &[tokens.len()])?;
+    for token in tokens {
+        write_numbers(out, &[token.len()])?;
+        out.write_all(token)?;
+    }
+    Ok(())
+}
+
+/// Returns the type of the values that must follow.
+pub fn write_tensor_header(out: &mut impl Write, expected: &Expected) -> Result<Type> {
+    let kind = if expected.storage == Storage::F32 { Type::F32 } else { Type::F16 };
+    write_numbers(out, &[expected.shape.len(), expected.name.len(), kind.id()])?;
+    write_numbers(out, &expected.shape.iter().rev().copied().collect::<Vec<_>>())?;
+    out.write_all(expected.name.as_bytes())?;
+    Ok(kind)
 }
 
 fn write_tensor(out: &mut impl Write, expected: &Expected, tensor: &TensorView) -> Result<()> {
@@ -119,10 +133,7 @@ fn write_tensor(out: &mut impl Write, expected: &Expected, tensor: &TensorView) 
         tensor.shape(),
         expected.shape
     );
-    let kind = if expected.storage == Storage::F32 { Type::F32 } else { Type::F16 };
-    write_numbers(out, &[expected.shape.len(), expected.name.len(), kind.id()])?;
-    write_numbers(out, &expected.shape.iter().rev().copied().collect::<Vec<_>>())?;
-    out.write_all(expected.name.as_bytes())?;
+    let kind = write_tensor_header(out, expected)?;
     for bytes in tensor.data().chunks(1 << 18) {
         let values: Vec<f32> = match tensor.dtype() {
             Dtype::F32 => bytemuck::pod_collect_to_vec(bytes),

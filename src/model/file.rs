@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
 
+use super::foreign;
 use super::layout::{Dims, FFT_BINS, POSITIONS, Storage};
 use crate::ggml::Type;
 
@@ -64,6 +65,9 @@ impl ModelFile {
         let mut input = Cursor { bytes: &map, at: 0 };
         if map.starts_with(b"GGUF") {
             bail!("it is a GGUF file, and whisper.cpp models are ggml .bin files");
+        }
+        if let Some(remedy) = foreign::remedy_for_file(&map) {
+            bail!(remedy);
         }
         ensure!(
             input.number()? == MAGIC,

@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 use ureq::config::RedirectAuthHeaders;
 
 use super::checkpoint::{self, CONFIG, GENERATION_CONFIG, SHARD_INDEX, TOKENIZER, VOCAB, WEIGHTS};
+use super::foreign;
 use crate::settings::{user_cache_dir, variable};
 
 /// A stalled transfer cannot be told from a slow one, so each is resumed after this long.
@@ -128,11 +129,15 @@ impl<'a> Hub<'a> {
             self.save(&remote, name, &snapshot).with_context(|| format!("the file {name}"))?;
             Ok(true)
         };
+        let has = |name: &str| Ok(self.look_up(revision, name)?.is_some());
+        if !has(WEIGHTS)? && !has(SHARD_INDEX)? {
+            bail!(foreign::remedy_for_checkpoint(has)?);
+        }
         get(CONFIG)?;
         get(GENERATION_CONFIG)?;
         ensure!(get(TOKENIZER)? || (get(VOCAB[0])? && get(VOCAB[1])?), "it has no {TOKENIZER}");
         if !get(WEIGHTS)? {
-            ensure!(get(SHARD_INDEX)?, "it has no safetensors weights");
+            get(SHARD_INDEX)?;
             for shard in checkpoint::shard_names(&snapshot)?.unwrap_or_default() {
                 ensure!(get(&shard)?, "the shard {shard} is missing");
             }

@@ -43,6 +43,23 @@ impl Dims {
         self.width / self.heads
     }
 
+    pub const LARGE_V3: Self = Self {
+        vocab: 51_866,
+        mels: 128,
+        width: 1280,
+        heads: 20,
+        encoder_layers: 32,
+        decoder_layers: 32,
+        context: 448,
+    };
+    pub const TURBO: Self = Self { decoder_layers: 4, ..Self::LARGE_V3 };
+
+    /// Whether it has the layers of large-v3-turbo. A whisper.cpp file does not say which model it is.
+    pub fn is_turbo(&self) -> bool {
+        let layers = |dims: &Self| (dims.mels, dims.encoder_layers, dims.decoder_layers);
+        layers(self) == layers(&Self::TURBO)
+    }
+
     pub fn check(&self) -> Result<()> {
         let sane = (1..=1 << 20).contains(&self.vocab)
             && (1..=512).contains(&self.mels)

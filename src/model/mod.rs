@@ -6,6 +6,8 @@ mod alignment;
 mod checkpoint;
 mod convert;
 mod file;
+mod foreign;
+mod generated;
 mod hub;
 mod layout;
 mod mel_filters;

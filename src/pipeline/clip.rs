@@ -14,7 +14,7 @@ use super::{Admission, Call, Pipeline};
 use crate::audio::{Piece, Recording};
 use crate::engine::Window;
 use crate::protocol::language::Language;
-use crate::protocol::options::Options;
+use crate::protocol::options::{Options, Task};
 use crate::protocol::{Chunk, Error, Progress, Reply, Timings, seconds};
 use crate::transcript::{Transcript, rounded};
 
@@ -66,9 +66,16 @@ impl<'a> Clip<'a> {
                 .push(format!("the prompt has {} tokens, and only the last {room} were used", prompt.len()));
             prompt.drain(..prompt.len() - room);
         }
+        if options.task == Task::Translate && model.dims().is_turbo() {
+            warnings.push(format!(
+                "`task` is translate, but {} is a turbo model, which was not trained to translate and answers in the language spoken",
+                model.name
+            ));
+        }
         let align = options.word_timestamps || options.subtitles.is_some();
         let template = Window {
             samples: Arc::default(),
+            spectrogram: None,
             languages: language::candidates(model, options)?,
             task: options.task,
             prompt,

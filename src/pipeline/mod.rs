@@ -264,7 +264,8 @@ impl Pipeline {
         let usual = self.settings.limits.request_timeout + Duration::from_secs_f64(total);
         Demand {
             cost: durations.iter().map(cost).sum(),
-            bytes: held * size_of::<f32>(),
+            bytes: held * size_of::<f32>()
+                + self.runner.about().mel.as_ref().map_or(0, |mel| mel.bytes(held)),
             deadline: options
                 .timeout
                 .or(call.job.is_none().then_some(usual))
@@ -274,7 +275,7 @@ impl Pipeline {
 
     /// How many of one request's windows may be decoded and unanswered: enough to fill a batch.
     fn windows_ahead(&self) -> usize {
-        self.settings.batch.max_size.max(2)
+        self.runner.about().batch_size.max(2)
     }
 
     async fn blocking<T: Send + 'static>(

@@ -141,7 +141,12 @@ impl Admission {
     }
 
     /// Does not return if the request's deadline passes or the engine dies; the caller watches for both.
-    pub async fn submit(&self, window: Window) -> Result<Outcome, Error> {
+    pub async fn submit(&self, mut window: Window) -> Result<Outcome, Error> {
+        if let Some(mel) = self.shared.about.mel.clone() {
+            let (samples, (done, spectrogram)) = (window.samples.clone(), oneshot::channel());
+            rayon::spawn(move || drop(done.send(mel.spectrogram(&samples).into())));
+            window.spectrogram = spectrogram.await.ok();
+        }
         let (reply, outcome) = oneshot::channel();
         let (about, now) = (&self.shared.about, Instant::now());
         let cost = about.positions(window.samples.len());
@@ -196,7 +201,7 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn En
     }
     engine.cancel(0);
     let limits = Limits {
-        max_size: settings.batch.max_size,
+        max_size: about.batch_size,
         max_wait: settings.batch.max_wait,
         max_encode: settings.batch.max_encode,
         starvation: settings.batch.starvation,

@@ -82,18 +82,27 @@ pub struct Audio {
 
 #[derive(Clone, Debug)]
 pub struct Batch {
-    pub max_size: usize,
+    /// `None` is `auto`, here and in `max_inflight`.
+    pub max_size: Option<usize>,
     pub max_wait: Duration,
-    pub max_inflight: usize,
+    pub max_inflight: Option<usize>,
     pub max_encode: Duration,
     pub starvation: Duration,
     pub memory: Memory,
 }
 
 impl Batch {
-    /// The most windows in the engine at once.
-    pub fn rows(&self) -> usize {
-        if self.max_size == 1 { 1 } else { self.max_size * self.max_inflight }
+    /// The most windows in a micro-batch, and in the engine at once. On a GPU, `auto` follows the bytes
+    /// that running windows may take there.
+    pub fn sizes(&self, gpu_memory: Option<usize>) -> (usize, usize) {
+        let (size, rows) = match gpu_memory.map(|bytes| bytes >> 30) {
+            Some(16..) => (32, 128),
+            Some(8..) => (32, 64),
+            _ => (16, 0),
+        };
+        let size = self.max_size.unwrap_or(size);
+        let inflight = self.max_inflight.unwrap_or((rows / size).max(2));
+        (size, if size == 1 { 1 } else { size * inflight })
     }
 }
 
@@ -263,9 +272,9 @@ impl Engine {
 impl Batch {
     fn read(read: &mut Reader) -> Result<Self> {
         Ok(Self {
-            max_size: read.whole("batch.max_size", 1..=1024)?,
+            max_size: read.whole_or_auto("batch.max_size", 1..=1024)?,
             max_wait: read.duration("batch.max_wait_ms", 0.0)?,
-            max_inflight: read.whole("batch.max_inflight", 1..=64)?,
+            max_inflight: read.whole_or_auto("batch.max_inflight", 1..=64)?,
             max_encode: read.duration("batch.max_encode_ms", 0.0)?,
             starvation: read.duration("batch.starvation_s", 0.0)?,
             memory: read.memory("batch.memory")?,

@@ -111,3 +111,17 @@ async fn a_download_resumes_is_verified_and_is_not_needed_again() {
         checkpoint::WORD
     );
 }
+
+#[test]
+fn a_repository_of_another_runtime_is_refused_with_the_remedy() {
+    for (name, bytes, remedy) in checkpoint::FOREIGN {
+        let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        std::fs::write(source.path().join("config.json"), "{}").unwrap();
+        std::fs::write(source.path().join(name), bytes).unwrap();
+        let mut command = command(&["model.name=someone/other"]);
+        command.env_clear().env("HF_HOME", home.path()).env("HF_TOKEN", "secret");
+        let (worked, _, errors) =
+            run(command.env("HF_ENDPOINT", hub(source.path().into(), false)).args(["model", "pull"]));
+        assert!(!worked && errors.contains(remedy) && !errors.contains("downloading"), "{errors}");
+    }
+}

@@ -44,6 +44,48 @@ async fn the_shapes_of_the_released_models_load_on_both_engines() {
     }
 }
 
+#[tokio::test]
+async fn only_a_turbo_model_warns_that_it_cannot_translate() {
+    for (layers, warns) in [([32, 4], true), ([4, 4], false)] {
+        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        checkpoint::write(folder.path(), Shape { languages: 100, mels: 128, layers, ..BASE });
+        let ([name, cache_dir], nats) = (settings(folder.path(), &cache), Nats::plain().await);
+        let (_worker, client) =
+            (Worker::real(&nats, &[&name, &cache_dir, HEARS_HUM]).await, nats.client().await);
+        for task in ["translate", "transcribe"] {
+            let reply =
+                ask(&client, json!({"audio": hum(16_000), "return_timestamps": false, "task": task})).await;
+            assert_eq!(reply["text"], WORD, "{reply}");
+            let warned = reply["warnings"].to_string().contains("not trained to translate");
+            assert_eq!(warned, warns && task == "translate", "{reply}");
+        }
+    }
+}
+
+#[test]
+fn a_generated_shape_is_timed_at_a_fixed_number_of_steps() {
+    let flags = ["time-engine", "--shape=turbo", "--layers=1", "--windows=2", "--seconds=1", "--steps=6"];
+    let (worked, report, errors) =
+        run(command(&["engine.fold_padding=true", "engine.device=cpu"]).args(flags));
+    assert!(worked, "{errors}");
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(report["step_operations"], 22 + 17);
+    assert!((100 * 128 * 4..100_000).contains(&report["uploaded_bytes"].as_u64().unwrap()), "{report}");
+}
+
+#[test]
+fn weights_of_other_runtimes_are_refused_with_the_remedy() {
+    for (name, bytes, remedy) in checkpoint::FOREIGN {
+        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        std::fs::write(folder.path().join("config.json"), "{}").unwrap();
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+        for model in [folder.path(), &folder.path().join(name)] {
+            let (worked, _, errors) = pull(model, &cache);
+            assert!(!worked && errors.contains(remedy), "{errors}");
+        }
+    }
+}
+
 #[test]
 fn replicas_that_start_together_convert_once_and_a_change_converts_again() {
     let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());

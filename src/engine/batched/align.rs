@@ -1,13 +1,99 @@
 //! Each token's time, from where the alignment heads look while the finished text is read once more.
 
+use std::sync::{Arc, mpsc};
+
+use rayon::ThreadPool;
 use rayon::prelude::*;
+
+use super::{Feed, Slot, Watch, row};
+use crate::engine::{Heard, WINDOW_SAMPLES, Window, WindowId};
+use crate::model::{Model, POSITIONS, Token};
+use crate::protocol::seconds;
 
 /// The median is taken over this many positions.
 const FILTER: usize = 7;
+const SAMPLES_PER_POSITION: usize = WINDOW_SAMPLES / POSITIONS;
+
+/// A finished text whose tokens are to be timed.
+pub struct Alignment {
+    heard: Heard,
+    tokens: Vec<Token>,
+    /// A token is looked for while the one before it is read. This one comes before the first.
+    first: usize,
+    samples: usize,
+}
+
+impl Alignment {
+    pub fn new(window: &Window, heard: Heard, model: &Model) -> Self {
+        let special = &model.vocab.special;
+        let mut tokens = vec![special.start];
+        tokens.extend(row::instruction(heard.language, window.task, special));
+        let first = tokens.len();
+        tokens.push(special.no_timestamps);
+        tokens.extend(heard.tokens().map(|spoken| spoken.token));
+        tokens.truncate(model.dims().context);
+        Self { samples: heard.resume_at.unwrap_or(window.samples.len()), heard, tokens, first }
+    }
+
+    fn positions(&self) -> usize {
+        self.samples.div_ceil(SAMPLES_PER_POSITION).max(1)
+    }
+
+    pub fn watch(&self, slot: Slot) -> Watch<'_> {
+        let feed = Feed { slot, position: 0, tokens: &self.tokens, opening: false, sampling: false };
+        Watch { feed, positions: self.positions() }
+    }
+
+    /// `heads` is what the backend gave for `watch`.
+    pub fn finish(mut self, heads: Vec<Vec<f32>>) -> Heard {
+        let onsets = onsets(heads, self.positions(), self.first);
+        let time = |index: usize| {
+            seconds(onsets.get(index).map_or(self.samples, |onset| onset * SAMPLES_PER_POSITION))
+        };
+        for (index, spoken) in
+            self.heard.segments.iter_mut().flat_map(|segment| &mut segment.tokens).enumerate()
+        {
+            spoken.time = Some(time(index)..time(index + 1));
+        }
+        self.heard
+    }
+}
+
+/// Finishes alignments on other threads, so that the inference thread can go on feeding a GPU.
+pub struct Aligner {
+    pool: Arc<ThreadPool>,
+    pending: Vec<(WindowId, mpsc::Receiver<Heard>)>,
+}
+
+impl Aligner {
+    pub fn new(pool: Arc<ThreadPool>) -> Self {
+        Self { pool, pending: Vec::new() }
+    }
+
+    pub fn begin(&mut self, id: WindowId, alignment: Alignment, heads: Vec<Vec<f32>>) {
+        let (sender, receiver) = mpsc::channel();
+        self.pending.push((id, receiver));
+        self.pool.spawn(move || drop(sender.send(alignment.finish(heads))));
+    }
+
+    pub fn cancel(&mut self, id: WindowId) {
+        self.pending.retain(|(pending, _)| *pending != id);
+    }
+
+    /// Those that are done, or if it `waits` all.
+    pub fn finished(&mut self, waits: bool) -> Vec<(WindowId, Heard)> {
+        let mut finished = Vec::new();
+        self.pending.retain(|(id, receiver)| {
+            let heard = if waits { receiver.recv().ok() } else { receiver.try_recv().ok() };
+            heard.map(|heard| finished.push((*id, heard))).is_none()
+        });
+        finished
+    }
+}
 
 /// For each token from `first` on, the position at which it takes over from the one before. Each
 /// head has a row of `positions` attention scores for every token.
-pub fn onsets(mut heads: Vec<Vec<f32>>, positions: usize, first: usize) -> Vec<usize> {
+fn onsets(mut heads: Vec<Vec<f32>>, positions: usize, first: usize) -> Vec<usize> {
     heads.par_iter_mut().for_each(|scores| sharpen(scores, positions));
     let mut affinity = heads.pop().unwrap_or_default();
     for head in heads {

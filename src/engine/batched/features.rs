@@ -4,8 +4,9 @@
 //! positions one is kept, and attention weighs it as the whole run.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::mel::{FRAMES, Mel};
+use super::mel::{FRAMES, Spectrogram};
 use crate::engine::WINDOW_SAMPLES;
 use crate::model::POSITIONS;
 
@@ -13,9 +14,11 @@ use crate::model::POSITIONS;
 const MARGIN: usize = 64;
 const RUN: usize = 16;
 
+#[derive(Clone)]
 pub struct Features {
-    /// The first convolution's input: each row is three neighbouring mel frames.
-    pub frames: Vec<f32>,
+    pub spectrogram: Arc<Spectrogram>,
+    /// For each result of the first convolution, the spectrogram's rows under its three taps.
+    pub frames: Vec<[usize; 3]>,
     /// For each position, the rows of `frames` under the second convolution's three taps.
     /// `None` lies before the window and reads as zeros.
     pub taps: Vec<[Option<usize>; 3]>,
@@ -36,26 +39,22 @@ pub fn positions(samples: usize, fold: bool) -> impl ExactSizeIterator<Item = Ra
 }
 
 impl Features {
-    pub fn new(mel: &Mel, samples: &[f32], fold: bool) -> Self {
-        let spectrogram = mel.spectrogram(samples);
+    pub fn new(spectrogram: Arc<Spectrogram>, fold: bool) -> Self {
         // From this frame on, the first convolution sees only padding and gives one result, except
         // in the window's last frame, which has zeros to its right.
         let constant = (spectrogram.sounding() + 1).min(FRAMES - 2);
-        let zeros = vec![0.0; mel.bins()];
-        let mut frames = Vec::with_capacity((constant + 2) * 3 * mel.bins());
-        for centre in (0..=constant).chain([FRAMES - 1]) {
-            for frame in [centre.wrapping_sub(1), centre, centre + 1] {
-                frames.extend_from_slice(if frame < FRAMES { spectrogram.frame(frame) } else { &zeros });
-            }
-        }
+        let around = |centre: usize| {
+            [centre.wrapping_sub(1), centre, centre + 1].map(|frame| spectrogram.row_of(frame))
+        };
+        let frames = (0..=constant).chain([FRAMES - 1]).map(around).collect();
         let row = |frame: usize| if frame == FRAMES - 1 { constant + 1 } else { frame.min(constant) };
-        let runs = positions(samples.len(), fold);
+        let runs = positions(spectrogram.samples, fold);
         let (places, bias): (Vec<usize>, _) =
             runs.map(|run| (run.start + run.len() / 2, (run.len() as f32).ln())).unzip();
         let taps = |place: &usize| {
             [(2 * place).checked_sub(1), Some(2 * place), Some(2 * place + 1)].map(|frame| frame.map(row))
         };
-        Self { frames, taps: places.iter().map(taps).collect(), places, bias }
+        Self { spectrogram, frames, taps: places.iter().map(taps).collect(), places, bias }
     }
 
     pub fn len(&self) -> usize {

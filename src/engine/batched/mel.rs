@@ -23,21 +23,30 @@ pub struct Mel {
     filters: Vec<(usize, Vec<f32>)>,
 }
 
+/// A row for each frame that the sound reaches, then one for every frame after it, then one of zeros.
 pub struct Spectrogram {
     levels: Vec<f32>,
-    /// What every frame after the sound holds.
-    padding: Vec<f32>,
+    bins: usize,
+    pub samples: usize,
 }
 
 impl Spectrogram {
     /// The number of frames that the sound reaches.
     pub fn sounding(&self) -> usize {
-        self.levels.len() / self.padding.len()
+        self.levels.len() / self.bins - 2
     }
 
-    pub fn frame(&self, index: usize) -> &[f32] {
-        let mels = self.padding.len();
-        self.levels.get(index * mels..(index + 1) * mels).unwrap_or(&self.padding)
+    pub fn rows(&self) -> &[f32] {
+        &self.levels
+    }
+
+    /// Frames outside the window are zeros.
+    pub fn row_of(&self, frame: usize) -> usize {
+        if frame < FRAMES { frame.min(self.sounding()) } else { self.sounding() + 1 }
+    }
+
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.levels[row * self.bins..][..self.bins]
     }
 }
 
@@ -57,8 +66,13 @@ impl Mel {
         }
     }
 
-    pub fn bins(&self) -> usize {
+    fn bins(&self) -> usize {
         self.filters.len()
+    }
+
+    /// The size of the spectrogram of so many samples.
+    pub fn bytes(&self, samples: usize) -> usize {
+        samples / HOP * self.bins() * size_of::<f32>()
     }
 
     pub fn spectrogram(&self, samples: &[f32]) -> Spectrogram {
@@ -68,13 +82,15 @@ impl Mel {
         let mut signal: Vec<f32> = mirrored.chain(samples.iter().copied()).collect();
         signal.resize(frames * HOP + FRAME, 0.0);
 
-        let mut levels = vec![0.0; frames * self.bins()];
-        let tasks = levels.par_chunks_mut(FRAMES_PER_TASK * self.bins()).enumerate();
+        let mut levels = vec![0.0; (frames + 2) * self.bins()];
+        let (sound, beyond) = levels.split_at_mut(frames * self.bins());
+        let tasks = sound.par_chunks_mut(FRAMES_PER_TASK * self.bins()).enumerate();
         let peaks = tasks.map(|(task, levels)| self.fill(&signal[task * FRAMES_PER_TASK * HOP..], levels));
         let floor = (peaks.reduce(|| SILENCE, f32::max) - RANGE).max(SILENCE);
         let normalise = |level: f32| (level.max(floor) + 4.0) / 4.0;
-        levels.iter_mut().for_each(|level| *level = normalise(*level));
-        Spectrogram { levels, padding: vec![normalise(SILENCE); self.bins()] }
+        sound.iter_mut().for_each(|level| *level = normalise(*level));
+        beyond[..self.bins()].fill(normalise(SILENCE));
+        Spectrogram { levels, bins: self.bins(), samples: samples.len() }
     }
 
     /// Returns the highest level.

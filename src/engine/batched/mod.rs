@@ -3,7 +3,7 @@
 //!
 //! `features` turns samples into the encoder's input, `forward` is the model, `rules` chooses
 //! tokens and `row` follows one window through detection, decoding and retries, and `align` times its
-//! tokens. The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
+//! tokens. `probe` compares devices. The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
 
 mod align;
 #[cfg(target_arch = "x86_64")]
@@ -12,6 +12,7 @@ mod features;
 mod forward;
 mod graph;
 mod mel;
+mod probe;
 mod row;
 mod rules;
 mod segments;
@@ -29,11 +30,12 @@ use rayon::prelude::*;
 use super::{About, Engine, Fault, Heard, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, Token};
-use crate::protocol::seconds;
 use crate::settings::{Kernels, Settings};
+use align::{Aligner, Alignment};
 use features::Features;
 pub use features::positions;
-use mel::Mel;
+pub use mel::{Mel, Spectrogram};
+pub use probe::compare_with_cpu;
 use row::{Next, Row};
 
 /// A row's place in a backend's caches.
@@ -51,15 +53,32 @@ trait Backend {
     /// Returns, for each feed, the scores for the token after its last.
     fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault>;
 
-    /// Returns each alignment head's attention scores: a row of the first `positions` for each token.
-    fn watch(&mut self, feed: Feed, positions: usize) -> Result<Vec<Vec<f32>>, Fault>;
+    /// Returns each feed's attention scores by alignment head: a row of `positions` for each token.
+    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<Vec<Vec<f32>>>, Fault>;
 
     fn release(&mut self, slot: Slot);
 
     /// Runs of fewer tokens than this are cheaper fed one a step.
     fn shortest_run(&self) -> usize;
+
+    /// Runs the largest passes that a batch can bring, from the features of a full window.
+    fn warm_up(&mut self, _full: &Features, _batch_size: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Those in the last step's graph, if there was one.
+    fn step_operations(&self) -> usize {
+        0
+    }
 }
 
+struct Watch<'a> {
+    feed: Feed<'a>,
+    /// The encoder's, from the first on.
+    positions: usize,
+}
+
+#[derive(Clone, Copy)]
 struct Feed<'a> {
     slot: Slot,
     /// Where `tokens` go. Whatever the slot holds from there on is forgotten.
@@ -84,37 +103,47 @@ struct Scores {
     text: Vec<f32>,
 }
 
+/// Choosing tokens for fewer rows than this is not worth waking another thread for.
+const ROWS_PER_TASK: usize = 16;
+
+type Outcome = (WindowId, Result<Heard, Fault>);
+
 pub struct Batched {
     about: About,
     model: Arc<Model>,
-    mel: Mel,
+    mel: Arc<Mel>,
     pool: Arc<ThreadPool>,
     backend: Box<dyn Backend>,
     slots: Vec<Option<(WindowId, Row)>>,
+    is_gpu: bool,
     /// A CPU takes several times as long over a full window as over a whole short request, so it
     /// encodes bulk windows a part in each step.
-    defers: bool,
     deferred: VecDeque<(Slot, Option<Features>)>,
+    aligner: Aligner,
 }
 
 impl Batched {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
         let threads = rayon::ThreadPoolBuilder::new().num_threads(settings.engine.threads);
         let pool = Arc::new(threads.thread_name(|index| format!("kernels-{index}")).build()?);
-        let dims = model.dims();
+        let (dims, is_gpu, mel) =
+            (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
         // The widths of tiny, base and small; docs/performance.md has the measurements.
         let measured = matches!((dims.width, dims.encoder_layers), (384, 4) | (512, 6) | (768, 12));
+        let memory_budget = memory::budget(&device, &model, settings.batch.memory)?;
+        let (batch_size, rows) = settings.batch.sizes(is_gpu.then_some(memory_budget));
         let mut about = About {
             name: "batched",
             device: device.description(),
-            rows: settings.batch.rows(),
+            batch_size,
+            rows,
             folds: settings.engine.fold_padding.unwrap_or(measured),
-            memory_budget: memory::budget(&device, &model, settings.batch.memory)?,
+            mel: is_gpu.then(|| mel.clone()),
+            memory_budget,
             bytes_per_window: 0,
             bytes_per_position: 0,
         };
-        let defers = !device.is_gpu();
-        let kernels = if device.is_gpu() { Kernels::Ggml } else { settings.engine.kernels };
+        let kernels = if is_gpu { Kernels::Ggml } else { settings.engine.kernels };
         #[cfg(target_arch = "x86_64")]
         let tuned = cpu::load(&model, kernels, &pool, &mut about);
         #[cfg(not(target_arch = "x86_64"))]
@@ -122,95 +151,139 @@ impl Batched {
         let backend: Box<dyn Backend> = match (tuned, kernels) {
             (Some(backend), _) => backend,
             (None, Kernels::Auto | Kernels::Ggml) => {
-                Box::new(graph::Graphs::load(model.clone(), device, &mut about)?)
+                Box::new(graph::Graphs::load(model.clone(), device, &pool, &mut about)?)
             }
             (None, _) => bail!(
                 "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
             ),
         };
         model.file.release_pages();
-        let slots = (0..about.rows).map(|_| None).collect();
-        let mel = Mel::new(&model.file.mel_filters);
-        Ok(Self { about, mel, model, pool, backend, slots, defers, deferred: VecDeque::new() })
+        let (slots, aligner) = ((0..about.rows).map(|_| None).collect(), Aligner::new(pool.clone()));
+        Ok(Self { about, mel, model, pool, backend, slots, is_gpu, deferred: VecDeque::new(), aligner })
+    }
+
+    /// CUDA aborts when its own scratch memory runs out, and that is better found before any request
+    /// depends on this worker. No window may be running.
+    pub fn warm_up(&mut self) -> Result<(), Fault> {
+        let full = self.features(&[&Window::plain(vec![0.0; WINDOW_SAMPLES])], false).remove(0);
+        self.backend.warm_up(&full, self.about.batch_size.min(self.about.rows))
+    }
+
+    pub fn step_operations(&self) -> usize {
+        self.backend.step_operations()
     }
 
     /// Times the tokens that another engine heard. No window may be running.
-    pub fn align_only(&mut self, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
+    pub fn align_only(&mut self, window: &Window, heard: Heard) -> Result<Heard, Fault> {
         if heard.segments.is_empty() {
-            return Ok(());
+            return Ok(heard);
         }
-        let aligned =
-            self.encode(&[(0, window)], self.about.folds).and_then(|()| self.align(0, window, heard));
+        let alignment = Alignment::new(window, heard, &self.model);
+        let encoded = self.encode(&[(0, window)], self.about.folds);
+        let watched = encoded.and_then(|()| self.backend.watch(&[alignment.watch(0)]));
         self.backend.release(0);
-        aligned
+        let heads = watched?.remove(0);
+        Ok(self.pool.install(|| alignment.finish(heads)))
     }
 
-    fn align(&mut self, slot: Slot, window: &Window, heard: &mut Heard) -> Result<(), Fault> {
-        const STEP: usize = WINDOW_SAMPLES / POSITIONS;
-        let special = &self.model.vocab.special;
-        let mut tokens = vec![special.start];
-        tokens.extend(row::instruction(heard.language, window.task, special));
-        // A token is looked for while the one before it is read.
-        let first = tokens.len();
-        tokens.push(special.no_timestamps);
-        tokens.extend(heard.tokens().map(|spoken| spoken.token));
-        tokens.truncate(self.model.dims().context);
-
-        let samples = heard.resume_at.unwrap_or(window.samples.len());
-        let positions = samples.div_ceil(STEP).max(1);
-        let feed = Feed { slot, position: 0, tokens: &tokens, opening: false, sampling: false };
-        let heads = self.backend.watch(feed, positions)?;
-        let onsets = self.pool.install(|| align::onsets(heads, positions, first));
-        let time = |index: usize| seconds(onsets.get(index).map_or(samples, |onset| onset * STEP));
-        for (index, spoken) in heard.segments.iter_mut().flat_map(|segment| &mut segment.tokens).enumerate() {
-            spoken.time = Some(time(index)..time(index + 1));
-        }
-        Ok(())
-    }
-
-    /// `Err` has the window that failed.
-    fn encode_deferred(&mut self) -> Result<(), (WindowId, Fault)> {
-        let Some((slot, features)) = self.deferred.pop_front() else { return Ok(()) };
-        let Some((id, row)) = &self.slots[slot] else { return Ok(()) };
-        let (id, mel, samples, fold) = (*id, &self.mel, &row.window.samples, self.about.folds);
-        let window =
-            (slot, features.unwrap_or_else(|| self.pool.install(|| Features::new(mel, samples, fold))));
-        match self.backend.encode_part(&window) {
-            Ok(true) => {}
-            Ok(false) => self.deferred.push_front((slot, Some(window.1))),
-            Err(fault) => {
-                self.vacate(slot);
-                return Err((id, fault));
-            }
-        }
-        Ok(())
+    /// Takes the spectrograms that came with the windows, and computes the others.
+    fn features(&self, windows: &[&Window], fold: bool) -> Vec<Features> {
+        let prepared: Option<Vec<_>> = windows.iter().map(|window| window.spectrogram.clone()).collect();
+        let mel = &self.mel;
+        let compute = || windows.par_iter().map(|window| mel.spectrogram(&window.samples).into()).collect();
+        let spectrograms = prepared.unwrap_or_else(|| self.pool.install(compute));
+        spectrograms.into_iter().map(|spectrogram| Features::new(spectrogram, fold)).collect()
     }
 
     fn encode(&mut self, windows: &[(Slot, &Window)], fold: bool) -> Result<(), Fault> {
-        let mel = &self.mel;
-        let prepare = |(slot, window): &(Slot, &Window)| (*slot, Features::new(mel, &window.samples, fold));
-        let features: Vec<_> = self.pool.install(|| windows.par_iter().map(prepare).collect());
-        self.backend.encode(&features)
+        if windows.is_empty() {
+            return Ok(());
+        }
+        let (slots, windows): (Vec<Slot>, Vec<&Window>) = windows.iter().copied().unzip();
+        self.backend.encode(&slots.into_iter().zip(self.features(&windows, fold)).collect::<Vec<_>>())
     }
 
-    fn vacate(&mut self, slot: Slot) {
-        self.slots[slot] = None;
+    /// Gives the window that failed, if it did.
+    fn encode_deferred(&mut self) -> Option<Outcome> {
+        let (slot, features) = self.deferred.pop_front()?;
+        let (_, row) = self.slots[slot].as_ref()?;
+        let window =
+            (slot, features.unwrap_or_else(|| self.features(&[&row.window], self.about.folds).remove(0)));
+        match self.backend.encode_part(&window) {
+            Ok(true) => {}
+            Ok(false) => self.deferred.push_front((slot, Some(window.1))),
+            Err(fault) => return Some((self.vacate(slot)?, Err(fault))),
+        }
+        None
+    }
+
+    fn vacate(&mut self, slot: Slot) -> Option<WindowId> {
         self.deferred.retain(|(deferred, _)| *deferred != slot);
         self.backend.release(slot);
+        self.slots[slot].take().map(|(id, _)| id)
     }
 
-    fn advance(&mut self, slot: Slot, fed: usize, scores: &Scores) -> Option<Result<Heard, Fault>> {
-        let (_, row) = self.slots[slot].as_mut()?;
-        let window = row.window.clone();
-        match row.advance(fed, scores, &self.model.vocab) {
-            Ok(Next::Continue) => None,
-            Ok(Next::Unfold) => self.encode(&[(slot, &window)], false).err().map(Err),
-            Ok(Next::Done(mut heard)) if window.align && !heard.segments.is_empty() => {
-                Some(self.align(slot, &window, &mut heard).map(|()| heard))
-            }
-            Ok(Next::Done(heard)) => Some(Ok(heard)),
-            Err(fault) => Some(Err(fault)),
+    /// Feeds each row of this turn its next tokens, and gives what it needs now.
+    fn advance(&mut self, turn: Turn) -> Vec<(Slot, Arc<Window>, Result<Next, Fault>)> {
+        let running =
+            self.slots.iter_mut().enumerate().filter_map(|(slot, row)| Some((slot, &mut row.as_mut()?.1)));
+        let rows: Vec<(Slot, &mut Row)> = running.filter(|(_, row)| turn.includes(&row.window)).collect();
+        if rows.is_empty() {
+            return Vec::new();
         }
+        let (shortest_run, vocab) = (self.backend.shortest_run(), &self.model.vocab);
+        let feeds: Vec<Feed> = rows.iter().map(|(slot, row)| row.feed(*slot, shortest_run)).collect();
+        let fed: Vec<usize> = feeds.iter().map(|feed| feed.tokens.len()).collect();
+        let scores = self.backend.decode(&feeds);
+        let advance = |(index, (slot, row)): (usize, (Slot, &mut Row))| {
+            let scores = scores.as_ref().map_err(Fault::clone);
+            (
+                slot,
+                row.window.clone(),
+                scores.and_then(|scores| row.advance(fed[index], &scores[index], vocab)),
+            )
+        };
+        if rows.len() < 2 * ROWS_PER_TASK {
+            return rows.into_iter().enumerate().map(advance).collect();
+        }
+        self.pool
+            .install(|| rows.into_par_iter().enumerate().with_min_len(ROWS_PER_TASK).map(advance).collect())
+    }
+
+    /// Sees to the rows that need more than another step, those with the same need together.
+    fn settle(&mut self, advanced: Vec<(Slot, Arc<Window>, Result<Next, Fault>)>) -> Vec<Outcome> {
+        let (mut finished, mut unfolding, mut aligning) = (Vec::new(), Vec::new(), Vec::new());
+        for (slot, window, next) in advanced {
+            match next {
+                Ok(Next::Continue) => {}
+                Ok(Next::Unfold) => unfolding.push((slot, window)),
+                Ok(Next::Done(heard)) if window.align && !heard.segments.is_empty() => {
+                    aligning.push((slot, Alignment::new(&window, heard, &self.model)))
+                }
+                Ok(Next::Done(heard)) => finished.push((slot, Ok(heard))),
+                Err(fault) => finished.push((slot, Err(fault))),
+            }
+        }
+        let unfolding: Vec<(Slot, &Window)> =
+            unfolding.iter().map(|(slot, window)| (*slot, &**window)).collect();
+        if let Err(fault) = self.encode(&unfolding, false) {
+            finished.extend(unfolding.iter().map(|(slot, _)| (*slot, Err(fault.clone()))));
+        }
+        if !aligning.is_empty() {
+            let watches: Vec<Watch> =
+                aligning.iter().map(|(slot, alignment)| alignment.watch(*slot)).collect();
+            match self.backend.watch(&watches) {
+                Ok(watched) => {
+                    for ((slot, alignment), heads) in aligning.into_iter().zip(watched) {
+                        if let Some(id) = self.vacate(slot) {
+                            self.aligner.begin(id, alignment, heads);
+                        }
+                    }
+                }
+                Err(fault) => finished.extend(aligning.iter().map(|(slot, _)| (*slot, Err(fault.clone())))),
+            }
+        }
+        finished.into_iter().filter_map(|(slot, outcome)| Some((self.vacate(slot)?, outcome))).collect()
     }
 }
 
@@ -227,7 +300,7 @@ impl Engine for Batched {
             return Err(Fault::OutOfMemory);
         }
         let (later, now): (Vec<_>, Vec<_>) =
-            placed.iter().partition(|(_, window)| window.bulk && self.defers);
+            placed.iter().partition(|(_, window)| window.bulk && !self.is_gpu);
         if let Err(fault) = self.encode(&now, self.about.folds) {
             now.iter().for_each(|(slot, _)| self.backend.release(*slot));
             return Err(fault);
@@ -240,35 +313,20 @@ impl Engine for Batched {
         Ok(())
     }
 
-    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Heard, Fault>)> {
+    fn step(&mut self, turn: Turn) -> Vec<Outcome> {
         if turn == Turn::All && !self.deferred.is_empty() {
-            return Vec::from_iter(self.encode_deferred().err().map(|(id, fault)| (id, Err(fault))));
+            return Vec::from_iter(self.encode_deferred());
         }
-        let shortest_run = self.backend.shortest_run();
-        let running = self.slots.iter().enumerate().filter_map(|(slot, row)| Some((slot, row.as_ref()?)));
-        let running = running.filter(|(_, (_, row))| turn.includes(&row.window));
-        let (ids, feeds): (Vec<WindowId>, Vec<Feed>) =
-            running.map(|(slot, (id, row))| (*id, row.feed(slot, shortest_run))).unzip();
-        if feeds.is_empty() {
-            return Vec::new();
-        }
-        let scores = self.backend.decode(&feeds);
-        let fed: Vec<(Slot, usize)> = feeds.iter().map(|feed| (feed.slot, feed.tokens.len())).collect();
-        let mut finished = Vec::new();
-        for (index, (slot, count)) in fed.into_iter().enumerate() {
-            let outcome = match &scores {
-                Ok(scores) => self.advance(slot, count, &scores[index]),
-                Err(fault) => Some(Err(fault.clone())),
-            };
-            if let Some(outcome) = outcome {
-                self.vacate(slot);
-                finished.push((ids[index], outcome));
-            }
-        }
+        let advanced = self.advance(turn);
+        // A GPU has more to do meanwhile, unless no row is running. A CPU's next step may be far off.
+        let waits = !self.is_gpu || advanced.is_empty();
+        let mut finished = self.settle(advanced);
+        finished.extend(self.aligner.finished(waits).into_iter().map(|(id, heard)| (id, Ok(heard))));
         finished
     }
 
     fn cancel(&mut self, id: WindowId) {
+        self.aligner.cancel(id);
         if let Some(slot) = self.slots.iter().position(|row| row.as_ref().is_some_and(|row| row.0 == id)) {
             self.vacate(slot);
         }

@@ -1,16 +1,30 @@
 //! The backends against one another, on a real model.
 
 use super::*;
-use crate::engine::load::hear_all;
 
 const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
+
+/// Runs windows through an idle engine, as many at once as it takes, and returns results in order.
+fn hear_all(engine: &mut dyn Engine, windows: &[Window]) -> Result<Vec<Heard>, Fault> {
+    let windows: Vec<_> = (0..).zip(windows.iter().cloned().map(Arc::new)).collect();
+    let mut outcomes = Vec::new();
+    for batch in windows.chunks(engine.about().rows) {
+        engine.start(batch)?;
+        let expected = outcomes.len() + batch.len();
+        while outcomes.len() < expected {
+            outcomes.extend(engine.step(Turn::All));
+        }
+    }
+    outcomes.sort_by_key(|(id, _)| *id);
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
+}
 
 fn engine(model: &Arc<Model>, flags: &[(&str, &str)]) -> Batched {
     let settings = Settings::with(&[&[("batch.max_size", "3"), ("engine.device", "cpu")], flags].concat());
     Batched::load(model.clone(), Device::open(settings.engine.gpu, 2).unwrap(), &settings).unwrap()
 }
 
-fn speech(path: &str) -> Vec<f32> {
+pub fn speech(path: &str) -> Vec<f32> {
     let bytes = std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     crate::audio::samples(bytes, &Settings::with(&[]).limits).unwrap()
 }
@@ -142,17 +156,40 @@ fn the_backends_align_alike() {
     assert!(tuned.iter().zip(&stock).all(|(a, b)| (a - b).abs() < 0.11), "{tuned:?} {stock:?}");
 }
 
+/// Equal windows finish in the same step, and are aligned in one pass.
+#[test]
+fn word_times_are_the_same_in_a_batch_and_beside_the_steps() {
+    let model = Model::tiny();
+    let window =
+        |name: &str| Window { align: true, ..Window::plain(speech(&format!("tests/fixtures/{name}"))) };
+    let windows = ["weather.wav", "train.opus", "weather.wav"].map(window);
+    let mut engine = engine(&model, &[]);
+    let alone: Vec<Heard> =
+        windows.chunks(1).flat_map(|window| hear_all(&mut engine, window).unwrap()).collect();
+    assert!(alone.iter().flat_map(Heard::tokens).all(|spoken| spoken.time.is_some()));
+    engine.is_gpu = true;
+    let prepared = windows
+        .map(|window| Window { spectrogram: Some(engine.mel.spectrogram(&window.samples).into()), ..window });
+    assert_eq!(hear_all(&mut engine, &prepared).unwrap(), alone);
+}
+
 #[test]
 #[ignore = "needs a GPU build; scripts/check-vulkan runs it"]
 fn the_gpu_hears_what_the_cpu_hears() {
     let model = Model::tiny();
-    let windows = mixed_batch(&model);
+    let windows: Vec<_> =
+        mixed_batch(&model).into_iter().map(|window| Window { align: true, ..window }).collect();
     let [cpu, gpu] = ["cpu", "gpu"].map(|device| {
         let mut engine = engine(&model, &[("engine.kernels", "ggml"), ("engine.device", device)]);
         let heard = hear_all(&mut engine, &windows).unwrap();
         println!("{}: {:?}", engine.about.device, texts(&heard));
         let segments = heard.iter().flat_map(|heard| &heard.segments);
-        segments.map(|segment| (segment.start, segment.end, segment.text())).collect::<Vec<_>>()
+        let onsets = heard.iter().flat_map(Heard::tokens).map(|spoken| spoken.time.clone().unwrap().start);
+        (
+            segments.map(|segment| (segment.start, segment.end, segment.text())).collect::<Vec<_>>(),
+            onsets.collect::<Vec<_>>(),
+        )
     });
-    assert_eq!(cpu, gpu);
+    assert_eq!(cpu.0, gpu.0);
+    assert!(cpu.1.iter().zip(&gpu.1).all(|(a, b)| (a - b).abs() < 0.11), "{:?} {:?}", cpu.1, gpu.1);
 }

@@ -1,8 +1,6 @@
 //! The model's parameters, arranged for `forward` and stored however a backend likes.
 
-use crate::model::{Model, ModelFile, Tensor};
-
-use super::Feed;
+use crate::model::{ModelFile, Tensor};
 
 pub struct Weights<L, N> {
     pub convolutions: [L; 2],
@@ -36,20 +34,38 @@ pub struct Sublayer<L, N> {
     pub out: L,
 }
 
+/// A norm's parameters.
+pub struct Affine {
+    pub gain: Vec<f32>,
+    pub bias: Vec<f32>,
+}
+
 /// A linear layer in the file: one or more matrices stacked, with a row for each output.
 pub struct Matrix<'a> {
     pub parts: Vec<Tensor<'a>>,
     pub bias: Option<Vec<f32>>,
-    pub is_convolution: bool,
+    /// The norm whose result it multiplies, for a backend that merges the two.
+    pub norm: Option<&'a Affine>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Convolution,
+    /// The output projection, which is the token embedding too.
+    Embedding,
+    /// Its result is added to the decoder's residual.
+    DecoderResidual,
+    Other,
 }
 
 impl<'a> Matrix<'a> {
-    fn stack(file: &'a ModelFile, names: &[String]) -> Self {
+    fn stack(file: &'a ModelFile, names: &[String], norm: Option<&'a Affine>, role: Role) -> Self {
         let parts: Vec<_> = names.iter().map(|name| file.tensor(&format!("{name}.weight"))).collect();
         let biases: Vec<_> = names.iter().map(|name| file.optional_tensor(&format!("{name}.bias"))).collect();
         let or_zeros = |bias: &Option<Tensor>| bias.map_or_else(|| vec![0.0; parts[0].rows], Tensor::to_f32);
         let bias = biases.iter().any(Option::is_some).then(|| biases.iter().flat_map(or_zeros).collect());
-        Self { parts, bias, is_convolution: names[0].contains(".conv") }
+        Self { parts, bias, norm, role }
     }
 
     pub fn outputs(&self) -> usize {
@@ -64,7 +80,7 @@ impl<'a> Matrix<'a> {
     pub fn read_row(&self, output: usize, row: &mut [f32]) {
         let rows = self.parts[0].rows;
         self.parts[output / rows].read_row(output % rows, row);
-        if self.is_convolution {
+        if self.role == Role::Convolution {
             let by_tap: Vec<f32> = (0..3).flat_map(|tap| row[tap..].iter().step_by(3)).copied().collect();
             row.copy_from_slice(&by_tap);
         }
@@ -72,71 +88,56 @@ impl<'a> Matrix<'a> {
 }
 
 impl<L, N> Weights<L, N> {
-    /// `norm` is given the gain and the bias.
-    pub fn load<'a>(
-        file: &'a ModelFile,
-        linear: impl Fn(Matrix<'a>) -> L,
-        norm: impl Fn(Vec<f32>, Vec<f32>) -> N,
-    ) -> Self {
-        let linear = |prefix: &str, names: &[&str]| {
-            linear(Matrix::stack(
-                file,
-                &names.iter().map(|name| format!("{prefix}.{name}")).collect::<Vec<_>>(),
-            ))
+    pub fn load<E>(
+        file: &ModelFile,
+        linear: impl Fn(Matrix) -> Result<L, E>,
+        norm: impl Fn(Affine) -> N,
+    ) -> Result<Self, E> {
+        let linear = |prefix: &str, names: &[&str], norm: Option<&Affine>, role: Role| {
+            let names: Vec<_> = names.iter().map(|name| format!("{prefix}.{name}")).collect();
+            linear(Matrix::stack(file, &names, norm, role))
         };
-        let norm = |name: &str| {
-            norm(
-                file.tensor(&format!("{name}.weight")).to_f32(),
-                file.tensor(&format!("{name}.bias")).to_f32(),
-            )
+        let affine = |name: &str| Affine {
+            gain: file.tensor(&format!("{name}.weight")).to_f32(),
+            bias: file.tensor(&format!("{name}.bias")).to_f32(),
         };
         let sublayer = |block: &str, name: &str, into: &[&str], out: &str| {
-            let prefix = format!("{block}.{name}");
-            Sublayer {
-                norm: norm(&format!("{prefix}_ln")),
-                into: linear(&prefix, into),
-                out: linear(&prefix, &[out]),
-            }
+            let (prefix, affine) = (format!("{block}.{name}"), affine(&format!("{block}.{name}_ln")));
+            let role = if block.starts_with("decoder") { Role::DecoderResidual } else { Role::Other };
+            Ok(Sublayer {
+                into: linear(&prefix, into, Some(&affine), Role::Other)?,
+                out: linear(&prefix, &[out], None, role)?,
+                norm: norm(affine),
+            })
         };
         let attention = |block: &str| sublayer(block, "attn", &["query", "key", "value"], "out");
         let mlp = |block: &str| sublayer(block, "mlp", &["0"], "2");
         let blocks =
             |stack: &'static str, count| (0..count).map(move |index| format!("{stack}.blocks.{index}"));
-        let decoder_layer = |block: String| DecoderLayer {
-            attention: attention(&block),
-            audio_attention: sublayer(&block, "cross_attn", &["query"], "out"),
-            audio_projection: linear(&block, &["cross_attn.key", "cross_attn.value"]),
-            mlp: mlp(&block),
+        let (encoder_norm, decoder_norm) = (affine("encoder.ln_post"), affine("decoder.ln"));
+        let encoder_layer =
+            |block: String| Ok(EncoderLayer { attention: attention(&block)?, mlp: mlp(&block)? });
+        let decoder_layer = |block: String| {
+            let keys_values = ["cross_attn.key", "cross_attn.value"];
+            Ok(DecoderLayer {
+                attention: attention(&block)?,
+                audio_attention: sublayer(&block, "cross_attn", &["query"], "out")?,
+                audio_projection: linear(&block, &keys_values, Some(&encoder_norm), Role::Other)?,
+                mlp: mlp(&block)?,
+            })
         };
-        Self {
-            convolutions: ["conv1", "conv2"].map(|name| linear("encoder", &[name])),
+        let convolution = |name: &str| linear("encoder", &[name], None, Role::Convolution);
+        Ok(Self {
+            convolutions: [convolution("conv1")?, convolution("conv2")?],
             encoder: blocks("encoder", file.dims.encoder_layers)
-                .map(|block| EncoderLayer { attention: attention(&block), mlp: mlp(&block) })
-                .collect(),
-            encoder_norm: norm("encoder.ln_post"),
-            decoder: blocks("decoder", file.dims.decoder_layers).map(decoder_layer).collect(),
-            decoder_norm: norm("decoder.ln"),
-            output: linear("decoder", &["token_embedding"]),
-        }
-    }
-}
-
-/// Fills a row of `out` for each encoder position. Embeddings are looked up in the mapped file.
-pub fn embed_places(model: &Model, places: &[usize], out: &mut [f32]) {
-    let table = model.file.tensor("encoder.positional_embedding");
-    places.iter().zip(out.chunks_mut(table.columns)).for_each(|(place, row)| table.read_row(*place, row));
-}
-
-/// Fills a row of `out` for each token of `feed`.
-pub fn embed_tokens(model: &Model, feed: &Feed, out: &mut [f32]) {
-    let tokens = model.file.tensor("decoder.token_embedding.weight");
-    let positions = model.file.tensor("decoder.positional_embedding");
-    let mut place = vec![0.0; tokens.columns];
-    for ((token, position), row) in
-        feed.tokens.iter().zip(feed.position..).zip(out.chunks_mut(tokens.columns))
-    {
-        tokens.read_row(*token as usize, row);
-        positions.read_row(position, &mut place);
-        row.iter_mut().zip(&place).for_each(|(value, place)| *value += place);
+                .map(encoder_layer)
+                .collect::<Result<_, E>>()?,
+            decoder: blocks("decoder", file.dims.decoder_layers)
+                .map(decoder_layer)
+                .collect::<Result<_, E>>()?,
+            output: linear("decoder", &["token_embedding"], Some(&decoder_norm), Role::Embedding)?,
+            encoder_norm: norm(encoder_norm),
+            decoder_norm: norm(decoder_norm),
+        })
     }
 }

@@ -12,6 +12,12 @@ use serde_json::json;
 
 pub const WORD: &str = "w1000";
 
+/// Other runtimes' weights: the file, how it starts, and part of what a user is told.
+pub const FOREIGN: [(&str, &[u8], &str); 2] = [
+    ("pytorch_model.bin", b"PK\x03\x04\0\0\x08\x08", "from_pretrained"),
+    ("model.bin", b"\x06\0\0\0\x0c\0WhisperSpec\0", "converted from"),
+];
+
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub languages: usize,

@@ -9,6 +9,7 @@ mod ops;
 mod passes;
 mod scores;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use half::f16;
@@ -16,8 +17,8 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use super::features::Features;
-use super::weights::Weights;
-use super::{Backend, Feed, Scores, Slot, forward};
+use super::weights::{Affine, Matrix, Weights};
+use super::{Backend, Feed, Scores, Slot, Watch, forward};
 use crate::engine::{About, Fault};
 use crate::model::Model;
 use crate::settings::Kernels;
@@ -80,15 +81,15 @@ impl<S: Simd> Tuned<S> {
         about.device = format!("{} ({})", about.device, S::NAME);
         about.bytes_per_position = 2 * dims.decoder_layers * dims.width;
         about.bytes_per_window = about.bytes_per_position * dims.context * size_of::<f16>();
-        let weights = pool.install(|| {
-            let pack = |matrix: super::weights::Matrix| {
+        let Ok(weights) = pool.install(|| {
+            let pack = |matrix: Matrix| {
                 let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
                 let packed =
                     Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
                 model.file.release_pages();
-                packed
+                Ok::<_, Infallible>(packed)
             };
-            Weights::load(&model.file, pack, |gain, bias| Norm { gain, bias })
+            Weights::load(&model.file, pack, |Affine { gain, bias }| Norm { gain, bias })
         });
         let slots = (0..about.rows).map(|_| Cache::EMPTY).collect();
         Self { ops: Cpu::new(simd), model: model.clone(), pool: pool.clone(), weights, slots }
@@ -136,13 +137,14 @@ impl<S: Simd> Backend for Tuned<S> {
         Ok(slots[window.0].unfinished.is_none())
     }
 
-    fn watch(&mut self, feed: Feed, positions: usize) -> Result<Vec<Vec<f32>>, Fault> {
+    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<Vec<Vec<f32>>>, Fault> {
         let Self { ops, model, pool, weights, slots } = self;
+        let feeds: Vec<Feed> = watches.iter().map(|watch| watch.feed).collect();
         pool.install(|| {
-            let mut step = Decode::new(ops, model, std::slice::from_ref(&feed), slots);
-            step.watched = Some((positions, Vec::new()));
+            let mut step = Decode::new(ops, model, &feeds, slots);
+            step.watched = watches.iter().map(|watch| (watch.positions, Vec::new())).collect();
             forward::decode(ops, weights, &mut step);
-            Ok(step.watched.unwrap_or_default().1)
+            Ok(step.watched.into_iter().map(|(_, heads)| heads).collect())
         })
     }
 

@@ -14,7 +14,7 @@ use super::ops::{Cpu, ROWS_PER_TASK, Table};
 use crate::engine::Fault;
 use crate::engine::batched::features::Features;
 use crate::engine::batched::forward::{Decoding, Encoding};
-use crate::engine::batched::{Feed, Slot, weights};
+use crate::engine::batched::{Feed, Slot};
 use crate::model::Model;
 
 /// Queries that share one trip of a head's keys and values through the cache.
@@ -91,8 +91,7 @@ impl<'a, S: Simd> Encode<'a, S> {
                 unfinished: None,
             };
         }
-        let frames =
-            spans(windows.iter().map(|(_, features)| features.frames.len() / (3 * model.dims().mels)));
+        let frames = spans(windows.iter().map(|(_, features)| features.frames.len()));
         let positions = spans(windows.iter().map(|(_, features)| features.len()));
         Self { ops, model, windows, slots, frames, positions, fault: None }
     }
@@ -123,11 +122,18 @@ impl<'a, S: Simd> Encode<'a, S> {
 impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
     fn frames(&mut self) -> Table<Block> {
         let inputs = 3 * self.model.dims().mels;
-        let frames: Vec<&[f32]> =
-            self.windows.iter().flat_map(|(_, features)| features.frames.chunks(inputs)).collect();
+        let windows = self.windows.iter().map(|(_, features)| features);
+        let frames: Vec<[&[f32]; 3]> = windows
+            .flat_map(|features| {
+                features.frames.iter().map(|taps| taps.map(|row| features.spectrogram.row(row)))
+            })
+            .collect();
         let mut out = self.ops.table::<Block>(frames.len(), inputs.div_ceil(BLOCK));
-        out.data.par_chunks_mut(out.width).zip(frames).with_min_len(ROWS_PER_TASK).for_each(
-            |(blocks, frame)| {
+        out.data.par_chunks_mut(out.width).zip(frames).with_min_len(ROWS_PER_TASK).for_each_init(
+            Vec::new,
+            |frame, (blocks, taps)| {
+                frame.clear();
+                taps.iter().for_each(|tap| frame.extend_from_slice(tap));
                 for (block, values) in blocks.iter_mut().zip(frame.chunks(BLOCK)) {
                     // The filler meets weights of zero, and must only not widen the block's range.
                     let mut filled = [values[0]; BLOCK];
@@ -156,9 +162,9 @@ impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
 
     fn places(&mut self) -> Table<f32> {
         let mut out = self.ops.table(total(&self.positions), self.model.dims().width);
-        for ((_, features), span) in self.windows.iter().zip(&self.positions) {
-            weights::embed_places(self.model, &features.places, &mut out.data[span.start * out.width..]);
-        }
+        let table = self.model.file.tensor("encoder.positional_embedding");
+        let places = self.windows.iter().flat_map(|(_, features)| &features.places);
+        places.zip(out.data.chunks_mut(out.width)).for_each(|(place, row)| table.read_row(*place, row));
         out
     }
 
@@ -195,8 +201,8 @@ pub struct Decode<'a, S: Simd> {
     rows: Vec<Range<usize>>,
     /// Each feed's last row, before the final norm.
     pub last_states: Vec<f32>,
-    /// For a lone feed: how many positions to keep, and the alignment heads' scores for them.
-    pub watched: Option<(usize, Vec<Vec<f32>>)>,
+    /// Empty, or for each feed: how many positions to keep, and the alignment heads' scores for them.
+    pub watched: Vec<(usize, Vec<Vec<f32>>)>,
 }
 
 impl<'a, S: Simd> Decode<'a, S> {
@@ -208,7 +214,7 @@ impl<'a, S: Simd> Decode<'a, S> {
             slots,
             rows: spans(feeds.iter().map(|feed| feed.tokens.len())),
             last_states: Vec::new(),
-            watched: None,
+            watched: Vec::new(),
         }
     }
 }
@@ -216,8 +222,14 @@ impl<'a, S: Simd> Decode<'a, S> {
 impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
     fn tokens(&mut self) -> Table<f32> {
         let mut out = self.ops.table(total(&self.rows), self.model.dims().width);
-        for (feed, rows) in self.feeds.iter().zip(&self.rows) {
-            weights::embed_tokens(self.model, feed, &mut out.data[rows.start * out.width..]);
+        let tokens = self.model.file.tensor("decoder.token_embedding.weight");
+        let positions = self.model.file.tensor("decoder.positional_embedding");
+        let mut place = vec![0.0; out.width];
+        let fed = self.feeds.iter().flat_map(|feed| feed.tokens.iter().zip(feed.position..));
+        for ((token, position), row) in fed.zip(out.data.chunks_mut(out.width)) {
+            tokens.read_row(*token as usize, row);
+            positions.read_row(position, &mut place);
+            row.iter_mut().zip(&place).for_each(|(value, place)| *value += place);
         }
         out
     }
@@ -250,11 +262,11 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
     }
 
     fn attend_to_audio(&mut self, layer: usize, queries: Table<f32>) -> Table<Block> {
-        if let Some((positions, watched)) = &mut self.watched {
-            let cache = &self.slots[self.feeds[0].slot];
+        for (((positions, watched), feed), rows) in self.watched.iter_mut().zip(self.feeds).zip(&self.rows) {
+            let cache = &self.slots[feed.slot];
             let heads = self.model.alignment_heads.par_iter().filter(|head| head.0 == layer);
             watched.par_extend(heads.map(|(_, head)| {
-                let rows = queries.data.chunks(queries.width);
+                let rows = rows.clone().map(|row| queries.row(row));
                 let scores =
                     rows.map(|row| cache.audio[layer][*head].scores(&row[head * HEAD..], &cache.audio_bias));
                 scores.flat_map(|scores| scores.into_iter().take(*positions)).collect()

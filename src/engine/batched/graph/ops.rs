@@ -1,97 +1,140 @@
 //! The model's operations in terms of ggml's.
 
+use std::ops::Range;
+
 use super::Net;
 use crate::engine::batched::forward::Ops;
-use crate::ggml::{Context, Tensor, Type};
+use crate::ggml::{Graph, Indices, Resident, Tensor, Type};
 
-/// GPU kernels read an attention mask in tiles of this many rows.
-pub const MASK_ROWS: usize = 64;
+/// GPU kernels read the rows of a matrix, or a mask of several queries, in tiles of up to this many.
+pub const TILE: usize = 64;
+/// Up to this many rows, ggml's CUDA back end multiplies with its own kernels, and then with cuBLAS.
+pub const FEW_ROWS: usize = 16;
 
 pub struct Linear {
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
+    /// The gain and bias of the norm before it, if they are not folded into the others.
+    pub norm: Option<[Resident; 2]>,
+    pub weight: Resident,
+    pub bias: Option<Resident>,
+    /// The bias once for each row of a step, for a layer whose result joins the decoder's residual.
+    pub bias_rows: Option<Resident>,
 }
 
-pub struct Norm {
-    pub gain: Tensor,
-    pub bias: Tensor,
+#[derive(Clone, Copy)]
+pub struct GgmlOps<'a, 'g> {
+    pub net: &'a Net,
+    pub graph: Graph<'g>,
 }
 
-pub struct Stock;
-
-impl Ops for Stock {
-    type Rows = Tensor;
-    type Input = Tensor;
+/// Rows are `[width, rows]`. A step's residual is `[width, 1, rows]`, because ggml does not capture a
+/// CUDA graph in which one matrix is added to another.
+impl<'g> Ops for GgmlOps<'_, 'g> {
+    type Rows = Tensor<'g>;
+    type Input = Tensor<'g>;
     type Linear = Linear;
-    type Norm = Norm;
+    type Norm = ();
 
-    fn norm(&self, norm: &Norm, x: &Tensor) -> Tensor {
-        x.norm(1e-5).mul(&norm.gain).add(&norm.bias)
+    fn norm(&self, (): &(), x: &Tensor<'g>) -> Tensor<'g> {
+        let [width, rows, stacked, _] = x.shape();
+        x.norm(1e-5).reshape([width, rows * stacked, 1, 1])
     }
 
-    fn linear(&self, layer: &Linear, x: &Tensor) -> Tensor {
-        let product = x.times(&layer.weight);
-        layer.bias.as_ref().map_or(product.clone(), |bias| product.add(bias))
+    fn linear(&self, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        let product = self.product(layer, *x);
+        layer.bias.as_ref().map_or(product, |bias| product.add(self.graph.resident(bias)))
     }
 
-    fn linear_gelu(&self, layer: &Linear, x: &Tensor) -> Tensor {
+    fn linear_gelu(&self, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
         self.linear(layer, x).gelu()
     }
 
-    fn add_linear(&self, to: Tensor, layer: &Linear, x: &Tensor) -> Tensor {
-        add_flat(&self.linear(layer, x), &to)
+    fn add_linear(&self, to: Tensor<'g>, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        let shape @ [_, _, stacked, _] = to.shape();
+        match &layer.bias_rows {
+            // GPUs fuse neighbouring sums whose terms have one layout.
+            Some(bias) if stacked > 1 => {
+                let bias = self.graph.resident(bias).rows(0..stacked).reshape(shape);
+                self.product(layer, *x).reshape(shape).add(bias).add(to)
+            }
+            _ => self.linear(layer, x).add(to),
+        }
     }
 
-    fn add_linear_gelu(&self, to: Tensor, layer: &Linear, x: &Tensor) -> Tensor {
-        add_flat(&self.linear_gelu(layer, x), &to)
+    fn add_linear_gelu(&self, to: Tensor<'g>, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        self.linear_gelu(layer, x).add(to)
     }
 }
 
-/// ggml stops replaying CUDA graphs that add one matrix to another, but not those that add rows.
-pub fn add_flat(a: &Tensor, b: &Tensor) -> Tensor {
-    let flat = [a.shape().iter().product(), 1, 1, 1];
-    a.reshape(flat).add(&b.reshape(flat)).reshape(a.shape())
-}
-
-/// Turns `[keys, 1 or queries, 1, windows]` into what attention takes.
-pub fn mask(bias: &Tensor, queries: usize) -> Tensor {
-    let [keys, _, _, windows] = bias.shape();
-    bias.repeat([keys, queries.next_multiple_of(MASK_ROWS), 1, windows]).cast(Type::F16)
-}
-
-impl Net {
-    pub fn context(&self) -> Context {
-        let dims = self.model.dims();
-        Context::new(&self.device, 128 * (dims.encoder_layers + dims.decoder_layers + 4))
+impl<'g> GgmlOps<'_, 'g> {
+    fn product(self, layer: &Linear, x: Tensor<'g>) -> Tensor<'g> {
+        let resident = |resident| self.graph.resident(resident);
+        let x = layer.norm.as_ref().map_or(x, |[gain, bias]| x.mul(resident(gain)).add(resident(bias)));
+        let (weight, rows) = (resident(&layer.weight), x.shape()[1]);
+        // Asked for sums in f32, ggml widens the whole matrix to f32 at every call of cuBLAS. Only
+        // for a batch of products does it keep f16 inputs, and it then writes f32 without another pass.
+        if self.net.is_cuda && weight.kind() == Type::F16 && rows > FEW_ROWS && rows.is_multiple_of(2) {
+            x.times_in_halves(weight)
+        } else {
+            x.times(weight)
+        }
     }
 
-    /// Views `length` rows of each of some windows as `[head width, length, heads, windows]`.
-    /// In `rows`, each window has `room` rows, and the heads start at `column`.
-    pub fn heads(
-        &self,
-        rows: &Tensor,
-        column: usize,
-        windows: std::ops::Range<usize>,
-        room: usize,
-        length: usize,
-    ) -> Tensor {
-        let (dims, stride) = (self.model.dims(), rows.shape()[0]);
-        let shape = [dims.head_width(), length, dims.heads, windows.len()];
-        rows.view(shape, [stride, dims.head_width(), room * stride], windows.start * room * stride + column)
+    /// An attention mask: for each query, the first `keys` of its row of `table`.
+    pub fn mask(self, table: &Resident, keys: usize, rows: Indices<'g>) -> Tensor<'g> {
+        self.graph.resident(table).columns(0..keys).get_rows(rows).to_f16()
     }
 
-    /// Takes views by `heads`, with keys and values in f16, and returns plain rows.
-    pub fn attention(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, mask: &Tensor) -> Tensor {
+    /// Views a span of `rows` as `[head width, length, heads, windows]`. `part` counts groups of columns
+    /// as wide as the model.
+    pub fn heads(self, rows: Tensor<'g>, part: usize, span: Span) -> Tensor<'g> {
+        let (dims, stride) = (self.net.model.dims(), rows.shape()[0]);
+        let shape = [dims.head_width(), span.length, dims.heads, span.windows];
+        rows.view(
+            shape,
+            [stride, dims.head_width(), span.room * stride],
+            span.first * stride + part * dims.width,
+        )
+    }
+
+    /// Takes views by `heads`, with keys and values in f16, and a row of the mask for each query.
+    pub fn attention(
+        self,
+        queries: Tensor<'g>,
+        keys: Tensor<'g>,
+        values: Tensor<'g>,
+        mask: Tensor<'g>,
+    ) -> Tensor<'g> {
         let [head_width, length, heads, windows] = queries.shape();
-        let scale = 1.0 / (head_width as f32).sqrt();
+        let (mask, scale) =
+            (mask.reshape([keys.shape()[1], length, 1, windows]), 1.0 / (head_width as f32).sqrt());
         let fused = queries.fused_attention(keys, values, mask, scale);
         // On a CPU the fused form is half as fast, unless there is a single query.
-        let mixed = if self.device.supports(&fused) && (self.device.is_gpu() || length == 1) {
+        let mixed = if fused.is_supported() && (self.net.device.is_gpu() || length == 1) {
             fused
         } else {
-            let weights = queries.contiguous().times(&keys.contiguous()).softmax(scale, Some(mask));
-            weights.times(&values.swap(0).contiguous()).swap(1).contiguous()
+            let weights = queries.contiguous().times(keys.contiguous()).softmax(scale, Some(mask));
+            weights.times(values.swap(0).contiguous()).swap(1).contiguous()
         };
         mixed.reshape([head_width * heads, length * windows, 1, 1])
+    }
+}
+
+/// The first `length` rows of each of `windows`, which lie `room` rows apart from the row `first` on.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub first: usize,
+    pub windows: usize,
+    pub room: usize,
+    pub length: usize,
+}
+
+impl Span {
+    /// Windows that lie end to end.
+    pub fn dense(first: usize, windows: usize, length: usize) -> Self {
+        Self { first, windows, room: length, length }
+    }
+
+    pub fn rows(self) -> Range<usize> {
+        self.first..self.first + self.windows * self.room
     }
 }

@@ -1,0 +1,35 @@
+//! Weights in forms that are not read, and what to do about each.
+
+use anyhow::Result;
+
+const PYTORCH: &str = "its weights are a PyTorch pickle, such as pytorch_model.bin, which only Python can read; \
+    load it with Transformers' WhisperForConditionalGeneration.from_pretrained, save it and its tokenizer to a \
+    folder with save_pretrained, and name that folder";
+const CTRANSLATE2: &str = "it is a CTranslate2 (faster-whisper) model; name the checkpoint that it was converted \
+    from, such as openai/whisper-large-v3-turbo";
+const UNKNOWN: &str = "it has no model.safetensors; save it with save_pretrained(safe_serialization=True), with any adapter merged in";
+
+/// For a folder or a repository without safetensors, which `has` looks for a file in.
+pub fn remedy_for_checkpoint(has: impl Fn(&str) -> Result<bool>) -> Result<&'static str> {
+    let known = [
+        ("pytorch_model.bin", PYTORCH),
+        ("pytorch_model.bin.index.json", PYTORCH),
+        ("model.bin", CTRANSLATE2),
+    ];
+    for (name, remedy) in known {
+        if has(name)? {
+            return Ok(remedy);
+        }
+    }
+    Ok(UNKNOWN)
+}
+
+pub fn remedy_for_file(bytes: &[u8]) -> Option<&'static str> {
+    // PyTorch writes a zip file, and once wrote a bare pickle. CTranslate2 names the kind of model
+    // after a version and a length.
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\x80\x02") {
+        Some(PYTORCH)
+    } else {
+        bytes.get(6..)?.starts_with(b"WhisperSpec").then_some(CTRANSLATE2)
+    }
+}
