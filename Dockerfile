@@ -15,6 +15,9 @@ COPY --from=rust /usr/local/cargo /usr/local/cargo
 COPY --from=rust /usr/local/rustup /usr/local/rustup
 WORKDIR /src
 ARG FEATURES=
+# For the cuda feature, as CMake takes them. docker-compose.gpu.yml says what these cover.
+ARG CUDA_ARCHITECTURES="75-virtual;80-real;90"
+ENV CMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}
 # The dependencies, whisper.cpp among them, get a layer of their own.
 COPY .cargo .cargo
 COPY Cargo.toml Cargo.lock ./
@@ -33,6 +36,7 @@ RUN apt-get update \
     && install -d -o whisperq /models
 COPY --from=build /src/target/release/whisperq /usr/local/bin/
 USER 10001
-ENV XDG_CACHE_HOME=/models
+# A GPU's driver compiles the kernels that were not built for it, which takes minutes unless it is kept.
+ENV XDG_CACHE_HOME=/models CUDA_CACHE_PATH=/models/cuda CUDA_CACHE_MAXSIZE=4294967296
 ENTRYPOINT ["whisperq"]
 CMD ["serve"]

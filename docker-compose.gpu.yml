@@ -10,6 +10,9 @@ services:
         BUILD_IMAGE: ${CUDA_BUILD_IMAGE:-nvidia/cuda:12.6.3-devel-ubuntu24.04}
         RUNTIME_IMAGE: ${CUDA_RUNTIME_IMAGE:-nvidia/cuda:12.6.3-runtime-ubuntu24.04}
         FEATURES: cuda
+        # Machine code for Ampere, Ada and Hopper. For Turing and for later cards, the driver compiles
+        # the kernels at the first start. One entry, such as 89-real, builds faster.
+        CUDA_ARCHITECTURES: ${CUDA_ARCHITECTURES:-75-virtual;80-real;90}
     environment:
       # Fail at the start, instead of running on the CPU unnoticed.
       WHISPERQ_ENGINE__DEVICE: gpu
