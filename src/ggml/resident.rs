@@ -22,7 +22,7 @@ struct Allocation {
 }
 
 impl Resident {
-    /// Its rows hold anything until they are written or cleared.
+    /// Its rows hold arbitrary numbers until they are written or cleared. They are never used as indices.
     pub fn new(device: &Device, kind: Type, columns: usize, rows: usize) -> Result<Self, Error> {
         let row_bytes = kind.row_size(columns).expect("a row is whole blocks");
         let context = Context::new(1);

@@ -62,6 +62,12 @@ impl<'g> Tensor<'g> {
         Type(unsafe { (*self.raw).type_ })
     }
 
+    /// For operations that take it for granted, and check it only in a debug build.
+    fn expect_contiguous(self) {
+        // SAFETY: as in `shape`.
+        assert!(unsafe { sys::ggml_is_contiguous(self.raw) });
+    }
+
     /// Whether the device can run the operation that makes it.
     pub fn is_supported(self) -> bool {
         // SAFETY: both are valid.
@@ -86,7 +92,11 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn add(self, other: Self) -> Self {
-        operation!(ggml_add(self, other.raw))
+        let sum = operation!(ggml_add(self, other.raw));
+        // SAFETY: sets a parameter that sums do not use. Where CUDA fuses a product with the sum after
+        // it, it looks here for the product's precision.
+        unsafe { (*sum.raw).op_params[0] = sys::ggml_prec_GGML_PREC_F32 as i32 };
+        sum
     }
 
     /// Adds to each row the one of `table` that `indices` names for it.
@@ -105,6 +115,7 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn gelu(self) -> Self {
+        self.expect_contiguous();
         operation!(ggml_gelu(self))
     }
 
@@ -116,6 +127,7 @@ impl<'g> Tensor<'g> {
     /// Clamps in place to ±10,000, and finds each row's highest column. Clamping removes NaN, for
     /// which ggml would give an index out of range.
     pub fn clamp_and_argmax(self) -> (Self, Indices<'g>) {
+        self.expect_contiguous();
         let clamped = operation!(ggml_clamp(self, -1e4, 1e4));
         let best = operation!(ggml_argmax(clamped));
         // Computing it now keeps any later write in place from coming between the two.
@@ -132,7 +144,8 @@ impl<'g> Tensor<'g> {
 
     /// `self` is the queries, and the rest is f16. The result has heads and queries swapped.
     pub fn fused_attention(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
-        // ggml checks none of these.
+        // ggml checks none of these. A GPU reads the mask of several queries in whole tiles.
+        assert!(!self.graph.0.device.is_gpu() || self.shape()[1] == 1 || self.shape()[1].is_multiple_of(64));
         assert!(keys.shape() == values.shape());
         assert!(mask.shape() == [keys.shape()[1], self.shape()[1], 1, self.shape()[3]]);
         assert!([self, keys, values, mask].map(Self::kind) == [Type::F32, Type::F16, Type::F16, Type::F16]);
@@ -165,6 +178,7 @@ impl<'g> Tensor<'g> {
     }
 
     pub fn with_zero_row(self) -> Self {
+        self.expect_contiguous();
         operation!(ggml_pad(self, 0, 1, 0, 0))
     }
 
@@ -203,11 +217,11 @@ impl<'g> Tensor<'g> {
         self.view([width, count, 1, 1], [width, width * count, width * count], rows.start * width)
     }
 
-    /// Swaps a dimension with the next.
+    /// Swaps a dimension with the next. It copies, because many operations assume contiguous rows.
     pub fn swap(self, dimension: usize) -> Self {
         let mut order = [0, 1, 2, 3];
         order.swap(dimension, dimension + 1);
-        operation!(ggml_permute(self, order[0], order[1], order[2], order[3]))
+        operation!(ggml_permute(self, order[0], order[1], order[2], order[3])).contiguous()
     }
 
     pub fn contiguous(self) -> Self {

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::{Feed, Slot, Watch, row};
+use super::{Feed, HeadScores, Slot, Watch, row};
 use crate::engine::{Heard, WINDOW_SAMPLES, Window, WindowId};
 use crate::model::{Model, POSITIONS, Token};
 use crate::protocol::seconds;
@@ -45,7 +45,7 @@ impl Alignment {
     }
 
     /// `heads` is what the backend gave for `watch`.
-    pub fn finish(mut self, heads: Vec<Vec<f32>>) -> Heard {
+    pub fn finish(mut self, heads: HeadScores) -> Heard {
         let onsets = onsets(heads, self.positions(), self.first);
         let time = |index: usize| {
             seconds(onsets.get(index).map_or(self.samples, |onset| onset * SAMPLES_PER_POSITION))
@@ -70,7 +70,7 @@ impl Aligner {
         Self { pool, pending: Vec::new() }
     }
 
-    pub fn begin(&mut self, id: WindowId, alignment: Alignment, heads: Vec<Vec<f32>>) {
+    pub fn begin(&mut self, id: WindowId, alignment: Alignment, heads: HeadScores) {
         let (sender, receiver) = mpsc::channel();
         self.pending.push((id, receiver));
         self.pool.spawn(move || drop(sender.send(alignment.finish(heads))));
@@ -93,7 +93,7 @@ impl Aligner {
 
 /// For each token from `first` on, the position at which it takes over from the one before. Each
 /// head has a row of `positions` attention scores for every token.
-fn onsets(mut heads: Vec<Vec<f32>>, positions: usize, first: usize) -> Vec<usize> {
+fn onsets(mut heads: HeadScores, positions: usize, first: usize) -> Vec<usize> {
     heads.par_iter_mut().for_each(|scores| sharpen(scores, positions));
     let mut affinity = heads.pop().unwrap_or_default();
     for head in heads {

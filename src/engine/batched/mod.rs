@@ -53,8 +53,8 @@ trait Backend {
     /// Returns, for each feed, the scores for the token after its last.
     fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault>;
 
-    /// Returns each feed's attention scores by alignment head: a row of `positions` for each token.
-    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<Vec<Vec<f32>>>, Fault>;
+    /// Feeds runs of tokens, to see where the alignment heads look.
+    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<HeadScores>, Fault>;
 
     fn release(&mut self, slot: Slot);
 
@@ -66,11 +66,17 @@ trait Backend {
         Ok(())
     }
 
+    /// Has the next step run in a graph of its own size, and not in a larger one that was kept.
+    fn fit_next_step(&mut self) {}
+
     /// Those in the last step's graph, if there was one.
     fn step_operations(&self) -> usize {
         0
     }
 }
+
+/// For each alignment head, its attention scores: a row of the watched positions for each token.
+type HeadScores = Vec<Vec<f32>>;
 
 struct Watch<'a> {
     feed: Feed<'a>,

@@ -14,8 +14,9 @@ use crate::settings::{Kernels, Memory, Settings};
 
 /// Enough for the kernels of many rows, which start above 16 rows in each half of a product.
 const ROWS: usize = 34;
-/// The most rows in each step: all, then few, then one. GPUs have other kernels for each.
-const STEPS: [usize; 10] = [ROWS, ROWS, ROWS, ROWS, ROWS, ROWS, 4, 4, 1, 1];
+/// The most rows in each step. GPUs have other kernels for each of these sizes, and replay a graph
+/// from its third run on.
+const STEPS: [usize; 10] = [ROWS, ROWS, ROWS, ROWS, 20, 20, 4, 4, 1, 1];
 /// Rounding moves a few hundredths of the probability, or of the alignment heads' scores. A fault in
 /// the graph moves most of it.
 const TOLERANCE: f32 = 0.25;
@@ -84,6 +85,7 @@ fn compare(engine: &mut Batched, references: &[Reference]) -> Result<Result<(), 
         // The first rows leave, so the others are moved.
         let leaving = running.len().saturating_sub(rows);
         running.by_ref().take(leaving).for_each(|slot| engine.backend.release(slot));
+        engine.backend.fit_next_step();
         let feeds: Vec<Feed> = running
             .clone()
             .map(|slot| feed(slot, position, &reference(slot).tokens[position..=position]))

@@ -18,7 +18,7 @@ use rayon::prelude::*;
 
 use super::features::Features;
 use super::weights::{Affine, Matrix, Weights};
-use super::{Backend, Feed, Scores, Slot, Watch, forward};
+use super::{Backend, Feed, HeadScores, Scores, Slot, Watch, forward};
 use crate::engine::{About, Fault};
 use crate::model::Model;
 use crate::settings::Kernels;
@@ -137,7 +137,7 @@ impl<S: Simd> Backend for Tuned<S> {
         Ok(slots[window.0].unfinished.is_none())
     }
 
-    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<Vec<Vec<f32>>>, Fault> {
+    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<HeadScores>, Fault> {
         let Self { ops, model, pool, weights, slots } = self;
         let feeds: Vec<Feed> = watches.iter().map(|watch| watch.feed).collect();
         pool.install(|| {

@@ -14,7 +14,7 @@ use super::ops::{Cpu, ROWS_PER_TASK, Table};
 use crate::engine::Fault;
 use crate::engine::batched::features::Features;
 use crate::engine::batched::forward::{Decoding, Encoding};
-use crate::engine::batched::{Feed, Slot};
+use crate::engine::batched::{Feed, HeadScores, Slot};
 use crate::model::Model;
 
 /// Queries that share one trip of a head's keys and values through the cache.
@@ -202,7 +202,7 @@ pub struct Decode<'a, S: Simd> {
     /// Each feed's last row, before the final norm.
     pub last_states: Vec<f32>,
     /// Empty, or for each feed: how many positions to keep, and the alignment heads' scores for them.
-    pub watched: Vec<(usize, Vec<Vec<f32>>)>,
+    pub watched: Vec<(usize, HeadScores)>,
 }
 
 impl<'a, S: Simd> Decode<'a, S> {

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use rayon::ThreadPool;
 
 use super::features::Features;
-use super::{Backend, Feed, Scores, Slot, Watch};
+use super::{Backend, Feed, HeadScores, Scores, Slot, Watch};
 use crate::engine::{About, Fault};
 use crate::ggml::{self, Device, Scratch};
 use crate::model::Model;
@@ -167,7 +167,7 @@ impl Backend for Graphs {
     }
 
     /// A feed with no positions to watch only fills its cache.
-    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<Vec<Vec<f32>>>, Fault> {
+    fn watch(&mut self, watches: &[Watch]) -> Result<Vec<HeadScores>, Fault> {
         let mut watched = Vec::with_capacity(watches.len());
         for pass in prefill::passes(watches) {
             watched.extend(self.with_scratch(|net, scratch| prefill::run(net, pass, scratch))?);
@@ -194,6 +194,10 @@ impl Backend for Graphs {
         let caches = &self.net.caches;
         self.step(Shape { rows: caches.sequences(), text: caches.text_room, audio: cache::AUDIO_ROOM }, &[])?;
         Ok(())
+    }
+
+    fn fit_next_step(&mut self) {
+        self.stepper.fit_next();
     }
 
     fn step_operations(&self) -> usize {

@@ -113,7 +113,7 @@ impl<'g> GgmlOps<'_, 'g> {
             fused
         } else {
             let weights = queries.contiguous().times(keys.contiguous()).softmax(scale, Some(mask));
-            weights.times(values.swap(0).contiguous()).swap(1).contiguous()
+            weights.times(values.swap(0)).swap(1)
         };
         mixed.reshape([head_width * heads, length * windows, 1, 1])
     }

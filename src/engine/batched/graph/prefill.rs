@@ -3,7 +3,7 @@
 use super::Net;
 use super::decode::{self, Group, Row};
 use super::ops::{GgmlOps, Span, TILE};
-use crate::engine::batched::Watch;
+use crate::engine::batched::{HeadScores, Watch};
 use crate::ggml::{Error, Output, Program, Scratch};
 
 /// The tokens in a pass, with padding. It bounds the memory that the alignment heads' scores take.
@@ -20,8 +20,7 @@ pub fn passes<'a, 'f>(mut watches: &'a [Watch<'f>]) -> impl Iterator<Item = &'a 
     })
 }
 
-/// Returns what `Backend::watch` does.
-pub fn run(net: &Net, watches: &[Watch], scratch: Scratch) -> Result<(Scratch, Vec<Vec<Vec<f32>>>), Error> {
+pub fn run(net: &Net, watches: &[Watch], scratch: Scratch) -> Result<(Scratch, Vec<HeadScores>), Error> {
     let (mut groups, mut rows) = (Vec::new(), Vec::new());
     for Watch { feed, positions } in watches {
         let (first, sequence) = (rows.len(), net.caches.entry(feed.slot).sequence);

@@ -6,13 +6,13 @@
 
 use super::Net;
 use super::decode::{self, Group, Inputs, Row};
-use super::ops::{GgmlOps, Span};
+use super::ops::{GgmlOps, Span, TILE};
 use crate::engine::batched::{Feed, Scores};
-use crate::ggml::{Device, Error, IndexInput, Output, Program, Resident, Results, Scratch, Tensor};
+use crate::ggml::{Device, Error, IndexInput, Output, Program, Resident, Results, Scratch, Tensor, Type};
 
-/// Building and capturing a graph costs about as much as a step, so a GPU keeps one that has become
-/// too large for this many steps, in case it is needed again.
-const PATIENCE: usize = 4;
+/// A new graph is built and then captured twice, since fusing its sums changes it. So a GPU keeps one
+/// that has become too large for this many steps, in case it is needed again.
+const PATIENCE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Shape {
@@ -62,11 +62,19 @@ impl Shape {
 impl Stepper {
     pub fn new(device: &Device) -> anyhow::Result<Self> {
         let stream = device.new_stream()?;
-        let zeros = Resident::from_f32(&stream, 4, &[0.0; 8])?;
-        let (uncapturable, ()) = Program::build(Scratch::new(&stream), 4, |graph| {
-            graph.compute(graph.resident(&zeros).add(graph.resident(&zeros)));
+        let zeros =
+            |kind: Type| Resident::new(&stream, kind, TILE, TILE).inspect(|zeros| zeros.clear(0..TILE));
+        let (rows, matrix) = (zeros(Type::F32)?, zeros(Type::F16)?);
+        let (uncapturable, ()) = Program::build(Scratch::new(&stream), 16, |graph| {
+            let (rows, matrix) = (graph.resident(&rows), graph.resident(&matrix));
+            // The product sets up cuBLAS for this stream, which is better done outside a capture.
+            graph.compute(if stream.is_cuda() { rows.times_in_halves(matrix) } else { rows }.add(rows));
         })?;
         Ok(Self { stream, uncapturable, step: None, oversized: 0, special: Vec::new() })
+    }
+
+    pub fn fit_next(&mut self) {
+        self.oversized = PATIENCE;
     }
 
     pub fn program(&self) -> Option<&Program> {

@@ -74,6 +74,16 @@ fn a_step_can_be_replayed_and_has_few_launches() {
     let program = graphs.stepper.program().unwrap();
     assert!(program.is_capturable());
     assert_eq!((program.operations(), program.fused_sums()), (22 * layers + 17, 3 * layers));
+
+    // A single row has no sums to fuse, which shows whose graph ran.
+    let fused_for_one_row = |graphs: &mut Graphs| {
+        graphs.step(Shape { rows: 1, text: 256, audio: 256 }, &[]).unwrap();
+        graphs.stepper.program().unwrap().fused_sums()
+    };
+    assert_eq!(fused_for_one_row(&mut graphs), 3 * layers);
+    graphs.fit_next_step();
+    assert_eq!(fused_for_one_row(&mut graphs), 0);
+    assert!(graphs.stepper.program().unwrap().is_capturable());
 }
 
 #[test]
