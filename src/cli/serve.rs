@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
 use super::health::{self, Health};
+use crate::engine::Folding;
 use crate::model::{Freshness, Model};
 use crate::nats::{Connection, Worker};
 use crate::pipeline::Pipeline;
@@ -46,7 +47,7 @@ pub async fn serve(
         threads = settings.engine.threads,
         batch_size = about.batch_size,
         rows = about.rows,
-        fold_padding = about.folds,
+        fold_padding = about.folding != Folding::Never,
         "loaded"
     );
 

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{About, Engine, Fault, Heard, Segment, Spoken, Turn, Window, WindowId};
+use super::{About, Engine, Fault, Folding, Heard, Segment, Spoken, Turn, Window, WindowId};
 use crate::protocol::seconds;
 use crate::settings::{Settings, variable};
 
@@ -32,7 +32,7 @@ impl Fake {
             device: "none".into(),
             batch_size,
             rows,
-            folds: false,
+            folding: Folding::Never,
             mel: None,
             memory_budget: usize::MAX,
             bytes_per_window: 1,

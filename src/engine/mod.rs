@@ -16,6 +16,7 @@ use crate::model::{Token, Vocab};
 use crate::protocol::language::Language;
 use crate::protocol::options::Task;
 
+pub use batched::Folding;
 use batched::{Mel, Spectrogram};
 pub use check::report_verdict;
 pub use load::load;
@@ -61,7 +62,7 @@ pub struct About {
     /// The most windows in a micro-batch, and in the engine.
     pub batch_size: usize,
     pub rows: usize,
-    pub folds: bool,
+    pub folding: Folding,
     /// If it is there, windows should come with their `spectrogram`: the device would wait for it.
     pub mel: Option<Arc<Mel>>,
     /// Bytes that running windows may take together.
@@ -72,8 +73,8 @@ pub struct About {
 
 impl About {
     /// The encoder positions of a window: the unit in which work is estimated.
-    pub fn positions(&self, samples: usize) -> usize {
-        batched::positions(samples, self.folds).len()
+    pub fn positions(&self, samples: usize, language: Option<Language>) -> usize {
+        batched::positions(samples, self.folding.applies(language)).len()
     }
 
     pub fn bytes(&self, positions: usize) -> usize {

@@ -66,7 +66,7 @@ pub fn time(model: Arc<Model>, workload: Workload, settings: &Settings) -> Resul
     Ok(Timing {
         device: about.device.clone(),
         rows: about.rows,
-        folded: about.folds,
+        folded: about.folding.applies(window.language()),
         audio_s_per_s: seconds(workload.samples * workload.windows) / wall.as_secs_f64(),
         host_ms: each(wall - computing),
         encoder_ms: each(encoder),

@@ -9,7 +9,7 @@ use whisper_rs::{
 };
 
 use super::batched::Batched;
-use super::{About, Engine, Fault, Heard, Segment, Spoken, Turn, Window, WindowId, memory};
+use super::{About, Engine, Fault, Folding, Heard, Segment, Spoken, Turn, Window, WindowId, memory};
 use crate::ggml::Device;
 use crate::model::{Model, Special, Token, Vocab};
 use crate::protocol::language::Language;
@@ -62,7 +62,7 @@ impl WhisperCpp {
                 device: device.description(),
                 batch_size,
                 rows,
-                folds: false,
+                folding: Folding::Never,
                 mel: None,
                 memory_budget,
                 bytes_per_window,

@@ -256,7 +256,7 @@ impl Pipeline {
         let samples = |seconds: f64| (seconds * SAMPLE_RATE as f64) as usize;
         let cost = |duration: &f64| {
             let windows = (duration / options.chunk_length_s).ceil().max(1.0);
-            windows as usize * self.runner.about().positions(samples(duration / windows))
+            windows as usize * self.runner.about().positions(samples(duration / windows), options.language)
         };
         let total: f64 = durations.iter().sum();
         // Each recording has one more window that is still being cut.

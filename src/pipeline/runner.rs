@@ -149,7 +149,7 @@ impl Admission {
         }
         let (reply, outcome) = oneshot::channel();
         let (about, now) = (&self.shared.about, Instant::now());
-        let cost = about.positions(window.samples.len());
+        let cost = about.positions(window.samples.len(), window.language());
         let lane = Lane { language: window.language(), task: window.task };
         let (bulk, request, stage) = (window.bulk, Span::current(), info_span!("queue"));
         let payload = Submission { window: window.into(), queued: now, request, stage, reply };
@@ -194,7 +194,7 @@ fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn En
     let about = engine.about().clone();
     // The highest temperature has no fallback, so a model that makes no sense of silence is quick too.
     let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
-    let (cost, began) = (about.positions(trial.samples.len()), Instant::now());
+    let (cost, began) = (about.positions(trial.samples.len(), trial.language()), Instant::now());
     engine.start(&[(0, trial.into())]).context("the engine failed its trial")?;
     if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(Turn::All).pop()) {
         outcome.context("the engine failed its trial")?;

@@ -8,11 +8,37 @@ use std::sync::Arc;
 
 use super::mel::{FRAMES, Spectrogram};
 use crate::engine::WINDOW_SAMPLES;
-use crate::model::POSITIONS;
+use crate::model::{Dims, POSITIONS};
+use crate::protocol::language::Language;
 
 /// Positions after the sound that are all kept.
 const MARGIN: usize = 64;
 const RUN: usize = 16;
+
+/// Which windows are folded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Folding {
+    Never,
+    /// Those that need no language detection.
+    LanguageGiven,
+    Always,
+}
+
+impl Folding {
+    /// Without a setting, it follows the measurements in docs/performance.md.
+    pub fn new(setting: Option<bool>, dims: &Dims) -> Self {
+        match (setting, dims.width, dims.encoder_layers) {
+            (Some(true), ..) | (None, 384, 4) | (None, 512, 6) | (None, 768, 12) => Self::Always,
+            // Folded, turbo writes the right words but takes other languages for English, and is sure of it.
+            (None, ..) if *dims == Dims::TURBO => Self::LanguageGiven,
+            _ => Self::Never,
+        }
+    }
+
+    pub fn applies(self, language: Option<Language>) -> bool {
+        self == Self::Always || (self == Self::LanguageGiven && language.is_some())
+    }
+}
 
 #[derive(Clone)]
 pub struct Features {
@@ -65,6 +91,15 @@ impl Features {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn auto_folds_only_where_it_was_measured_to_do_no_harm() {
+        assert_eq!(Folding::new(None, crate::model::Model::tiny().dims()), Folding::Always);
+        assert_eq!(Folding::new(None, &Dims::TURBO), Folding::LanguageGiven);
+        assert_eq!(Folding::new(None, &Dims::LARGE_V3), Folding::Never);
+        assert_eq!(Folding::new(Some(true), &Dims::TURBO), Folding::Always);
+        assert_eq!(Folding::new(Some(false), &Dims::TURBO), Folding::Never);
+    }
 
     #[test]
     fn folded_positions_stand_for_the_whole_window() {

@@ -33,7 +33,7 @@ use crate::model::{Model, POSITIONS, Token};
 use crate::settings::{Kernels, Settings};
 use align::{Aligner, Alignment};
 use features::Features;
-pub use features::positions;
+pub use features::{Folding, positions};
 pub use mel::{Mel, Spectrogram};
 pub use probe::compare_with_cpu;
 use row::{Next, Row};
@@ -134,8 +134,6 @@ impl Batched {
         let pool = Arc::new(threads.thread_name(|index| format!("kernels-{index}")).build()?);
         let (dims, is_gpu, mel) =
             (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
-        // The widths of tiny, base and small; docs/performance.md has the measurements.
-        let measured = matches!((dims.width, dims.encoder_layers), (384, 4) | (512, 6) | (768, 12));
         let memory_budget = memory::budget(&device, &model, settings.batch.memory)?;
         let (batch_size, rows) = settings.batch.sizes(is_gpu.then_some(memory_budget));
         let mut about = About {
@@ -143,7 +141,7 @@ impl Batched {
             device: device.description(),
             batch_size,
             rows,
-            folds: settings.engine.fold_padding.unwrap_or(measured),
+            folding: Folding::new(settings.engine.fold_padding, dims),
             mel: is_gpu.then(|| mel.clone()),
             memory_budget,
             bytes_per_window: 0,
@@ -171,7 +169,7 @@ impl Batched {
     /// CUDA aborts when its own scratch memory runs out, and that is better found before any request
     /// depends on this worker. No window may be running.
     pub fn warm_up(&mut self) -> Result<(), Fault> {
-        let full = self.features(&[&Window::plain(vec![0.0; WINDOW_SAMPLES])], false).remove(0);
+        let full = self.features(&[&Window::plain(vec![0.0; WINDOW_SAMPLES])], Folding::Never).remove(0);
         self.backend.warm_up(&full, self.about.batch_size.min(self.about.rows))
     }
 
@@ -185,7 +183,7 @@ impl Batched {
             return Ok(heard);
         }
         let alignment = Alignment::new(window, heard, &self.model);
-        let encoded = self.encode(&[(0, window)], self.about.folds);
+        let encoded = self.encode(&[(0, window)], self.about.folding);
         let watched = encoded.and_then(|()| self.backend.watch(&[alignment.watch(0)]));
         self.backend.release(0);
         let heads = watched?.remove(0);
@@ -193,20 +191,25 @@ impl Batched {
     }
 
     /// Takes the spectrograms that came with the windows, and computes the others.
-    fn features(&self, windows: &[&Window], fold: bool) -> Vec<Features> {
+    fn features(&self, windows: &[&Window], folding: Folding) -> Vec<Features> {
         let prepared: Option<Vec<_>> = windows.iter().map(|window| window.spectrogram.clone()).collect();
         let mel = &self.mel;
         let compute = || windows.par_iter().map(|window| mel.spectrogram(&window.samples).into()).collect();
         let spectrograms = prepared.unwrap_or_else(|| self.pool.install(compute));
-        spectrograms.into_iter().map(|spectrogram| Features::new(spectrogram, fold)).collect()
+        let folds = windows.iter().map(|window| folding.applies(window.language()));
+        spectrograms
+            .into_iter()
+            .zip(folds)
+            .map(|(spectrogram, fold)| Features::new(spectrogram, fold))
+            .collect()
     }
 
-    fn encode(&mut self, windows: &[(Slot, &Window)], fold: bool) -> Result<(), Fault> {
+    fn encode(&mut self, windows: &[(Slot, &Window)], folding: Folding) -> Result<(), Fault> {
         if windows.is_empty() {
             return Ok(());
         }
         let (slots, windows): (Vec<Slot>, Vec<&Window>) = windows.iter().copied().unzip();
-        self.backend.encode(&slots.into_iter().zip(self.features(&windows, fold)).collect::<Vec<_>>())
+        self.backend.encode(&slots.into_iter().zip(self.features(&windows, folding)).collect::<Vec<_>>())
     }
 
     /// Gives the window that failed, if it did.
@@ -214,7 +217,7 @@ impl Batched {
         let (slot, features) = self.deferred.pop_front()?;
         let (_, row) = self.slots[slot].as_ref()?;
         let window =
-            (slot, features.unwrap_or_else(|| self.features(&[&row.window], self.about.folds).remove(0)));
+            (slot, features.unwrap_or_else(|| self.features(&[&row.window], self.about.folding).remove(0)));
         match self.backend.encode_part(&window) {
             Ok(true) => {}
             Ok(false) => self.deferred.push_front((slot, Some(window.1))),
@@ -272,7 +275,7 @@ impl Batched {
         }
         let unfolding: Vec<(Slot, &Window)> =
             unfolding.iter().map(|(slot, window)| (*slot, &**window)).collect();
-        if let Err(fault) = self.encode(&unfolding, false) {
+        if let Err(fault) = self.encode(&unfolding, Folding::Never) {
             finished.extend(unfolding.iter().map(|(slot, _)| (*slot, Err(fault.clone()))));
         }
         if !aligning.is_empty() {
@@ -307,13 +310,13 @@ impl Engine for Batched {
         }
         let (later, now): (Vec<_>, Vec<_>) =
             placed.iter().partition(|(_, window)| window.bulk && !self.is_gpu);
-        if let Err(fault) = self.encode(&now, self.about.folds) {
+        if let Err(fault) = self.encode(&now, self.about.folding) {
             now.iter().for_each(|(slot, _)| self.backend.release(*slot));
             return Err(fault);
         }
         self.deferred.extend(later.into_iter().map(|(slot, _)| (slot, None)));
         for ((slot, _), (id, window)) in placed.iter().zip(batch) {
-            let folded = self.about.positions(window.samples.len()) < POSITIONS;
+            let folded = self.about.positions(window.samples.len(), window.language()) < POSITIONS;
             self.slots[*slot] = Some((*id, Row::new(window.clone(), folded, &self.model)));
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::rules::log_sum_exp;
-use super::{Batched, Feed, Scores, Slot, Watch};
+use super::{Batched, Feed, Folding, Scores, Slot, Watch};
 use crate::engine::{Fault, Window};
 use crate::ggml::Device;
 use crate::model::{Model, Token};
@@ -50,7 +50,7 @@ pub fn compare_with_cpu(
 fn references(cpu: &mut Batched, speech: &[f32]) -> Result<Vec<Reference>, Fault> {
     let reference = |samples: &[f32]| {
         let window = Window::plain(samples.to_vec());
-        cpu.encode(&[(0, &window)], true)?;
+        cpu.encode(&[(0, &window)], Folding::Always)?;
         let (mut tokens, mut probabilities) = (vec![cpu.model.vocab.special.start], Vec::new());
         for position in 0..STEPS.len() {
             let next = distribution(&cpu.backend.decode(&[feed(0, position, &tokens[position..])])?[0]);
@@ -66,7 +66,8 @@ fn references(cpu: &mut Batched, speech: &[f32]) -> Result<Vec<Reference>, Fault
 fn compare(engine: &mut Batched, references: &[Reference]) -> Result<Result<(), String>, Fault> {
     let reference = |slot: Slot| &references[slot % references.len()];
     let mut running = 0..engine.about.rows.min(ROWS);
-    engine.encode(&running.clone().map(|slot| (slot, &reference(slot).window)).collect::<Vec<_>>(), true)?;
+    let windows: Vec<_> = running.clone().map(|slot| (slot, &reference(slot).window)).collect();
+    engine.encode(&windows, Folding::Always)?;
 
     let watches: Vec<Watch> =
         running.clone().take(3).map(|slot| watch(slot, &reference(slot).tokens)).collect();

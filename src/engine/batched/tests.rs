@@ -52,7 +52,7 @@ fn forced(engine: &mut Batched, samples: Vec<f32>) -> Vec<f32> {
     let special = engine.model.vocab.special.clone();
     let opening = [special.start, special.start + 1, special.transcribe, special.no_timestamps];
     let tokens = [&opening[..], &engine.model.vocab.encode(HELLO)].concat();
-    engine.encode(&[(0, &Window::plain(samples))], engine.about.folds).unwrap();
+    engine.encode(&[(0, &Window::plain(samples))], engine.about.folding).unwrap();
     let step = |position: usize| {
         let feed =
             Feed { slot: 0, position, tokens: &tokens[position..=position], opening: false, sampling: true };
@@ -95,6 +95,21 @@ fn folding_stays_close_to_the_full_window() {
     };
     let distance = distance(&scores("false"), &scores("true"));
     assert!(distance > 0.0 && distance < 0.4, "{distance}");
+}
+
+#[test]
+fn a_model_that_must_detect_unfolded_still_folds_a_given_language() {
+    let model = Model::tiny();
+    let given = Window::plain(speech("tests/fixtures/weather.wav"));
+    let windows = [Window { languages: Vec::new(), ..given.clone() }, given];
+    let mut engine = engine(&model, &[]);
+    let [never, mixed, always] = [Folding::Never, Folding::LanguageGiven, Folding::Always].map(|folding| {
+        engine.about.folding = folding;
+        hear_all(&mut engine, &windows).unwrap().iter().map(|heard| heard.no_speech).collect::<Vec<_>>()
+    });
+    let near = |a: f32, b: f32| (a / b - 1.0).abs() < 1e-3;
+    assert!(near(mixed[0], never[0]) && near(mixed[1], always[1]), "{never:?} {mixed:?} {always:?}");
+    assert!(!near(never[0], always[0]), "{never:?} {always:?}");
 }
 
 #[test]
