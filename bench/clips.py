@@ -35,8 +35,13 @@ def read_manifest(path: Path) -> list[Clip]:
 
 
 def write_manifest(path: Path, clips: list[Clip]) -> None:
-    rows = "".join(f"{clip.path}\t{clip.language}\n" for clip in clips)
-    path.write_text("file\tlanguage\n" + rows, encoding="utf-8")
+    rows = "".join(f"{clip.path}\t{clip.language}\t{clip.text}\n" for clip in clips)
+    path.write_text("file\tlanguage\ttext\n" + rows, encoding="utf-8")
+
+
+def spread(clips: list[Clip], count: int) -> list[Clip]:
+    count = min(count, len(clips))
+    return [clips[index * len(clips) // count] for index in range(count)]
 
 
 def words(text: str) -> list[str]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import peers
 import pool
-from clips import Clip, Run, read_manifest, word_error_rate
+from clips import Clip, Run, read_manifest, spread, word_error_rate
 
 Replay = Callable[[list[Clip]], Run]
 
@@ -77,11 +77,6 @@ def peer(name: str, options: argparse.Namespace, trial: list[Clip]) -> Contender
     print(f"{name}: {speeds}", file=sys.stderr)
     best = max(speeds, key=lambda label: speeds[label])
     return Contender(name, setups[best], next(iter(setups.values())), lambda: best)
-
-
-def spread(clips: list[Clip], count: int) -> list[Clip]:
-    count = min(count, len(clips))
-    return [clips[index * len(clips) // count] for index in range(count)]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -6,8 +6,10 @@ import queue
 import statistics
 import subprocess
 import time
+import wave
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,10 @@ Hear = Callable[[Any, str], str]
 def samples(path: Path) -> Any:
     import numpy
 
+    # The GPU kit has no ffmpeg, and all its clips are like this.
+    with suppress(wave.Error), wave.open(str(path)) as file:
+        if file.getparams()[:3] == (1, 2, RATE):
+            return numpy.frombuffer(file.readframes(file.getnframes()), numpy.int16).astype(numpy.float32) / 32768
     command = ["ffmpeg", "-v", "error", "-i", f"file:{path}", "-ac", "1", "-ar", str(RATE), "-f", "f32le", "-"]
     return numpy.frombuffer(subprocess.run(command, check=True, capture_output=True).stdout, numpy.float32)
 
@@ -109,12 +115,19 @@ def replay(workers: list[Hear], clips: list[Clip]) -> Run:
 
 
 def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]], Run]:
-    """Hugging Face's pipeline, in batches of one language."""
+    """Batches of one language through `generate`. The spectra are computed on the device too."""
     import torch
-    from transformers import pipeline
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    dtype = torch.float16 if gpu else torch.float32
-    engine = pipeline("automatic-speech-recognition", model, device="cuda" if gpu else "cpu", dtype=dtype)
+    device, dtype = ("cuda", torch.float16) if gpu else ("cpu", torch.float32)
+    processor = WhisperProcessor.from_pretrained(model)
+    engine = WhisperForConditionalGeneration.from_pretrained(model, dtype=dtype).to(device)
+
+    def hear(batch: list[Clip]) -> list[str]:
+        audio = [samples(clip.path) for clip in batch]
+        spectra = processor.feature_extractor(audio, sampling_rate=RATE, return_tensors="pt", device=device)
+        tokens = engine.generate(spectra.input_features.to(device, dtype), language=batch[0].language or None)
+        return list(processor.batch_decode(tokens, skip_special_tokens=True))
 
     def run(clips: list[Clip]) -> Run:
         seconds = sum(len(samples(clip.path)) for clip in clips) / RATE
@@ -122,11 +135,9 @@ def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]
         began = time.perf_counter()
         for language in {clip.language for clip in clips}:
             group = [clip for clip in clips if clip.language == language]
-            options = {"language": language or None, "num_beams": 1}
-            results = engine(
-                [samples(clip.path).copy() for clip in group], batch_size=batch_size, generate_kwargs=options
-            )
-            texts.update((clip, result["text"]) for clip, result in zip(group, results, strict=True))
+            for first in range(0, len(group), batch_size):
+                batch = group[first : first + batch_size]
+                texts.update(zip(batch, hear(batch), strict=True))
         wall = time.perf_counter() - began
         return Run(seconds / wall, 1000 * wall * min(1, batch_size / len(clips)), [texts[clip] for clip in clips])
 

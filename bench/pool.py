@@ -1,29 +1,44 @@
 """A NATS server and whisperq workers of the benchmark's own, on loopback."""
 
 import json
+import os
+import signal
 import subprocess
 import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from clips import Clip, Run, write_manifest
 
 
+def last_lines(log: str) -> str:
+    """What a program said as it failed, without the stack trace that ggml prints."""
+    return "\n".join([line for line in log.splitlines() if " INFO " not in line and "0x" not in line][-6:])
+
+
 @contextmanager
-def process(command: list[str], ready: str) -> Iterator[tuple[int, str]]:
-    """Gives the process id and the log up to `ready`."""
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as child:
+def process(command: list[str], ready: str) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    """Gives the process and its log up to `ready`. If it dies, the error has the end of its log."""
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log, start_new_session=True) as child:
         try:
-            while ready not in (text := Path(log.name).read_text()):
+            while ready not in (text := Path(log.name).read_text(errors="replace")):
                 if child.poll() is not None:
-                    raise SystemExit(f"{command[0]} did not start:\n{text}")
+                    raise RuntimeError("it did not start")
                 time.sleep(0.05)
-            yield child.pid, text
+            yield child, text
+        except Exception as error:
+            if child.poll() is None:
+                raise
+            ending = last_lines(Path(log.name).read_text(errors="replace"))
+            raise RuntimeError(f"{Path(command[0]).name} ended with {child.returncode}\n{ending}") from error
         finally:
-            child.terminate()
+            # With any children of its own, and even if it hangs in a driver.
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -35,14 +50,29 @@ def nats_server() -> Iterator[str]:
 
 
 class Worker:
-    def __init__(self, command: list[str], pid: int) -> None:
-        self.command, self.pid = command, pid
+    def __init__(self, command: list[str], child: subprocess.Popen[bytes], log: str) -> None:
+        self.command, self.child, self.pid, self.log = command, child, child.pid, log.splitlines()
 
-    def replay(self, clips: list[Clip], concurrency: int, flags: list[str]) -> Run:
+    def report(self, clips: list[Clip], concurrency: int, flags: list[str]) -> Any:
+        """What `whisperq bench --json` prints."""
         with tempfile.NamedTemporaryFile() as manifest:
             write_manifest(Path(manifest.name), clips)
             command = [*self.command, "bench", manifest.name, "--json", f"--concurrency={concurrency}", *flags]
-            report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bench:
+                try:
+                    # A caller would wait for a dead worker until its time-out.
+                    while self.child.poll() is None:
+                        with suppress(subprocess.TimeoutExpired):
+                            report, errors = bench.communicate(timeout=1)
+                            if bench.returncode:
+                                raise RuntimeError(last_lines(errors))
+                            return json.loads(report)
+                finally:
+                    bench.kill()
+        raise RuntimeError("the worker died")
+
+    def replay(self, clips: list[Clip], concurrency: int, flags: list[str]) -> Run:
+        report = self.report(clips, concurrency, flags)
         texts = [transcript["text"] for transcript in report["transcripts"]]
         return Run(report["audio_s_per_s"], report["latency_ms"]["p50"], texts)
 
@@ -55,5 +85,5 @@ class Worker:
 def worker(binary: Path, url: str, settings: list[str]) -> Iterator[Worker]:
     own = [f"nats.url={url}", f"nats.prefix={uuid.uuid4()}", "limits.request_timeout_s=3600", "log.level=info"]
     command = [str(binary), *(f"--set={setting}" for setting in own + settings)]
-    with process([*command, "serve"], " ready ") as (pid, _):
-        yield Worker(command, pid)
+    with process([*command, "serve"], " ready ") as (child, log):
+        yield Worker(command, child, log)

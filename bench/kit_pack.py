@@ -1,0 +1,51 @@
+"""Puts the model and the speech into a GPU kit's folder, for scripts/gpu-kit."""
+
+import argparse
+import shutil
+import wave
+from pathlib import Path
+
+import kit_weights
+import numpy
+import peers
+from clips import Clip, read_manifest, spread, write_manifest
+from huggingface_hub import snapshot_download
+
+MODEL = "openai/whisper-base"
+DESCRIPTIONS = ["config", "generation_config", "preprocessor_config", "tokenizer", "tokenizer_config"]
+CLIPS_PER_MANIFEST = 20
+WINDOW_S = 30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kit", type=Path)
+    parser.add_argument("manifests", type=Path, nargs="+")
+    options = parser.parse_args()
+    model, speech = options.kit / "model", options.kit / "speech"
+    model.mkdir()
+    speech.mkdir()
+
+    # As WAV, which Python reads without ffmpeg. Longer clips would need a chunking method in the peers.
+    packed: list[Clip] = []
+    for manifest in options.manifests:
+        for clip in spread(read_manifest(manifest), CLIPS_PER_MANIFEST):
+            samples = peers.samples(clip.path)
+            if len(samples) <= WINDOW_S * peers.RATE:
+                packed.append(Clip(Path(f"{len(packed)}.wav"), clip.language, clip.text))
+                with wave.open(str(speech / packed[-1].path), "wb") as out:
+                    out.setparams((1, 2, peers.RATE, 0, "NONE", ""))
+                    out.writeframes((samples * 32768).round().clip(-32768, 32767).astype(numpy.int16).tobytes())
+    if not packed:
+        parser.error(f"the manifests have no clip of at most {WINDOW_S} s")
+    write_manifest(speech / "manifest.tsv", packed)
+
+    names = [f"{name}.json" for name in DESCRIPTIONS]
+    snapshot = Path(snapshot_download(MODEL, allow_patterns=[*names, kit_weights.WEIGHTS]))
+    for name in names:
+        shutil.copyfile(snapshot / name, model / name)
+    kit_weights.pack(snapshot / kit_weights.WEIGHTS, model)
+
+
+if __name__ == "__main__":
+    main()
