@@ -21,12 +21,20 @@ ENV CMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}
 # The dependencies, whisper.cpp among them, get a layer of their own.
 COPY .cargo .cargo
 COPY Cargo.toml Cargo.lock ./
-RUN mkdir src benches && touch src/lib.rs benches/fleet.rs \
+COPY crates/audio/Cargo.toml crates/audio/
+COPY crates/client/Cargo.toml crates/client/
+COPY crates/core/Cargo.toml crates/core/
+COPY crates/engine/Cargo.toml crates/engine/
+COPY crates/protocol/Cargo.toml crates/protocol/
+RUN for crate in . crates/*; do mkdir $crate/src && touch $crate/src/lib.rs; done \
+    && mkdir benches && touch benches/fleet.rs \
     && cargo build --release --locked --lib --features "$FEATURES"
 COPY config config
+COPY crates crates
 COPY samples samples
 COPY src src
-RUN touch src/lib.rs && cargo build --release --locked --features "$FEATURES" && strip target/release/whisperq
+RUN touch src/lib.rs crates/*/src/lib.rs \
+    && cargo build --release --locked --features "$FEATURES" && strip target/release/whisperq
 
 FROM ${RUNTIME_IMAGE}
 RUN apt-get update \

@@ -19,7 +19,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import kit_weights
 import peers
 import pool
 from clips import Clip, Run, read_manifest, word_error_rate, words
@@ -97,10 +96,13 @@ class Parts:
         yield f"{platform.platform()}, {peers.CORES} cores, Python {platform.python_version()}"
         try:
             yield output(["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader"])
-        except FileNotFoundError:
-            yield "no nvidia-smi"
-        kit_weights.unpack(MODEL)
+        except (FileNotFoundError, RuntimeError) as error:
+            yield f"no answer from nvidia-smi: {error}"
         yield f"{output([str(BINARY), '--version'])}, {(KIT / 'commit').read_text().strip()}"
+        # The shapes can be timed without NumPy.
+        import kit_weights
+
+        kit_weights.unpack(MODEL)
         yield f"whisper-base with its matrices rounded to 8 bits, and {len(self.clips)} clips"
 
     def cpu_text(self) -> Iterator[str]:

@@ -1,25 +1,28 @@
-//! A Whisper speech-to-text worker for NATS that batches requests.
+//! A speech-to-text worker for NATS that batches requests.
 //!
-//! The modules follow a request's stages, and each imports only those after it in this list:
-//! `cli`, `gateway`, `client`, `nats`, `pipeline`, `schedule`, `transcript`, `audio`, `engine`,
-//! `model`, `ggml`, `telemetry`, `https`, `settings`, `protocol`.
+//! Its modules are `cli`, `gateway`, `nats` and `pipeline`, each of which imports only those
+//! after it. `docs/architecture.md` shows the crates under it. A program that only calls a pool can
+//! depend on `whisperq-client`, which builds without whisper.cpp.
 
 #![warn(missing_docs)]
 
-mod audio;
 mod cli;
-pub mod client;
-mod engine;
 mod gateway;
-mod ggml;
-mod https;
-mod model;
 mod nats;
 mod pipeline;
-pub mod protocol;
-mod schedule;
 mod settings;
 mod telemetry;
-mod transcript;
 
 pub use cli::run;
+
+/// Calls a pool of workers. [`whisperq_client`] has an example.
+pub mod client {
+    pub use whisperq_client::{Client, Error, Job, Options};
+}
+
+/// What travels between callers and workers. `docs/protocol.md` describes the same on the wire.
+pub mod protocol {
+    pub use whisperq_protocol::{
+        Channels, Chunk, Error, ErrorCode, Progress, Reply, Subtitles, Task, Timings, Word,
+    };
+}

@@ -14,9 +14,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::score::word_error_rate;
 use super::serve::serve;
-use crate::client::{Client, Options};
-use crate::protocol::Word;
-use crate::settings::{EngineKind, Settings};
+use crate::settings::Settings;
+use whisperq_client::{Client, Options};
+use whisperq_engine::EngineKind;
+use whisperq_protocol::Word;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -122,9 +123,9 @@ async fn with_own_worker(
     settings: &Settings,
 ) -> Result<Report> {
     // A worker would wait for a server for ever.
-    Client::with_settings(settings, false).await?;
+    Client::with_settings(&settings.pool, false).await?;
     let mut settings = settings.clone();
-    settings.nats.prefix = format!("bench-{}", crate::pipeline::new_id());
+    settings.pool.nats.prefix = format!("bench-{}", whisperq_protocol::names::new_id());
     (settings.engine.kind, settings.engine.fold_padding, settings.http_listen) =
         (EngineKind::Batched, Some(fold), None);
     let (stop, ready) = (CancellationToken::new(), CancellationToken::new());
@@ -137,12 +138,13 @@ async fn with_own_worker(
 }
 
 async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> Result<Report> {
-    let client = Client::with_settings(settings, false).await?;
+    let client = Client::with_settings(&settings.pool, false).await?;
     let send = async |(index, clip): (usize, &Clip)| {
         let language = if arguments.detect { Some("auto") } else { clip.language.as_deref() };
-        let (language, return_timestamps) = (language.map(str::to_owned), Some(arguments.timestamps));
-        let word_timestamps = arguments.word_timestamps.then_some(true);
-        let options = Options { language, return_timestamps, word_timestamps, ..Options::default() };
+        let mut options = Options::default();
+        options.language = language.map(str::to_owned);
+        options.return_timestamps = Some(arguments.timestamps);
+        options.word_timestamps = arguments.word_timestamps.then_some(true);
         let sent = Instant::now();
         let reply = client.transcribe(&clip.audio[..], &options).await.with_context(|| clip.file.clone())?;
         anyhow::Ok((index, sent.elapsed(), reply))

@@ -1,6 +1,7 @@
 //! Commands and wiring.
 
 mod bench;
+mod check;
 mod health;
 mod inputs;
 mod output;
@@ -19,9 +20,9 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::model::{Freshness, Model};
 use crate::settings::Settings;
-use crate::{audio, engine, gateway, telemetry};
+use crate::{gateway, telemetry};
+use whisperq_engine::{Freshness, Model};
 
 /// A Whisper speech-to-text worker for NATS.
 #[derive(Parser)]
@@ -114,7 +115,7 @@ impl Flags {
             };
             flags.push((key.trim().to_owned(), value.to_owned()));
         }
-        Settings::of_process(self.config.as_deref(), &flags)
+        Settings::load(self.config.as_deref(), whisperq_client::settings::environment(), &flags)
     }
 }
 
@@ -170,18 +171,11 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         }
         Command::Bench(arguments) => block_on(bench::run(arguments, &settings)),
         Command::Model(ModelCommand::Pull { .. }) => {
-            println!("{}", Model::prepare(&settings.model, Freshness::Latest)?.file.path.display());
+            println!("{}", Model::prepare(&settings.engine.model, Freshness::Latest)?.file.path.display());
             Ok(())
         }
-        Command::TimeEngine(arguments) => timing::run(arguments, &settings),
-        Command::CheckEngines => {
-            let speech = audio::samples(&include_bytes!("../../samples/hello.ogg")[..], &settings.limits)?;
-            engine::report_verdict(
-                Model::prepare(&settings.model, Freshness::Cached)?.into(),
-                &speech,
-                &settings,
-            )
-        }
+        Command::TimeEngine(arguments) => timing::run(arguments, &settings.engine),
+        Command::CheckEngines => check::run(&settings.engine),
     }
 }
 

@@ -9,7 +9,7 @@ use futures_util::{Stream, StreamExt};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::inputs::Input;
-use crate::protocol::{Reply, Subtitles};
+use whisperq_protocol::{Reply, Subtitles};
 
 /// The bar's steps for each file.
 pub const STEPS: u64 = 1000;

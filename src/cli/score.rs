@@ -1,25 +1,28 @@
 //! Word error rate. Letter case and punctuation do not count, and scripts without spaces are scored
 //! by character. Numbers and abbreviations are not normalised, so "Mr." differs from "mister".
 
-/// In percent, over all pairs of a reference and what was heard. `None` without reference words.
+use std::sync::LazyLock;
+
+use regex::Regex;
+use whisperq_core::transcript::is_unspaced;
+
+/// In percent, over all pairs of a reference and a transcript. `None` without reference words.
 pub fn word_error_rate<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Option<f64> {
     let (mut errors, mut total) = (0, 0);
-    for (reference, heard) in pairs {
+    for (reference, transcript) in pairs {
         let reference = words(reference);
-        errors += strsim::generic_levenshtein(&reference, &words(heard));
+        errors += strsim::generic_levenshtein(&reference, &words(transcript));
         total += reference.len();
     }
     (total > 0).then(|| 100.0 * errors as f64 / total as f64)
 }
 
 fn words(text: &str) -> Vec<String> {
-    const UNSPACED: &str =
-        r"\x{0E00}-\x{0EFF}\x{1000}-\x{109F}\x{1780}-\x{17FF}\x{3041}-\x{30FA}\x{3400}-\x{9FFF}";
-    static WORD: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
-        let letter = format!(r"[\pL\pM\pN--[{UNSPACED}]]");
-        regex::Regex::new(&format!("[{UNSPACED}]|{letter}+(?:'{letter}+)*")).expect("the pattern is valid")
-    });
-    WORD.find_iter(&text.to_lowercase().replace('’', "'")).map(|word| word.as_str().to_owned()).collect()
+    static WORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"[\pL\pM\pN]+(?:'[\pL\pM\pN]+)*").expect("the pattern is valid"));
+    let apart = |letter: char| if is_unspaced(letter) { format!(" {letter} ") } else { letter.to_string() };
+    let text: String = text.to_lowercase().replace('’', "'").chars().map(apart).collect();
+    WORD.find_iter(&text).map(|word| word.as_str().to_owned()).collect()
 }
 
 #[cfg(test)]

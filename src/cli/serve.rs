@@ -6,13 +6,14 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
+use super::check;
 use super::health::{self, Health};
-use crate::engine::Folding;
-use crate::model::{Freshness, Model};
-use crate::nats::{Connection, Worker};
-use crate::pipeline::Pipeline;
+use crate::nats::{self, Connection, Shutdown};
+use crate::pipeline::{Pipeline, Runner};
 use crate::settings::Settings;
 use crate::telemetry::{INSTANCE, METRICS};
+use whisperq_engine::{Freshness, Model};
+use whisperq_protocol::language::Language;
 
 /// Time for a probe to see why this worker is about to exit.
 const LINGER: Duration = Duration::from_secs(5);
@@ -25,7 +26,7 @@ pub async fn serve(
 ) -> Result<()> {
     METRICS.start_at_zero();
     let name = INSTANCE.clone();
-    let connection = Connection::for_worker(&settings.nats, &name).await?;
+    let connection = Connection::open(&settings.pool.nats, &name).await?;
     let health = Arc::new(Health::new(connection.clone(), stop.clone()));
     if let Some(address) = settings.http_listen {
         health::listen(address, health.clone()).await?;
@@ -33,28 +34,37 @@ pub async fn serve(
 
     let load = {
         let settings = settings.clone();
-        move || Pipeline::start(Model::prepare(&settings.model, Freshness::Cached)?.into(), &settings, name)
+        move || {
+            let engine = settings.engine.clone();
+            let model = Model::prepare(&engine.model, Freshness::Cached)?.into();
+            let load = move || whisperq_engine::load(model, &engine, || check::command(&engine));
+            Pipeline::new(
+                Runner::start(load, settings.schedule.clone(), settings.engine_hang)?,
+                &settings,
+                name,
+            )
+        }
     };
     let Some(loaded) = stop.run_until_cancelled(tokio::task::spawn_blocking(load)).await else {
         return Ok(());
     };
     let pipeline = Arc::new(loaded??);
-    let about = pipeline.runner.about();
+    let info = pipeline.runner.info();
     tracing::info!(
-        model = %settings.model.name,
-        engine = about.name,
-        device = about.device,
+        model = %settings.engine.model.name,
+        engine = info.name,
+        device = info.device,
         threads = settings.engine.threads,
-        batch_size = about.batch_size,
-        rows = about.rows,
-        fold_padding = about.folding != Folding::Never,
+        batch_size = info.batch_size,
+        rows = info.rows,
+        fold_padding = info.model.cost(1, Some(Language::ENGLISH)) < info.model.cost(info.model.capabilities().max_window_samples, None),
         "loaded"
     );
 
-    let worker = Worker::new(connection, pipeline.clone(), &settings, stop.clone(), abandon.clone());
-    let mut serving = std::pin::pin!(worker.serve(|| {
+    let shutdown = Shutdown::new(stop.clone(), abandon.clone());
+    let mut serving = std::pin::pin!(nats::serve(connection, pipeline.clone(), &settings, shutdown, || {
         health.set_ready();
-        tracing::info!(worker = pipeline.worker, prefix = settings.nats.prefix, "ready");
+        tracing::info!(worker = pipeline.worker, prefix = settings.pool.nats.prefix, "ready");
         ready();
     }));
     let fault = tokio::select! {

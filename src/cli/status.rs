@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use crate::client::{Client, WorkerStatus};
 use crate::settings::Settings;
+use whisperq_client::{Client, WorkerStatus};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -15,7 +15,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
-    let workers = Client::with_settings(settings, false).await?.some_workers().await?;
+    let workers = Client::with_settings(&settings.pool, false).await?.some_workers().await?;
     let text = if arguments.json { serde_json::to_string(&workers)? } else { table(&workers) };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }

@@ -5,10 +5,9 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 
-use crate::engine::{self, Workload};
-use crate::model::{Dims, Freshness, Model};
-use crate::protocol::SAMPLE_RATE;
-use crate::settings::Settings;
+use whisperq_engine::{self as engine, Workload};
+use whisperq_engine::{Dims, Freshness, Model, Settings};
+use whisperq_protocol::SAMPLE_RATE;
 
 #[derive(clap::Args)]
 pub struct Arguments {

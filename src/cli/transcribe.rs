@@ -9,9 +9,9 @@ use futures_util::{StreamExt, stream};
 
 use super::inputs::{self, Input};
 use super::output::{Output, STEPS, progress_bar};
-use crate::client::{Client, Job, Options};
-use crate::protocol::{Channels, Progress, Task};
 use crate::settings::Settings;
+use whisperq_client::{Client, Job, Options};
+use whisperq_protocol::{Channels, Progress, Task};
 
 /// Enough to fill a worker's batches.
 const IN_FLIGHT: usize = 32;
@@ -70,16 +70,14 @@ pub async fn run(mut arguments: Arguments, settings: &Settings) -> Result<()> {
     }
     let inputs = inputs::find(&arguments.files)?;
     // Its own long files may keep the pool full for hours.
-    let client = Client::with_settings(settings, false).await?.retry_busy_for(Duration::MAX);
-    let options = Options {
-        language: arguments.language,
-        task: arguments.translate.then_some(Task::Translate),
-        prompt: arguments.prompt,
-        word_timestamps: arguments.words.then_some(true),
-        channels: arguments.split_channels.then_some(Channels::Split),
-        subtitles: arguments.output.subtitles(),
-        ..Options::default()
-    };
+    let client = Client::with_settings(&settings.pool, false).await?.retry_busy_for(Duration::MAX);
+    let mut options = Options::default();
+    options.language = arguments.language;
+    options.task = arguments.translate.then_some(Task::Translate);
+    options.prompt = arguments.prompt;
+    options.word_timestamps = arguments.words.then_some(true);
+    options.channels = arguments.split_channels.then_some(Channels::Split);
+    options.subtitles = arguments.output.subtitles();
     if arguments.submit {
         return submit(&client, &inputs, &options).await;
     }
@@ -151,7 +149,7 @@ pub async fn collect(Collection { mut ids, output, no_wait }: Collection, settin
         (Job::named(id.trim()), Input { path: relative.clone(), relative })
     };
     let (jobs, inputs): (Vec<Job>, Vec<Input>) = ids.iter().map(read).unzip();
-    let (client, bar) = (Client::with_settings(settings, false).await?, progress_bar(jobs.len()));
+    let (client, bar) = (Client::with_settings(&settings.pool, false).await?, progress_bar(jobs.len()));
     let fetch = async |job: &Job| {
         let reply = if no_wait { client.result(job).await } else { client.wait(job).await.map(Some) };
         bar.inc(STEPS);

@@ -43,11 +43,11 @@ impl From<client::Error> for Failure {
         match error {
             client::Error::Refused(error) => error.into(),
             client::Error::Invalid(message) => Self::bad_request(None, message),
-            client::Error::Unavailable(message) => Self {
-                retry_after_ms: Some(1000),
-                ..Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
-            },
             client::Error::Io(error) => error.into(),
+            unavailable => Self {
+                retry_after_ms: Some(1000),
+                ..Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", unavailable.to_string())
+            },
         }
     }
 }

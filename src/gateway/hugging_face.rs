@@ -15,8 +15,8 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio::sync::Semaphore;
 
 use super::{Failure, Gateway, annotated, json};
-use crate::client::Options;
-use crate::protocol::{self, request, value};
+use whisperq_client::Options;
+use whisperq_protocol::{self as protocol, request, value};
 
 /// JSON is read in memory, so few bodies are at a time.
 static PARSERS: Semaphore = Semaphore::const_new(2);
@@ -46,7 +46,8 @@ pub async fn recognise(
     let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
 
-    let options = Options { parameters: Some(parameters.into()), ..Options::default() };
+    let mut options = Options::default();
+    options.parameters = Some(parameters.into());
     let reply = gateway.transcribe(file, options, &headers).await?;
     let chunks: Vec<Value> = match &reply.words {
         Some(words) => {

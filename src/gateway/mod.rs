@@ -22,16 +22,16 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, info_span};
 
-use crate::client::{Client, Options};
-use crate::protocol::{self, Reply};
 use crate::settings::{self, Settings};
 use crate::telemetry::trace;
 use failure::Failure;
+use whisperq_client::{Client, Options};
+use whisperq_protocol::{self as protocol, Reply};
 
 struct Gateway {
     client: Client,
     settings: settings::Gateway,
-    places: Semaphore,
+    permits: Semaphore,
 }
 
 /// Returns after `stop`, when the requests in progress are answered.
@@ -41,9 +41,9 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
     let listener =
         listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
     // HTTP callers are told of `busy`, and retry by themselves.
-    let client = Client::with_settings(settings, true).await?.retry_busy_for(Duration::ZERO);
-    let places = Semaphore::new(settings.gateway.max_requests);
-    let gateway = Arc::new(Gateway { client, settings: settings.gateway.clone(), places });
+    let client = Client::with_settings(&settings.pool, true).await?.retry_busy_for(Duration::ZERO);
+    let permits = Semaphore::new(settings.gateway.max_requests);
+    let gateway = Arc::new(Gateway { client, settings: settings.gateway.clone(), permits });
     let routes = Router::new()
         .route("/v1/audio/transcriptions", post(openai::transcribe))
         .route("/v1/audio/translations", post(openai::translate))
@@ -97,8 +97,8 @@ async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next
     let is_hugging_face = route == "/" || route.starts_with("/models/");
     let span = info_span!(parent: None, "http", otel.name = route, otel.kind = "server", http.route = route);
     let span = trace::resume(span, |name| request.headers().get(name)?.to_str().ok());
-    let mut response = match (gateway.check(request.headers()), gateway.places.try_acquire()) {
-        (Ok(()), Ok(_place)) => next.run(request).instrument(span.clone()).await,
+    let mut response = match (gateway.check(request.headers()), gateway.permits.try_acquire()) {
+        (Ok(()), Ok(_permit)) => next.run(request).instrument(span.clone()).await,
         (Err(failure), _) => upload::refuse(request, failure),
         (_, Err(_)) => {
             let busy =

@@ -11,9 +11,9 @@ use serde_json::{Map, Value, json};
 use tokio::fs::File;
 
 use super::{Failure, Gateway, annotated, json};
-use crate::client::Options;
-use crate::protocol::language::Language;
-use crate::protocol::{Reply, Subtitles, Task, quoted};
+use whisperq_client::Options;
+use whisperq_protocol::language::Language;
+use whisperq_protocol::{Reply, Subtitles, Task, quoted};
 
 /// The name that existing programs ask for. A pool has one model, so `model` chooses nothing.
 const ALIAS: &str = "whisper-1";
@@ -67,24 +67,22 @@ async fn answer(
     let Form { file, format, words, fields } = gateway.in_time(read_form(gateway, upload)).await?;
     let file = file.ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`"))?;
     let is_verbose = format == Format::Verbose;
-    let options = Options {
-        task: Some(task),
-        return_timestamps: is_verbose.then_some(true),
-        word_timestamps: Some(words && is_verbose),
-        subtitles: if let Format::Subtitles(kind) = format { Some(kind) } else { None },
-        parameters: Some(fields.into()),
-        ..Options::default()
-    };
+    let mut options = Options::default();
+    options.task = Some(task);
+    options.return_timestamps = is_verbose.then_some(true);
+    options.word_timestamps = Some(words && is_verbose);
+    options.subtitles = if let Format::Subtitles(kind) = format { Some(kind) } else { None };
+    options.parameters = Some(fields.into());
     let reply = gateway.transcribe(file, options, headers).await?;
     let usage = json!({"type": "duration", "seconds": reply.duration.ceil() as u64});
     let subtitles = || reply.subtitles.clone().unwrap_or_default();
     let response = match format {
         Format::Json => json(&json!({"text": reply.text, "usage": usage})),
         Format::Text => format!("{}\n", reply.text).into_response(),
-        Format::Subtitles(Subtitles::Srt) => subtitles().into_response(),
         Format::Subtitles(Subtitles::Vtt) => {
             ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles()).into_response()
         }
+        Format::Subtitles(_) => subtitles().into_response(),
         Format::Verbose => json(&verbose(&reply, task, usage)),
     };
     Ok(annotated(response, &reply))

@@ -1,17 +1,17 @@
-//! A connection to NATS, for workers and for callers.
+//! A worker's connection to NATS.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use async_nats::connection::State;
-use async_nats::{Client, ConnectOptions, Event, Message, ServerAddr, Subscriber};
+use anyhow::Result;
+use async_nats::{Client, Event, Message, Subscriber};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 
-use crate::protocol::names;
-use crate::settings::{Login, Nats};
 use crate::telemetry::METRICS;
+use whisperq_client::nats::{self, addresses, connect_options, is_up};
+use whisperq_client::settings::Nats;
+use whisperq_protocol::names;
 
 /// How long a round trip to the server may take.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -33,10 +33,10 @@ struct Events {
 
 impl Connection {
     /// Does not wait for the server, and reconnects for ever.
-    pub async fn for_worker(settings: &Nats, worker: &str) -> Result<Self> {
+    pub async fn open(settings: &Nats, worker: &str) -> Result<Self> {
         let events = Arc::new(Events::default());
         let (observer, servers) = (events.clone(), addresses(settings));
-        let options = options(settings)?
+        let options = connect_options(settings)?
             .name(format!("whisperq {worker}"))
             // Callers choose where replies go, and must not be able to aim one at our own inboxes.
             .custom_inbox_prefix(names::internal(&settings.prefix, "inbox"))
@@ -50,25 +50,11 @@ impl Connection {
                 observer.observe(event, &servers);
                 std::future::ready(())
             });
-        Ok(Self { client: options.connect(self::servers(settings)?).await?, events })
-    }
-
-    /// Unless `patient`, a server that is not there is an error.
-    pub async fn for_caller(settings: &Nats, patient: bool) -> Result<Self> {
-        let (options, servers) = (options(settings)?.name("whisperq client"), servers(settings)?);
-        let client =
-            if patient { options.retry_on_initial_connect() } else { options }.connect(servers).await;
-        let hint = |error| {
-            anyhow!(
-                "cannot connect to the NATS server at {} ({error}); start one with `nats-server -js`, or check --nats-url",
-                addresses(settings)
-            )
-        };
-        Ok(Self { client: client.map_err(hint)?, events: Arc::default() })
+        Ok(Self { client: options.connect(nats::servers(settings)?).await?, events })
     }
 
     pub fn is_up(&self) -> bool {
-        self.client.connection_state() == State::Connected
+        is_up(&self.client)
     }
 
     /// Whether the server has seen all that was sent before. The client's `flush` does not tell.
@@ -133,48 +119,4 @@ impl Events {
             _ => {}
         }
     }
-}
-
-fn options(settings: &Nats) -> Result<ConnectOptions> {
-    let mut options = match settings.access.login.clone().or(servers(settings)?.iter().find_map(login_in_url))
-    {
-        None => ConnectOptions::new(),
-        Some(Login::Password { user, password }) => ConnectOptions::with_user_and_password(user, password),
-        Some(Login::Token(token)) => ConnectOptions::with_token(token),
-        Some(Login::Nkey(seed)) => ConnectOptions::with_nkey(seed),
-        Some(Login::Creds(creds)) => ConnectOptions::with_credentials(&creds)
-            .ok()
-            .context("`nats.creds_file` does not hold a user's JWT and seed")?,
-    };
-    if let Some(ca) = &settings.access.ca {
-        options = options.add_root_certificates(ca.clone()).require_tls(true);
-    }
-    if let Some((certificate, key)) = &settings.access.identity {
-        options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
-    }
-    Ok(options)
-}
-
-/// The client ignores these, though every other NATS client reads them.
-fn login_in_url(server: &ServerAddr) -> Option<Login> {
-    let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let user = decode(server.username()?);
-    Some(match server.password() {
-        Some(password) => Login::Password { user, password: decode(password) },
-        None => Login::Token(user),
-    })
-}
-
-fn servers(settings: &Nats) -> Result<Vec<ServerAddr>> {
-    // The address is not quoted, because it may hold a password.
-    let parse = |url: &String| {
-        url.parse().ok().context("the setting `nats.url` must be an address such as nats://127.0.0.1:4222")
-    };
-    settings.urls.iter().map(parse).collect()
-}
-
-/// The servers' addresses without credentials, for messages.
-fn addresses(settings: &Nats) -> String {
-    let servers = servers(settings).unwrap_or_default();
-    servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect::<Vec<_>>().join(", ")
 }

@@ -1,73 +1,50 @@
 //! `$SRV.PING`, `.INFO` and `.STATS`. The client's service API is not used: its endpoints cannot be
 //! drained, and do not count a reply with a body as an error.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
+use whisperq_protocol::{Encoding, names};
 
-use super::Worker;
-use crate::protocol::{Answer, Encoding, names};
+use super::Executor;
 
-pub struct Stats {
-    started: Value,
-    totals: Mutex<Totals>,
+pub struct Discovery {
+    executor: Arc<Executor>,
+    started: Option<String>,
+    max_depth: usize,
 }
 
-#[derive(Clone, Default)]
-struct Totals {
-    requests: u64,
-    errors: u64,
-    last_error: &'static str,
-    time: Duration,
-    audio_seconds: f64,
-}
-
-impl Stats {
-    pub fn new() -> Self {
-        // The Python client reads only a fraction of one to six digits.
-        let now = async_nats::datetime::now();
-        let started = now
-            .replace_microsecond(now.microsecond().max(1))
-            .unwrap_or(now)
-            .format(&time::format_description::well_known::Rfc3339);
-        Self { started: started.ok().into(), totals: Mutex::default() }
-    }
-
-    pub fn record(&self, answer: &Answer, took: Duration) {
-        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
-        totals.requests += 1;
-        totals.time += took;
-        totals.audio_seconds += answer.audio_seconds();
-        if let Some(error) = answer.error() {
-            totals.errors += 1;
-            totals.last_error = error.code.name();
-        }
-    }
-}
-
-impl Worker {
-    pub(super) async fn start_discovery(self: &Arc<Self>) -> Result<()> {
+impl Discovery {
+    pub async fn start(executor: Arc<Executor>, max_depth: usize) -> Result<()> {
+        let (bus, shutdown) = (executor.bus.clone(), executor.shutdown.clone());
         let mut subscriptions = Vec::new();
         for verb in ["PING", "INFO", "STATS"] {
-            for scope in [
-                String::new(),
-                format!(".{}", names::SERVICE),
-                format!(".{}.{}", names::SERVICE, self.pipeline.worker),
-            ] {
-                let subscription = self.connection.client.subscribe(format!("$SRV.{verb}{scope}")).await?;
+            for scope in
+                [String::new(), format!(".{}", names::SERVICE), format!(".{}.{}", names::SERVICE, bus.worker)]
+            {
+                let subscription = bus.connection.client.subscribe(format!("$SRV.{verb}{scope}")).await?;
                 subscriptions.push(subscription.map(move |message| (verb, message)));
             }
         }
-        let (worker, mut questions) = (self.clone(), stream::select_all(subscriptions));
-        self.tasks.spawn(async move {
-            while let Some(Some((verb, message))) = worker.stop.run_until_cancelled(questions.next()).await {
-                if let Some(reply) = worker.reply_subject(&message) {
-                    worker
-                        .publish(&reply, Encoding::Json.encode(&worker.describe(verb)), None, Encoding::Json)
-                        .await;
+        // The Python client reads only a fraction of one to six digits.
+        let now = async_nats::datetime::now();
+        let now = now.replace_microsecond(now.microsecond().max(1)).unwrap_or(now);
+        let started = now.format(&time::format_description::well_known::Rfc3339).ok();
+        let (discovery, mut questions) =
+            (Self { executor, started, max_depth }, stream::select_all(subscriptions));
+        shutdown.tasks.spawn(async move {
+            while let Some(Some((verb, message))) = shutdown.stop.run_until_cancelled(questions.next()).await
+            {
+                if let Some(reply) = bus.reply_subject(&message) {
+                    bus.publish(
+                        &reply,
+                        Encoding::Json.encode(&discovery.describe(verb)),
+                        None,
+                        Encoding::Json,
+                    )
+                    .await;
                 }
             }
         });
@@ -75,13 +52,14 @@ impl Worker {
     }
 
     fn describe(&self, verb: &str) -> Value {
-        let (about, prefix) = (self.pipeline.runner.about(), &self.settings.nats.prefix);
+        let (pipeline, prefix) = (&self.executor.pipeline, &self.executor.bus.prefix);
+        let info = pipeline.runner.info();
         let mut service = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": names::SERVICE,
-            "id": self.pipeline.worker,
+            "id": pipeline.worker,
             "version": env!("CARGO_PKG_VERSION"),
-            "metadata": {"prefix": prefix, "model": self.pipeline.model.name, "engine": about.name, "device": about.device},
+            "metadata": {"prefix": prefix, "model": info.model.name(), "engine": info.name, "device": info.device},
         });
         let mut endpoint = json!({"name": "transcribe", "subject": names::transcribe(prefix), "queue_group": names::QUEUE_GROUP});
         match verb {
@@ -90,19 +68,19 @@ impl Worker {
                 endpoint["metadata"] = json!({});
             }
             "STATS" => {
-                let totals = self.stats.totals.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                let totals = self.executor.totals();
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
-                service["started"] = self.stats.started.clone();
+                service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();
                 endpoint["num_errors"] = totals.errors.into();
                 endpoint["last_error"] = totals.last_error.into();
                 endpoint["processing_time"] = nanoseconds.into();
                 endpoint["average_processing_time"] = (nanoseconds / totals.requests.max(1)).into();
                 endpoint["data"] = json!({
-                    "depth": self.pipeline.runner.depth(),
-                    "max_depth": self.settings.queue.max_depth,
+                    "depth": pipeline.runner.depth(),
+                    "max_depth": self.max_depth,
                     "audio_seconds": totals.audio_seconds,
-                    "audio_s_per_s": self.pipeline.runner.throughput(),
+                    "audio_s_per_s": pipeline.runner.throughput(),
                 });
             }
             _ => return service,

@@ -10,31 +10,47 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use async_nats::{HeaderMap, Message, Request, RequestErrorKind};
 use futures_util::StreamExt;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{Span, info_span};
 
 use super::connection::PATIENCE;
 use super::requests::Incoming;
-use super::room::{Need, Offer};
-use super::{Worker, message};
-use crate::protocol::names;
+use super::room::{Need, Offer, Room};
+use super::{Bus, Executor, message};
 use crate::telemetry::{METRICS, label, trace};
+use whisperq_client::nats::headers_size;
+use whisperq_protocol::names;
 
 const PEERS_ASKED: usize = 3;
 /// The bytes of requests that may be waiting for a peer.
-pub const MOST_BYTES: usize = 64 << 20;
+const MOST_BYTES: usize = 64 << 20;
 /// A request counts as at least this, which also bounds their number.
 const LEAST_BYTES: usize = 16 << 10;
 
-impl Worker {
+pub struct Handoff {
+    pub room: Arc<Room>,
+    bus: Arc<Bus>,
+    /// Bytes for requests on their way to peers.
+    leaving: Arc<Semaphore>,
+}
+
+impl Handoff {
+    pub fn new(executor: &Executor) -> Self {
+        Self {
+            room: Room::new(executor).into(),
+            bus: executor.bus.clone(),
+            leaving: Semaphore::new(MOST_BYTES).into(),
+        }
+    }
+
     /// `None` if the request may not be handed on.
-    pub(super) fn begin_handoff(&self, incoming: &Incoming) -> Option<OwnedSemaphorePermit> {
+    pub fn reserve(&self, incoming: &Incoming) -> Option<OwnedSemaphorePermit> {
         let bytes = incoming.call.body.len().clamp(LEAST_BYTES, MOST_BYTES);
         self.leaving.clone().try_acquire_many_owned(bytes as u32).ok().filter(|_| !incoming.handed)
     }
 
     /// Whether a peer has taken the request, which must begin within `patience` of its arrival.
-    pub(super) async fn hand_off(self: &Arc<Self>, incoming: &Incoming, patience: Option<Duration>) -> bool {
+    pub async fn hand_off(&self, incoming: &Incoming, patience: Option<Duration>) -> bool {
         let span = info_span!(parent: &incoming.call.span, "hand-off", otel.kind = "producer", messaging.system = "nats");
         let taken = self.find_taker(incoming, patience, &span).await;
         trace::note(&span, "whisperq.taken", taken);
@@ -42,29 +58,24 @@ impl Worker {
         taken
     }
 
-    async fn find_taker(
-        self: &Arc<Self>,
-        incoming: &Incoming,
-        patience: Option<Duration>,
-        span: &Span,
-    ) -> bool {
+    async fn find_taker(&self, incoming: &Incoming, patience: Option<Duration>, span: &Span) -> bool {
         let wait = patience.map(|patience| patience.saturating_sub(incoming.call.arrived.elapsed()));
         let need = Need {
             bytes: incoming.call.body.len() as u32,
             wait_ms: wait.map(|wait| wait.as_millis() as u64),
         };
         for _ in 0..PEERS_ASKED {
-            let peer = match self.find_room(&need).await {
+            let peer = match self.room.find(&need).await {
                 Offer::From(peer) => peer,
                 Offer::Declined => continue,
                 Offer::Nobody => return false,
             };
             // What the peer needs to know goes in the subject, as the message may be full already.
             let age_ms = incoming.call.arrived.elapsed().as_millis();
-            let subject = self.internal(&format!("take.{peer}.{age_ms}.{}", incoming.reply));
+            let subject = self.bus.internal(&format!("take.{peer}.{age_ms}.{}", incoming.reply));
             let mut request = Request::new().payload(incoming.call.body.clone()).timeout(Some(PATIENCE));
             request.headers = self.onward_headers(incoming, span);
-            match self.connection.client.send_request(subject, request).await {
+            match self.bus.connection.client.send_request(subject, request).await {
                 Ok(verdict) if !verdict.payload.is_empty() => return true,
                 // The peer may have it after all, and a second must not.
                 Err(error) if error.kind() == RequestErrorKind::TimedOut => return false,
@@ -84,45 +95,35 @@ impl Worker {
                 values.iter().for_each(|value| headers.append(name.clone(), value.clone()));
             }
         }
-        let fits = message::size(&headers) + incoming.call.body.len() <= self.connection.client.max_payload();
+        let fits =
+            headers_size(&headers) + incoming.call.body.len() <= self.bus.connection.client.max_payload();
         if is_traced && fits { Some(headers) } else { incoming.headers.clone() }
     }
 
-    pub(super) async fn start_handoffs(self: &Arc<Self>) -> Result<()> {
-        let own = self.internal(&format!("take.{}.", self.pipeline.worker));
-        let mut handed = self.connection.client.subscribe(format!("{own}>")).await?;
-        let worker = self.clone();
+    /// Offers this worker's room, and gives what peers hand it to `take`, which says whether it was admitted.
+    pub async fn start(&self, take: impl Fn(Incoming) -> bool + Send + 'static) -> Result<()> {
+        let own = self.bus.internal(&format!("take.{}.", self.bus.worker));
+        let (bus, mut handed) =
+            (self.bus.clone(), self.bus.connection.client.subscribe(format!("{own}>")).await?);
         // It is not waited for: it must go on saying no while the worker drains.
         tokio::spawn(async move {
             while let Some(message) = handed.next().await {
-                let taken = worker.take_from_peer(&message.subject[own.len()..], &message).is_some();
-                worker.tell_peer(&message, if taken { "taken" } else { "" }).await;
+                let taken = read(&bus, &message.subject[own.len()..], &message).is_some_and(&take);
+                bus.tell_peer(&message, if taken { "taken" } else { "" }).await;
             }
         });
-        self.start_offers().await;
+        self.room.start_offers().await;
         Ok(())
     }
+}
 
-    fn take_from_peer(self: &Arc<Self>, details: &str, message: &Message) -> Option<()> {
-        let (age_ms, reply) = details
-            .split_once('.')
-            .filter(|(_, reply)| !self.stop.is_cancelled() && self.may_publish_to(reply))?;
-        let arrived = Instant::now().checked_sub(Duration::from_millis(age_ms.parse().ok()?))?;
-        let incoming = Incoming {
-            call: self.call(message, &names::transcribe(&self.settings.nats.prefix), arrived),
-            headers: message.headers.clone(),
-            reply: reply.to_owned(),
-            handed: true,
-        };
-        self.spawn_request(self.pipeline.admit(&incoming.call).ok()?, incoming);
-        Some(())
-    }
-
-    /// An empty answer means no.
-    pub(super) async fn tell_peer(&self, message: &Message, answer: &str) {
-        let inboxes = self.internal("inbox.");
-        if let Some(reply) = message.reply.clone().filter(|reply| reply.starts_with(&inboxes)) {
-            let _ = self.connection.client.publish(reply, answer.to_owned().into()).await;
-        }
-    }
+fn read(bus: &Bus, details: &str, message: &Message) -> Option<Incoming> {
+    let (age_ms, reply) = details.split_once('.').filter(|(_, reply)| bus.may_publish_to(reply))?;
+    let arrived = Instant::now().checked_sub(Duration::from_millis(age_ms.parse().ok()?))?;
+    Some(Incoming {
+        call: message::call(&bus.worker, message, &names::transcribe(&bus.prefix), arrived),
+        headers: message.headers.clone(),
+        reply: reply.to_owned(),
+        handed: true,
+    })
 }

@@ -9,10 +9,10 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use tracing::info_span;
 
-use super::{Interrupted, Worker, message};
-use crate::pipeline::{Admission, Answered, Call, new_id};
-use crate::protocol::request::peek_id;
-use crate::protocol::{Answer, Error, ErrorCode, Pointer, names};
+use super::{Bus, Executor, Handoff, Interrupted, Shutdown, message};
+use crate::pipeline::{Admission, Answered, Call};
+use whisperq_protocol::request::peek_id;
+use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names};
 
 /// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
 /// server and a caller, which on a shared machine interrupts the engine. It also slows blind retries.
@@ -29,20 +29,35 @@ pub struct Incoming {
 
 impl Incoming {
     fn id(&self) -> String {
-        peek_id(&self.call.body, self.call.options_header.as_deref()).unwrap_or_else(new_id)
+        peek_id(&self.call.body, self.call.options_header.as_deref()).unwrap_or_else(names::new_id)
     }
 }
 
-impl Worker {
-    pub(super) async fn start_requests(self: &Arc<Self>) -> Result<()> {
+pub struct Requests {
+    bus: Arc<Bus>,
+    shutdown: Shutdown,
+    executor: Arc<Executor>,
+    handoff: Handoff,
+}
+
+impl Requests {
+    pub async fn start(executor: Arc<Executor>, handoff: Handoff) -> Result<()> {
+        let requests = Arc::new(Self {
+            bus: executor.bus.clone(),
+            shutdown: executor.shutdown.clone(),
+            executor,
+            handoff,
+        });
         // Unconstrained, it empties the buffer before the client may read from its socket again.
-        self.tasks.spawn(tokio::task::unconstrained(self.clone().take_requests(self.join_group().await?)));
-        Ok(())
+        let taking = requests.clone().take_requests(requests.join_group().await?);
+        requests.shutdown.tasks.spawn(tokio::task::unconstrained(taking));
+        let taker = requests.clone();
+        requests.handoff.start(move |incoming| taker.take_from_peer(incoming)).await
     }
 
     async fn join_group(&self) -> Result<Subscriber> {
-        let subject = names::transcribe(&self.settings.nats.prefix);
-        Ok(self.connection.client.queue_subscribe(subject, names::QUEUE_GROUP.into()).await?)
+        let subject = names::transcribe(&self.bus.prefix);
+        Ok(self.bus.connection.client.queue_subscribe(subject, names::QUEUE_GROUP.into()).await?)
     }
 
     /// The client's buffer has no limit in bytes, so nothing is left to wait in it: each message is
@@ -50,7 +65,7 @@ impl Worker {
     async fn take_requests(self: Arc<Self>, mut requests: Subscriber) -> Result<()> {
         loop {
             let mut moving = std::pin::pin!(async {
-                self.connection.asked_to_move().await;
+                self.bus.connection.asked_to_move().await;
                 // The pool's workers must not all be out of the group at the same moment.
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
             });
@@ -58,41 +73,50 @@ impl Worker {
                 tokio::select! {
                     Some(message) = requests.next() => self.take(message).await,
                     () = &mut moving => break,
-                    () = self.stop.cancelled() => break,
+                    () = self.shutdown.stop.cancelled() => break,
                 }
             }
-            for message in self.connection.leave(requests).await {
+            for message in self.bus.connection.leave(requests).await {
                 self.take(message).await;
             }
-            if self.stop.is_cancelled() {
+            if self.shutdown.stop.is_cancelled() {
                 return Ok(());
             }
-            self.connection.client.force_reconnect().await?;
+            self.bus.connection.client.force_reconnect().await?;
             requests = self.join_group().await?;
         }
     }
 
     async fn take(self: &Arc<Self>, message: Message) {
-        let Some(reply) = self.reply_subject(&message) else { return };
+        let Some(reply) = self.bus.reply_subject(&message) else { return };
         let incoming = Incoming {
-            call: self.call(&message, &message.subject, Instant::now()),
+            call: message::call(&self.bus.worker, &message, &message.subject, Instant::now()),
             headers: message.headers,
             reply,
             handed: false,
         };
-        match self.pipeline.admit(&incoming.call) {
+        match self.executor.pipeline.admit(&incoming.call) {
             Ok(admission) => self.spawn_request(admission, incoming),
             Err(busy) => self.refuse(incoming, busy, None).await,
         }
     }
 
-    pub(super) fn spawn_request(self: &Arc<Self>, admission: Admission, incoming: Incoming) {
-        self.room.changed();
-        self.tasks.spawn(self.clone().run_request(admission, incoming));
+    fn take_from_peer(self: &Arc<Self>, incoming: Incoming) -> bool {
+        let admitted = || {
+            self.executor
+                .pipeline
+                .admit(&incoming.call)
+                .map(|admission| self.spawn_request(admission, incoming))
+        };
+        !self.shutdown.stop.is_cancelled() && admitted().is_ok()
+    }
+
+    fn spawn_request(self: &Arc<Self>, admission: Admission, incoming: Incoming) {
+        self.shutdown.tasks.spawn(self.clone().run_request(admission, incoming));
     }
 
     async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
-        match self.answer(admission, &incoming.call, incoming.headers.as_ref()).await {
+        match self.executor.answer(admission, &incoming.call, incoming.headers.as_ref()).await {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
                 Some(busy) => self.refuse(incoming, busy.clone(), answered.patience).await,
                 None => self.respond(&incoming, answered).await,
@@ -109,14 +133,14 @@ impl Worker {
 
     /// The caller gets `busy` only if no peer takes the request.
     async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error, patience: Option<Duration>) {
-        self.room.refused(patience);
-        let Some(place) = self.begin_handoff(&incoming) else { return self.fail(&incoming, busy).await };
-        let worker = self.clone();
-        self.tasks.spawn(async move {
-            if !worker.hand_off(&incoming, patience).await {
-                worker.fail_in_round(incoming, busy).await;
+        self.handoff.room.refused(patience);
+        let Some(permit) = self.handoff.reserve(&incoming) else { return self.fail(&incoming, busy).await };
+        let requests = self.clone();
+        self.shutdown.tasks.spawn(async move {
+            if !requests.handoff.hand_off(&incoming, patience).await {
+                requests.fail_in_round(incoming, busy).await;
             }
-            drop(place);
+            drop(permit);
         });
     }
 
@@ -126,7 +150,7 @@ impl Worker {
 
     async fn fail_in_round(&self, mut incoming: Incoming, busy: Error) {
         let refusal = Answered::failure(incoming.id(), busy);
-        if let Some(since) = self.room.pool_full_since() {
+        if let Some(since) = self.handoff.room.pool_full_since() {
             // The body is part of the client's read buffer, which cannot be reused while it is held.
             incoming.call.body = Bytes::new();
             let rounds = since.elapsed().div_duration_f64(REFUSAL_ROUND).ceil();
@@ -151,10 +175,10 @@ impl Worker {
         );
         let encoding = message::encoding(incoming.headers.as_ref());
         let mut body = encoding.encode(&answer);
-        let room = message::body_room(self.connection.client.max_payload());
+        let room = self.bus.body_room();
         if body.len() > room {
             let stored = if accept_object {
-                self.objects.put_reply(&body).await
+                self.executor.objects.pool.put_reply(&body).await
             } else {
                 Err(message::too_large(body.len(), room))
             };
@@ -167,9 +191,9 @@ impl Worker {
             };
         }
         if answer.error().is_none() {
-            self.objects.delete_used(&objects).await;
+            self.executor.objects.delete_used(&objects).await;
         }
-        self.record(&answer, &incoming.call);
-        self.publish(&incoming.reply, body, answer.error(), encoding).await;
+        self.executor.record(&answer, &incoming.call);
+        self.bus.publish(&incoming.reply, body, answer.error(), encoding).await;
     }
 }

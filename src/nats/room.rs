@@ -13,8 +13,9 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use super::Worker;
-use crate::protocol::{Encoding, names};
+use super::{Bus, Executor, Shutdown};
+use crate::pipeline::Pipeline;
+use whisperq_protocol::{Encoding, names};
 
 const OFFER_PATIENCE: Duration = Duration::from_millis(30);
 /// After a refusal a worker makes no offers for this long, since its own callers will fill it again.
@@ -39,9 +40,11 @@ pub enum Offer {
     Nobody,
 }
 
-#[derive(Default)]
 pub struct Room {
-    changed: Notify,
+    bus: Arc<Bus>,
+    pipeline: Arc<Pipeline>,
+    shutdown: Shutdown,
+    refused: Notify,
     /// When this worker last refused a request, and that request's patience if it had been read.
     refusal: Mutex<Option<(Instant, Option<Duration>)>>,
     listening: AtomicBool,
@@ -49,28 +52,31 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn changed(&self) {
-        self.changed.notify_one();
+    pub fn new(Executor { bus, pipeline, shutdown, .. }: &Executor) -> Self {
+        let (refused, refusal, listening, pool_full_since) = Default::default();
+        Self {
+            bus: bus.clone(),
+            pipeline: pipeline.clone(),
+            shutdown: shutdown.clone(),
+            refused,
+            refusal,
+            listening,
+            pool_full_since,
+        }
     }
 
     pub fn refused(&self, patience: Option<Duration>) {
         *lock(&self.refusal) = Some((Instant::now(), patience));
-        self.changed();
+        self.refused.notify_one();
     }
 
     /// When the server last said that nobody has room, unless that may have changed.
     pub fn pool_full_since(&self) -> Option<Instant> {
         *lock(&self.pool_full_since)
     }
-}
 
-fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Worker {
-    pub(super) async fn find_room(self: &Arc<Self>, need: &Need) -> Offer {
-        if self.room.pool_full_since().is_some() {
+    pub async fn find(self: &Arc<Self>, need: &Need) -> Offer {
+        if self.pool_full_since().is_some() {
             return Offer::Nobody;
         }
         match self.ask_for_room(need).await {
@@ -79,7 +85,7 @@ impl Worker {
                 _ => Offer::Declined,
             },
             Err(error) if error.kind() == RequestErrorKind::NoResponders => {
-                if !self.room.listening.swap(true, Ordering::Relaxed) {
+                if !self.listening.swap(true, Ordering::Relaxed) {
                     tokio::spawn(self.clone().await_vacancy());
                 }
                 Offer::Nobody
@@ -91,39 +97,39 @@ impl Worker {
     async fn ask_for_room(&self, need: &Need) -> Result<Message, RequestError> {
         let question =
             Request::new().payload(Encoding::MessagePack.encode(need).into()).timeout(Some(OFFER_PATIENCE));
-        self.connection.client.send_request(self.internal("room"), question).await
+        self.bus.connection.client.send_request(self.bus.internal("room"), question).await
     }
 
     /// It listens before it asks, and a peer joins before it tells, so one of the two finds the peer.
     /// Each listener hears one notice at most, which keeps their number from growing with the pool.
     async fn await_vacancy(self: Arc<Self>) {
-        if let Ok(mut notices) = self.connection.client.subscribe(self.internal("vacancy")).await
+        if let Ok(mut notices) = self.bus.connection.client.subscribe(self.bus.internal("vacancy")).await
             && notices.unsubscribe_after(1).await.is_ok()
             && let Err(error) = self.ask_for_room(&Need::default()).await
             && error.kind() == RequestErrorKind::NoResponders
         {
-            *lock(&self.room.pool_full_since) = Some(Instant::now());
+            *lock(&self.pool_full_since) = Some(Instant::now());
             let _ = tokio::time::timeout(RECHECK, notices.next()).await;
-            *lock(&self.room.pool_full_since) = None;
+            *lock(&self.pool_full_since) = None;
         }
-        self.room.listening.store(false, Ordering::Relaxed);
+        self.listening.store(false, Ordering::Relaxed);
     }
 
-    pub(super) async fn start_offers(self: &Arc<Self>) {
-        self.tasks.spawn(self.clone().offer_room(self.join_room().await));
+    pub async fn start_offers(self: &Arc<Self>) {
+        self.shutdown.tasks.spawn(self.clone().offer_room(self.join_room().await));
     }
 
     async fn join_room(&self) -> Option<Subscriber> {
-        let client = &self.connection.client;
+        let client = &self.bus.connection.client;
         let questions =
-            client.queue_subscribe(self.internal("room"), names::QUEUE_GROUP.into()).await.ok()?;
-        let _ = client.publish(self.internal("vacancy"), "".into()).await;
+            client.queue_subscribe(self.bus.internal("room"), names::QUEUE_GROUP.into()).await.ok()?;
+        let _ = client.publish(self.bus.internal("vacancy"), "".into()).await;
         Some(questions)
     }
 
     /// Keeps this worker in the group for as long as it has room.
     async fn offer_room(self: Arc<Self>, mut questions: Option<Subscriber>) {
-        while !self.stop.is_cancelled() {
+        while !self.shutdown.stop.is_cancelled() {
             let rest = self.rest_left();
             match (rest == Some(Duration::ZERO), questions.take()) {
                 (true, None) => questions = self.join_room().await,
@@ -131,7 +137,7 @@ impl Worker {
                 (false, None) => {}
                 (false, Some(member)) => {
                     // Those who have asked already should not have to wait for their time-out.
-                    for question in self.connection.leave(member).await {
+                    for question in self.bus.connection.leave(member).await {
                         self.offer(&question).await;
                     }
                 }
@@ -140,9 +146,10 @@ impl Worker {
             let rest = rest.unwrap_or_default();
             tokio::select! {
                 Some(question) = question => self.offer(&question).await,
-                () = self.room.changed.notified() => {}
+                () = self.refused.notified() => {}
+                () = self.pipeline.runner.depth_changed() => {}
                 () = tokio::time::sleep(rest), if !rest.is_zero() => {}
-                () = self.stop.cancelled() => {}
+                () = self.shutdown.stop.cancelled() => {}
             }
         }
     }
@@ -152,7 +159,7 @@ impl Worker {
         if !self.pipeline.has_room(0) {
             return None;
         }
-        let Some((at, patience)) = *lock(&self.room.refusal) else { return Some(Duration::ZERO) };
+        let Some((at, patience)) = *lock(&self.refusal) else { return Some(Duration::ZERO) };
         let lacks_time =
             at.elapsed() < LONG_REST && patience.is_some_and(|patience| !self.pipeline.has_time(patience));
         Some(if lacks_time { LONG_REST } else { REST }.saturating_sub(at.elapsed()))
@@ -165,6 +172,10 @@ impl Worker {
         };
         let has_room = self.rest_left() == Some(Duration::ZERO)
             && rmp_serde::from_slice(&question.payload).is_ok_and(is_met);
-        self.tell_peer(question, if has_room { &self.pipeline.worker } else { "" }).await;
+        self.bus.tell_peer(question, if has_room { &self.bus.worker } else { "" }).await;
     }
+}
+
+fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
 }

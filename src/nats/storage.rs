@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
 use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
-use async_nats::jetstream::context::AccountErrorKind;
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
-use async_nats::jetstream::{Context, ErrorCode, object_store};
+use async_nats::jetstream::{Context, object_store};
 use tokio::sync::oneshot;
 
-use super::Worker;
+use super::Executor;
 use super::jobs::Jobs;
-use crate::protocol::names;
+use crate::settings;
+use whisperq_client::nats::lacks_jetstream;
+use whisperq_protocol::names;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How often a server without JetStream is asked again.
@@ -25,37 +26,38 @@ pub struct Queue {
     pub result_limit: usize,
 }
 
-/// True only if JetStream is certainly not there; a cluster without a leader may yet have it.
-pub async fn is_absent(jetstream: &Context) -> bool {
-    jetstream.query_account().await.is_err_and(|error| match error.kind() {
-        AccountErrorKind::JetStreamUnavailable => true,
-        AccountErrorKind::JetStream(error) => {
-            [ErrorCode::JETSTREAM_NOT_ENABLED, ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT]
-                .contains(&error.error_code())
-        }
-        _ => false,
-    })
+pub struct Storage {
+    executor: Arc<Executor>,
+    jetstream: Context,
+    settings: settings::Jobs,
+    max_depth: usize,
 }
 
-impl Worker {
+impl Storage {
     /// The result comes when the storage is ready, or JetStream is found absent.
-    pub(super) fn start_storage(self: &Arc<Self>) -> oneshot::Receiver<Result<()>> {
+    pub fn start(
+        executor: Arc<Executor>,
+        settings: &settings::Jobs,
+        max_depth: usize,
+    ) -> oneshot::Receiver<Result<()>> {
+        let (tasks, jetstream) = (executor.shutdown.tasks.clone(), executor.objects.pool.jetstream.clone());
         let (settled, outcome) = oneshot::channel();
-        self.tasks.spawn(self.clone().keep_storage(Some(settled)));
+        tasks.spawn(Self { executor, jetstream, settings: settings.clone(), max_depth }.keep(Some(settled)));
         outcome
     }
 
-    async fn keep_storage(self: Arc<Self>, mut settled: Option<oneshot::Sender<Result<()>>>) {
+    async fn keep(self, mut settled: Option<oneshot::Sender<Result<()>>>) {
+        let stop = &self.executor.shutdown.stop;
         let mut settle = |outcome: Result<()>| settled.take().map(|settled| settled.send(outcome));
         let mut jobs = None;
         let mut complaint = String::new();
-        while let Some(prepared) = self.stop.run_until_cancelled(self.prepare(jobs.is_none())).await {
+        while let Some(prepared) = stop.run_until_cancelled(self.prepare(jobs.is_none())).await {
             let mut pause = RETRY;
             match prepared {
                 Ok(Some(queue)) => {
                     complaint.clear();
                     if jobs.is_none() {
-                        jobs = Jobs::start(self.clone()).await.ok();
+                        jobs = Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await.ok();
                     }
                     settle(Ok(()));
                     if let Some(jobs) = &jobs {
@@ -85,27 +87,26 @@ impl Worker {
                     }
                 }
             }
-            self.stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+            stop.run_until_cancelled(tokio::time::sleep(pause)).await;
         }
     }
 
     /// `None` if jobs are turned off.
     async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
-        self.connection.until_confirmed().await;
-        if is_absent(&self.objects.jetstream).await {
+        self.executor.bus.connection.until_confirmed().await;
+        if lacks_jetstream(&self.jetstream).await {
             return Err(Unprepared::Absent);
         }
-        if self.settings.jobs.enabled == Some(false) {
+        if self.settings.enabled == Some(false) {
             // Without jobs nothing else names audio, so the server can age it out.
-            self.object_stores(self.settings.jobs.audio_ttl).await.map_err(Unprepared::Failed)?;
+            self.object_stores(self.settings.audio_ttl).await.map_err(Unprepared::Failed)?;
             return Ok(None);
         }
         self.queue(first_time).await.map(Some).map_err(Unprepared::Failed)
     }
 
     async fn object_stores(&self, audio_age: Duration) -> Result<()> {
-        let (jetstream, prefix, jobs) =
-            (&self.objects.jetstream, &self.settings.nats.prefix, &self.settings.jobs);
+        let (jetstream, prefix, jobs) = (&self.jetstream, &self.executor.bus.prefix, &self.settings);
         for (bucket, max_age) in
             [(names::audio_bucket(prefix), audio_age), (names::replies_bucket(prefix), jobs.results_ttl)]
         {
@@ -130,7 +131,7 @@ impl Worker {
         max_age: Duration,
         max_bytes: Option<usize>,
     ) -> Result<stream::Config> {
-        let stream = self.objects.jetstream.get_or_create_stream(stream::Config {
+        let stream = self.jetstream.get_or_create_stream(stream::Config {
             name: format!("KV_{bucket}"),
             subjects: vec![format!("$KV.{bucket}.>")],
             max_messages_per_subject: 1,
@@ -140,7 +141,7 @@ impl Worker {
             deny_delete: true,
             max_age,
             max_bytes: limit(max_bytes),
-            num_replicas: self.settings.jobs.replicas,
+            num_replicas: self.settings.replicas,
             ..Default::default()
         });
         Ok(stream.await.context(bucket)?.cached_info().config.clone())
@@ -148,8 +149,7 @@ impl Worker {
 
     /// The stream comes last, so that no job is accepted before its result has a place.
     async fn queue(&self, first_time: bool) -> Result<Queue> {
-        let (jetstream, prefix, jobs) =
-            (&self.objects.jetstream, &self.settings.nats.prefix, &self.settings.jobs);
+        let (jetstream, prefix, jobs) = (&self.jetstream, &self.executor.bus.prefix, &self.settings);
         self.object_stores(Duration::ZERO).await?;
         let results =
             self.key_value(names::results_bucket(prefix), jobs.results_ttl, jobs.results_max_bytes).await?;

@@ -1,9 +1,11 @@
-//! One request from admission to answer: read it, open its audio, and see its windows through.
+//! One request from admission to answer: read it, open its audio, and see its recordings through.
+//!
+//! `driver` runs each recording's session against the engine in `runner`, and `reply` writes the result.
 
-mod clip;
-mod hearing;
-mod language;
+mod driver;
+mod reply;
 mod runner;
+mod timeout;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -13,19 +15,20 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc};
-use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span, info_span};
+use whisperq_audio::{Ffmpeg, Recording, Sound, Source, Unopened};
+use whisperq_core::schedule::{Class, Demand, Priority};
+use whisperq_core::session;
+use whisperq_engine::SpeechModel;
+use whisperq_protocol::names::new_id;
+use whisperq_protocol::request::{Audio, Envelope, Input, Request};
+use whisperq_protocol::{Answer, Error, Options, Progress, Results, samples, seconds};
 
-use crate::audio::{Cutting, Ffmpeg, Recording, Sound, Source, Unopened};
-use crate::engine::WINDOW_SAMPLES;
-use crate::model::Model;
-use crate::protocol::options::{Options, Task};
-use crate::protocol::request::{Audio, Envelope, Input, Request};
-use crate::protocol::{Answer, Error, ErrorCode, Progress, Results, SAMPLE_RATE};
-use crate::schedule::{Class, Demand};
 use crate::settings::Settings;
-use clip::Clip;
+use driver::Driver;
+use reply::Replier;
 pub use runner::{Admission, Runner};
+use timeout::Timeout;
 
 /// A message as it arrived.
 #[derive(Clone)]
@@ -80,7 +83,6 @@ type Opened = Result<(Recording, Option<UsedObject>), Error>;
 pub struct Pipeline {
     pub runner: Runner,
     pub worker: String,
-    pub model: Arc<Model>,
     settings: Settings,
     defaults: Arc<Options>,
     job_defaults: Arc<Options>,
@@ -91,19 +93,26 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn start(model: Arc<Model>, settings: &Settings, worker: String) -> anyhow::Result<Self> {
-        language::candidates(&model, &settings.defaults)
-            .map_err(|error| anyhow::anyhow!("the [defaults] settings: {}", error.message))?;
-        Ok(Self {
-            runner: Runner::start(model.clone(), settings)?,
+    pub fn new(runner: Runner, settings: &Settings, worker: String) -> anyhow::Result<Self> {
+        let mut job_defaults = settings.defaults.clone();
+        (job_defaults.timeout_ms, job_defaults.accept_object) = (None, Some(true));
+        let pipeline = Self {
             decoders: Semaphore::new(settings.engine.threads.max(2)).into(),
             converters: Semaphore::new(settings.engine.threads.clamp(2, 8)).into(),
             settings: settings.clone(),
             defaults: settings.defaults.clone().into(),
-            job_defaults: Options { timeout: None, accept_object: true, ..settings.defaults.clone() }.into(),
+            job_defaults: job_defaults.into(),
+            runner,
             worker,
-            model,
-        })
+        };
+        match pipeline.session_settings(&settings.defaults, &mut Vec::new()) {
+            Ok(_) => Ok(pipeline),
+            Err(error) => anyhow::bail!("the [defaults] settings: {}", error.message),
+        }
+    }
+
+    pub fn model(&self) -> &dyn SpeechModel {
+        &*self.runner.info().model
     }
 
     /// Takes no time worth mentioning, so that a full worker can refuse at once.
@@ -124,24 +133,26 @@ impl Pipeline {
     pub async fn answer(&self, admission: Admission, call: &Call, objects: &dyn Objects) -> Answered {
         let defaults = if call.job.is_some() { &self.job_defaults } else { &self.defaults }.clone();
         let (body, header) = (call.body.clone(), call.options_header.clone());
-        let read = self.blocking(move || {
+        let read = in_turn(&self.decoders, move || {
             let envelope = Envelope::open(body, header.as_deref());
             Ok((envelope.id.clone(), envelope.read(&defaults)))
         });
         let (id, request) =
             read.instrument(info_span!("read")).await.unwrap_or_else(|error| (None, Err(error)));
         let id = call.job.clone().or(id).unwrap_or_else(new_id);
-        // The audio's length is added to the usual time-out for the sake of its own work. If it also
-        // bought a longer wait, an overloaded worker would take only the longest clips.
-        let usual = call.job.is_none().then_some(self.settings.limits.request_timeout);
-        let patience = request.as_ref().ok().and_then(|request| request.options.timeout.or(usual));
+        let timeout = Timeout {
+            arrived: call.arrived,
+            given: request.as_ref().ok().and_then(|request| request.options.timeout()),
+            usual: call.job.is_none().then_some(self.settings.pool.request_timeout),
+        };
+        let patience = timeout.patience().filter(|_| request.is_ok());
         let answered = async {
             let request = request?;
             // A job that is past its deadline must end in a time-out, and not be given back for ever.
             if let Some(left) = patience.and_then(|patience| patience.checked_sub(call.arrived.elapsed())) {
                 self.runner.check_wait(call.class(), left)?;
             }
-            self.transcribe(&id, request, &admission, call, objects).await
+            self.transcribe(&id, request, timeout, &admission, call, objects).await
         };
         answered.await.unwrap_or_else(|error| Answered { patience, ..Answered::failure(&id, error) })
     }
@@ -150,6 +161,7 @@ impl Pipeline {
         &self,
         id: &str,
         request: Request,
+        timeout: Timeout,
         admission: &Admission,
         call: &Call,
         objects: &dyn Objects,
@@ -160,45 +172,35 @@ impl Pipeline {
             Input::One(audio) => (false, vec![Ok(audio)]),
             Input::Items(items) => (true, items),
         };
-        let most = self.settings.limits.max_items;
+        let most = self.settings.max_items;
         if audios.len() > most {
             return Err(Error::too_large(format!(
                 "`items` has {} entries and limits.max_items is {most}",
                 audios.len()
             )));
         }
-        let arrived = call.arrived;
-        let clip = Clip::new(self, admission, call, id, &options, &mut warnings)?;
+        let session = self.session_settings(&options, &mut warnings)?;
 
-        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options, objects)));
-        let opening = opening.instrument(info_span!("open"));
-        let opened =
-            until(options.timeout.map(|timeout| arrived + timeout), arrived, async { Ok(opening.await) })
-                .await?;
-        let durations: Vec<f64> = opened
-            .iter()
-            .flatten()
-            .map(|(recording, _)| recording)
-            .flat_map(|recording| vec![recording.duration(); recording.streams()])
-            .collect();
-        let demand = self.demand(&durations, &options, call);
+        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, options.splits(), objects)));
+        let opened = timeout.limit(None, opening.instrument(info_span!("open"))).await?;
+        let recordings = opened.iter().flatten().map(|(recording, _)| recording);
+        let durations: Vec<f64> =
+            recordings.flat_map(|recording| vec![recording.duration(); recording.channels()]).collect();
         if !durations.is_empty() {
-            admission.size(demand)?;
+            admission.size(self.demand(&durations, &session, timeout))?;
         }
 
-        let clip = &clip;
-        let hear = |(index, opened): (usize, Opened)| async move {
+        let (driver, audio_s) = (&Driver::new(session, admission, &self.decoders), durations.iter().sum());
+        let replier = &Replier { pipeline: self, call, id, options: &options, reports: 0.into() };
+        let transcribe = |(index, opened): (usize, Opened)| async move {
             let (recording, object) = opened?;
-            Ok::<_, Error>((
-                until(demand.deadline, arrived, clip.transcribe(is_list.then_some(index), recording)).await?,
-                object,
-            ))
+            let reply = replier.transcribe(driver, is_list.then_some(index), recording);
+            Ok::<_, Error>((timeout.limit(Some(audio_s), reply).await??, object))
         };
-        let hearing = join_all(opened.into_iter().enumerate().map(hear));
-        let mut heard = hearing.await;
-        let objects = heard.iter().flatten().filter_map(|(_, object)| object.clone()).collect();
+        let mut replies = join_all(opened.into_iter().enumerate().map(transcribe)).await;
+        let objects = replies.iter().flatten().filter_map(|(_, object)| object.clone()).collect();
         let answer = if is_list {
-            let entries = heard.into_iter().map(|result| {
+            let entries = replies.into_iter().map(|result| {
                 result
                     .map_or_else(|error| Answer::failure(id, error), |(reply, _)| Answer::Reply(reply.into()))
             });
@@ -206,18 +208,28 @@ impl Pipeline {
                 id: id.to_owned(),
                 results: entries.collect(),
                 warnings,
-                model: self.model.name.clone(),
+                model: self.model().name().to_owned(),
                 worker: self.worker.clone(),
             })
         } else {
-            let (mut reply, _) = heard.remove(0)?;
+            let (mut reply, _) = replies.remove(0)?;
             reply.warnings.splice(..0, warnings);
             Answer::Reply(reply.into())
         };
-        Ok(Answered { answer, accept_object: options.accept_object, objects, patience: None })
+        Ok(Answered { answer, accept_object: options.accept_object == Some(true), objects, patience: None })
     }
 
-    async fn open(&self, audio: Result<Audio, Error>, options: &Options, objects: &dyn Objects) -> Opened {
+    fn session_settings(
+        &self,
+        options: &Options,
+        warnings: &mut Vec<String>,
+    ) -> Result<session::Settings, Error> {
+        // One request alone can fill a batch.
+        let ahead = self.runner.info().batch_size.max(2);
+        session::Settings::new(options, self.model(), self.settings.audio.detect_voice, ahead, warnings)
+    }
+
+    async fn open(&self, audio: Result<Audio, Error>, split: bool, objects: &dyn Objects) -> Opened {
         let (sound, used) = match audio? {
             Audio::File(bytes) => (Sound::File(Source::Bytes(bytes)), None),
             Audio::Pcm(pcm) => (Sound::Raw(pcm), None),
@@ -229,22 +241,18 @@ impl Pipeline {
                 )
             }
         };
-        let audio = &self.settings.audio;
-        let cutting = Cutting {
-            window_s: options.chunk_length_s,
-            split: options.splits(),
-            detect_voice: audio.detect_voice,
-            overlap: options.task == Task::Transcribe,
-        };
         let open = |ffmpeg: Option<Ffmpeg>| {
-            let (sound, limits) = (sound.clone(), self.settings.limits.clone());
-            move || Ok(Recording::open(&sound, cutting, &limits, ffmpeg.as_ref()))
+            let (sound, limits) = (sound.clone(), self.settings.audio.limits.clone());
+            move || Ok(Recording::open(&sound, split, &limits, ffmpeg.as_ref()))
         };
-        let opened = match (self.blocking(open(None)).await?, audio.ffmpeg.clone()) {
+        let opened = match (in_turn(&self.decoders, open(None)).await?, self.settings.audio.ffmpeg.clone()) {
             (Err(Unopened::Foreign(_)), Some(program)) => {
-                let abandoned = CancellationToken::new();
-                let _guard = abandoned.clone().drop_guard();
-                let ffmpeg = Ffmpeg { program, timeout: audio.ffmpeg_timeout, abandoned };
+                let waiter = Arc::new(());
+                let ffmpeg = Ffmpeg {
+                    program,
+                    timeout: self.settings.pool.ffmpeg_timeout,
+                    waiter: Arc::downgrade(&waiter),
+                };
                 in_turn(&self.converters, open(Some(ffmpeg))).instrument(info_span!("ffmpeg")).await?
             }
             (opened, _) => opened,
@@ -252,37 +260,22 @@ impl Pipeline {
         Ok((opened.map_err(Unopened::into_error)?, used))
     }
 
-    fn demand(&self, durations: &[f64], options: &Options, call: &Call) -> Demand {
-        let samples = |seconds: f64| (seconds * SAMPLE_RATE as f64) as usize;
+    /// `durations` has one for each channel that is transcribed.
+    fn demand(&self, durations: &[f64], session: &session::Settings, timeout: Timeout) -> Demand {
         let cost = |duration: &f64| {
-            let windows = (duration / options.chunk_length_s).ceil().max(1.0);
-            windows as usize * self.runner.about().positions(samples(duration / windows), options.language)
+            let windows = (duration / seconds(session.cutting.window)).ceil().max(1.0);
+            windows as usize * self.model().cost(samples(duration / windows), session.template.language())
         };
         let total: f64 = durations.iter().sum();
-        // Each recording has one more window that is still being cut.
-        let held = samples(total).min((self.windows_ahead() + durations.len()) * WINDOW_SAMPLES);
-        let usual = self.settings.limits.request_timeout + Duration::from_secs_f64(total);
+        // Each has one more window that is still being cut.
+        let held = samples(total)
+            .min((session.ahead + durations.len()) * self.model().capabilities().max_window_samples);
         Demand {
             cost: durations.iter().map(cost).sum(),
-            bytes: held * size_of::<f32>()
-                + self.runner.about().mel.as_ref().map_or(0, |mel| mel.bytes(held)),
-            deadline: options
-                .timeout
-                .or(call.job.is_none().then_some(usual))
-                .map(|timeout| call.arrived + timeout),
+            bytes: held * size_of::<f32>() + self.runner.info().mel.as_ref().map_or(0, |mel| mel.bytes(held)),
+            deadline: timeout.deadline(Some(total)),
+            priority: Priority::Normal,
         }
-    }
-
-    /// How many of one request's windows may be decoded and unanswered: enough to fill a batch.
-    fn windows_ahead(&self) -> usize {
-        self.runner.about().batch_size.max(2)
-    }
-
-    async fn blocking<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        in_turn(&self.decoders, work).await
     }
 }
 
@@ -299,23 +292,4 @@ async fn in_turn<T: Send + 'static>(
 /// A body may be held twice: as it came, and as its fields.
 fn held(body_bytes: usize) -> usize {
     body_bytes.saturating_mul(2)
-}
-
-pub fn new_id() -> String {
-    uuid::Uuid::new_v4().to_string()
-}
-
-async fn until<T>(
-    deadline: Option<Instant>,
-    arrived: Instant,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let Some(deadline) = deadline else { return work.await };
-    tokio::time::timeout_at(deadline.into(), work).await.unwrap_or_else(|_| {
-        let allowed = (deadline - arrived).as_millis();
-        Err(Error::new(
-            ErrorCode::Timeout,
-            format!("the deadline of {allowed} ms passed; raise timeout_ms or add workers"),
-        ))
-    })
 }

@@ -1,37 +1,41 @@
 //! The inference thread, which drives the scheduler and the engine, and the handles to it.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use tokio::sync::oneshot;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
+use whisperq_core::schedule::{
+    Batch, Busy, Capacity, Class, Demand, Lane, Limit, Reason, Scheduler, Settings, Ticket, Work,
+};
+use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Turn, Window, WindowId};
+use whisperq_protocol::{Error, SAMPLE_RATE};
 
-use crate::engine::{self, About, Engine, Fault, Heard, Turn, Window, WindowId};
-use crate::model::Model;
-use crate::protocol::{Error, SAMPLE_RATE, seconds};
-use crate::schedule::{Batch, Busy, Class, Demand, Lane, Limit, Limits, Reason, Scheduler, Ticket, Work};
-use crate::settings::Settings;
 use crate::telemetry::{METRICS, label, trace};
 
 /// The throughput is that of this much time.
 const RECENT: Duration = Duration::from_secs(60);
 
 pub struct Outcome {
-    pub heard: Heard,
-    pub started: Instant,
-    pub batch_size: usize,
+    /// As it was submitted.
+    pub id: WindowId,
+    pub result: Result<Hypothesis, Fault>,
+    /// When the window entered the engine, and in a batch of how many.
+    pub entered: (Instant, usize),
 }
 
 struct Submission {
+    id: WindowId,
     window: Arc<Window>,
     queued: Instant,
     request: Span,
     /// The stage that the window is in.
     stage: Span,
-    reply: oneshot::Sender<Result<Outcome, Fault>>,
+    results: UnboundedSender<Outcome>,
 }
 
 pub struct Runner {
@@ -42,9 +46,10 @@ pub struct Runner {
 }
 
 struct Shared {
-    about: About,
+    info: EngineInfo,
     state: Mutex<State>,
     changed: Condvar,
+    depth_changed: Notify,
 }
 
 struct State {
@@ -63,16 +68,19 @@ pub struct Admission {
 }
 
 impl Runner {
-    /// Returns once the engine has loaded and heard a trial window.
-    pub fn start(model: Arc<Model>, settings: &Settings) -> anyhow::Result<Self> {
-        let (loaded, ready) = mpsc::channel();
-        let (hang, settings) = (settings.engine.hang, settings.clone());
+    /// `load` runs on the inference thread. Returns once the engine has run a trial window.
+    pub fn start(
+        load: impl FnOnce() -> anyhow::Result<Box<dyn Engine>> + Send + 'static,
+        settings: Settings,
+        hang: Duration,
+    ) -> anyhow::Result<Self> {
+        let (loaded, ready) = std::sync::mpsc::channel();
         let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
-            match prepare(model, &settings) {
+            match load().and_then(|engine| prepare(engine, settings)) {
                 Err(error) => drop(loaded.send(Err(error))),
                 Ok((engine, shared)) => {
                     let _ = loaded.send(Ok(shared.clone()));
-                    Driver { engine, shared, running: HashMap::new() }.run();
+                    InferenceLoop { engine, shared, running: HashMap::new() }.run();
                 }
             }
         })?;
@@ -84,13 +92,13 @@ impl Runner {
         })
     }
 
-    pub fn about(&self) -> &About {
-        &self.shared.about
+    pub fn info(&self) -> &EngineInfo {
+        &self.shared.info
     }
 
     pub fn admit(&self, class: Class, bytes: usize) -> Result<Admission, Error> {
         let ticket = self.shared.lock().scheduler.admit(class, bytes).map_err(refusal)?;
-        METRICS.queue_depth.add(1, &[]);
+        self.shared.count(1);
         Ok(Admission { shared: self.shared.clone(), ticket })
     }
 
@@ -106,7 +114,12 @@ impl Runner {
         self.shared.lock().scheduler.depth()
     }
 
-    /// Seconds of audio that the engine has lately heard in a second.
+    /// Returns when a request is admitted or released. Only one task may wait here.
+    pub async fn depth_changed(&self) {
+        self.shared.depth_changed.notified().await
+    }
+
+    /// Seconds of audio that the engine has lately transcribed in a second.
     pub fn throughput(&self) -> f64 {
         let state = self.shared.lock();
         let recent = state.finished.iter().filter(|(at, _)| at.elapsed() < RECENT);
@@ -140,38 +153,43 @@ impl Admission {
         self.shared.lock().scheduler.size(Instant::now(), self.ticket, demand).map_err(refusal)
     }
 
-    /// Does not return if the request's deadline passes or the engine dies; the caller watches for both.
-    pub async fn submit(&self, mut window: Window) -> Result<Outcome, Error> {
-        if let Some(mel) = self.shared.about.mel.clone() {
-            let (samples, (done, spectrogram)) = (window.samples.clone(), oneshot::channel());
-            rayon::spawn(move || drop(done.send(mel.spectrogram(&samples).into())));
-            window.spectrogram = spectrogram.await.ok();
-        }
-        let (reply, outcome) = oneshot::channel();
-        let (about, now) = (&self.shared.about, Instant::now());
-        let cost = about.positions(window.samples.len(), window.language());
-        let lane = Lane { language: window.language(), task: window.task };
-        let (bulk, request, stage) = (window.bulk, Span::current(), info_span!("queue"));
-        let payload = Submission { window: window.into(), queued: now, request, stage, reply };
-        let work = Work { lane, cost, bytes: about.bytes(cost), bulk, payload };
-        self.shared.update(|state| state.scheduler.push(now, self.ticket, work));
-        match outcome.await {
-            Ok(outcome) => outcome.map_err(|fault| Error::internal(fault.to_string())),
-            Err(_) => std::future::pending().await,
-        }
+    /// No outcome comes if the request's deadline passes or the engine dies; the caller watches for both.
+    pub fn submit(
+        &self,
+        id: WindowId,
+        mut window: Window,
+        recording_s: f64,
+        results: UnboundedSender<Outcome>,
+    ) {
+        let (shared, ticket, request) = (self.shared.clone(), self.ticket, Span::current());
+        let push = move || {
+            let (info, stage) = (&shared.info, info_span!(parent: &request, "queue"));
+            window.spectrogram = info.mel.as_ref().map(|mel| mel.spectrogram(&window.samples).into());
+            let lane = Lane { language: window.language(), task: window.task };
+            let (cost, now) = (info.model.cost(window.samples.len(), lane.language), Instant::now());
+            let payload = Submission { id, window: window.into(), queued: now, request, stage, results };
+            let work = Work { lane, cost, bytes: info.bytes(cost), recording_s, payload };
+            shared.update(|state| state.scheduler.push(now, ticket, work));
+        };
+        if self.shared.info.mel.is_some() { rayon::spawn(push) } else { push() }
     }
 }
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        METRICS.queue_depth.add(-1, &[]);
         self.shared.update(|state| state.scheduler.release(self.ticket));
+        self.shared.count(-1);
     }
 }
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn count(&self, admitted: i64) {
+        METRICS.queue_depth.add(admitted, &[]);
+        self.depth_changed.notify_one();
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {
@@ -189,44 +207,47 @@ fn refusal(busy: Busy) -> Error {
     Error::busy(format!("{cause}; retry after retry_after_ms, or add workers"), busy.retry_after)
 }
 
-fn prepare(model: Arc<Model>, settings: &Settings) -> anyhow::Result<(Box<dyn Engine>, Arc<Shared>)> {
-    let mut engine = engine::load(model, settings)?;
-    let about = engine.about().clone();
-    // The highest temperature has no fallback, so a model that makes no sense of silence is quick too.
+fn prepare(
+    mut engine: Box<dyn Engine>,
+    settings: Settings,
+) -> anyhow::Result<(Box<dyn Engine>, Arc<Shared>)> {
+    let info = engine.info().clone();
+    // whisper.cpp has no fallback from the highest temperature, so a model that makes no sense of silence is quick too.
     let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
-    let (cost, began) = (about.positions(trial.samples.len(), trial.language()), Instant::now());
+    let (cost, began) = (info.model.cost(trial.samples.len(), trial.language()), Instant::now());
     engine.start(&[(0, trial.into())]).context("the engine failed its trial")?;
     if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(Turn::All).pop()) {
         outcome.context("the engine failed its trial")?;
     }
     engine.cancel(0);
-    let limits = Limits {
-        max_size: about.batch_size,
-        max_wait: settings.batch.max_wait,
-        max_encode: settings.batch.max_encode,
-        starvation: settings.batch.starvation,
-        rows: about.rows,
-        memory: about.memory_budget,
-        max_depth: settings.queue.max_depth,
-        max_bytes: settings.queue.max_bytes,
-    };
+    let window_cost = info.model.cost(info.model.capabilities().max_window_samples, None);
+    let capacity =
+        Capacity { batch_size: info.batch_size, rows: info.rows, memory: info.memory_budget, window_cost };
     let state = State {
-        scheduler: Scheduler::new(limits, began.elapsed(), cost),
+        scheduler: Scheduler::new(settings, capacity, began.elapsed(), cost),
         busy_since: None,
         stopping: false,
         finished: VecDeque::new(),
     };
-    Ok((engine, Arc::new(Shared { about, state: Mutex::new(state), changed: Condvar::new() })))
+    Ok((
+        engine,
+        Arc::new(Shared {
+            info,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            depth_changed: Notify::new(),
+        }),
+    ))
 }
 
-struct Driver {
+struct InferenceLoop {
     engine: Box<dyn Engine>,
     shared: Arc<Shared>,
     /// With when each started, and in a batch of how many.
-    running: HashMap<WindowId, (Submission, Instant, usize)>,
+    running: HashMap<WindowId, (Submission, (Instant, usize))>,
 }
 
-impl Driver {
+impl InferenceLoop {
     /// Takes in at most one batch between steps, so that the running decode keeps moving.
     fn run(&mut self) {
         while let Some((batch, turn)) = self.wait_for_work() {
@@ -239,19 +260,20 @@ impl Driver {
             let mut state = self.shared.lock();
             state.busy_since = None;
             state.scheduler.record(encoded - began, encoded.elapsed());
-            for (id, heard) in finished {
+            for (id, result) in finished {
                 state.scheduler.finish(id);
-                if let Some((submission, started, batch_size)) = self.running.remove(&id) {
-                    let fallbacks = heard.as_ref().map_or(0, |heard| heard.fallbacks);
-                    METRICS.fallbacks.add(fallbacks.into(), &[]);
-                    trace::note(&submission.stage, "whisperq.fallbacks", i64::from(fallbacks));
-                    if heard.is_err() {
+                if let Some((submission, entered)) = self.running.remove(&id) {
+                    let decode = result.as_ref().ok().and_then(|hypothesis| hypothesis.decode);
+                    let fallbacks = decode.map_or(0, |decode| decode.fallbacks);
+                    METRICS.fallbacks.add(fallbacks as u64, &[]);
+                    trace::note(&submission.stage, "whisperq.fallbacks", fallbacks as i64);
+                    if result.is_err() {
                         trace::fail(&submission.stage, "internal");
                     }
                     let stale = state.finished.partition_point(|(at, _)| at.elapsed() > RECENT);
                     state.finished.drain(..stale);
-                    state.finished.push_back((began, seconds(submission.window.samples.len())));
-                    let _ = submission.reply.send(heard.map(|heard| Outcome { heard, started, batch_size }));
+                    state.finished.push_back((began, submission.window.seconds()));
+                    let _ = submission.results.send(Outcome { id: submission.id, result, entered });
                 }
             }
         }
@@ -266,10 +288,13 @@ impl Driver {
                 self.engine.cancel(id);
                 self.running.remove(&id);
             }
-            let batch = state
+            let mut batch = state
                 .scheduler
                 .poll(now)
                 .inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
+            for (id, submission) in batch.iter_mut().flat_map(|batch| &mut batch.windows) {
+                Arc::make_mut(&mut submission.window).background = state.scheduler.is_background(*id);
+            }
             if batch.is_some() || !self.running.is_empty() {
                 state.busy_since = Some(now);
                 return Some((batch, state.scheduler.turn()));
@@ -293,7 +318,7 @@ impl Driver {
         &mut self,
         mut batch: Vec<(WindowId, Submission)>,
         reason: Reason,
-    ) -> Vec<(WindowId, Result<Heard, Fault>)> {
+    ) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
         let _span = trace_batch(&mut batch, reason);
         let windows: Vec<_> = batch.iter().map(|(id, submission)| (*id, submission.window.clone())).collect();
         let (started, size) = (Instant::now(), batch.len());
@@ -307,7 +332,7 @@ impl Driver {
         METRICS.batch_size.record(size as u64, &[]);
         for (id, submission) in batch {
             METRICS.queue_wait.record((started - submission.queued).as_secs_f64(), &[]);
-            self.running.insert(id, (submission, started, size));
+            self.running.insert(id, (submission, (started, size)));
         }
         fault.map_or_else(Vec::new, |fault| vec![(windows[0].0, Err(fault))])
     }
@@ -323,7 +348,7 @@ fn trace_batch(batch: &mut [(WindowId, Submission)], reason: Reason) -> Span {
     };
     batch.iter().for_each(|(_, submission)| trace::link(&span, &submission.request));
     for (_, Submission { window, request, stage, .. }) in batch {
-        let audio_s = seconds(window.samples.len());
+        let audio_s = window.seconds();
         *stage = info_span!(parent: &*request, "inference", whisperq.batch.size = size, whisperq.audio_s = audio_s);
         trace::link(stage, &span);
     }

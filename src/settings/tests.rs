@@ -13,12 +13,12 @@ fn load(toml: &str, environment: &[(&str, &str)], flags: &[(&str, &str)]) -> Res
 /// Loading fails on a key that has no default and on a default that nothing reads.
 #[test]
 fn the_shipped_file_has_every_setting_with_a_comment() {
-    let settings = load(layers::DEFAULTS, &[], &[]).unwrap();
-    assert_eq!(settings.model.name, "openai/whisper-small");
-    assert_eq!((settings.batch.sizes(None), settings.queue.max_depth), ((16, 32), 256));
-    assert_eq!(settings.batch.max_wait, Duration::from_millis(5));
-    assert!(settings.defaults.return_timestamps && settings.http_listen.is_none());
-    let lines: Vec<&str> = layers::DEFAULTS.lines().collect();
+    let settings = load(client::DEFAULTS, &[], &[]).unwrap();
+    assert_eq!(settings.engine.model.name, "openai/whisper-small");
+    assert_eq!((settings.engine.batch_sizes(None), settings.schedule.max_depth), ((16, 32), 256));
+    assert_eq!(settings.schedule.max_wait, Duration::from_millis(5));
+    assert!(settings.defaults.return_timestamps == Some(true) && settings.http_listen.is_none());
+    let lines: Vec<&str> = client::DEFAULTS.lines().collect();
     for pair in lines.windows(2).filter(|pair| pair[1].starts_with(char::is_alphabetic)) {
         assert!(pair[0].starts_with("# "), "{} has no comment", pair[1]);
     }
@@ -39,11 +39,11 @@ fn later_layers_win() {
         &[("batch.max_size", "6")],
     )
     .unwrap();
-    assert_eq!((settings.batch.max_size, settings.batch.max_inflight), (Some(6), Some(5)));
-    assert_eq!(settings.batch.max_wait, Duration::from_millis(7));
-    assert_eq!(settings.batch.memory, Memory::Bytes(3 << 29));
-    assert_eq!(settings.nats.urls, ["nats://a", "nats://b"]);
-    assert_eq!(settings.defaults.language.unwrap().code(), "ar");
+    assert_eq!((settings.engine.max_size, settings.engine.max_inflight), (Some(6), Some(5)));
+    assert_eq!(settings.schedule.max_wait, Duration::from_millis(7));
+    assert_eq!(settings.engine.memory, Memory::Bytes(3 << 29));
+    assert_eq!(settings.pool.nats.urls, ["nats://a", "nats://b"]);
+    assert_eq!(settings.defaults.language.unwrap(), "ar");
     assert_eq!(settings.engine.fold_padding, Some(false));
 }
 
@@ -67,18 +67,4 @@ fn mistakes_are_named() {
     }
     let error = load("", &[("WHISPERQ_QUEUE__DEPTH", "1")], &[]).err().unwrap().to_string();
     assert!(error.contains("WHISPERQ_QUEUE__DEPTH") && error.contains("queue.max_depth"), "{error}");
-}
-
-#[test]
-fn automatic_batches_grow_with_a_gpu_and_numbers_hold_anywhere() {
-    let sizes = |size: &str, inflight: &str| {
-        let batch = Settings::with(&[("batch.max_size", size), ("batch.max_inflight", inflight)]).batch;
-        [None, Some(4 << 30), Some(11 << 30), Some(60 << 30)].map(|memory| batch.sizes(memory))
-    };
-    assert_eq!(sizes("auto", " Auto "), [(16, 32), (16, 32), (32, 64), (32, 128)]);
-    assert_eq!(sizes("8", "auto"), [(8, 16), (8, 16), (8, 64), (8, 128)]);
-    assert_eq!(sizes("auto", "3"), [(16, 48), (16, 48), (32, 96), (32, 96)]);
-    assert_eq!(sizes("200", "auto"), [(200, 400); 4]);
-    assert_eq!(sizes("16", "2"), [(16, 32); 4]);
-    assert_eq!(sizes("1", "auto"), [(1, 1); 4]);
 }

@@ -15,8 +15,9 @@ use tracing_subscriber::filter::{FilterExt, filter_fn};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
-use crate::settings::{Log, variable};
+use crate::settings::Log;
 pub use metrics::{METRICS, label};
+use whisperq_engine::variable;
 
 /// A collector that is down delays the exit by no more than this.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
@@ -26,7 +27,7 @@ pub static INSTANCE: LazyLock<String> = LazyLock::new(|| {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
     let host: String =
         host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
-    format!("{host}-{}", &uuid::Uuid::new_v4().to_string()[..8])
+    format!("{host}-{}", &whisperq_protocol::names::new_id()[..8])
 });
 
 /// Dropping it exports what is left.
@@ -55,10 +56,10 @@ pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry>
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("whisperq"));
         let layer =
             layer.with_location(false).with_threads(false).with_target(false).with_tracked_inactivity(false);
-        layer.with_filter(filter_fn(|about| about.is_span() && about.target().starts_with("whisperq")))
+        layer.with_filter(filter_fn(|info| info.is_span() && info.target().starts_with("whisperq")))
     });
     tracing_subscriber::registry()
-        .with(logs.with_filter(filter.and(filter_fn(|about| about.is_event()))))
+        .with(logs.with_filter(filter.and(filter_fn(|info| info.is_event()))))
         .with(spans)
         .init();
     problems.iter().for_each(|problem| tracing::warn!(problem, "not exporting over OTLP"));

@@ -11,7 +11,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 
 use super::{INSTANCE, metrics};
-use crate::settings::variable;
+use whisperq_engine::variable;
 
 /// Returns the provider of traces, if they are wanted.
 pub fn start(service: &'static str, problems: &mut Vec<String>) -> Option<SdkTracerProvider> {
@@ -72,8 +72,9 @@ struct Http {
 
 impl Http {
     fn new(timeout: Duration) -> Self {
-        let config =
-            ureq::Agent::config_builder().tls_config(crate::https::tls()).timeout_global(Some(timeout));
+        let config = ureq::Agent::config_builder()
+            .tls_config(whisperq_engine::https::tls())
+            .timeout_global(Some(timeout));
         Self { agent: config.http_status_as_error(false).build().into(), failing: AtomicBool::new(false) }
     }
 

@@ -2,6 +2,7 @@
 //! `NATS_SERVER` names another server binary, and `WHISPERQ_LONG=1` runs the long forms.
 
 mod access;
+mod accuracy;
 mod chaos;
 mod commands;
 mod common;
@@ -13,4 +14,5 @@ mod models;
 mod objects;
 mod overload;
 mod recordings;
+mod released;
 mod requests;

@@ -5,15 +5,15 @@
 
 use anyhow::Result;
 use async_nats::jetstream::Context;
-use async_nats::jetstream::message::{PublishMessage, StreamMessage};
-use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::stream::Stream;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::nats::Worker;
 use crate::pipeline::UsedObject;
-use crate::protocol::{Encoding, names};
+use whisperq_client::nats::last_message;
+use whisperq_protocol::{Encoding, names};
 
 pub const VERSION: u32 = 1;
 
@@ -76,8 +76,7 @@ pub struct Bucket {
 }
 
 impl Ledger {
-    pub async fn open(worker: &Worker) -> Result<Self> {
-        let (jetstream, prefix) = (&worker.objects.jetstream, &worker.settings.nats.prefix);
+    pub async fn open(jetstream: &Context, prefix: &str) -> Result<Self> {
         Ok(Self {
             jobs: jetstream.get_stream_no_info(names::jobs_stream(prefix)).await?,
             results: Bucket::open(jetstream, names::results_bucket(prefix)).await?,
@@ -103,13 +102,5 @@ impl Bucket {
         let body = Bytes::from(Encoding::MessagePack.encode(value));
         let message = PublishMessage::build().payload(body).expected_last_subject_sequence(revision);
         Ok(self.jetstream.send_publish(format!("{}{key}", self.subjects), message).await?.await?.sequence)
-    }
-}
-
-pub async fn last_message(stream: &Stream<()>, subject: &str) -> Result<Option<StreamMessage>> {
-    match stream.get_last_raw_message_by_subject(subject).await {
-        Ok(message) => Ok(Some(message)),
-        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
-        Err(error) => Err(error.into()),
     }
 }

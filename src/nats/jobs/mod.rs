@@ -1,4 +1,4 @@
-//! Durable jobs: pulled for free places, run, stored, and only then acknowledged.
+//! Durable jobs: pulled while there is room, run, stored, and only then acknowledged.
 
 mod ledger;
 mod run;
@@ -14,12 +14,12 @@ use async_nats::jetstream::{AckKind, Message};
 use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 
-use super::Worker;
 use super::connection::PATIENCE;
 use super::storage::Queue;
+use super::{Bus, Executor, Shutdown};
+use crate::settings;
 use crate::telemetry::METRICS;
 use ledger::Ledger;
-pub use ledger::last_message;
 use run::Job;
 
 /// Stopping waits for the last pull, so that no job is sent to a worker that has gone.
@@ -27,9 +27,13 @@ const PULL_LIFE: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Jobs {
-    worker: Arc<Worker>,
+    bus: Arc<Bus>,
+    shutdown: Shutdown,
+    executor: Arc<Executor>,
+    settings: settings::Jobs,
+    max_depth: usize,
     ledger: Ledger,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// The jobs that this worker holds, by sequence, and whether each has begun to run.
     held: Mutex<HashMap<u64, bool>>,
     /// Shared by ordinary jobs, and taken whole by one that was in a crash.
@@ -37,15 +41,22 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub async fn start(worker: Arc<Worker>) -> Result<Arc<Self>> {
+    pub async fn start(
+        executor: Arc<Executor>,
+        settings: &settings::Jobs,
+        max_depth: usize,
+    ) -> Result<Arc<Self>> {
         // Enough to keep the engine full, while requests keep half of the queue.
-        let places =
-            (worker.pipeline.runner.about().rows + 1).min(worker.settings.queue.max_depth.div_ceil(2));
-        let ledger = Ledger::open(&worker).await?;
+        let permits = (executor.pipeline.runner.info().rows + 1).min(max_depth.div_ceil(2));
+        let ledger = Ledger::open(&executor.objects.pool.jetstream, &executor.bus.prefix).await?;
         let jobs = Arc::new(Self {
-            worker,
+            bus: executor.bus.clone(),
+            shutdown: executor.shutdown.clone(),
+            executor,
+            settings: settings.clone(),
+            max_depth,
             ledger,
-            places: Semaphore::new(places).into(),
+            permits: Semaphore::new(permits).into(),
             held: Mutex::default(),
             company: RwLock::new(()),
         });
@@ -61,16 +72,16 @@ impl Jobs {
         let life = Some(config.max_expires)
             .filter(|life| !life.is_zero())
             .map_or(PULL_LIFE, |life| life.min(PULL_LIFE));
-        while let Some(mut places) = self.worker.stop.run_until_cancelled(self.free_places(most)).await {
+        while let Some(mut permits) = self.shutdown.stop.run_until_cancelled(self.free_permits(most)).await {
             // The client's continuous pull would fetch 200 ahead, while their ack timers run.
             let Ok(mut batch) =
-                queue.consumer.batch().max_messages(places.len()).expires(life).messages().await
+                queue.consumer.batch().max_messages(permits.len()).expires(life).messages().await
             else {
                 return;
             };
-            while let Some(place) = places.pop() {
+            while let Some(permit) = permits.pop() {
                 match tokio::time::timeout(life + PATIENCE, batch.next()).await {
-                    Ok(Some(Ok(message))) => self.accept(message, place, queue).await,
+                    Ok(Some(Ok(message))) => self.accept(message, permit, queue).await,
                     Ok(None) => break,
                     Ok(Some(Err(_))) | Err(_) => return,
                 }
@@ -78,21 +89,21 @@ impl Jobs {
         }
     }
 
-    async fn free_places(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
-        let first = self.places.clone().acquire_owned().await.ok();
-        while !self.worker.pipeline.has_room(0) {
+    async fn free_permits(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
+        let first = self.permits.clone().acquire_owned().await.ok();
+        while !self.executor.pipeline.has_room(0) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let room = self.worker.settings.queue.max_depth.saturating_sub(self.worker.pipeline.runner.depth());
-        let more = std::iter::from_fn(|| self.places.clone().try_acquire_owned().ok());
+        let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
+        let more = std::iter::from_fn(|| self.permits.clone().try_acquire_owned().ok());
         first.into_iter().chain(more).take(most.min(room.max(1))).collect()
     }
 
-    async fn accept(self: &Arc<Self>, message: Message, place: OwnedSemaphorePermit, queue: &Queue) {
-        if self.worker.stop.is_cancelled() {
+    async fn accept(self: &Arc<Self>, message: Message, permit: OwnedSemaphorePermit, queue: &Queue) {
+        if self.shutdown.stop.is_cancelled() {
             return nak(&message, PULL_LIFE).await;
         }
-        let Some(job) = Job::read(message, &self.worker, queue.result_limit) else { return };
+        let Some(job) = Job::read(message, &self.bus, queue.result_limit) else { return };
         METRICS.redeliveries.add(job.redelivered.into(), &[]);
         // After a lapse, a job can come again to the worker that is still running it.
         if self.held().contains_key(&job.mark.seq) {
@@ -101,7 +112,7 @@ impl Jobs {
         self.held().insert(job.mark.seq, false);
         let config = &queue.consumer.cached_info().config;
         let (jobs, beat) = (self.clone(), config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b)) / 3);
-        self.worker.tasks.spawn(async move {
+        self.shutdown.tasks.spawn(async move {
             tokio::select! {
                 outcome = jobs.see_through(&job) => {
                     jobs.held().remove(&job.mark.seq);
@@ -113,7 +124,7 @@ impl Jobs {
                 }
                 () = jobs.keep_alive(&job.message, beat) => {}
             }
-            drop(place);
+            drop(permit);
         });
     }
 
@@ -121,7 +132,7 @@ impl Jobs {
     async fn keep_alive(&self, message: &Message, beat: Duration) {
         loop {
             tokio::time::sleep(beat).await;
-            if self.worker.connection.is_up() {
+            if self.bus.connection.is_up() {
                 let _ = message.ack_with(AckKind::Progress).await;
             }
         }

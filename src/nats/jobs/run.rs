@@ -9,10 +9,11 @@ use sha2::{Digest, Sha256};
 
 use super::ledger::{Attempts, Mark, StoredResult, VERSION};
 use super::{Jobs, RETRY_DELAY};
-use crate::nats::{Interrupted, Worker, message};
+use crate::nats::{Bus, Interrupted, message};
 use crate::pipeline::{Answered, Call};
-use crate::protocol::{Answer, Encoding, Error, ErrorCode, Pointer, names, quoted};
 use crate::telemetry::trace;
+use whisperq_client::nats::body_room;
+use whisperq_protocol::{Answer, Encoding, Error, ErrorCode, Pointer, names, quoted};
 
 /// When the worker stops, jobs have this long. Unlike requests, they lose nothing by moving.
 const LAST_CALL: Duration = Duration::from_secs(3);
@@ -36,19 +37,19 @@ enum Turn {
 }
 
 impl Job {
-    pub fn read(message: Message, worker: &Worker, result_limit: usize) -> Option<Self> {
+    pub fn read(message: Message, bus: &Bus, result_limit: usize) -> Option<Self> {
         let info = message.info().ok()?;
         let (mark, redelivered) = (Mark::new(info.stream_sequence, info.published), info.delivered > 1);
         let age = Duration::try_from(async_nats::datetime::now() - info.published).unwrap_or_default();
-        let (subject, subjects) = (message.subject.as_str(), names::jobs(&worker.settings.nats.prefix));
+        let (subject, subjects) = (message.subject.as_str(), names::jobs(&bus.prefix));
         let id = subject.strip_prefix(&subjects).unwrap_or(subject).to_owned();
         let arrived = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
-        let mut call = worker.call(&message, &(subjects + "{id}"), arrived);
+        let mut call = message::call(&bus.worker, &message, &(subjects + "{id}"), arrived);
         trace::note(&call.span, "whisperq.delivery", info.delivered);
         trace::note(&call.span, "whisperq.stream_wait_s", age.as_secs_f64());
         call.job = Some(id.clone());
-        let reply_to = worker.subject_in(message.headers.as_ref(), names::REPLY_TO, &mut call.warnings);
-        let result_room = message::body_room(result_limit.min(worker.connection.client.max_payload()));
+        let reply_to = bus.subject_in(message.headers.as_ref(), names::REPLY_TO, &mut call.warnings);
+        let result_room = body_room(result_limit).min(bus.body_room());
         Some(Self { key: names::job_key(&id), message, mark, redelivered, id, call, reply_to, result_room })
     }
 
@@ -64,40 +65,29 @@ impl Job {
 impl Jobs {
     /// `Ok` once a result is stored; otherwise the delay with which to give the job back.
     pub(super) async fn see_through(&self, job: &Job) -> Result<(), Duration> {
-        let result = match self.take_turn(job).await {
-            Ok(Turn::Result(result)) => *result,
-            Ok(Turn::Later(delay)) => return Err(delay),
-            Err(error) => {
-                tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot begin a job");
-                return Err(RETRY_DELAY);
-            }
+        let give_back = |error: anyhow::Error| {
+            tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot begin a job");
+            RETRY_DELAY
         };
-        let _span = tracing::info_span!(parent: &job.call.span, "store");
-        // The work is done, so it is worth holding on to while the server is away or full.
-        let stored = loop {
-            match self.store(job, &result).await {
-                Ok(stored) => break stored,
-                Err(error) => {
-                    tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot store a result; trying again")
-                }
-            }
-            self.worker.stop.run_until_cancelled(tokio::time::sleep(RETRY_DELAY)).await.ok_or(RETRY_DELAY)?;
+        let stored = match self.ledger.results.get::<StoredResult>(&job.key).await.map_err(give_back)? {
+            (Some(earlier), _) if earlier.mark.settles(job.mark) => earlier,
+            (earlier, revision) => match self.take_turn(job, earlier).await.map_err(give_back)? {
+                Turn::Result(result) => self.store(job, &result, revision).await.ok_or(RETRY_DELAY)?,
+                Turn::Later(delay) => return Err(delay),
+            },
         };
         if stored.mark == job.mark {
-            self.worker.objects.delete_used(&stored.audio_objects).await;
+            self.executor.objects.delete_used(&stored.audio_objects).await;
             self.notify(job, stored).await;
         }
         Ok(())
     }
 
-    async fn take_turn(&self, job: &Job) -> Result<Turn> {
-        if let (Some(earlier), _) = self.ledger.results.get::<StoredResult>(&job.key).await? {
-            if earlier.mark.settles(job.mark) {
-                return Ok(Turn::Result(earlier.into()));
-            }
-            if let Some(result) = self.reuse(job, earlier).await? {
-                return Ok(Turn::Result(result.into()));
-            }
+    async fn take_turn(&self, job: &Job, earlier: Option<StoredResult>) -> Result<Turn> {
+        if let Some(earlier) = earlier
+            && let Some(result) = self.reuse(job, earlier).await?
+        {
+            return Ok(Turn::Result(result.into()));
         }
         if let Some(version) = message::header(job.message.headers.as_ref(), names::VERSION)
             .filter(|version| version.trim() != "1")
@@ -109,7 +99,7 @@ impl Jobs {
         let (attempts, revision) = self.ledger.attempts.get::<Attempts>(&job.key).await?;
         let failed =
             attempts.filter(|attempts| attempts.mark == job.mark).map_or(0, |attempts| attempts.count);
-        if failed >= self.worker.settings.jobs.max_attempts {
+        if failed >= self.settings.max_attempts {
             let mut error = Error::internal(format!(
                 "the job was given up after {failed} runs in which its worker crashed or went silent"
             ));
@@ -126,8 +116,9 @@ impl Jobs {
         }
         for object in &earlier.audio_objects {
             if self
-                .worker
+                .executor
                 .objects
+                .pool
                 .audio_digest(&object.name)
                 .await?
                 .is_some_and(|digest| digest != object.digest)
@@ -138,8 +129,9 @@ impl Jobs {
         if let Some(object) = earlier.answer.get("object").and_then(|name| name.as_str()) {
             // It is stored anew, to last as long as the pointer to it.
             let whole = self
-                .worker
+                .executor
                 .objects
+                .pool
                 .get_reply(object)
                 .await
                 .ok()
@@ -152,7 +144,6 @@ impl Jobs {
 
     /// The attempt is on record before it begins, because a crash leaves no time to write it.
     async fn attempt(&self, job: &Job, failed: usize, revision: u64) -> Result<Turn> {
-        let worker = &self.worker;
         // Alone, a job that crashes its worker again takes no other with it.
         let company = async {
             if failed == 0 {
@@ -161,28 +152,24 @@ impl Jobs {
                 (None, Some(self.company.write().await))
             }
         };
-        let Some(_company) = worker.stop.run_until_cancelled(company).await else {
+        let Some(_company) = self.shutdown.stop.run_until_cancelled(company).await else {
             return Ok(Turn::Later(RETRY_DELAY));
         };
-        let admission = match worker.pipeline.admit(&job.call) {
+        let admission = match self.executor.pipeline.admit(&job.call) {
             Ok(admission) => admission,
             Err(busy) => return Ok(later(&busy)),
         };
-        let record = |count: usize| Attempts {
-            v: VERSION,
-            mark: job.mark,
-            count,
-            worker: worker.pipeline.worker.clone(),
-        };
+        let record =
+            |count: usize| Attempts { v: VERSION, mark: job.mark, count, worker: self.bus.worker.clone() };
         let revision = self.ledger.attempts.put(&job.key, &record(failed + 1), revision).await?;
         self.held().insert(job.mark.seq, true);
         let last_call = async {
-            worker.stop.cancelled().await;
+            self.shutdown.stop.cancelled().await;
             tokio::time::sleep(LAST_CALL).await;
         };
         let outcome = tokio::select! {
-            outcome = worker.answer(admission, &job.call, job.message.headers.as_ref()) => outcome,
-            () = last_call => Err(worker.interruption()),
+            outcome = self.executor.answer(admission, &job.call, job.message.headers.as_ref()) => outcome,
+            () = last_call => Err(self.executor.interruption()),
         };
         let blameless = match outcome {
             Err(Interrupted::Crashed) => return Ok(Turn::Later(RETRY_DELAY)),
@@ -190,7 +177,7 @@ impl Jobs {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
                 Some(busy) => later(busy),
                 None if has_error(&answered.answer, |error| error.code == ErrorCode::Internal)
-                    && failed + 1 < worker.settings.jobs.max_attempts =>
+                    && failed + 1 < self.settings.max_attempts =>
                 {
                     return Ok(Turn::Later(RETRY_DELAY * (failed as u32 + 1)));
                 }
@@ -214,21 +201,41 @@ impl Jobs {
         if size > job.result_room && !accept_object && answer.error().is_none() {
             return self.conclude(job, Answered::failure(&job.id, message::too_large(size, job.result_room)));
         }
-        self.worker.record(&answer, &job.call);
+        self.executor.record(&answer, &job.call);
         Turn::Result(result.into())
     }
 
-    /// Returns what is in the bucket afterwards: the first result stored for a job stands.
-    async fn store(&self, job: &Job, result: &StoredResult) -> Result<StoredResult> {
-        let (present, revision) = self.ledger.results.get::<StoredResult>(&job.key).await?;
-        if let Some(present) = present.filter(|present| present.mark.settles(job.mark)) {
-            return Ok(present);
+    /// Returns what is in the bucket afterwards: the first result stored for a job stands. The work is
+    /// done, so it is worth holding on to while the server is away or full, until the worker stops.
+    async fn store(&self, job: &Job, result: &StoredResult, revision: u64) -> Option<StoredResult> {
+        let _span = tracing::info_span!(parent: &job.call.span, "store");
+        if let Ok(stored) = self.replace(job, result, revision).await {
+            return Some(stored);
         }
+        loop {
+            let stored = match self.ledger.results.get::<StoredResult>(&job.key).await {
+                Ok((Some(present), _)) if present.mark.settles(job.mark) => Ok(present),
+                Ok((_, revision)) => self.replace(job, result, revision).await,
+                Err(error) => Err(error),
+            };
+            match stored {
+                Ok(stored) => return Some(stored),
+                Err(error) => {
+                    tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot store a result; trying again")
+                }
+            }
+            self.shutdown.stop.run_until_cancelled(tokio::time::sleep(RETRY_DELAY)).await?;
+        }
+    }
+
+    async fn replace(&self, job: &Job, result: &StoredResult, revision: u64) -> Result<StoredResult> {
         let mut entry = result.clone();
         let body = Encoding::MessagePack.encode(result);
         if body.len() > job.result_room {
-            entry.answer =
-                fields(&Pointer { id: job.id.clone(), object: self.worker.objects.put_reply(&body).await? });
+            entry.answer = fields(&Pointer {
+                id: job.id.clone(),
+                object: self.executor.objects.pool.put_reply(&body).await?,
+            });
             // The status of a job is read from the entry alone.
             entry.answer.extend(result.answer.get("error").map(|error| ("error".to_owned(), error.clone())));
             if Encoding::MessagePack.encode(&entry).len() > job.result_room {
@@ -244,13 +251,13 @@ impl Jobs {
         let encoding = message::encoding(job.message.headers.as_ref());
         let mut body = encoding.encode(&result);
         // As JSON, a result that fits the bucket may not fit a message.
-        if body.len() > message::body_room(self.worker.connection.client.max_payload()) {
-            let Ok(object) = self.worker.objects.put_reply(&body).await else { return };
+        if body.len() > self.bus.body_room() {
+            let Ok(object) = self.executor.objects.pool.put_reply(&body).await else { return };
             result.answer = fields(&Pointer { id: job.id.clone(), object });
             body = encoding.encode(&result);
         }
         let error = result.answer.remove("error").and_then(|error| serde_json::from_value(error).ok());
-        self.worker.publish(subject, body, error.as_ref(), encoding).await;
+        self.bus.publish(subject, body, error.as_ref(), encoding).await;
     }
 }
 

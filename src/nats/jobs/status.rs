@@ -10,9 +10,10 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::Jobs;
-use super::ledger::{Attempts, Mark, StoredResult, last_message};
+use super::ledger::{Attempts, Mark, StoredResult};
 use crate::nats::message;
-use crate::protocol::{Answer, Error, names};
+use whisperq_client::nats::last_message;
+use whisperq_protocol::{Answer, Error, names};
 
 /// Each fetches a whole job from the stream, so only this many run at once.
 const LOOKUPS: usize = 16;
@@ -26,30 +27,28 @@ struct Limits {
 
 impl Jobs {
     pub(super) async fn start_status(self: &Arc<Self>) -> Result<()> {
-        let worker = &self.worker;
-        let (client, prefix) = (&worker.connection.client, &worker.settings.nats.prefix);
+        let (client, prefix) = (&self.bus.connection.client, &self.bus.prefix);
         let mut questions =
             client.queue_subscribe(names::status(prefix) + ">", names::QUEUE_GROUP.into()).await?;
-        let mut peers =
-            client.subscribe(worker.internal(&format!("running.{}", worker.pipeline.worker))).await?;
+        let mut peers = client.subscribe(self.bus.internal(&format!("running.{}", self.bus.worker))).await?;
         let limits = Arc::new(Limits {
             waiting: Semaphore::new(MOST_WAITING).into(),
             lookups: Semaphore::new(LOOKUPS),
         });
         let jobs = self.clone();
-        worker.tasks.spawn(async move {
+        self.shutdown.tasks.spawn(async move {
             loop {
                 tokio::select! {
                     Some(question) = questions.next() => jobs.take_question(question, &limits),
                     Some(question) = peers.next() => {
                         let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
                         let running = seq.is_some_and(|seq| jobs.held().get(&seq) == Some(&true));
-                        jobs.worker.tell_peer(&question, if running { "running" } else { "" }).await;
+                        jobs.bus.tell_peer(&question, if running { "running" } else { "" }).await;
                     }
-                    () = jobs.worker.stop.cancelled() => break,
+                    () = jobs.shutdown.stop.cancelled() => break,
                 }
             }
-            for question in jobs.worker.connection.leave(questions).await {
+            for question in jobs.bus.connection.leave(questions).await {
                 jobs.take_question(question, &limits);
             }
         });
@@ -57,14 +56,14 @@ impl Jobs {
     }
 
     fn take_question(self: &Arc<Self>, question: Message, limits: &Arc<Limits>) {
-        let Some(reply) = self.worker.reply_subject(&question) else { return };
-        let id = question.subject[names::status(&self.worker.settings.nats.prefix).len()..].to_owned();
+        let Some(reply) = self.bus.reply_subject(&question) else { return };
+        let id = question.subject[names::status(&self.bus.prefix).len()..].to_owned();
         let encoding = message::encoding(question.headers.as_ref());
-        let (jobs, limits, place) =
+        let (jobs, limits, permit) =
             (self.clone(), limits.clone(), limits.waiting.clone().try_acquire_owned());
-        self.worker.tasks.spawn(async move {
-            let status = match place {
-                Ok(_place) => {
+        self.shutdown.tasks.spawn(async move {
+            let status = match permit {
+                Ok(_permit) => {
                     let _turn = limits.lookups.acquire().await;
                     jobs.status(&id)
                         .await
@@ -76,12 +75,12 @@ impl Jobs {
                 Ok((seq, state)) => encoding.encode(&json!({"id": id, "seq": seq, "state": state})),
                 Err(error) => encoding.encode(&Answer::failure(&id, error.clone())),
             };
-            jobs.worker.publish(&reply, body, status.err().as_ref(), encoding).await;
+            jobs.bus.publish(&reply, body, status.err().as_ref(), encoding).await;
         });
     }
 
     async fn status(&self, id: &str) -> Result<(Option<u64>, &'static str)> {
-        let (key, subject) = (names::job_key(id), names::jobs(&self.worker.settings.nats.prefix) + id);
+        let (key, subject) = (names::job_key(id), names::jobs(&self.bus.prefix) + id);
         // A job leaves the stream only after its result is stored, so the stream is read first.
         let queued =
             if names::is_literal(&subject) { last_message(&self.ledger.jobs, &subject).await? } else { None };
@@ -106,10 +105,10 @@ impl Jobs {
         else {
             return Ok(false);
         };
-        let subject = self.worker.internal(&format!("running.{}", attempts.worker));
+        let subject = self.bus.internal(&format!("running.{}", attempts.worker));
         let question = Request::new().payload(job.seq.to_string().into()).timeout(Some(PEER_PATIENCE));
         Ok(self
-            .worker
+            .bus
             .connection
             .client
             .send_request(subject, question)

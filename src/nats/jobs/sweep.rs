@@ -12,19 +12,19 @@ use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
 use futures_util::TryStreamExt;
 
 use super::Jobs;
-use super::ledger::last_message;
 use crate::nats::message;
-use crate::protocol::names;
-use crate::protocol::options::Options;
-use crate::protocol::request::Envelope;
+use whisperq_client::nats::last_message;
+use whisperq_protocol::Options;
+use whisperq_protocol::names;
+use whisperq_protocol::request::Envelope;
 
 /// Holds the time of the last sweep. No job's key has this form.
 const TURN_KEY: &str = "sweep=audio";
 
 impl Jobs {
     pub(super) async fn sweep_audio(self: Arc<Self>) {
-        let interval = (self.worker.settings.jobs.audio_ttl / 2).min(Duration::from_secs(3600));
-        while !self.worker.stop.is_cancelled() {
+        let interval = (self.settings.audio_ttl / 2).min(Duration::from_secs(3600));
+        while !self.shutdown.stop.is_cancelled() {
             if let Err(error) = self.sweep(interval).await {
                 tracing::warn!(cause = format!("{error:#}"), "cannot delete old audio");
             }
@@ -42,9 +42,9 @@ impl Jobs {
             return Ok(());
         }
 
-        let bucket = names::audio_bucket(&self.worker.settings.nats.prefix);
-        let store = self.worker.objects.jetstream.get_stream_no_info(format!("OBJ_{bucket}")).await?;
-        let is_old = |time: DateTime| now() - time > self.worker.settings.jobs.audio_ttl;
+        let bucket = names::audio_bucket(&self.bus.prefix);
+        let store = self.executor.objects.pool.jetstream.get_stream_no_info(format!("OBJ_{bucket}")).await?;
+        let is_old = |time: DateTime| now() - time > self.settings.audio_ttl;
         let (mut expired, mut in_use) = (Vec::new(), HashSet::new());
         for subject in subjects(&store, format!("$O.{bucket}.M.>")).await? {
             let Some(entry) = last_message(&store, &subject).await? else { continue };

@@ -1,0 +1,228 @@
+//! Compressed audio, through symphonia and libopus.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions, well_known};
+use symphonia::core::codecs::registry::CodecRegistry;
+use symphonia::core::errors::Error as MediaError;
+use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::{FormatReader, Track, TrackType};
+use symphonia::core::io::MediaSourceStream;
+use symphonia::core::packet::Packet;
+
+use super::source::Source;
+use super::{
+    Block, DAMAGED, Decoder, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format, other_tracks,
+};
+use whisperq_protocol::{Error, SAMPLE_RATE};
+
+/// This many packets are decoded on opening, to see that they can be.
+const TRIAL: usize = 8;
+/// After this many errors in a row, the rest of a file is given up.
+const PATIENCE: usize = 100;
+
+static CODECS: LazyLock<CodecRegistry> = LazyLock::new(|| {
+    let mut codecs = CodecRegistry::new();
+    symphonia::default::register_enabled_codecs(&mut codecs);
+    codecs.register_audio_decoder::<symphonia_adapter_libopus::OpusDecoder>();
+    codecs
+});
+
+pub struct Container {
+    packets: Packets,
+    codec: Box<dyn AudioDecoder>,
+    duration: f64,
+    channels: usize,
+    decoded: f64,
+    damaged: bool,
+}
+
+/// The packets of a file's audio track.
+struct Packets {
+    format: Box<dyn FormatReader>,
+    track: Track,
+    damaged: bool,
+}
+
+impl Container {
+    /// Counting stops past `longest`.
+    pub fn open(source: &Source, longest: Duration) -> Result<Self, Unopened> {
+        let mut survey = Self::unmeasured(source)?;
+        let (mut claimed, mut count, mut decoded) = (0.0, 0.0, Vec::new());
+        // Headers lie, and walking the packets costs little beside decoding them.
+        while let Some(packet) = survey.packets.next() {
+            if decoded.len() < TRIAL
+                && count < (PATIENCE + TRIAL) as f64
+                && let Some(block) = survey.decode(&packet)?
+            {
+                survey.channels = block.channels.len();
+                decoded.push(block.seconds());
+            }
+            let packets = &survey.packets;
+            claimed = match packets.seconds(packet.dur.get()) {
+                0.0 => packets
+                    .seconds(packet.pts.get().saturating_sub(packets.track.start_ts.get()).max(0) as u64)
+                    .max(claimed),
+                length => claimed + length,
+            };
+            count += 1.0;
+            // Packets vary in length by a factor of about 8; far beyond that their times are false.
+            let counted = count * decoded.iter().sum::<f64>() / decoded.len().max(1) as f64;
+            survey.duration =
+                if (counted / 16.0..=counted * 16.0).contains(&claimed) { claimed } else { counted };
+            if survey.duration > longest.as_secs_f64() {
+                break;
+            }
+        }
+        if decoded.is_empty() {
+            return Err(Unopened::Foreign(bad_audio(UNDECODABLE)));
+        }
+        Ok(Self { duration: survey.duration, channels: survey.channels, ..Self::unmeasured(source)? })
+    }
+
+    fn unmeasured(source: &Source) -> Result<Self, Unopened> {
+        let packets = Packets::open(source)?;
+        Ok(Self {
+            codec: packets.codec()?,
+            packets,
+            duration: 0.0,
+            channels: 1,
+            decoded: 0.0,
+            damaged: false,
+        })
+    }
+
+    /// `None` for a packet that is damaged or has no samples.
+    fn decode(&mut self, packet: &Packet) -> Result<Option<Block>, Unopened> {
+        let attempt = |codec: &mut dyn AudioDecoder| {
+            let buffer = codec.decode(packet).ok()?;
+            let mut channels = Vec::new();
+            buffer.copy_to_vecs_planar(&mut channels);
+            Some(Block { rate: buffer.spec().rate() as usize, channels })
+        };
+        let mut block = attempt(&mut *self.codec);
+        if block.is_none() {
+            // A decoder refuses a change of rate or channels, which a new one accepts.
+            self.codec = self.packets.codec()?;
+            block = attempt(&mut *self.codec);
+        }
+        self.damaged |= block.is_none();
+        Ok(block.filter(|block| block.seconds() > 0.0))
+    }
+}
+
+impl Decoder for Container {
+    fn duration(&self) -> f64 {
+        self.duration
+    }
+
+    fn channels(&self) -> usize {
+        self.channels
+    }
+
+    fn next(&mut self) -> Result<Option<Block>, Error> {
+        while let Some(packet) = self.packets.next() {
+            if let Some(block) = self.decode(&packet).map_err(Unopened::into_error)? {
+                self.decoded += block.seconds();
+                return Ok(Some(block));
+            }
+        }
+        Ok(None)
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let damage = match self.packets.promised() {
+            Some(promised) if promised > self.decoded + 0.25 => Some(format!(
+                "{DAMAGED}: its header promises {promised:.1} s, and {:.1} s could be decoded",
+                self.decoded
+            )),
+            _ => (self.damaged || self.packets.damaged).then(|| DAMAGED.to_owned()),
+        };
+        let tracks = self.packets.format.tracks().iter();
+        let audible = tracks.filter(|track| track.track_type() == Some(TrackType::Audio)).count();
+        damage.into_iter().chain(other_tracks(audible)).collect()
+    }
+}
+
+impl Packets {
+    fn open(source: &Source) -> Result<Self, Unopened> {
+        let stream = MediaSourceStream::new(Box::new(source.reader()), Default::default());
+        let format = symphonia::default::get_probe()
+            .probe(&Hint::new(), stream, Default::default(), Default::default())
+            .map_err(|_| Unopened::Foreign(bad_audio(UNDECODABLE)))?;
+        // A track in a codec that symphonia has never heard of does not count as audio.
+        let track = format.default_track(TrackType::Audio).cloned();
+        let track = track.ok_or_else(|| {
+            Unopened::Foreign(bad_audio(format!("{NO_TRACK}, or it needs ffmpeg, which the worker lacks")))
+        })?;
+        Ok(Self { format, track, damaged: false })
+    }
+
+    fn parameters(&self) -> Option<&AudioCodecParameters> {
+        self.track.codec_params.as_ref()?.audio()
+    }
+
+    fn codec(&self) -> Result<Box<dyn AudioDecoder>, Unopened> {
+        let parameters = self.parameters().ok_or_else(|| Unopened::foreign("this codec's"))?;
+        if let (Some(rate @ 1..), Some(channels)) = (parameters.sample_rate, &parameters.channels) {
+            check_format(rate as usize, channels.count())?;
+        }
+        let name = match parameters.codec {
+            well_known::CODEC_ID_AAC => "multichannel or extended AAC",
+            well_known::CODEC_ID_OPUS => "multichannel Opus",
+            well_known::CODEC_ID_AC3 | well_known::CODEC_ID_EAC3 => "AC-3",
+            well_known::CODEC_ID_DCA => "DTS",
+            well_known::CODEC_ID_SPEEX => "Speex",
+            _ => "this codec's",
+        };
+        // Gapless decoding would drop whatever lies past the length in a header.
+        let options = AudioDecoderOptions::default().gapless(false);
+        let mut parameters = parameters.clone();
+        if is_opus(&parameters) {
+            // Opus decodes at any rate, which saves resampling.
+            parameters.sample_rate = Some(SAMPLE_RATE as u32);
+        }
+        CODECS.make_audio_decoder(&parameters, &options).map_err(|_| Unopened::foreign(name))
+    }
+
+    fn seconds(&self, ticks: u64) -> f64 {
+        self.track
+            .time_base
+            .map_or(0.0, |base| ticks as f64 * f64::from(base.numer.get()) / f64::from(base.denom.get()))
+    }
+
+    /// The length that the header promises, if it makes a promise.
+    fn promised(&self) -> Option<f64> {
+        // Without a Xing frame, which also gives the delay, an MPEG stream's length is a guess.
+        let guessed = matches!(self.format.format_info().short_name, "mp1" | "mp2" | "mp3" | "aac")
+            && self.track.delay.is_none();
+        Some(self.seconds(self.track.duration?.get())).filter(|_| !guessed)
+    }
+
+    fn next(&mut self) -> Option<Packet> {
+        let mut errors = 0;
+        while errors < PATIENCE {
+            match self.format.next_packet() {
+                Ok(Some(packet)) if packet.track_id != self.track.id => {}
+                Ok(Some(mut packet)) if self.parameters().is_some_and(is_opus) => {
+                    // These count at 48 kHz, and the decoder skips the start by itself.
+                    (packet.trim_start, packet.trim_end) = (0u64.into(), (packet.trim_end.get() / 3).into());
+                    return Some(packet);
+                }
+                Ok(packet) => return packet,
+                // Complete streams end this way too, where a length was not known in advance.
+                Err(MediaError::IoError(_)) => return None,
+                Err(_) => {
+                    self.damaged = true;
+                    errors += 1;
+                }
+            }
+        }
+        None
+    }
+}
+
+fn is_opus(parameters: &AudioCodecParameters) -> bool {
+    parameters.codec == well_known::CODEC_ID_OPUS
+}

@@ -1,0 +1,184 @@
+//! The fallback for formats that are not decoded in process: ffmpeg turns them into a WAV file.
+//!
+//! It gets the bytes as an open file and never a caller's name, may use only plain media formats, and
+//! is bounded in time and output. It exits with 0 on cut-off files and logs errors on good ones, so
+//! only a few of its messages are believed.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use super::source::Source;
+use super::{DAMAGED, NO_TRACK, UNDECODABLE, bad_audio, check_length, other_tracks};
+use crate::Limits;
+use whisperq_protocol::{Error, SAMPLE_RATE};
+
+/// None of these can name another file or an address.
+const FORMATS: &str = "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,gsm,ilbc,ircam,loas,\
+    matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,sox,truehd,tta,voc,w64,wav,wv";
+const SIGNS_OF_DAMAGE: [&str; 5] = [
+    "Error while decoding",
+    "Decoding error",
+    "Error submitting packet",
+    "partial file",
+    "ended prematurely",
+];
+const LOG_BYTES: u64 = 256 << 10;
+/// A conversion that takes this long is checked for audio that is too long anyway.
+const SUSPICION: Duration = Duration::from_millis(400);
+
+#[derive(Clone)]
+pub struct Ffmpeg {
+    pub program: String,
+    pub timeout: Duration,
+    /// Held by whoever waits for the result. The conversion stops when nobody does.
+    pub waiter: Weak<()>,
+}
+
+pub struct Converted {
+    pub wav: Source,
+    log: String,
+}
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Ffmpeg {
+    /// `None` if the program is not installed.
+    pub(super) fn convert(&self, source: &Source, limits: &Limits) -> Result<Option<Converted>, Error> {
+        let failed = |error: io::Error| Error::internal(format!("cannot run ffmpeg: {error}"));
+        let input = spool(source).map_err(failed)?;
+        let output = tempfile::tempfile().map_err(failed)?;
+        let mut command = self.command(&input, &output, limits).map_err(failed)?;
+        // Channels are kept apart, because its own mixing can cancel them. Times are counted from
+        // the samples, so that false ones cannot end the output early.
+        command.args(["-af", "asetpts=N/SR/TB", "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
+        command.args(["-fs", &limits.max_object_bytes.to_string(), "-f", "wav", "pipe:1"]);
+        let mut running = match command.stderr(Stdio::piped()).spawn() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            child => Running(child.map_err(failed)?),
+        };
+        let mut errors = running.0.stderr.take().expect("it was piped");
+        let log = std::thread::spawn(move || {
+            let mut log = Vec::new();
+            let _ = errors.by_ref().take(LOG_BYTES).read_to_end(&mut log);
+            let _ = io::copy(&mut errors, &mut io::sink());
+            String::from_utf8_lossy(&log).into_owned()
+        });
+        let began = Instant::now();
+        if !self.wait(&mut running, began, SUSPICION)? {
+            check_length(self.measure(&input, limits, began)?.unwrap_or(0.0), limits)?;
+            self.wait(&mut running, began, Duration::MAX)?;
+        }
+        let (wav, log) = (Source::from(output), log.join().unwrap_or_default());
+        let status = running.0.wait().map_err(failed)?;
+        match wav.len() {
+            // It exits with 255 when it is told to stop.
+            _ if status.code() == Some(255) || status.signal() == Some(libc::SIGKILL) => {
+                Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
+            }
+            _ if log.contains("No space left") => {
+                Err(Error::internal("the worker's temporary folder is full"))
+            }
+            length if length >= limits.max_object_bytes as u64 => Err(Error::too_large(
+                "the decoded audio is larger than limits.max_object_bytes; send it in parts",
+            )),
+            0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
+            0 => Err(bad_audio(UNDECODABLE)),
+            _ if status.success() => Ok(Some(Converted { wav, log })),
+            _ => Ok(Some(Converted { wav, log: log + SIGNS_OF_DAMAGE[0] })),
+        }
+    }
+
+    fn command(&self, input: &File, output: &File, limits: &Limits) -> io::Result<Command> {
+        let mut command = Command::new(&self.program);
+        // Ctrl-C is for the worker, which finishes its work first.
+        command.process_group(0);
+        // The worker's variables may hold secrets.
+        command
+            .env_clear()
+            .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+        command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(Stdio::null());
+        command.args(["-nostdin", "-hide_banner", "-nostats", "-max_alloc", "268435456", "-threads", "1"]);
+        // Opened by name it can seek, which it would not do on `pipe:0`.
+        command.args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i", "file:/dev/stdin"]);
+        command.args(["-map", "0:a:0", "-map_metadata", "-1"]);
+        command.args(["-t", &(limits.max_audio.as_secs() + 2).to_string()]);
+        Ok(command)
+    }
+
+    /// The audio's length by its packets, without decoding them.
+    fn measure(&self, input: &File, limits: &Limits, began: Instant) -> Result<Option<f64>, Error> {
+        let start = |report: File| {
+            let mut command = self.command(input, &report, limits)?;
+            Ok((
+                Running(command.args(["-c", "copy", "-progress", "pipe:1", "-f", "null", "-"]).spawn()?),
+                report,
+            ))
+        };
+        let Ok((mut running, report)) = tempfile::tempfile().and_then(start) else { return Ok(None) };
+        self.wait(&mut running, began, Duration::MAX)?;
+        let report = io::read_to_string(Source::from(report).reader()).unwrap_or_default();
+        Ok(report.rsplit_once("out_time=").and_then(|(_, time)| clock(time)))
+    }
+
+    /// Whether it has ended, `patience` after `began`.
+    fn wait(&self, running: &mut Running, began: Instant, patience: Duration) -> Result<bool, Error> {
+        while matches!(running.0.try_wait(), Ok(None)) {
+            if began.elapsed() > self.timeout || self.waiter.strong_count() == 0 {
+                return Err(Error::too_large(
+                    "decoding took longer than audio.ffmpeg_timeout_s; send it in parts",
+                ));
+            }
+            if began.elapsed() > patience {
+                return Ok(false);
+            }
+            std::thread::sleep(Duration::from_millis(4));
+        }
+        Ok(true)
+    }
+}
+
+impl Converted {
+    /// `decoded` is in seconds.
+    pub fn warnings(&self, decoded: f64) -> Vec<String> {
+        let input = self.log.split("Stream mapping").next().unwrap_or_default();
+        // With video, the length is that of the longest track.
+        let is_promise = !input.contains("Estimating duration") && !input.contains(": Video:");
+        let promised =
+            input.split_once("Duration: ").and_then(|(_, time)| clock(time)).filter(|_| is_promise);
+        let damaged = promised.is_some_and(|promised| promised > decoded + 0.5)
+            || SIGNS_OF_DAMAGE.iter().any(|sign| self.log.contains(sign));
+        let damage = damaged.then(|| DAMAGED.to_owned());
+        damage.into_iter().chain(other_tracks(input.matches(": Audio:").count())).collect()
+    }
+}
+
+fn spool(source: &Source) -> io::Result<File> {
+    match source {
+        Source::File(file, _) if file.metadata()?.len() == source.len() => {
+            (&**file).rewind()?;
+            file.try_clone()
+        }
+        _ => {
+            let mut file = tempfile::tempfile()?;
+            io::copy(&mut source.reader(), &mut file)?;
+            file.rewind().map(|()| file)
+        }
+    }
+}
+
+/// Seconds, from text that starts with `01:02:03.45`.
+fn clock(text: &str) -> Option<f64> {
+    let mut parts = text.split([',', '\n']).next()?.split(':');
+    parts.try_fold(0.0, |total, part| Some(60.0 * total + part.trim().parse::<f64>().ok()?))
+}

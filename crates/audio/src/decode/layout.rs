@@ -1,0 +1,198 @@
+//! What a file's outer structure tells: its kind, whether it is several files joined, and whether it
+//! is whole. A decoder would stop at a join or a break as if it were the end.
+
+use symphonia::core::checksum::Crc32;
+use symphonia::core::io::Monitor;
+
+use super::source::{Source, View, big_endian};
+use super::{frames, matroska};
+
+const EBML: &[u8] = b"\x1a\x45\xdf\xa3";
+const OGG: &[u8] = b"OggS\0";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Wav,
+    Mp4,
+    Matroska,
+    Ogg,
+    Flac,
+    /// MP3 or ADTS.
+    Frames,
+    Aiff,
+    Caf,
+    /// It has this name and needs ffmpeg.
+    Foreign(&'static str),
+    Text,
+    Unknown,
+}
+
+pub struct Part {
+    pub kind: Kind,
+    pub source: Source,
+    pub damaged: bool,
+}
+
+/// At most `most` + 1, and never none.
+pub fn parts(source: &Source, most: usize) -> Vec<Part> {
+    let mut view = source.view();
+    let tagged = frames::tag(&mut view, 0).filter(|length| kind(view.at(*length, 512)) != Kind::Unknown);
+    let source = &source.part(tagged.unwrap_or(0)..source.len());
+    let view = &mut source.view();
+    let (mut kind, mut damaged) = (kind(view.at(0, 512)), false);
+    let mut starts = match kind {
+        Kind::Wav => joins(view, kind, b"WAVE", 8, most),
+        Kind::Mp4 => joins(view, kind, b"ftyp", 4, most),
+        Kind::Matroska => joins(view, kind, EBML, 0, most),
+        Kind::Flac => joins(view, kind, b"fLaC", 0, most),
+        Kind::Ogg => ogg_joins(view, most),
+        Kind::Unknown => match frames::walk(view) {
+            walk if walk.real => {
+                (kind, damaged) = (Kind::Frames, walk.damaged);
+                walk.changes.into_iter().take(most).collect()
+            }
+            _ => Vec::new(),
+        },
+        _ => Vec::new(),
+    };
+    starts.insert(0, 0);
+    starts.push(source.len());
+    let read = |ends: &[u64]| {
+        let source = source.part(ends[0]..ends[1]);
+        let view = &mut source.view();
+        let (sources, whole) = match kind {
+            Kind::Mp4 => (vec![source], boxes(view).all(|(_, whole)| whole)),
+            Kind::Matroska => matroska::readable_runs(&source, most),
+            Kind::Ogg => (vec![source], has_whole_pages(view)),
+            Kind::Aiff => (vec![repaired_aiff(&source).unwrap_or(source)], true),
+            _ => (vec![source], !damaged),
+        };
+        sources.into_iter().map(move |source| Part { kind, source, damaged: !whole })
+    };
+    starts.windows(2).flat_map(read).take(most + 1).collect()
+}
+
+fn kind(head: &[u8]) -> Kind {
+    let has = |at: usize, mark: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(mark));
+    let holds = |mark: &[u8]| memchr::memmem::find(&head[..head.len().min(64)], mark).is_some();
+    let is_text = |byte: &u8| matches!(byte, b'\t' | b'\n' | b'\r' | 0x20..=0x7e | 0x80..=0xf4);
+    let foreign = [
+        (has(0, b"#!AMR"), "AMR"),
+        (has(0, b"#!iLBC"), "iLBC"),
+        (has(0, b"\x30\x26\xb2\x75"), "WMA"),
+        (has(0, b".snd"), "Sun AU"),
+        (has(0, b"NIST_1A"), "NIST SPHERE"),
+        (has(0, b"riff"), "Wave64"),
+        (has(0, b"RIFX"), "big-endian WAV"),
+        (has(0, b"RIFF") && has(8, b"AVI "), "AVI"),
+        (has(0, b"FLV\x01"), "FLV"),
+        (has(0, b"wvpk"), "WavPack"),
+        (has(0, b"\x0b\x77"), "AC-3"),
+        (has(0, b"\0\0\x01\xba"), "MPEG program stream"),
+        (
+            [0, 4].iter().any(|lead| (0..3).all(|n| has(lead + n * (188 + lead), b"G"))),
+            "MPEG transport stream",
+        ),
+        (has(0, OGG) && holds(b"Speex "), "Speex"),
+    ];
+    match foreign.into_iter().find(|(matches, _)| *matches) {
+        Some((_, name)) => Kind::Foreign(name),
+        None if [b"RIFF", b"RF64", b"BW64"].iter().any(|mark| has(0, *mark)) && has(8, b"WAVE") => Kind::Wav,
+        None if has(0, b"\0") && has(4, b"ftyp") => Kind::Mp4,
+        None if has(0, EBML) && (holds(b"webm") || holds(b"matroska")) => Kind::Matroska,
+        None if has(0, OGG) => Kind::Ogg,
+        None if has(0, b"fLaC") && has(5, b"\0\0\x22") => Kind::Flac,
+        None if has(0, b"FORM") && has(8, b"AIF") => Kind::Aiff,
+        None if has(0, b"caff\0") => Kind::Caf,
+        None if !head.is_empty() && head.iter().all(is_text) => Kind::Text,
+        None => Kind::Unknown,
+    }
+}
+
+/// Where more files of this kind begin. They have `mark` at `offset`.
+fn joins(view: &mut View, wanted: Kind, mark: &[u8], offset: u64, most: usize) -> Vec<u64> {
+    let (mut starts, mut from) = (Vec::new(), offset + 1);
+    while let Some(at) = view.find(mark, from).filter(|_| starts.len() < most) {
+        let head = view.at(at - offset, 64);
+        // An MP4's mark alone is short enough to occur by chance in a large file.
+        if kind(head) == wanted && (wanted != Kind::Mp4 || head.starts_with(&[0; 3])) {
+            starts.push(at - offset);
+        }
+        from = at + 1;
+    }
+    starts
+}
+
+/// A link of a chain opens with one first page for each of its streams.
+fn ogg_joins(view: &mut View, most: usize) -> Vec<u64> {
+    let (mut starts, mut from, mut opening) = (Vec::new(), 0, true);
+    while let Some(at) = view.find(OGG, from).filter(|_| starts.len() < most) {
+        let first = view.at(at + 5, 1) == [2];
+        starts.extend((first && !opening).then_some(at));
+        (from, opening) = (at + 1, first);
+    }
+    starts
+}
+
+/// A tag may follow the last page.
+fn has_whole_pages(view: &mut View) -> bool {
+    const HEADER: usize = 27;
+    const SUM: std::ops::Range<usize> = 22..26;
+    let mut at = 0;
+    while view.at(at, OGG.len()) == OGG {
+        let head = view.at(at, HEADER + 255);
+        let Some(sizes) = head.get(HEADER - 1).and_then(|count| head[HEADER..].get(..usize::from(*count)))
+        else {
+            return false;
+        };
+        let length = HEADER + sizes.iter().map(|size| 1 + usize::from(*size)).sum::<usize>();
+        let (page, mut sum) = (view.at(at, length), Crc32::new(0));
+        [&page[..SUM.start], &[0; 4], &page[SUM.end..]]
+            .into_iter()
+            .for_each(|bytes| sum.process_buf_bytes(bytes));
+        if page[SUM] != sum.crc().to_le_bytes() {
+            return false;
+        }
+        at += length as u64;
+    }
+    at == view.len() || frames::tag(view, at).is_some()
+}
+
+/// An MP4 file's outer boxes: each one's name and whether all of it is there.
+pub fn boxes(view: &mut View) -> impl Iterator<Item = ([u8; 4], bool)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let left = view.len().checked_sub(at)?;
+        let (size, rest) = view.at(at, 16).split_first_chunk::<4>()?;
+        let (name, long_size) = rest.split_first_chunk().filter(|(name, _)| name.is_ascii())?;
+        let size = match big_endian(size) {
+            0 => left,
+            1 => big_endian(long_size),
+            size => size,
+        };
+        at = at.saturating_add(size.max(8));
+        Some((*name, size <= left))
+    })
+}
+
+/// An AIFF file with its true sizes, if it was written to a pipe or never closed.
+fn repaired_aiff(source: &Source) -> Option<Source> {
+    let view = &mut source.view();
+    let (common, sound) = (view.find(b"COMM", 12)?, view.find(b"SSND", 12)?);
+    let mut number = |at: u64, width: usize| big_endian(view.at(at, width));
+    let (end, frame) = (
+        sound + 8 + number(sound + 4, 4).next_multiple_of(2),
+        number(common + 8, 2) * number(common + 14, 2).div_ceil(8),
+    );
+    let left = source.len().checked_sub(end + 8)?;
+    let has_trailer =
+        number(end + 4, 4) <= left && view.at(end, 4).iter().all(|byte| (b' '..=b'Z').contains(byte));
+    let size = source.len() - sound - 8;
+    let fields =
+        [(4, source.len() - 8), (common + 10, size.saturating_sub(8).checked_div(frame)?), (sound + 4, size)];
+    (!has_trailer).then(|| {
+        fields
+            .into_iter()
+            .fold(source.clone(), |file, (at, value)| file.patched(at, (value as u32).to_be_bytes()))
+    })
+}

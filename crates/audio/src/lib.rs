@@ -1,0 +1,116 @@
+//! From a caller's bytes to samples at 16 kHz, as a stream, and where in them there may be a voice.
+//!
+//! `decode` gives blocks, `resample` brings them to one rate, and `mix` makes them mono. All of it blocks.
+
+#![doc(hidden)]
+
+mod decode;
+pub mod level;
+mod mix;
+mod resample;
+pub mod vad;
+
+use std::time::Duration;
+
+use whisperq_protocol::{Error, seconds};
+
+use decode::{Blocks, bad_audio, check_length};
+pub use decode::{Ffmpeg, Sound, Source, Unopened};
+use mix::Mixer;
+use resample::Tracks;
+
+#[derive(Clone, Debug)]
+pub struct Limits {
+    pub min_audio: Duration,
+    pub max_audio: Duration,
+    /// Of what ffmpeg may write.
+    pub max_object_bytes: usize,
+}
+
+impl Limits {
+    /// For audio that no caller sent.
+    pub const GENEROUS: Self =
+        Self { min_audio: Duration::ZERO, max_audio: Duration::from_secs(14_400), max_object_bytes: 1 << 30 };
+}
+
+pub struct Recording {
+    blocks: Blocks,
+    tracks: Tracks,
+    /// `None` if the channels stay apart.
+    mixer: Option<Mixer>,
+    limits: Limits,
+    /// Decoded so far.
+    samples: usize,
+    ended: bool,
+}
+
+impl Recording {
+    pub fn open(
+        sound: &Sound,
+        split: bool,
+        limits: &Limits,
+        ffmpeg: Option<&Ffmpeg>,
+    ) -> Result<Self, Unopened> {
+        Ok(Self {
+            blocks: Blocks::open(sound, limits, ffmpeg)?,
+            tracks: Tracks::default(),
+            mixer: (!split).then(Mixer::default),
+            limits: limits.clone(),
+            samples: 0,
+            ended: false,
+        })
+    }
+
+    /// In seconds: an estimate at first, and exact once all has been read.
+    pub fn duration(&self) -> f64 {
+        if self.ended { seconds(self.samples) } else { self.blocks.duration.max(seconds(self.samples)) }
+    }
+
+    /// How many channels `read` gives at first.
+    pub fn channels(&self) -> usize {
+        if self.mixer.is_none() { self.blocks.channels } else { 1 }
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.blocks.warnings
+    }
+
+    /// The next samples of each channel, which may be none. `None` after the last.
+    pub fn read(&mut self) -> Result<Option<Vec<Vec<f32>>>, Error> {
+        if self.ended {
+            return Ok(None);
+        }
+        let block = self.blocks.next()?;
+        self.ended = block.is_none();
+        let mut channels = self.tracks.push(block);
+        if let Some(mixer) = &mut self.mixer {
+            channels = vec![mixer.push(channels, self.ended)];
+        }
+        self.samples += channels.first().map_or(0, Vec::len);
+
+        let duration = seconds(self.samples);
+        check_length(duration, &self.limits)?;
+        if self.ended && self.samples == 0 {
+            return Err(bad_audio("the audio holds no samples that can be decoded"));
+        }
+        let least = self.limits.min_audio.as_secs_f64();
+        if self.ended && duration < least {
+            return Err(bad_audio(format!(
+                "the audio is {duration:.2} s long, and limits.min_audio_seconds is {least}"
+            )));
+        }
+        Ok(Some(channels))
+    }
+}
+
+/// All the samples of a short file that is decoded in process, in mono.
+pub fn samples(file: impl Into<bytes::Bytes>) -> Result<Vec<f32>, Error> {
+    let sound = Sound::File(Source::Bytes(file.into()));
+    let mut recording =
+        Recording::open(&sound, false, &Limits::GENEROUS, None).map_err(Unopened::into_error)?;
+    let mut samples = Vec::new();
+    while let Some(channels) = recording.read()? {
+        samples.extend(channels.concat());
+    }
+    Ok(samples)
+}

@@ -1,0 +1,146 @@
+//! Durable jobs.
+
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::message::StreamMessage;
+use serde::Deserialize;
+use tokio::io::AsyncRead;
+
+use super::{Client, Error, Options, invalid, unavailable};
+use crate::nats::last_message;
+use whisperq_protocol::{Reply, names, quoted};
+
+/// How often `wait` makes sure that a job has not been deleted from the stream.
+const RECHECK: Duration = Duration::from_secs(30);
+
+/// A job that the server has acknowledged.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Job {
+    /// Its result is stored under this.
+    pub id: String,
+    /// Its place in the stream. A result with a lower one answers an earlier job with the same id.
+    pub seq: u64,
+}
+
+impl Job {
+    /// Whichever job had this id last.
+    pub fn named(id: impl Into<String>) -> Self {
+        Self { id: id.into(), seq: 0 }
+    }
+}
+
+/// What a status and a stored result say of their job.
+#[derive(Default, Deserialize)]
+struct Mark {
+    seq: Option<u64>,
+    state: Option<String>,
+}
+
+impl Mark {
+    fn read(body: &[u8]) -> Self {
+        rmp_serde::from_slice(body).unwrap_or_default()
+    }
+}
+
+impl Client {
+    /// Queues a file as a durable job. Once this returns, no crash of a worker loses it.
+    pub async fn submit(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Job, Error> {
+        let id = options.id.clone().unwrap_or_else(names::new_id);
+        let subject = names::jobs(&self.settings.nats.prefix) + checked(&id)?;
+        let prepared = self.prepare(file, options, None).await?;
+        let (headers, body) = (prepared.headers.clone(), prepared.body.clone());
+        let sent = async { self.objects.jetstream.publish_with_headers(subject, headers, body).await?.await };
+        match sent.await {
+            Ok(ack) => Ok(Job { id, seq: ack.sequence }),
+            Err(error) if error.kind() == PublishErrorKind::StreamNotFound => {
+                self.discard(&prepared).await;
+                Err(no_jobs())
+            }
+            // It may be queued after all, so its audio stays.
+            Err(error) => Err(unavailable(format!("the server did not acknowledge the job {id}: {error}"))),
+        }
+    }
+
+    /// The job's transcript, or `None` while it is queued or running.
+    pub async fn result(&self, job: &Job) -> Result<Option<Reply>, Error> {
+        self.result_after(job, None).await
+    }
+
+    /// `stored` is what the job's key was seen to hold. It is read again unless the status names that result.
+    async fn result_after(&self, job: &Job, stored: Option<StreamMessage>) -> Result<Option<Reply>, Error> {
+        let (id, prefix) = (checked(&job.id)?, &self.settings.nats.prefix);
+        self.check_connection()?;
+        // Only a worker can say that an id is unknown, or has been queued anew.
+        let status = self.nats.request(names::status(prefix) + id, "".into()).await;
+        let status = status.map(|message| Mark::read(&message.payload)).unwrap_or_default();
+        match status.state.as_deref() {
+            Some("queued" | "running") => return Ok(None),
+            Some("unknown") => {
+                return Err(invalid(format!("there is no job {id}, or its result has expired")));
+            }
+            _ => {}
+        }
+        let stored = match stored {
+            Some(stored) if Mark::read(&stored.payload).seq == status.seq => Some(stored),
+            _ => self.stored(id).await?,
+        };
+        match stored.filter(|stored| Mark::read(&stored.payload).seq >= Some(job.seq)) {
+            Some(stored) => self.read_answer(&stored.payload).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Waits for the job's transcript, also through a minute without the server.
+    pub async fn wait(&self, job: &Job) -> Result<Reply, Error> {
+        let (mut pause, mut last_seen, mut asked) = (Duration::from_millis(20), None, None);
+        loop {
+            match self.result_if_changed(job, &mut asked).await {
+                Ok(Some(reply)) => return Ok(reply),
+                Ok(None) => last_seen = Some(Instant::now()),
+                Err(Error::Unavailable(_)) if last_seen.is_some_and(|at| at.elapsed().as_secs() < 60) => {}
+                Err(error) => return Err(error),
+            }
+            tokio::time::sleep(pause).await;
+            pause = pause.mul_f64(1.5).min(Duration::from_secs(2));
+        }
+    }
+
+    /// A status makes a worker fetch the whole job, so it is asked for when the job's key has changed.
+    /// `asked` is when that was last done, and the key's revision before it.
+    async fn result_if_changed(
+        &self,
+        job: &Job,
+        asked: &mut Option<(Instant, Option<u64>)>,
+    ) -> Result<Option<Reply>, Error> {
+        let stored = self.stored(checked(&job.id)?).await?;
+        let revision = stored.as_ref().map(|message| message.sequence);
+        if asked.is_some_and(|(at, seen)| seen == revision && at.elapsed() < RECHECK) {
+            return Ok(None);
+        }
+        let reply = self.result_after(job, stored).await?;
+        *asked = Some((Instant::now(), revision));
+        Ok(reply)
+    }
+
+    async fn stored(&self, id: &str) -> Result<Option<StreamMessage>, Error> {
+        self.check_connection()?;
+        let bucket = names::results_bucket(&self.settings.nats.prefix);
+        let results =
+            self.objects.jetstream.get_stream_no_info(format!("KV_{bucket}")).await.map_err(unavailable)?;
+        let stored = last_message(&results, &format!("$KV.{bucket}.{id}")).await;
+        stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {}", no_jobs())))
+    }
+}
+
+fn checked(id: &str) -> Result<&str, Error> {
+    let wrong = || invalid(format!("a job's id is 1 to 128 letters, digits, - or _, not {}", quoted(id)));
+    names::is_token(id).then_some(id).ok_or_else(wrong)
+}
+
+fn no_jobs() -> Error {
+    unavailable(
+        "jobs need a server with JetStream (`nats-server -js`) on which a worker has run (`whisperq serve`)",
+    )
+}

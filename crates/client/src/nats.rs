@@ -1,0 +1,96 @@
+//! What callers and workers both need of NATS.
+
+use anyhow::{Context as _, Result};
+use async_nats::connection::State;
+use async_nats::jetstream::context::AccountErrorKind;
+use async_nats::jetstream::message::StreamMessage;
+use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
+use async_nats::jetstream::{Context, ErrorCode};
+use async_nats::{Client, ConnectOptions, HeaderMap, ServerAddr};
+
+use crate::settings::{Login, Nats};
+
+/// Left free in a message for the headers of a reply or a stored result.
+const HEADER_ROOM: usize = 128;
+
+pub fn connect_options(settings: &Nats) -> Result<ConnectOptions> {
+    let mut options = match settings.access.login.clone().or(servers(settings)?.iter().find_map(login_in_url))
+    {
+        None => ConnectOptions::new(),
+        Some(Login::Password { user, password }) => ConnectOptions::with_user_and_password(user, password),
+        Some(Login::Token(token)) => ConnectOptions::with_token(token),
+        Some(Login::Nkey(seed)) => ConnectOptions::with_nkey(seed),
+        Some(Login::Creds(creds)) => ConnectOptions::with_credentials(&creds)
+            .ok()
+            .context("`nats.creds_file` does not hold a user's JWT and seed")?,
+    };
+    if let Some(ca) = &settings.access.ca {
+        options = options.add_root_certificates(ca.clone()).require_tls(true);
+    }
+    if let Some((certificate, key)) = &settings.access.identity {
+        options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
+    }
+    Ok(options)
+}
+
+/// The client ignores these, though every other NATS client reads them.
+fn login_in_url(server: &ServerAddr) -> Option<Login> {
+    let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let user = decode(server.username()?);
+    Some(match server.password() {
+        Some(password) => Login::Password { user, password: decode(password) },
+        None => Login::Token(user),
+    })
+}
+
+pub fn servers(settings: &Nats) -> Result<Vec<ServerAddr>> {
+    // The address is not quoted, because it may hold a password.
+    let parse = |url: &String| {
+        url.parse().ok().context("the setting `nats.url` must be an address such as nats://127.0.0.1:4222")
+    };
+    settings.urls.iter().map(parse).collect()
+}
+
+/// The servers' addresses without credentials, for messages.
+pub fn addresses(settings: &Nats) -> String {
+    let servers = servers(settings).unwrap_or_default();
+    servers.iter().map(|server| format!("{}:{}", server.host(), server.port())).collect::<Vec<_>>().join(", ")
+}
+
+pub fn is_up(client: &Client) -> bool {
+    client.connection_state() == State::Connected
+}
+
+/// The bytes that headers take in a message.
+pub fn headers_size(headers: &HeaderMap) -> usize {
+    let line = |name: &str, value: &str| name.len() + value.len() + ": \r\n".len();
+    let lines = headers
+        .iter()
+        .flat_map(|(name, values)| values.iter().map(move |value| line(name.as_ref(), value.as_str())));
+    "NATS/1.0\r\n\r\n".len() + lines.sum::<usize>()
+}
+
+/// The most bytes that the body of a message of `limit` bytes may have.
+pub fn body_room(limit: usize) -> usize {
+    limit.saturating_sub(HEADER_ROOM)
+}
+
+/// True only if JetStream is certainly not there; a cluster without a leader may yet have it.
+pub async fn lacks_jetstream(jetstream: &Context) -> bool {
+    jetstream.query_account().await.is_err_and(|error| match error.kind() {
+        AccountErrorKind::JetStreamUnavailable => true,
+        AccountErrorKind::JetStream(error) => {
+            [ErrorCode::JETSTREAM_NOT_ENABLED, ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT]
+                .contains(&error.error_code())
+        }
+        _ => false,
+    })
+}
+
+pub async fn last_message(stream: &Stream<()>, subject: &str) -> Result<Option<StreamMessage>> {
+    match stream.get_last_raw_message_by_subject(subject).await {
+        Ok(message) => Ok(Some(message)),
+        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,58 @@
+//! Reads whisperq's settings, and the few of them that a caller needs. A worker reads the rest.
+
+mod access;
+mod layers;
+mod read;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use whisperq_protocol::names;
+
+pub use access::{Access, Login, secret};
+pub use layers::{DEFAULTS, environment};
+pub use read::{Reader, size};
+
+/// How to reach a pool, and the limits from which a caller reckons how long to wait for it.
+#[derive(Clone)]
+pub struct Settings {
+    pub nats: Nats,
+    pub request_timeout: Duration,
+    pub ffmpeg_timeout: Duration,
+    pub max_audio: Duration,
+    pub max_object_bytes: usize,
+}
+
+#[derive(Clone)]
+pub struct Nats {
+    pub urls: Vec<String>,
+    pub prefix: String,
+    pub reply_prefixes: Vec<String>,
+    pub access: Access,
+}
+
+impl Settings {
+    pub fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            nats: Nats::read(read)?,
+            request_timeout: read.duration("limits.request_timeout_s", 0.001)?,
+            ffmpeg_timeout: read.duration("audio.ffmpeg_timeout_s", 0.001)?,
+            max_audio: read.duration("limits.max_audio_seconds", 0.001)?,
+            max_object_bytes: read.size("limits.max_object_bytes")?,
+        })
+    }
+}
+
+impl Nats {
+    fn read(read: &mut Reader) -> Result<Self> {
+        Ok(Self {
+            urls: read.texts("nats.url")?,
+            prefix: read.with("nats.prefix", |field| {
+                let prefix = Some(field.text()?.trim()).filter(|text| names::is_token(text));
+                prefix.map(str::to_owned).ok_or_else(|| field.wrong("letters, digits, - and _"))
+            })?,
+            reply_prefixes: read.texts("nats.reply_prefixes")?,
+            access: Access::read(read)?,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Which windows go into the engine next.
+
+use std::time::Instant;
+
+use super::{Lane, Queued, Running, Scheduler, Work};
+
+pub struct Batch<T> {
+    pub reason: Reason,
+    /// Each with the id to give `finish`.
+    pub windows: Vec<(u64, T)>,
+}
+
+/// Why a batch did not wait for more.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    Size,
+    Deadline,
+    Memory,
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Size => "size",
+            Self::Deadline => "deadline",
+            Self::Memory => "memory",
+        }
+    }
+}
+
+impl<T> Scheduler<T> {
+    /// The next batch, if one is due and the engine has room.
+    pub fn poll(&mut self, now: Instant) -> Option<Batch<T>> {
+        let room = self.capacity.batch_size.min(self.capacity.rows - self.running.len());
+        if room == 0 {
+            return None;
+        }
+        let due = self.lanes.values().filter_map(|lane| Some((lane, self.due(now, lane)?)));
+        let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
+        let background_room = self.background_room();
+        let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
+        let (lead, reason) = candidates.min_by_key(|(queued, _)| queued.precedence(now, 0))?;
+        let chosen = self.gather(now, lead, room);
+        let ids: Vec<u64> =
+            chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
+        let lane = lead.work.lane;
+        (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
+    }
+
+    fn due(&self, now: Instant, lane: &[Queued<T>]) -> Option<Reason> {
+        if lane.len() >= self.capacity.batch_size.min(self.capacity.rows) {
+            Some(Reason::Size)
+        } else if lane.iter().map(|queued| queued.work.bytes).sum::<usize>() >= self.free_memory() {
+            Some(Reason::Memory)
+        } else {
+            (now >= lane[0].since + self.settings.max_wait).then_some(Reason::Deadline)
+        }
+    }
+
+    fn free_memory(&self) -> usize {
+        self.capacity.memory.saturating_sub(self.running.values().map(|running| running.bytes).sum())
+    }
+
+    /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
+    /// so that room comes free; an idle engine takes it whatever its size.
+    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<&Queued<T>> {
+        let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
+        lane.sort_by_key(|queued| (queued.id != lead.id, queued.precedence(now, lead.work.cost)));
+        let mut background_rows = 0..self.background_room();
+        lane.retain(|queued| !queued.rank.is_background() || background_rows.next().is_some());
+        let (mut cost, mut bytes, free) = (0, 0, self.free_memory());
+        let fitting = lane.into_iter().take(room).take_while(|queued| {
+            cost += queued.work.cost;
+            bytes += queued.work.bytes;
+            if queued.id == lead.id {
+                bytes <= free || self.running.is_empty()
+            } else {
+                bytes <= free && self.pace.time(cost) <= self.settings.max_encode
+            }
+        });
+        fitting.collect()
+    }
+
+    fn dispatch(&mut self, lane: Lane, chosen: &[u64]) -> Vec<(u64, T)> {
+        let waiting = self.lanes.remove(&lane).unwrap_or_default();
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            waiting.into_iter().partition(|queued| chosen.contains(&queued.id));
+        if !staying.is_empty() {
+            self.lanes.insert(lane, staying);
+        }
+        let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
+            let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding.clock);
+            self.running.insert(id, Running { ticket, rank, cost, bytes, joined });
+            (id, payload)
+        };
+        leaving.into_iter().map(start).collect()
+    }
+}

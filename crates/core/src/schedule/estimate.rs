@@ -1,0 +1,55 @@
+//! Running estimates of the engine's speed.
+
+use std::time::Duration;
+
+/// Engine time for each unit of cost, over about the last 64 windows.
+pub(super) struct Pace {
+    seconds: f64,
+    cost: f64,
+    /// Time that went into windows that have not finished yet.
+    unsettled: f64,
+}
+
+impl Pace {
+    pub fn new(took: Duration, cost: usize) -> Self {
+        Self { seconds: took.as_secs_f64(), cost: cost.max(1) as f64, unsettled: 0.0 }
+    }
+
+    pub fn spent(&mut self, busy: Duration) {
+        self.unsettled += busy.as_secs_f64();
+    }
+
+    /// A window takes the share of the unsettled time that it has of the cost in the engine.
+    pub fn completed(&mut self, cost: usize, still_running: usize) {
+        const KEPT: f64 = 63.0 / 64.0;
+        let share = self.unsettled * cost as f64 / (cost + still_running).max(1) as f64;
+        self.unsettled -= share;
+        self.seconds = self.seconds * KEPT + share;
+        self.cost = self.cost * KEPT + cost as f64;
+    }
+
+    pub fn time(&self, cost: usize) -> Duration {
+        Duration::from_secs_f64((self.seconds / self.cost * cost as f64).min(1e9))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Decoding {
+    /// All the time that has gone into steps.
+    pub clock: Duration,
+    latest_step: Duration,
+    /// How much of it passes while a window runs, over about the last 8. A window's last step is left
+    /// out, since nothing can come between the steps of an engine that needs only one.
+    pub usual: Duration,
+}
+
+impl Decoding {
+    pub fn spent(&mut self, step: Duration) {
+        self.clock += step;
+        self.latest_step = step;
+    }
+
+    pub fn completed(&mut self, joined: Duration) {
+        self.usual = (self.usual * 7 + self.clock.saturating_sub(joined + self.latest_step)) / 8;
+    }
+}

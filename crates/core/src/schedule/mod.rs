@@ -1,0 +1,199 @@
+//! Admission and micro-batching, as a state machine without I/O or a clock.
+//!
+//! A request is admitted, is sized once its length is known, pushes windows, and is released. The
+//! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
+//! each window that leaves the engine to `finish`. `order` states the policy, and `batch` applies it.
+
+mod admission;
+mod batch;
+mod estimate;
+mod order;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+pub use admission::{Busy, Demand, Limit};
+pub use batch::{Batch, Reason};
+use estimate::{Decoding, Pace};
+use order::Rank;
+pub use order::{Class, Priority};
+use whisperq_protocol::Task;
+use whisperq_protocol::language::Language;
+
+/// The `batch` and `queue` settings that the scheduler reads.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub max_wait: Duration,
+    pub max_encode: Duration,
+    pub starvation: Duration,
+    pub max_depth: usize,
+    pub max_bytes: usize,
+}
+
+/// What the engine can hold.
+#[derive(Clone, Debug)]
+pub struct Capacity {
+    pub batch_size: usize,
+    /// Windows in the engine at once.
+    pub rows: usize,
+    /// Their bytes.
+    pub memory: usize,
+    /// Of the model's longest window.
+    pub window_cost: usize,
+}
+
+/// An admitted request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane {
+    /// `None` for windows that need detection.
+    pub language: Option<Language>,
+    pub task: Task,
+}
+
+/// A window as the scheduler sees it.
+pub struct Work<T> {
+    pub lane: Lane,
+    /// As the model reckons it.
+    pub cost: usize,
+    /// Its bytes in the engine.
+    pub bytes: usize,
+    /// The length of the recording that it is from, in seconds.
+    pub recording_s: f64,
+    pub payload: T,
+}
+
+pub struct Scheduler<T> {
+    settings: Settings,
+    capacity: Capacity,
+    requests: BTreeMap<Ticket, Admitted>,
+    /// Each in order of arrival, and none empty.
+    lanes: BTreeMap<Lane, Vec<Queued<T>>>,
+    running: BTreeMap<u64, Running>,
+    pace: Pace,
+    decoding: Decoding,
+    /// Seconds of the engine's time.
+    owed_to_background: f64,
+    next_id: u64,
+}
+
+struct Admitted {
+    priority: Priority,
+    class: Class,
+    bytes: usize,
+    /// The cost of its audio that has not yet left the engine.
+    remaining: usize,
+    deadline: Option<Instant>,
+}
+
+struct Queued<T> {
+    id: u64,
+    ticket: Ticket,
+    rank: Rank,
+    since: Instant,
+    overdue_at: Instant,
+    work: Work<T>,
+}
+
+struct Running {
+    ticket: Ticket,
+    rank: Rank,
+    cost: usize,
+    bytes: usize,
+    /// The decoder's clock when it started.
+    joined: Duration,
+}
+
+impl<T> Scheduler<T> {
+    /// `took` and `cost` are those of a trial window, and start the estimates of time.
+    pub fn new(settings: Settings, capacity: Capacity, took: Duration, cost: usize) -> Self {
+        Self {
+            settings,
+            capacity,
+            requests: BTreeMap::new(),
+            lanes: BTreeMap::new(),
+            running: BTreeMap::new(),
+            pace: Pace::new(took, cost),
+            decoding: Decoding::default(),
+            owed_to_background: 0.0,
+            next_id: 0,
+        }
+    }
+
+    /// Work of a request that has been released is dropped.
+    pub fn push(&mut self, now: Instant, ticket: Ticket, work: Work<T>) {
+        let Some(request) = self.requests.get(&ticket) else { return };
+        let (rank, overdue_at) = (Rank::of(request, &work), self.overdue_at(now, request));
+        let queued = Queued { id: self.next_id(), ticket, rank, since: now, overdue_at, work };
+        self.lanes.entry(queued.work.lane).or_default().push(queued);
+    }
+
+    /// The engine has encoded the batch that `poll` gave, if any, and taken the turn that `turn` gave.
+    /// Its windows finish afterwards.
+    pub fn record(&mut self, encoding: Duration, step: Duration) {
+        self.pace.spent(encoding + step);
+        self.decoding.spent(step);
+        self.record_turn(encoding + step);
+    }
+
+    /// A window has left the engine, with a result or a fault.
+    pub fn finish(&mut self, window: u64) {
+        if let Some(running) = self.running.get(&window).filter(|running| !running.rank.is_background()) {
+            self.decoding.completed(running.joined);
+        }
+        self.remove(window);
+    }
+
+    fn remove(&mut self, window: u64) {
+        let Some(running) = self.running.remove(&window) else { return };
+        self.pace.completed(running.cost, self.running.values().map(|other| other.cost).sum());
+        if let Some(request) = self.requests.get_mut(&running.ticket) {
+            request.remaining = request.remaining.saturating_sub(running.cost);
+        }
+    }
+
+    /// The request has been answered. Its windows go at the next `expire`.
+    pub fn release(&mut self, ticket: Ticket) {
+        self.requests.remove(&ticket);
+    }
+
+    /// Drops the windows of requests that are released or past their deadline, and returns those
+    /// that the engine must cancel.
+    pub fn expire(&mut self, now: Instant) -> Vec<u64> {
+        let wanted = |ticket: Ticket| {
+            self.requests
+                .get(&ticket)
+                .is_some_and(|request| request.deadline.is_none_or(|deadline| now < deadline))
+        };
+        self.lanes.retain(|_, lane| {
+            lane.retain(|queued| wanted(queued.ticket));
+            !lane.is_empty()
+        });
+        let cancelled: Vec<u64> =
+            self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
+        cancelled.iter().for_each(|id| self.remove(*id));
+        cancelled
+    }
+
+    /// When `poll` may give a batch although nothing else has happened.
+    pub fn next_wake(&self) -> Option<Instant> {
+        self.lanes.values().map(|lane| lane[0].since + self.settings.max_wait).min()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.requests.len()
+    }
+
+    fn deadline(&self, ticket: Ticket) -> Option<Instant> {
+        self.requests.get(&ticket)?.deadline
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+}

@@ -1,0 +1,117 @@
+//! The order of work.
+//!
+//! Windows go by rank: the caller's priority, then requests before jobs, then short recordings before
+//! long ones. Within a rank the cheaper goes first. A window that has waited for `batch.starvation_s`, or
+//! for a third of the time to its deadline, is overdue and goes before all that are not, oldest first.
+//! Long recordings and low priority are background work, which never takes the engine's last rows and
+//! gets a quarter of its time while other work runs. A batch is cut short where it would make one of
+//! its own windows, or a running one in the foreground, miss its deadline.
+
+use std::time::{Duration, Instant};
+
+use whisperq_engine::Turn;
+
+use super::{Admitted, Queued, Scheduler, Work};
+
+/// A recording of more seconds than this is long.
+const LONG_S: f64 = 60.0;
+/// The engine's time for other work, for each second of background work.
+const FOREGROUND_SHARE: f64 = 3.0;
+/// Safety factor on the mean decode time, for windows with many tokens.
+const DECODE_TIME_MARGIN: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    High,
+    Normal,
+    Low,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Request,
+    Job,
+}
+
+/// The lesser goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    priority: Priority,
+    class: Class,
+    long: bool,
+}
+
+impl Rank {
+    pub fn of<T>(request: &Admitted, work: &Work<T>) -> Self {
+        Self { priority: request.priority, class: request.class, long: work.recording_s > LONG_S }
+    }
+
+    pub fn is_background(self) -> bool {
+        self.long || self.priority == Priority::Low
+    }
+}
+
+impl<T> Queued<T> {
+    /// The lesser goes first. Within a rank, that is the window whose cost is nearest to `cost`.
+    pub(super) fn precedence(&self, now: Instant, cost: usize) -> impl Ord + use<T> {
+        ((now < self.overdue_at).then_some((self.rank, self.work.cost.abs_diff(cost))), self.id)
+    }
+}
+
+impl<T> Scheduler<T> {
+    pub(super) fn overdue_at(&self, now: Instant, request: &Admitted) -> Instant {
+        let left = request.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+        now + self.settings.starvation.min(left / 3)
+    }
+
+    /// Of a window that `poll` gave.
+    pub fn is_background(&self, window: u64) -> bool {
+        self.running.get(&window).is_some_and(|running| running.rank.is_background())
+    }
+
+    /// How many more background windows may run.
+    pub(super) fn background_room(&self) -> usize {
+        let most = (self.capacity.rows - self.capacity.rows.div_ceil(8)).max(1);
+        most.saturating_sub(self.running_in_background())
+    }
+
+    /// Whom the engine's next step is for.
+    pub fn turn(&self) -> Turn {
+        if self.is_contested() && self.owed_to_background <= 0.0 { Turn::Foreground } else { Turn::All }
+    }
+
+    pub(super) fn record_turn(&mut self, busy: Duration) {
+        self.owed_to_background = match self.turn() {
+            _ if !self.is_contested() => 0.0,
+            Turn::Foreground => self.owed_to_background + busy.as_secs_f64() / FOREGROUND_SHARE,
+            Turn::All => self.owed_to_background - busy.as_secs_f64(),
+        };
+    }
+
+    fn is_contested(&self) -> bool {
+        (1..self.running.len()).contains(&self.running_in_background())
+    }
+
+    fn running_in_background(&self) -> usize {
+        self.running.values().filter(|running| running.rank.is_background()).count()
+    }
+
+    /// How many of these windows can be encoded without endangering the deadline of one of them or of one
+    /// that runs. The first waits only for those that are more urgent.
+    ///
+    /// The decoder stands still while a batch is encoded, so under load a window with many words could
+    /// time out with nearly all of its work done. Instead batches shrink as its deadline comes near.
+    pub(super) fn affordable(&self, now: Instant, batch: &[&Queued<T>]) -> usize {
+        let running = self.running.values().filter(|running| !running.rank.is_background());
+        let (mut earliest, mut cost) = (running.filter_map(|running| self.deadline(running.ticket)).min(), 0);
+        let is_safe = |(index, queued): &(usize, &&Queued<T>)| {
+            cost += queued.work.cost;
+            let done = now + self.pace.time(cost) + DECODE_TIME_MARGIN * self.decoding.usual;
+            let (endangered, own) =
+                (earliest.filter(|deadline| *deadline < done), self.deadline(queued.ticket));
+            earliest = earliest.into_iter().chain(own).min();
+            endangered.is_none_or(|deadline| *index == 0 && own.is_some_and(|own| own <= deadline))
+        };
+        batch.iter().enumerate().take_while(is_safe).count()
+    }
+}

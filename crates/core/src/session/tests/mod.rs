@@ -1,0 +1,213 @@
+//! Sessions against a scripted model.
+
+mod cut;
+mod text;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+
+use whisperq_engine::{Segment, Token};
+use whisperq_protocol::{SAMPLE_RATE, seconds};
+
+use super::*;
+use crate::transcript::Transcript;
+
+const CUTTING: Cutting =
+    Cutting { window: 30 * SAMPLE_RATE, pause: None, split: false, detect_voice: true, overlap: true };
+
+fn speech() -> Vec<f32> {
+    static SPEECH: LazyLock<Vec<f32>> = LazyLock::new(|| {
+        whisperq_audio::samples(&include_bytes!("../../../../../tests/fixtures/kitchen.opus")[..]).unwrap()
+    });
+    SPEECH.clone()
+}
+
+fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings {
+    Settings {
+        template: Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) },
+        cutting,
+        ahead,
+    }
+}
+
+fn fingerprint(window: &Window) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (window.samples.len(), &window.languages, window.align).hash(&mut hasher);
+    window.samples.iter().step_by(97).for_each(|sample| sample.to_bits().hash(&mut hasher));
+    hasher.finish()
+}
+
+fn words(language: Language, count: usize, end: f64, random: &mut fastrand::Rng) -> Hypothesis {
+    let token =
+        |_| Token { bytes: format!(" w{}", random.u16(..)).into(), probability: 0.9, ..Token::default() };
+    Hypothesis::new(language, vec![Segment { start: 0.0, end, tokens: (0..count).map(token).collect() }])
+}
+
+/// By chance it says nothing, says too little, stops early or takes another language, but always the
+/// same for the same window.
+fn erratic(window: &Window) -> Hypothesis {
+    let mut random = fastrand::Rng::with_seed(fingerprint(window));
+    let language = window.language().or(Language::all().nth(random.usize(..2))).unwrap();
+    let resume_at = (random.u8(..5) == 0 && window.seconds() > 2.0).then_some(window.samples.len() / 2);
+    let end = resume_at.map_or(window.seconds(), seconds);
+    let count = (random.choice([0.0, 0.5, 4.0, 4.0]).unwrap() * end) as usize;
+    Hypothesis { resume_at, language_probability: random.f32(), ..words(language, count, end, &mut random) }
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Run {
+    windows: Vec<u64>,
+    events: Vec<Event>,
+    language: Option<Language>,
+}
+
+/// Pushes at most `most` samples at a time. An `eager` source does not wait for `NeedAudio`.
+fn run(
+    settings: Settings,
+    channels: &[Vec<f32>],
+    most: usize,
+    eager: bool,
+    random: &mut fastrand::Rng,
+) -> Run {
+    let (mut session, mut run, mut running, mut at) = (Session::new(settings), Run::default(), Vec::new(), 0);
+    loop {
+        let wants_audio = match session.poll() {
+            Some(Action::Submit(id, window)) => {
+                run.windows.push(fingerprint(&window));
+                running.push((id, window));
+                continue;
+            }
+            Some(Action::Emit(event)) => {
+                run.events.push(event);
+                continue;
+            }
+            Some(Action::Done) => break,
+            action => action.is_some() || (eager && at < channels[0].len()),
+        };
+        if !wants_audio || (!running.is_empty() && random.bool()) {
+            assert!(!running.is_empty(), "the session is stuck");
+            let (id, window) = running.swap_remove(random.usize(..running.len()));
+            session.on_result(id, erratic(&window));
+        } else if eager && at < channels[0].len() && random.bool() || !session.cut() {
+            let to = channels[0].len().min(at + random.usize(most / 9..=most));
+            session.push(&channels.iter().map(|channel| channel[at..to].to_vec()).collect::<Vec<_>>());
+            if std::mem::replace(&mut at, to) == channels[0].len() {
+                session.end();
+            }
+        }
+    }
+    assert!(running.is_empty());
+    run.windows.sort_unstable();
+    Run { language: session.language(), ..run }
+}
+
+#[test]
+fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
+    let (voice, mut retried) = (speech(), 0);
+    for seed in 0..48 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let cutting = Cutting {
+            window: random.choice([3, 12, 30]).unwrap() * SAMPLE_RATE,
+            pause: (seed % 4 == 0).then_some(SAMPLE_RATE / 2),
+            split: seed % 3 == 0,
+            detect_voice: seed % 7 != 0,
+            overlap: random.bool(),
+        };
+        let length = random.usize(1..90 * SAMPLE_RATE);
+        let mut channel = || {
+            let part = |_| match random.u8(..3) {
+                0 => vec![0.0; random.usize(..9 * SAMPLE_RATE)],
+                _ => voice[random.usize(..SAMPLE_RATE)..].to_vec(),
+            };
+            (0..).flat_map(part).take(length).collect()
+        };
+        let channels: Vec<Vec<f32>> = (0..=usize::from(cutting.split)).map(|_| channel()).collect();
+        let languages = &[Language::ENGLISH][..seed as usize % 5 / 3];
+        let expected = run(settings(cutting, languages, 1), &channels, 9 * length, false, &mut random);
+        for (most, eager) in [(700, false), (9000, true), (700_000, false)] {
+            let settings = settings(cutting, languages, random.usize(1..9));
+            assert!(run(settings, &channels, most, eager, &mut random) == expected, "seed {seed}, {most}");
+        }
+        assert!(expected.events.iter().map(|event| event.until).is_sorted(), "seed {seed}");
+        assert_eq!(expected.events.last().unwrap().until, seconds(length), "seed {seed}");
+        retried += usize::from(expected.windows.len() > expected.events.len());
+    }
+    assert!(retried > 10, "{retried}");
+}
+
+#[test]
+fn endless_input_takes_bounded_memory() {
+    let (voice, ahead) = (speech(), 4);
+    // In turn: the first window never returns; one faint vote, and then only silence; talk for ever.
+    for (seed, stalls, talks) in [(0, true, true), (1, false, false), (2, false, true)] {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let languages = &[Language::ENGLISH][..usize::from(stalls)];
+        let (mut session, mut pushes) = (Session::new(settings(CUTTING, languages, ahead)), 0);
+        while let Some(action) = session.poll().filter(|_| pushes < 1000) {
+            match action {
+                Action::Submit(0, _) if stalls => {}
+                Action::Submit(id, window) if talks => session.on_result(id, erratic(&window)),
+                Action::Submit(id, window) => {
+                    let hypothesis = words(Language::ENGLISH, 30, window.seconds(), &mut random);
+                    session.on_result(id, Hypothesis { language_probability: 0.1, ..hypothesis });
+                }
+                Action::NeedAudio if session.cut() => {}
+                Action::NeedAudio => {
+                    session.push(&[if talks || pushes == 0 { voice.clone() } else { vec![0.0; 80_000] }]);
+                    pushes += 1;
+                }
+                Action::Emit(_) | Action::Done => {}
+            }
+            let samples: usize = session.spans.iter().map(|open| open.span.samples.len()).sum();
+            assert!(session.spans.len() <= BACKLOG * ahead && samples <= 12 * CUTTING.window, "seed {seed}");
+        }
+        assert_eq!((pushes < 1000, session.language().is_some()), (stalls, talks), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_pause_gives_a_window_at_once_and_its_text_is_final() {
+    let cutting = Cutting { pause: Some(SAMPLE_RATE / 2), split: true, ..CUTTING };
+    let mut session = Session::new(settings(cutting, &[Language::ENGLISH], 4));
+    let turn = [vec![0.0; 4 * SAMPLE_RATE], speech(), vec![0.0; 4 * SAMPLE_RATE]].concat();
+    let (mut transcript, mut submitted) = (Transcript::new(true), Vec::new());
+    for (index, frame) in turn.repeat(2).chunks(320).enumerate() {
+        session.push(&[frame.to_vec(), vec![0.0; frame.len()]]);
+        while session.cut() {}
+        while let Some(action @ (Action::Submit(..) | Action::Emit(_))) = session.poll() {
+            match action {
+                Action::Submit(id, window) => {
+                    submitted.push((seconds(index * 320 % turn.len()) - 4.0, window.seconds()));
+                    session.on_result(
+                        id,
+                        words(Language::ENGLISH, 30, window.seconds(), &mut fastrand::Rng::with_seed(id)),
+                    );
+                }
+                Action::Emit(event) => drop(transcript.add(event)),
+                _ => {}
+            }
+        }
+    }
+    let spoken = seconds(speech().len());
+    assert!(submitted.iter().all(|(at, _)| *at < spoken + 0.7), "{submitted:?} {spoken}");
+    assert!(submitted.iter().map(|(_, length)| length).sum::<f64>() > 1.9 * spoken, "{submitted:?}");
+    assert_eq!(transcript.chunks().len(), submitted.len());
+}
+
+#[test]
+fn an_unsure_opening_is_decoded_again_in_the_language_of_the_rest() {
+    let german = Language::parse("de").unwrap();
+    let mut session = Session::new(settings(CUTTING, &[], 4));
+    session.push(&[[speech(), vec![0.0; 5 * SAMPLE_RATE]].concat().repeat(3)]);
+    session.end();
+    while session.cut() {}
+    let mut asked = Vec::new();
+    while let Some(action @ (Action::Submit(..) | Action::Emit(_))) = session.poll() {
+        let Action::Submit(id, window) = action else { continue };
+        let (language, language_probability) = if id == 0 { (Language::ENGLISH, 0.3) } else { (german, 1.0) };
+        let hypothesis = words(language, 30, window.seconds(), &mut fastrand::Rng::with_seed(id));
+        session.on_result(id, Hypothesis { language_probability, ..hypothesis });
+        asked.push(window.language());
+    }
+    assert_eq!((asked, session.language()), (vec![None, None, Some(german), Some(german)], Some(german)));
+}

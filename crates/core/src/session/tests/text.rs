@@ -1,0 +1,153 @@
+//! From hypotheses to words, chunks and subtitles.
+
+use whisperq_protocol::Subtitles;
+
+use super::*;
+
+/// Each token lasts `step` seconds.
+fn hypothesis(tokens: impl IntoIterator<Item = Vec<u8>>, start: f64, step: f64) -> Hypothesis {
+    let token = |(index, bytes): (usize, Vec<u8>)| {
+        let time = Some(start + index as f64 * step..start + (index + 1) as f64 * step);
+        Token { id: 0, bytes, probability: 0.9, time }
+    };
+    let tokens = tokens.into_iter().enumerate().map(token).collect();
+    Hypothesis::new(Language::ENGLISH, vec![Segment { start: 0.0, end: 30.0, tokens }])
+}
+
+/// It shares the time in `shared` with the span before.
+fn span(channel: usize, shared: std::ops::Range<f64>, settled: f64) -> Span {
+    let [offset, shared_until, settled] = [shared.start, shared.end, settled].map(whisperq_protocol::samples);
+    Span { channel, offset, shared_until, settled, ..Span::default() }
+}
+
+fn transcript_of(hypothesis: Hypothesis) -> Transcript {
+    let mut transcript = Transcript::new(false);
+    transcript.add(Joiner::default().push(&span(0, 0.0..0.0, 999.0), &[(0, hypothesis)]));
+    transcript
+}
+
+/// From tokens of two bytes, which split most characters.
+fn transcript(text: &str, step: f64) -> Transcript {
+    transcript_of(hypothesis(text.as_bytes().chunks(2).map(<[u8]>::to_vec), 0.0, step))
+}
+
+#[test]
+fn words_are_whole_in_every_script() {
+    for (text, expected) in [
+        (" \"Well-known, isn't it ?\" ¿Sí?", "\"Well-known,|isn't|it ?\"|¿Sí?"),
+        ("我们明天去北京，「开会」。", "我们|明天|去|北京，|「开会」。"),
+        ("今日はiPhone 15で写真を撮る", "今日|は|iPhone|15|で|写真|を|撮る"),
+        ("วันนี้อากาศดี", "วัน|นี้|อากาศ|ดี"),
+        (" नमस्ते दुनिया।", "नमस्ते|दुनिया।"),
+    ] {
+        let transcript = transcript(text, 0.1);
+        let words = transcript.words();
+        assert_eq!(words.iter().map(|word| word.word.as_str()).collect::<Vec<_>>().join("|"), expected);
+        assert_eq!(transcript.text(), text.trim());
+        assert!(words.iter().flat_map(|word| [word.start, word.end]).is_sorted());
+    }
+}
+
+#[test]
+fn markers_and_loops_go_and_what_people_repeat_stays() {
+    let looping = format!(" So{} end", " I think".repeat(9));
+    for (text, step, expected) in [
+        (" [BLANK_AUDIO]", 0.1, ""),
+        (" (upbeat music)", 0.1, ""),
+        (" ♪ Hello [door slams] there ♪", 0.1, "Hello there"),
+        (" (a) or (b)", 0.1, "(a) or (b)"),
+        (" No, no, no, no, no!", 0.1, "No, no, no, no, no!"),
+        (&looping, 0.2, looping.trim()),
+        (&looping, 0.01, "So I think end"),
+        (&"谢谢".repeat(30), 0.1, "谢谢"),
+    ] {
+        assert_eq!(transcript(text, step).text(), expected);
+    }
+}
+
+#[test]
+fn a_seam_neither_loses_nor_doubles_a_word() {
+    for seed in 0..500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        // Few different words, so that many are said twice within the overlap.
+        let said: Vec<String> =
+            (0..40).map(|at| format!(" w{}", if at % 3 == 0 { at } else { random.usize(..4) })).collect();
+        let bytes = |words: &[String]| words.iter().map(|word| word.clone().into_bytes()).collect::<Vec<_>>();
+        let (mut first, mut second) = (bytes(&said[..25]), bytes(&said[15..]));
+        // At its edge, each window mishears or misses some.
+        first.truncate(25 - random.usize(..4));
+        first.push(b" garbled".into());
+        let missed = random.usize(..4);
+        second[missed] = b" Garbled.".into();
+        let (mut joiner, mut transcript) = (Joiner::default(), Transcript::new(false));
+        let mut chunks =
+            transcript.add(joiner.push(&span(0, 0.0..0.0, 6.0), &[(0, hypothesis(first, 0.0, 0.4))]));
+        let second = hypothesis(second.split_off(missed), 0.4 * missed as f64 + 0.15 * random.f64(), 0.4);
+        chunks.extend(transcript.add(joiner.push(&span(0, 6.0..10.0, 17.0), &[(0, second)])));
+        assert_eq!(transcript.text(), said.concat().trim(), "seed {seed}");
+        assert!(chunks == transcript.chunks() && chunks.iter().flat_map(|chunk| chunk.timestamp).is_sorted());
+    }
+}
+
+#[test]
+fn channels_are_merged_by_time() {
+    let (mut joiner, mut transcript) = (Joiner::default(), Transcript::new(true));
+    let one = |text: &str, start: f64| [(0, hypothesis([text.into()], start, 1.0))];
+    assert_eq!(transcript.add(joiner.push(&span(0, 0.0..0.0, 0.0), &one("好", 5.0))), []);
+    transcript.add(joiner.push(&span(1, 0.0..0.0, 9.0), &one("喂", 1.0)));
+    assert_eq!((transcript.text().as_str(), transcript.words()[0].channel), ("喂 好", Some(1)));
+    assert!(
+        transcript
+            .subtitles(Subtitles::Vtt, 9.0)
+            .contains("00:00:05.000 --> 00:00:06.000\n<v Channel 0>好\n")
+    );
+}
+
+#[test]
+fn subtitles_keep_text_as_text_in_short_cues() {
+    let tricky = transcript(" A <b>&amp; {\\an8}\n\nx --> y", 0.1);
+    assert_eq!(
+        tricky.subtitles(Subtitles::Vtt, 9.0),
+        "WEBVTT\n\n00:00:00.000 --> 00:00:01.400\nA &lt;b&gt;&amp;amp; {\\an8} x --&gt; y\n\n"
+    );
+    let srt = tricky.subtitles(Subtitles::Srt, 9.0);
+    assert!(!srt.contains("<b") && !srt.contains("{\\") && srt.matches("-->").count() == 1);
+    assert!(srt.replace('\u{2060}', "").ends_with("A <b>&amp; {\\an8} x --> y\n\n"));
+
+    let long: String = (0..150).map(|at| format!(" word{at}")).collect();
+    for step in [0.0, 0.05, 0.4] {
+        let srt = transcript(&long, step).subtitles(Subtitles::Srt, 999.0);
+        let cues: Vec<Vec<&str>> = srt.split_terminator("\n\n").map(|cue| cue.lines().collect()).collect();
+        assert!(cues.iter().all(|cue| cue.len() <= 4 && cue.iter().all(|line| line.len() <= 42)));
+        assert!(
+            cues.iter().flat_map(|cue| cue[1].split(" --> ")).is_sorted()
+                && cues.iter().all(|cue| cue[1][..12] < cue[1][17..])
+        );
+        assert_eq!(cues.iter().map(|cue| cue[2..].join(" ")).collect::<Vec<_>>().join(" "), long.trim());
+    }
+}
+
+#[test]
+fn any_bytes_give_words_that_spell_the_text() {
+    let parts = [" ", "\n", "a", "好", "「", "ก", "้", "[", "]", "(", ")", "♪", ".", "\u{3000}", "🙂", "\0"]
+        .map(str::as_bytes);
+    for seed in 0..5000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let token = |_| {
+            let part = random.choice(parts).unwrap();
+            part[..if random.u8(..8) == 0 { random.usize(..part.len()) } else { part.len() }].to_vec()
+        };
+        let transcript = transcript_of(hypothesis((0..seed % 30).map(token), 0.0, 0.3));
+        let spelled: String = transcript.words().into_iter().map(|word| word.word).collect();
+        assert!(
+            spelled.split_whitespace().collect::<String>()
+                == transcript.text().split_whitespace().collect::<String>(),
+            "seed {seed}"
+        );
+        let srt = transcript.subtitles(Subtitles::Srt, 30.0);
+        assert!(
+            !srt.contains('\0') && srt.split_terminator("\n\n").all(|cue| cue.lines().count() >= 3),
+            "seed {seed}"
+        );
+    }
+}

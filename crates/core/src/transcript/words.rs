@@ -1,0 +1,150 @@
+//! A segment's tokens as whole words. Tokens split words, and even characters.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use icu_segmenter::{WordSegmenter, WordSegmenterBorrowed};
+
+use crate::session::Span;
+use whisperq_engine::Segment;
+
+/// Times are seconds from the start of the audio.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Phrase {
+    pub channel: usize,
+    pub start: f64,
+    pub end: f64,
+    pub words: Vec<Word>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Word {
+    /// With the space before it, if there is one.
+    pub text: String,
+    pub start: f64,
+    pub end: f64,
+    pub probability: f32,
+}
+
+impl Phrase {
+    /// Tokens that were not aligned share the segment's time evenly.
+    pub fn read(segment: &Segment, offset: f64, span: &Span) -> Self {
+        let share = |time: &Range<f64>, index: usize, count: usize| {
+            let at = |index: usize| time.start + (time.end - time.start) * index as f64 / count as f64;
+            at(index)..at(index + 1)
+        };
+        let mut marks = segment.tokens.iter().enumerate().flat_map(|(index, token)| {
+            let time = token.time.clone().unwrap_or(share(
+                &(segment.start..segment.end),
+                index,
+                segment.tokens.len(),
+            ));
+            (0..token.bytes.len()).map(move |byte| (share(&time, byte, token.bytes.len()), token.probability))
+        });
+        let (mut text, mut by_byte) = (String::new(), Vec::new());
+        // A character that the model left unfinished is dropped.
+        for chunk in segment.text().utf8_chunks() {
+            text += chunk.valid();
+            by_byte.extend(marks.by_ref().take(chunk.valid().len()));
+            marks.by_ref().take(chunk.invalid().len()).for_each(drop);
+        }
+        let aligned = segment.tokens.iter().all(|token| token.time.is_some());
+        let word = |bytes: Range<usize>| {
+            // The pause after a word is put down to its punctuation.
+            let spoken = text[bytes.clone()].trim_end_matches(|letter: char| !is_spoken(letter)).len();
+            let marks = &by_byte[bytes.start..if spoken > 0 { bytes.start + spoken } else { bytes.end }];
+            let time = offset + marks[0].0.start..offset + marks[marks.len() - 1].0.end;
+            let Range { start, end } = if aligned { without_pauses(time, &span.pauses) } else { time };
+            let probability = marks.iter().map(|mark| mark.1).sum::<f32>() / marks.len() as f32;
+            Word { text: text[bytes].to_owned(), start, end, probability }
+        };
+        let words = word_ranges(&text).into_iter().map(word).collect();
+        let mut phrase =
+            Self { channel: span.channel, start: offset + segment.start, end: offset + segment.end, words };
+        if aligned {
+            phrase.fit();
+        }
+        phrase
+    }
+
+    pub fn text(&self) -> String {
+        self.words.iter().map(|word| word.text.as_str()).collect()
+    }
+
+    /// Takes its times from its words.
+    pub fn fit(&mut self) {
+        if let Some((first, last)) = self.words.first().zip(self.words.last()) {
+            (self.start, self.end) = (first.start, last.end);
+        }
+    }
+
+    /// Moves up whatever lies before `time` or out of order, and returns the phrase's end.
+    pub fn keep_after(&mut self, mut time: f64) -> f64 {
+        let words = self.words.iter_mut().flat_map(|word| [&mut word.start, &mut word.end]);
+        for moment in [&mut self.start].into_iter().chain(words).chain([&mut self.end]) {
+            time = time.max(*moment);
+            *moment = time;
+        }
+        time
+    }
+}
+
+impl Word {
+    /// For comparing: in lower case, without punctuation.
+    pub fn key(&self) -> String {
+        self.text.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    }
+}
+
+/// Thai, Lao, Myanmar, Khmer, kana and Han.
+pub fn is_unspaced(letter: char) -> bool {
+    matches!(letter as u32,
+        0x0e00..=0x0eff | 0x1000..=0x109f | 0x1780..=0x17ff | 0x3041..=0x30ff | 0x3400..=0x9fff | 0x20000..=0x323af)
+}
+
+fn is_spoken(letter: char) -> bool {
+    letter.is_alphanumeric() || is_unspaced(letter)
+}
+
+/// They cover the text, unless it is blank. Punctuation goes with its word.
+fn word_ranges(text: &str) -> Vec<Range<usize>> {
+    static SEGMENTER: LazyLock<WordSegmenterBorrowed> =
+        LazyLock::new(|| WordSegmenter::new_auto(Default::default()));
+    const OPENING: [char; 8] = ['“', '‘', '（', '《', '「', '『', '【', '〈'];
+    let mut starts: Vec<usize> = text.match_indices(char::is_whitespace).map(|(at, _)| at).collect();
+    if text.contains(is_unspaced) {
+        starts.extend(SEGMENTER.segment_str(text).filter_map(|at| {
+            let (before, after) = (text[..at].trim_end_matches(OPENING), &text[at..]);
+            let is_edge =
+                after.starts_with(is_unspaced) || !before.ends_with(|letter: char| letter.is_ascii());
+            (after.starts_with(is_spoken) && is_edge && !before.ends_with(' ')).then_some(before.len())
+        }));
+    }
+    starts.extend([0, text.len()]);
+    starts.sort_unstable();
+    starts.dedup();
+    let mut ranges: Vec<Range<usize>> = Vec::new();
+    for range in starts.windows(2).map(|ends| ends[0]..ends[1]) {
+        match ranges.last_mut() {
+            Some(last)
+                if !text[range.clone()].contains(is_spoken) || !text[last.clone()].contains(is_spoken) =>
+            {
+                last.end = range.end
+            }
+            _ => ranges.push(range),
+        }
+    }
+    ranges.retain(|range| !text[range.clone()].trim().is_empty());
+    ranges
+}
+
+/// Alignment gives every moment to some token. A word keeps the longer side of a pause.
+fn without_pauses(mut time: Range<f64>, pauses: &[Range<f64>]) -> Range<f64> {
+    for pause in pauses {
+        let (before, after) = (pause.start - time.start, time.end - pause.end);
+        if pause.start < time.end && time.start < pause.end && before.max(after) > 0.0 {
+            time = if after >= before { pause.end..time.end } else { time.start..pause.start };
+        }
+    }
+    time
+}

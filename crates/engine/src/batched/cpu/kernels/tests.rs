@@ -1,0 +1,255 @@
+//! Every kernel against plain f64 arithmetic, on each instruction set that this processor has and on
+//! `Emulated`, which has the vector and tile sizes of AVX-512 on any processor.
+
+use std::io::Write;
+
+use bytemuck::{Zeroable, cast};
+use half::f16;
+
+use super::*;
+use crate::batched::cpu::buffer::Buffer;
+
+#[derive(Clone, Copy)]
+struct Emulated;
+
+macro_rules! by_lane {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = |$lane:ident| $body:expr;)*) => {$(
+        fn $name(self, $($argument: $type),*) -> $output {
+            std::array::from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+type F = [f32; 16];
+type I = [i32; 16];
+
+fn dot<A: Copy + Into<i32>, B: Copy + Into<i32>, const N: usize>(a: [A; N], b: [B; N]) -> i32 {
+    (0..N).map(|at| a[at].into() * b[at].into()).sum()
+}
+
+impl Simd for Emulated {
+    const NAME: &'static str = "emulated";
+    const LANES: usize = Avx512Vnni::LANES;
+    const VECTORS: usize = Avx512Vnni::VECTORS;
+    const ROWS: usize = Avx512Vnni::ROWS;
+    const RUN: usize = Avx512Vnni::RUN;
+    type F = F;
+    type I = I;
+
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    by_lane! {
+        fn splat(value: f32) -> F = |_i| value;
+        fn add(a: F, b: F) -> F = |i| a[i] + b[i];
+        fn sub(a: F, b: F) -> F = |i| a[i] - b[i];
+        fn mul(a: F, b: F) -> F = |i| a[i] * b[i];
+        fn div(a: F, b: F) -> F = |i| a[i] / b[i];
+        fn mul_add(a: F, b: F, c: F) -> F = |i| a[i] * b[i] + c[i];
+        fn max(a: F, b: F) -> F = |i| if a[i] > b[i] { a[i] } else { b[i] };
+        fn min(a: F, b: F) -> F = |i| if a[i] < b[i] { a[i] } else { b[i] };
+        fn load_halves(from: &[f16]) -> F = |i| from[i].to_f32();
+        fn to_float(a: I) -> F = |i| a[i] as f32;
+        fn round(a: F) -> I = |i| a[i].round_ties_even() as i32;
+        fn splat_int(value: u32) -> I = |_i| value as i32;
+        fn add_int(a: I, b: I) -> I = |i| a[i].wrapping_add(b[i]);
+        fn shift_left(a: I, bits: u32) -> I = |i| a[i] << bits;
+        fn load_byte_pairs(from: &[u16]) -> I = |i| cast(cast::<_, [i8; 2]>(from[i]).map(i16::from));
+        fn dot_pairs(sum: I, a: I, b: I) -> I = |i| sum[i].wrapping_add(dot::<i16, i16, 2>(cast(a[i]), cast(b[i])));
+    }
+
+    fn dot_bytes(self, sums: &mut [I; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
+        for (sum, weights) in sums.as_flattened_mut().iter_mut().zip(weights) {
+            *sum += dot::<u8, i8, 4>(cast(inputs[0]), cast(*weights));
+        }
+    }
+}
+
+/// It writes past the test harness, which would hide the line.
+fn skipped<S: Simd>(check: &str) {
+    writeln!(std::io::stderr(), "skipped: {check} on {}, which this processor lacks", S::NAME).unwrap();
+}
+
+macro_rules! on_each_instruction_set {
+    ($($check:ident),*) => {$(
+        mod $check {
+            use super::*;
+
+            #[test]
+            fn matches_the_reference() {
+                super::$check(Emulated);
+                Avx2::detect().map(super::$check).expect("x86-64 builds need AVX2");
+                Avx512::detect().map_or_else(|| skipped::<Avx512>(stringify!($check)), super::$check);
+                Avx512Vnni::detect().map_or_else(|| skipped::<Avx512Vnni>(stringify!($check)), super::$check);
+            }
+        }
+    )*};
+}
+
+on_each_instruction_set!(linear, extreme_products, norm, logits, cross_attention, text_attention);
+
+fn noise(seed: usize, count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed as u64);
+    (0..count).map(|_| (0..4).map(|_| random.f32() - 0.5).sum::<f32>() * 1.7).collect()
+}
+
+fn quantise<S: Simd>(simd: S, values: &[f32]) -> Vec<Block> {
+    values.as_chunks().0.iter().map(|values| Block::quantise(simd, values)).collect()
+}
+
+fn restore(blocks: &[Block]) -> Vec<f32> {
+    blocks
+        .iter()
+        .flat_map(|block| {
+            cast::<_, [u8; BLOCK]>(block.bytes).map(|byte| block.base + block.step * f32::from(byte))
+        })
+        .collect()
+}
+
+/// No value may be off by more than `share` of the largest.
+#[track_caller]
+fn assert_near<S: Simd>(found: &[f32], expected: &[f64], share: f64) {
+    assert_eq!(found.len(), expected.len());
+    let allowed = share * expected.iter().fold(0.0, |peak, value| value.abs().max(peak));
+    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!(
+            (f64::from(*found) - expected).abs() <= allowed,
+            "{}: {found} is not {expected} at {at}",
+            S::NAME
+        );
+    }
+}
+
+fn product(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum()
+}
+
+fn pack<S: Simd>(simd: S, weights: &[f32], inputs: usize, bias: Option<&[f32]>) -> Packed<S> {
+    let read = |output: usize, row: &mut [f32]| row.copy_from_slice(&weights[output * inputs..][..inputs]);
+    Packed::new(simd, weights.len() / inputs, inputs, read, bias)
+}
+
+fn linear<S: Simd>(simd: S) {
+    let (inputs, outputs) = (256, 256);
+    let weights: Vec<f32> = noise(1, inputs * outputs).iter().map(|weight| weight / 8.0).collect();
+    let bias = noise(2, outputs);
+    let packed = pack(simd, &weights, inputs, Some(&bias));
+    let gelu = |x: &f64| 0.5 * x * (1.0 + (0.797_884_56 * (x + 0.044_715 * x.powi(3))).tanh());
+    let mut first_rows = Vec::new();
+    for rows in [1, 2, 3, 4, 5, 6, 53] {
+        let x = noise(3, rows * inputs);
+        let input = quantise(simd, &x);
+        let exact: Vec<f64> = x
+            .chunks(inputs)
+            .flat_map(|x| {
+                weights.chunks(inputs).zip(&bias).map(|(row, bias)| product(x, row) + f64::from(*bias))
+            })
+            .collect();
+        let mut out = vec![9.0; rows * outputs];
+        packed.multiply(&input, Output::Store(&mut out));
+        assert_near::<S>(&out, &exact, 0.02);
+        first_rows.push(out[..outputs].to_vec());
+        packed.multiply(&input, Output::Add(&mut out));
+        assert_near::<S>(&out, &exact.iter().map(|x| 2.0 * x).collect::<Vec<_>>(), 0.02);
+        out.fill(1.0);
+        packed.multiply(&input, Output::AddGelu(&mut out));
+        assert_near::<S>(&out, &exact.iter().map(|x| 1.0 + gelu(x)).collect::<Vec<_>>(), 0.02);
+        let mut blocks = vec![Block::zeroed(); rows * outputs / BLOCK];
+        packed.multiply(&input, Output::QuantiseGelu(&mut blocks));
+        assert_near::<S>(&restore(&blocks), &exact.iter().map(gelu).collect::<Vec<_>>(), 0.02);
+    }
+    assert!(first_rows.iter().all(|row| *row == first_rows[0]), "a row depends on its batch");
+}
+
+/// Full-scale inputs against weights of one sign, in a matrix that needs padding both ways.
+fn extreme_products<S: Simd>(simd: S) {
+    let (inputs, outputs) = (100, 70);
+    let weights: Vec<f32> =
+        (0..inputs * outputs).map(|at| if at / inputs % 2 == 0 { 1.0 } else { -1.0 }).collect();
+    let mut x = [1.0; BLOCK];
+    x[0] = 0.0;
+    let packed = pack(simd, &weights, inputs, None);
+    let mut out = vec![9.0; packed.outputs()];
+    packed.multiply(&quantise(simd, &x), Output::Store(&mut out));
+    assert_near::<S>(
+        &out[..outputs],
+        &weights.chunks(inputs).map(|row| product(&x, row)).collect::<Vec<_>>(),
+        0.01,
+    );
+}
+
+fn norm<S: Simd>(simd: S) {
+    let x: Vec<f32> = noise(1, 384).iter().map(|x| 30.0 + 5.0 * x).collect();
+    let norm = Norm { gain: noise(2, 384), bias: noise(3, 384) };
+    let mean = product(&x, &[1.0; 384]) / 384.0;
+    let deviation = (product(&x, &x) / 384.0 - mean * mean).sqrt();
+    let exact = (0..384).map(|at| {
+        (f64::from(x[at]) - mean) / deviation * f64::from(norm.gain[at]) + f64::from(norm.bias[at])
+    });
+    let mut out = [Block::zeroed(); 3];
+    norm.apply(simd, &x, &mut out);
+    assert_near::<S>(&restore(&out), &exact.collect::<Vec<_>>(), 0.005);
+}
+
+fn logits<S: Simd>(simd: S) {
+    for best in [200, 517, 1002] {
+        let mut logits: Vec<f32> = noise(best, 1003).iter().map(|logit| 3.0 * logit).collect();
+        logits[..150].fill(f32::NEG_INFINITY);
+        logits[best] = 11.0;
+        let (found, total) = best_and_total(simd, &logits);
+        assert_eq!(found, best);
+        assert_eq!(
+            near_best(simd, &logits, 5.0),
+            (0..1003).filter(|at| logits[*at] > 6.0).collect::<Vec<_>>()
+        );
+        assert_near::<S>(
+            &[total],
+            &[logits.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln()],
+            1e-5,
+        );
+    }
+}
+
+/// Rows of `keys_values` are a key and then a value.
+fn attend(query: &[f32], keys_values: &[f32], bias: &[f32]) -> Vec<f64> {
+    let rows = || keys_values.chunks(2 * HEAD).zip(bias);
+    let weights: Vec<f64> =
+        rows().map(|(row, bias)| (product(query, row) / 8.0 + f64::from(*bias)).exp()).collect();
+    let mix = |at: usize| {
+        rows().zip(&weights).map(|((row, _), weight)| weight * f64::from(row[HEAD + at])).sum::<f64>()
+    };
+    (0..HEAD).map(|at| mix(at) / weights.iter().sum::<f64>()).collect()
+}
+
+fn cross_attention<S: Simd>(simd: S) {
+    fn check<S: Simd, P: Pair>(simd: S, queries: &[f32], rows: &[f32], bias: &[f32], share: f64) {
+        let memory = Buffer::zeroed(Head::<S, P>::size(bias.len()));
+        let head = Head::<S, P>::pack(simd, rows, &rows[HEAD..], 2 * HEAD, bias.len(), memory);
+        let mut out = vec![0.0; queries.len() / HEAD * BLOCK];
+        head.attend(queries, HEAD, queries.len() / HEAD, &padded_bias::<S>(bias), &mut out);
+        for (query, out) in queries.chunks(HEAD).zip(out.chunks(BLOCK)) {
+            assert_near::<S>(&out[..HEAD], &attend(query, rows, bias), share);
+        }
+    }
+    for (queries, keys) in [(1, 1), (2, 155), (3, 64), (4, 577), (11, 1500)] {
+        let queries: Vec<f32> = noise(1, queries * HEAD).iter().map(|query| 3.0 * query).collect();
+        let (rows, bias) = (noise(2, keys * 2 * HEAD), noise(3, keys));
+        check::<S, Wide>(simd, &queries, &rows, &bias, 0.015);
+        check::<S, Narrow>(simd, &queries, &rows, &bias, 0.06);
+    }
+    // The heaviest weights on the largest values, which is where a sum would overflow.
+    let mut rows = vec![1.0; 1500 * 2 * HEAD];
+    rows[HEAD..2 * HEAD].fill(-1.0);
+    check::<S, Wide>(simd, &[1.0; HEAD], &rows, &[0.0; 1500], 0.001);
+}
+
+fn text_attention<S: Simd>(simd: S) {
+    for count in [1, 16, 37] {
+        let (query, rows) = (noise(1, HEAD), noise(2, count * 2 * HEAD));
+        let halves: Vec<f16> = rows.iter().copied().map(f16::from_f32).collect();
+        let mut out = [0.0; HEAD];
+        attend_to_text(simd, &query, &halves, &halves[HEAD..], 2 * HEAD, count, &mut out);
+        assert_near::<S>(&out, &attend(&query, &rows, &vec![0.0; count]), 0.003);
+    }
+}

@@ -1,0 +1,172 @@
+//! The forward pass on x86-64, run eagerly by the tuned kernels.
+//!
+//! It uses rayon's threads and not ggml's, which spin at every barrier: those collapse when another
+//! process takes a core, and these only slow down.
+
+mod buffer;
+mod kernels;
+mod ops;
+mod passes;
+mod scores;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use half::f16;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::features::Features;
+use super::weights::{Affine, Matrix, Weights};
+use super::{Backend, Feed, HeadScores, Prefill, Scores, Slot, forward};
+use crate::model::Model;
+use crate::settings::Kernels;
+use crate::{EngineInfo, Fault};
+use kernels::{Avx2, Avx512, Avx512Vnni, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
+use ops::{Cpu, Table};
+use passes::{Decode, Encode};
+
+/// The most positions encoded at once. More would push the activations out of the caches.
+const POSITIONS_PER_PASS: usize = 1600;
+
+/// `None` if the processor or the model's shape rules the kernels out.
+pub(super) fn load(
+    model: &Arc<Model>,
+    kernels: Kernels,
+    pool: &Arc<ThreadPool>,
+    info: &mut EngineInfo,
+) -> Option<Box<dyn Backend>> {
+    let dims = model.dims();
+    if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
+        return None;
+    }
+    let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
+    match (Avx512Vnni::detect(), Avx512::detect(), Avx2::detect()) {
+        (Some(simd), ..) if allows(Kernels::Avx512) => Some(Box::new(Tuned::load(simd, model, pool, info))),
+        (_, Some(simd), _) if allows(Kernels::Avx512) => Some(Box::new(Tuned::load(simd, model, pool, info))),
+        (.., Some(simd)) if allows(Kernels::Avx2) => Some(Box::new(Tuned::load(simd, model, pool, info))),
+        _ => None,
+    }
+}
+
+struct Tuned<S: Simd> {
+    ops: Cpu<S>,
+    model: Arc<Model>,
+    pool: Arc<ThreadPool>,
+    weights: Weights<Packed<S>, Norm>,
+    slots: Vec<Cache<S>>,
+}
+
+/// What the decoder keeps of one window, sized by its real length.
+struct Cache<S: Simd> {
+    /// By layer and head.
+    audio: Vec<Vec<Head<S, Narrow>>>,
+    audio_bias: Vec<f32>,
+    /// By layer: each token's keys and values.
+    text: Vec<Vec<f16>>,
+    /// While it is encoded in parts: the next layer and its input.
+    unfinished: Option<(usize, Table<f32>)>,
+}
+
+impl<S: Simd> Cache<S> {
+    const EMPTY: Self =
+        Self { audio: Vec::new(), audio_bias: Vec::new(), text: Vec::new(), unfinished: None };
+}
+
+impl<S: Simd> Tuned<S> {
+    fn load(simd: S, model: &Arc<Model>, pool: &Arc<ThreadPool>, info: &mut EngineInfo) -> Self {
+        let dims = model.dims();
+        info.device = format!("{} ({})", info.device, S::NAME);
+        info.bytes_per_position = 2 * dims.decoder_layers * dims.width;
+        info.bytes_per_window = info.bytes_per_position * dims.context * size_of::<f16>();
+        let Ok(weights) = pool.install(|| {
+            let pack = |matrix: Matrix| {
+                let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
+                let packed =
+                    Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
+                model.file.release_pages();
+                Ok::<_, Infallible>(packed)
+            };
+            Weights::load(&model.file, pack, |Affine { gain, bias }| Norm { gain, bias })
+        });
+        let slots = (0..info.rows).map(|_| Cache::EMPTY).collect();
+        Self { ops: Cpu::new(simd), model: model.clone(), pool: pool.clone(), weights, slots }
+    }
+}
+
+impl<S: Simd> Backend for Tuned<S> {
+    fn encode(&mut self, mut windows: &[(Slot, Features)]) -> Result<(), Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        pool.install(|| {
+            while !windows.is_empty() {
+                let mut positions = 0;
+                let fitting = windows.iter().take_while(|(_, features)| {
+                    positions += features.len();
+                    positions <= POSITIONS_PER_PASS
+                });
+                let (now, later) = windows.split_at(fitting.count());
+                let mut pass = Encode::new(ops, model, now, slots);
+                forward::encode(ops, weights, &mut pass);
+                pass.finish()?;
+                windows = later;
+            }
+            Ok(())
+        })
+    }
+
+    fn encode_part(&mut self, window: &(Slot, Features)) -> Result<bool, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        let unfinished = slots[window.0].unfinished.take();
+        let unfinished = pool.install(|| {
+            let mut pass = Encode::new(ops, model, std::slice::from_ref(window), slots);
+            let next = match unfinished {
+                None => Some((0, forward::embed(ops, weights, &mut pass))),
+                Some((index, x)) if index < weights.encoder.len() => {
+                    Some((index + 1, forward::encoder_layer(ops, &weights.encoder[index], &mut pass, x)))
+                }
+                Some((_, x)) => {
+                    forward::project_cross_kv(ops, weights, &mut pass, &x);
+                    None
+                }
+            };
+            pass.finish().map(|()| next)
+        })?;
+        slots[window.0].unfinished = unfinished;
+        Ok(slots[window.0].unfinished.is_none())
+    }
+
+    fn prefill(&mut self, prefills: &[Prefill]) -> Result<Vec<HeadScores>, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        let feeds: Vec<Feed> = prefills.iter().map(|prefill| prefill.feed).collect();
+        pool.install(|| {
+            let mut step = Decode::new(ops, model, &feeds, slots);
+            step.head_scores = prefills.iter().map(|prefill| (prefill.positions, Vec::new())).collect();
+            forward::decode(ops, weights, &mut step);
+            Ok(step.head_scores.into_iter().map(|(_, heads)| heads).collect())
+        })
+    }
+
+    fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
+        let Self { ops, model, pool, weights, slots } = self;
+        pool.install(|| {
+            let mut step = Decode::new(ops, model, feeds, slots);
+            let mut logits = forward::decode(ops, weights, &mut step);
+            let states = step
+                .last_states
+                .par_chunks(model.dims().width)
+                .map(|state| weights.decoder_norm.exact(state));
+            let rows = logits.data.par_chunks_mut(logits.width).zip(states).zip(feeds);
+            Ok(rows
+                .map(|((logits, state), feed)| scores::summarise(ops.simd, model, feed, &state, logits))
+                .collect())
+        })
+    }
+
+    fn release(&mut self, slot: Slot) {
+        self.slots[slot] = Cache::EMPTY;
+    }
+
+    fn shortest_run(&self) -> usize {
+        1
+    }
+}

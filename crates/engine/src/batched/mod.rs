@@ -1,0 +1,360 @@
+//! Many windows in one forward pass. Batches are encoded together and then join the running
+//! decode, from which a finished row leaves at once.
+//!
+//! `features` turns samples into the encoder's input, `forward` is the model, `rules` chooses tokens,
+//! `row` follows one window through detection, decoding and fallbacks, and `align` times its tokens.
+//! `probe` compares devices. The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock
+//! ggml operations in `graph`.
+
+mod align;
+#[cfg(target_arch = "x86_64")]
+mod cpu;
+mod features;
+mod forward;
+mod graph;
+mod mel;
+mod probe;
+mod row;
+mod rules;
+mod segments;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::{Engine, EngineInfo, Fault, Hypothesis, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
+use crate::ggml::Device;
+use crate::model::{Model, POSITIONS, TokenId};
+use crate::settings::{Kernels, Settings};
+use crate::whisper::Whisper;
+use align::{Aligner, Alignment};
+use features::Features;
+pub use features::{Folding, positions};
+pub use mel::{Mel, Spectrogram};
+pub use probe::compare_with_cpu;
+use row::{Next, Row};
+
+/// A row's place in a backend's caches.
+type Slot = usize;
+
+trait Backend {
+    /// Encodes windows and keeps what the decoder needs of each in its slot.
+    fn encode(&mut self, windows: &[(Slot, Features)]) -> Result<(), Fault>;
+
+    /// Does the next part of `encode` for one window, and returns whether that was the last.
+    fn encode_part(&mut self, window: &(Slot, Features)) -> Result<bool, Fault> {
+        self.encode(std::slice::from_ref(window)).map(|()| true)
+    }
+
+    /// Returns, for each feed, the scores for the token after its last.
+    fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault>;
+
+    /// Feeds runs of tokens in one pass, and returns the alignment heads' scores for each.
+    fn prefill(&mut self, prefills: &[Prefill]) -> Result<Vec<HeadScores>, Fault>;
+
+    fn release(&mut self, slot: Slot);
+
+    /// Runs of fewer tokens than this are cheaper fed one a step.
+    fn shortest_run(&self) -> usize;
+
+    /// Runs the largest passes that so many rows can bring, from the features of a full window.
+    fn warm_up(&mut self, _full: &Features, _rows: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Has the next step run in a graph of its own size, and not in a larger one that was kept.
+    fn fit_next_step(&mut self) {}
+
+    /// Those in the last step's graph, if there was one.
+    fn step_operations(&self) -> usize {
+        0
+    }
+}
+
+/// For each alignment head, its attention scores: a row of `Prefill::positions` for each token.
+type HeadScores = Vec<Vec<f32>>;
+
+struct Prefill<'a> {
+    feed: Feed<'a>,
+    /// The encoder positions whose attention scores are wanted, from the first on.
+    positions: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Feed<'a> {
+    slot: Slot,
+    /// Where `tokens` go. Whatever the slot holds from there on is forgotten.
+    position: usize,
+    tokens: &'a [TokenId],
+    /// The next token opens the transcript, so a blank is suppressed too.
+    opening: bool,
+    /// Sampling needs every text token's logit.
+    sampling: bool,
+}
+
+/// A step's logits, cut down on the device to what the rules need. Suppressed tokens are left out.
+#[derive(Debug)]
+struct Scores {
+    best_text: TokenId,
+    best_text_logit: f32,
+    /// The log of the summed exponentials of all text logits.
+    text_total: f32,
+    /// The logits from the end token on: controls, languages and times.
+    special: Vec<f32>,
+    /// Empty unless sampling.
+    text: Vec<f32>,
+}
+
+/// Choosing tokens for fewer rows than this is not worth waking another thread for.
+const ROWS_PER_TASK: usize = 16;
+
+type Outcome = (WindowId, Result<Hypothesis, Fault>);
+
+pub struct Batched {
+    info: EngineInfo,
+    model: Arc<Model>,
+    mel: Arc<Mel>,
+    pub folding: Folding,
+    pool: Arc<ThreadPool>,
+    backend: Box<dyn Backend>,
+    slots: Vec<Option<(WindowId, Row)>>,
+    is_gpu: bool,
+    /// A CPU takes several times as long over a full window as over a whole short request, so it
+    /// encodes background windows a part in each step.
+    deferred: VecDeque<(Slot, Option<Features>)>,
+    aligner: Aligner,
+}
+
+impl Batched {
+    pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(settings.threads);
+        let pool = Arc::new(threads.thread_name(|index| format!("kernels-{index}")).build()?);
+        let (dims, is_gpu, mel) =
+            (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
+        let memory_budget = memory::budget(&device, &model, settings.memory)?;
+        let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
+        let folding = Folding::new(settings.fold_padding, dims);
+        let mut info = EngineInfo {
+            name: "batched",
+            device: device.description(),
+            batch_size,
+            rows,
+            model: Arc::new(Whisper::new(model.clone(), folding)),
+            mel: is_gpu.then(|| mel.clone()),
+            memory_budget,
+            bytes_per_window: 0,
+            bytes_per_position: 0,
+        };
+        let kernels = if is_gpu { Kernels::Ggml } else { settings.kernels };
+        #[cfg(target_arch = "x86_64")]
+        let tuned = cpu::load(&model, kernels, &pool, &mut info);
+        #[cfg(not(target_arch = "x86_64"))]
+        let tuned = None;
+        let backend: Box<dyn Backend> = match (tuned, kernels) {
+            (Some(backend), _) => backend,
+            (None, Kernels::Auto | Kernels::Ggml) => {
+                Box::new(graph::Graphs::load(model.clone(), device, &pool, &mut info)?)
+            }
+            (None, _) => bail!(
+                "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
+            ),
+        };
+        model.file.release_pages();
+        let (slots, aligner) = ((0..info.rows).map(|_| None).collect(), Aligner::new(pool.clone()));
+        Ok(Self {
+            info,
+            mel,
+            folding,
+            model,
+            pool,
+            backend,
+            slots,
+            is_gpu,
+            deferred: VecDeque::new(),
+            aligner,
+        })
+    }
+
+    /// CUDA aborts when its own scratch memory runs out, and that is better found before any request
+    /// depends on this worker. No window may be running.
+    pub fn warm_up(&mut self) -> Result<(), Fault> {
+        let full = self.features(&[&Window::plain(vec![0.0; WINDOW_SAMPLES])], Folding::Never).remove(0);
+        self.backend.warm_up(&full, self.info.rows)
+    }
+
+    pub fn step_operations(&self) -> usize {
+        self.backend.step_operations()
+    }
+
+    /// Times the tokens that another engine gave. No window may be running.
+    pub fn align_only(&mut self, window: &Window, hypothesis: Hypothesis) -> Result<Hypothesis, Fault> {
+        if hypothesis.segments.is_empty() {
+            return Ok(hypothesis);
+        }
+        let alignment = Alignment::new(window, hypothesis, &self.model);
+        let encoded = self.encode(&[(0, window)], self.folding);
+        let head_scores = encoded.and_then(|()| self.backend.prefill(&[alignment.prefill(0)]));
+        self.backend.release(0);
+        let heads = head_scores?.remove(0);
+        Ok(self.pool.install(|| alignment.finish(heads)))
+    }
+
+    /// Takes the spectrograms that came with the windows, and computes the others.
+    fn features(&self, windows: &[&Window], folding: Folding) -> Vec<Features> {
+        let prepared: Option<Vec<_>> = windows.iter().map(|window| window.spectrogram.clone()).collect();
+        let mel = &self.mel;
+        let compute = || windows.par_iter().map(|window| mel.spectrogram(&window.samples).into()).collect();
+        let spectrograms = prepared.unwrap_or_else(|| self.pool.install(compute));
+        let folds = windows.iter().map(|window| folding.applies(window.language()));
+        spectrograms
+            .into_iter()
+            .zip(folds)
+            .map(|(spectrogram, fold)| Features::new(spectrogram, fold))
+            .collect()
+    }
+
+    fn encode(&mut self, windows: &[(Slot, &Window)], folding: Folding) -> Result<(), Fault> {
+        if windows.is_empty() {
+            return Ok(());
+        }
+        let (slots, windows): (Vec<Slot>, Vec<&Window>) = windows.iter().copied().unzip();
+        self.backend.encode(&slots.into_iter().zip(self.features(&windows, folding)).collect::<Vec<_>>())
+    }
+
+    /// Gives the window that failed, if it did.
+    fn encode_deferred(&mut self) -> Option<Outcome> {
+        let (slot, features) = self.deferred.pop_front()?;
+        let (_, row) = self.slots[slot].as_ref()?;
+        let window =
+            (slot, features.unwrap_or_else(|| self.features(&[&row.window], self.folding).remove(0)));
+        match self.backend.encode_part(&window) {
+            Ok(true) => {}
+            Ok(false) => self.deferred.push_front((slot, Some(window.1))),
+            Err(fault) => return Some((self.vacate(slot)?, Err(fault))),
+        }
+        None
+    }
+
+    fn vacate(&mut self, slot: Slot) -> Option<WindowId> {
+        self.deferred.retain(|(deferred, _)| *deferred != slot);
+        self.backend.release(slot);
+        self.slots[slot].take().map(|(id, _)| id)
+    }
+
+    /// Feeds each row of this turn its next tokens, and gives what it needs now.
+    fn advance(&mut self, turn: Turn) -> Vec<(Slot, Arc<Window>, Result<Next, Fault>)> {
+        let running =
+            self.slots.iter_mut().enumerate().filter_map(|(slot, row)| Some((slot, &mut row.as_mut()?.1)));
+        let rows: Vec<(Slot, &mut Row)> = running.filter(|(_, row)| turn.includes(&row.window)).collect();
+        if rows.is_empty() {
+            return Vec::new();
+        }
+        let (shortest_run, vocab) = (self.backend.shortest_run(), &self.model.vocab);
+        let feeds: Vec<Feed> = rows.iter().map(|(slot, row)| row.feed(*slot, shortest_run)).collect();
+        let fed: Vec<usize> = feeds.iter().map(|feed| feed.tokens.len()).collect();
+        let scores = self.backend.decode(&feeds);
+        let advance = |(index, (slot, row)): (usize, (Slot, &mut Row))| {
+            let scores = scores.as_ref().map_err(Fault::clone);
+            (
+                slot,
+                row.window.clone(),
+                scores.and_then(|scores| row.advance(fed[index], &scores[index], vocab)),
+            )
+        };
+        if rows.len() < 2 * ROWS_PER_TASK {
+            return rows.into_iter().enumerate().map(advance).collect();
+        }
+        self.pool
+            .install(|| rows.into_par_iter().enumerate().with_min_len(ROWS_PER_TASK).map(advance).collect())
+    }
+
+    /// Sees to the rows that need more than another step, those with the same need together.
+    fn settle(&mut self, advanced: Vec<(Slot, Arc<Window>, Result<Next, Fault>)>) -> Vec<Outcome> {
+        let (mut finished, mut unfolding, mut aligning) = (Vec::new(), Vec::new(), Vec::new());
+        for (slot, window, next) in advanced {
+            match next {
+                Ok(Next::Continue) => {}
+                Ok(Next::Unfold) => unfolding.push((slot, window)),
+                Ok(Next::Done(hypothesis)) if window.align && !hypothesis.segments.is_empty() => {
+                    aligning.push((slot, Alignment::new(&window, hypothesis, &self.model)))
+                }
+                Ok(Next::Done(hypothesis)) => finished.push((slot, Ok(hypothesis))),
+                Err(fault) => finished.push((slot, Err(fault))),
+            }
+        }
+        let unfolding: Vec<(Slot, &Window)> =
+            unfolding.iter().map(|(slot, window)| (*slot, &**window)).collect();
+        if let Err(fault) = self.encode(&unfolding, Folding::Never) {
+            finished.extend(unfolding.iter().map(|(slot, _)| (*slot, Err(fault.clone()))));
+        }
+        if !aligning.is_empty() {
+            let prefills: Vec<Prefill> =
+                aligning.iter().map(|(slot, alignment)| alignment.prefill(*slot)).collect();
+            match self.backend.prefill(&prefills) {
+                Ok(head_scores) => {
+                    for ((slot, alignment), heads) in aligning.into_iter().zip(head_scores) {
+                        if let Some(id) = self.vacate(slot) {
+                            self.aligner.begin(id, alignment, heads);
+                        }
+                    }
+                }
+                Err(fault) => finished.extend(aligning.iter().map(|(slot, _)| (*slot, Err(fault.clone())))),
+            }
+        }
+        finished.into_iter().filter_map(|(slot, outcome)| Some((self.vacate(slot)?, outcome))).collect()
+    }
+}
+
+impl Engine for Batched {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
+        let free = (0..self.slots.len()).filter(|slot| self.slots[*slot].is_none());
+        let placed: Vec<(Slot, &Window)> =
+            free.zip(batch).map(|(slot, (_, window))| (slot, &**window)).collect();
+        if placed.len() < batch.len() {
+            return Err(Fault::OutOfMemory);
+        }
+        let (later, now): (Vec<_>, Vec<_>) =
+            placed.iter().partition(|(_, window)| window.background && !self.is_gpu);
+        if let Err(fault) = self.encode(&now, self.folding) {
+            now.iter().for_each(|(slot, _)| self.backend.release(*slot));
+            return Err(fault);
+        }
+        self.deferred.extend(later.into_iter().map(|(slot, _)| (slot, None)));
+        for ((slot, _), (id, window)) in placed.iter().zip(batch) {
+            let folded =
+                positions(window.samples.len(), self.folding.applies(window.language())).len() < POSITIONS;
+            self.slots[*slot] = Some((*id, Row::new(window.clone(), folded, &self.model)));
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, turn: Turn) -> Vec<Outcome> {
+        if turn == Turn::All && !self.deferred.is_empty() {
+            return Vec::from_iter(self.encode_deferred());
+        }
+        let advanced = self.advance(turn);
+        // A GPU has more to do meanwhile, unless no row is running. A CPU's next step may be far off.
+        let waits = !self.is_gpu || advanced.is_empty();
+        let mut finished = self.settle(advanced);
+        finished
+            .extend(self.aligner.finished(waits).into_iter().map(|(id, hypothesis)| (id, Ok(hypothesis))));
+        finished
+    }
+
+    fn cancel(&mut self, id: WindowId) {
+        self.aligner.cancel(id);
+        if let Some(slot) = self.slots.iter().position(|row| row.as_ref().is_some_and(|row| row.0 == id)) {
+            self.vacate(slot);
+        }
+    }
+}

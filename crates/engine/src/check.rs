@@ -1,0 +1,93 @@
+//! The start-up check on a GPU: does the batched engine compute there what it does on the CPU?
+//!
+//! ggml aborts on errors, so the check runs in a child process. Only a comparison that ran to its end
+//! is a verdict. A crash or a lack of memory may not happen again, and is not remembered.
+
+use std::io;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use anyhow::Result;
+use sha2::{Digest, Sha256};
+
+use super::batched::compare_with_cpu;
+use crate::ggml::Device;
+use crate::model::Model;
+use crate::settings::Settings;
+
+const AGREED: &str = "The device agrees with the CPU.";
+
+/// Remembered for this build, model, device and size of batch. Free memory limits that size too.
+pub(super) fn verdict(
+    model: &Model,
+    device: &Device,
+    settings: &Settings,
+    child: io::Result<Command>,
+) -> Result<(), String> {
+    let mut child = child.map_err(|error| format!("cannot find this program: {error}"))?;
+    let stamp = |path: &Path| path.metadata().map(|metadata| (metadata.len(), metadata.modified().ok())).ok();
+    let batch = (settings.max_size, settings.max_inflight, settings.memory, device.free_memory() >> 30);
+    let key = format!(
+        "{:?}",
+        (stamp(child.get_program().as_ref()), stamp(&model.file.path), device.description(), batch)
+    );
+    let path = settings.model.cache_dir.join("checks").join(format!("{:.32x}", Sha256::digest(key)));
+    remember(&path, &mut child)
+}
+
+fn remember(path: &Path, child: &mut Command) -> Result<(), String> {
+    let verdict = match std::fs::read_to_string(path).ok().filter(|verdict| !verdict.is_empty()) {
+        Some(verdict) => verdict,
+        None => {
+            tracing::info!("comparing this device with the CPU");
+            let verdict = ask(child).map_err(|cause| format!("{cause} (the next start checks again)"))?;
+            let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+            if let Err(error) = folder.and_then(|()| std::fs::write(path, &verdict)) {
+                tracing::warn!(%error, "cannot remember the check's verdict");
+            }
+            verdict
+        }
+    };
+    if verdict == AGREED {
+        Ok(())
+    } else {
+        Err(format!("{verdict} (delete {} to check again)", path.display()))
+    }
+}
+
+/// The verdict is the last line that a child prints before it exits in good order.
+fn ask(child: &mut Command) -> Result<String, String> {
+    let output =
+        child.stdin(Stdio::null()).output().map_err(|error| format!("cannot start the check: {error}"))?;
+    let last_line = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().last().map(str::to_owned);
+    last_line(&output.stdout).filter(|_| output.status.success()).ok_or_else(|| {
+        format!("the check ended with {}: {}", output.status, last_line(&output.stderr).unwrap_or_default())
+    })
+}
+
+/// The child's work.
+pub fn report_verdict(model: Arc<Model>, speech: &[f32], settings: &Settings) -> Result<()> {
+    println!("{}", compare_with_cpu(model, speech, settings)?.err().as_deref().unwrap_or(AGREED));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_finished_comparison_is_remembered() {
+        let folder = tempfile::tempdir().unwrap();
+        let check = |name: &str, script: &str| {
+            remember(&folder.path().join("checks").join(name), Command::new("sh").args(["-c", script]))
+        };
+        let agree = format!("echo '{AGREED}'");
+        assert!(check("a", "echo out of memory >&2; exit 1").unwrap_err().contains("out of memory"));
+        assert!(check("a", "echo begun; kill -ABRT $$").unwrap_err().contains("the next start checks again"));
+        assert_eq!(check("a", &agree), Ok(()));
+        assert_eq!(check("a", "exit 1"), Ok(()));
+        assert!(check("b", "echo it differs").is_err());
+        assert!(check("b", &agree).unwrap_err().contains("it differs (delete "));
+    }
+}

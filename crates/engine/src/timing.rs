@@ -1,0 +1,107 @@
+//! Where the inference thread's time goes, with the batched engine's graphs kept full.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::batched::{Batched, Mel};
+use super::{Engine, Turn, Window, WindowId};
+use crate::ggml::Device;
+use crate::model::Model;
+use crate::settings::{Kernels, Settings};
+use whisperq_protocol::seconds;
+
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub windows: usize,
+    pub samples: usize,
+    /// Each window is cancelled after this many, so that weights without meaning can be timed.
+    pub steps: usize,
+}
+
+/// Times and bytes are for one window.
+#[derive(Serialize)]
+pub struct Timing {
+    device: String,
+    rows: usize,
+    folded: bool,
+    audio_s_per_s: f64,
+    /// On the inference thread, outside the graphs. Copies to and from the device are part of it.
+    host_ms: f64,
+    encoder_ms: f64,
+    decoder_ms: f64,
+    /// On other threads, and in none of the above.
+    spectrogram_ms: f64,
+    uploaded_bytes: usize,
+    /// In the last step's graph, views aside.
+    step_operations: usize,
+    #[serde(skip)]
+    pub ended_early: usize,
+}
+
+pub fn time(model: Arc<Model>, workload: Workload, settings: &Settings) -> Result<Timing> {
+    let mut settings = settings.clone();
+    settings.kernels = Kernels::Ggml;
+    let device = Device::open(settings.gpu, settings.threads)?;
+    let mut engine = Batched::load(model.clone(), device.clone(), &settings)?;
+
+    let mut random = fastrand::Rng::with_seed(0);
+    let window = Window::plain((0..workload.samples).map(|_| random.f32() - 0.5).collect());
+    let (mel, began) = (Mel::new(&model.file.mel_filters), Instant::now());
+    let window = Arc::new(Window { spectrogram: Some(mel.spectrogram(&window.samples).into()), ..window });
+    let spectrogram = began.elapsed();
+
+    // The first run loads the device's kernels and grows its scratch memory.
+    let first = Workload { windows: workload.windows.min(engine.info().rows), steps: 2, ..workload };
+    run(&mut engine, &device, &window, first)?;
+    let (before, began) = (device.usage(), Instant::now());
+    let (encoder, ended_early) = run(&mut engine, &device, &window, workload)?;
+    let (wall, after) = (began.elapsed(), device.usage());
+
+    let (info, computing) = (engine.info(), after.computing - before.computing);
+    let each = |time: Duration| time.as_secs_f64() * 1000.0 / workload.windows as f64;
+    Ok(Timing {
+        device: info.device.clone(),
+        rows: info.rows,
+        folded: engine.folding.applies(window.language()),
+        audio_s_per_s: seconds(workload.samples * workload.windows) / wall.as_secs_f64(),
+        host_ms: each(wall - computing),
+        encoder_ms: each(encoder),
+        decoder_ms: each(computing - encoder),
+        spectrogram_ms: spectrogram.as_secs_f64() * 1000.0,
+        uploaded_bytes: (after.uploaded_bytes - before.uploaded_bytes) / workload.windows,
+        step_operations: engine.step_operations(),
+        ended_early,
+    })
+}
+
+/// Takes in at most one batch between steps, as a worker does. Returns the encoder's time, and how many
+/// windows ended by themselves.
+fn run(
+    engine: &mut Batched,
+    device: &Device,
+    window: &Arc<Window>,
+    workload: Workload,
+) -> Result<(Duration, usize)> {
+    let (mut waiting, mut running) = (0..workload.windows as WindowId, VecDeque::new());
+    let (mut encoder, mut ended_early, mut step) = (Duration::ZERO, 0, 0);
+    while !waiting.is_empty() || !running.is_empty() {
+        let room = engine.info().batch_size.min(engine.info().rows - running.len());
+        let batch: Vec<_> = waiting.by_ref().take(room).map(|id| (id, window.clone())).collect();
+        let before = device.usage().computing;
+        engine.start(&batch)?;
+        encoder += device.usage().computing - before;
+        running.extend(batch.iter().map(|(id, _)| (*id, step + workload.steps)));
+        for (_, outcome) in engine.step(Turn::All) {
+            outcome?;
+            ended_early += 1;
+        }
+        step += 1;
+        let due = running.partition_point(|(_, last_step)| *last_step <= step);
+        running.drain(..due).for_each(|(id, _)| engine.cancel(id));
+    }
+    Ok((encoder, ended_early))
+}

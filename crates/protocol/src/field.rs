@@ -1,0 +1,112 @@
+//! Reads one value of a request or a settings file as its type.
+
+use std::ops::RangeInclusive;
+
+use crate::language::Language;
+use crate::value::Value;
+use crate::{Error, quoted};
+
+/// A named value, read with errors that name it.
+pub struct Field<'a> {
+    pub name: &'a str,
+    pub value: &'a Value,
+}
+
+impl<'a> Field<'a> {
+    pub fn wrong(&self, expected: &str) -> Error {
+        let found = match self.value {
+            Value::Text(text) => quoted(text),
+            Value::Integer(number) => number.to_string(),
+            Value::Float(number) => format!("{number:?}"),
+            other => other.kind().to_owned(),
+        };
+        Error::bad_request(format!("`{}` must be {expected}, not {found}", self.name))
+    }
+
+    pub fn text(&self) -> Result<&'a str, Error> {
+        self.value.text().ok_or_else(|| self.wrong("a string"))
+    }
+
+    pub fn boolean(&self) -> Result<bool, Error> {
+        self.value.boolean().ok_or_else(|| self.wrong("true or false"))
+    }
+
+    pub fn number(&self, range: RangeInclusive<f64>) -> Result<f64, Error> {
+        self.value.number().filter(|number| range.contains(number)).ok_or_else(|| {
+            self.wrong(&match range.into_inner() {
+                (least, f64::MAX) => format!("a number of at least {least}"),
+                (least, most) => format!("a number from {least} to {most}"),
+            })
+        })
+    }
+
+    pub fn count(&self) -> Result<usize, Error> {
+        let whole = self.value.number().filter(|number| *number >= 1.0 && number.fract() == 0.0);
+        whole.map(|number| number as usize).ok_or_else(|| self.wrong("a whole number above 0"))
+    }
+
+    pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, Error> {
+        let text = self.value.text().map(str::trim);
+        let chosen =
+            choices.iter().find(|(name, _)| text.is_some_and(|text| text.eq_ignore_ascii_case(name)));
+        chosen.map(|(_, choice)| *choice).ok_or_else(|| {
+            let names: Vec<String> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+            self.wrong(&names.join(" or "))
+        })
+    }
+
+    /// The text stays out of the error, which reaches logs.
+    pub fn text_up_to(&self, most_bytes: usize) -> Result<String, Error> {
+        match self.text()? {
+            text if text.len() <= most_bytes => Ok(text.to_owned()),
+            text => Err(Error::too_large(format!(
+                "`{}` has {} bytes and the limit is {most_bytes}",
+                self.name,
+                text.len()
+            ))),
+        }
+    }
+
+    pub fn id(&self) -> Result<String, Error> {
+        match self.value {
+            Value::Integer(number) => Ok(number.to_string()),
+            _ => self.text_up_to(256),
+        }
+    }
+
+    /// `None` for false or an empty string.
+    pub fn optional_choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<Option<T>, Error> {
+        let is_off = self.value.boolean() == Some(false) || self.value.text() == Some("");
+        if is_off { Ok(None) } else { self.choice(choices).map(Some) }
+    }
+
+    /// Rounded up, and a year at most.
+    pub fn milliseconds(&self) -> Result<u64, Error> {
+        Ok(self.number(0.0..=f64::MAX)?.min(365.0 * 86_400_000.0).ceil() as u64)
+    }
+
+    /// The language's code, or `None` to detect it.
+    pub fn language(&self) -> Result<Option<String>, Error> {
+        let text = self.text()?.trim();
+        if text.is_empty() || text.eq_ignore_ascii_case("auto") {
+            Ok(None)
+        } else {
+            self.code(text).map(Some)
+        }
+    }
+
+    pub fn languages(&self) -> Result<Vec<String>, Error> {
+        let texts = self.value.texts().ok_or_else(|| self.wrong("a list of languages"))?;
+        texts.iter().map(|text| self.code(text)).collect()
+    }
+
+    fn code(&self, text: &str) -> Result<String, Error> {
+        Language::parse(text).map(|language| language.code().to_owned()).ok_or_else(|| {
+            Error::bad_request(format!(
+                "`{}` names an unknown language, {}; use a code such as \"en\" or a name such as \"English\"",
+                self.name,
+                quoted(text)
+            ))
+        })
+    }
+}

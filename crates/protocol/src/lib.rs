@@ -1,0 +1,45 @@
+//! What travels between callers and whisperq's workers. `docs/protocol.md` describes the same on the wire.
+//!
+//! Hidden items are shared by whisperq's own crates, and may change in any release.
+
+mod error;
+#[doc(hidden)]
+pub mod field;
+#[doc(hidden)]
+pub mod language;
+#[doc(hidden)]
+pub mod names;
+mod options;
+mod reply;
+#[doc(hidden)]
+pub mod request;
+#[cfg(test)]
+mod schema;
+#[doc(hidden)]
+pub mod value;
+#[doc(hidden)]
+pub mod wire;
+
+pub use error::{Error, ErrorCode};
+#[doc(hidden)]
+pub use error::{header_line, quoted};
+pub use options::{Channels, Options, Subtitles, Task};
+#[doc(hidden)]
+pub use reply::{Answer, Encoding, Pointer, Results, rounded};
+pub use reply::{Chunk, Progress, Reply, Timings, Word};
+
+/// Every stage after decoding works on mono samples at this rate.
+#[doc(hidden)]
+pub const SAMPLE_RATE: usize = 16_000;
+
+/// The length of a number of samples, in seconds.
+#[doc(hidden)]
+pub fn seconds(samples: usize) -> f64 {
+    samples as f64 / SAMPLE_RATE as f64
+}
+
+/// The number of whole samples in so many seconds.
+#[doc(hidden)]
+pub fn samples(seconds: f64) -> usize {
+    (seconds * SAMPLE_RATE as f64) as usize
+}

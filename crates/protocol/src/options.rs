@@ -1,0 +1,146 @@
+//! A request's fields. Callers write them, and workers read requests and their `[defaults]` into them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::Error;
+use crate::field::Field;
+use crate::language::Language;
+use crate::value::Value;
+
+/// Defines `Options`, its schema and its reader from one list. Each entry is a field's name, its type,
+/// and the method of `Field` that checks what a caller gave for it.
+macro_rules! options {
+    ($($(#[$attribute:meta])* $name:ident: $type:ty = $read:ident($($argument:expr),*),)*) => {
+        /// A request's fields. What is left out takes the pool's default.
+        #[derive(Clone, Debug, Default, serde::Serialize)]
+        #[cfg_attr(test, derive(schemars::JsonSchema))]
+        #[non_exhaustive]
+        pub struct Options {
+            $($(#[$attribute])* pub $name: Option<$type>,)*
+            /// More headers, such as `traceparent`.
+            #[serde(skip)]
+            pub headers: Vec<(String, String)>,
+            /// Fields as a gateway's caller gave them, for the worker to judge.
+            #[doc(hidden)]
+            #[cfg_attr(test, schemars(skip))]
+            pub parameters: Option<serde_json::Value>,
+        }
+
+        impl Options {
+            fn read(&mut self, field: &Field) -> Result<bool, Error> {
+                match field.name {
+                    $(stringify!($name) => self.$name = field.$read($($argument),*)?.into(),)*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+        }
+    };
+}
+
+// A job is recognised by the bytes of its body, so a new field is left out of it unless it is set.
+options! {
+    /// A reply too large for one message may come as an object.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    accept_object: bool = boolean(),
+    /// Echoed in the reply, the log and the trace. A job's must be unique in the pool.
+    id: String = id(),
+    /// A code or an English name; `auto` detects.
+    language: String = language(),
+    /// Detect only among these.
+    languages: Vec<String> = languages(),
+    /// Transcribe, or translate into English.
+    task: Task = choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)]),
+    /// Names and jargon, applied to every window.
+    prompt: String = text_up_to(8192),
+    /// Where the fallback ladder starts.
+    #[cfg_attr(test, schemars(range(min = 0, max = 1)))]
+    temperature: f64 = number(0.0..=1.0),
+    /// False gives no chunks and is faster.
+    return_timestamps: bool = boolean(),
+    /// Adds words with their times.
+    word_timestamps: bool = boolean(),
+    /// The longest window that long audio is cut into.
+    #[cfg_attr(test, schemars(range(min = 1)))]
+    chunk_length_s: f64 = number(1.0..=f64::MAX),
+    /// Mix the channels, or transcribe each apart.
+    channels: Channels = choice(&[("mix", Channels::Mix), ("split", Channels::Split)]),
+    /// Adds subtitles.
+    subtitles: Subtitles = optional_choice(&[("srt", Subtitles::Srt), ("vtt", Subtitles::Vtt)]),
+    /// The deadline, from arrival.
+    timeout_ms: u64 = milliseconds(),
+}
+
+#[doc(hidden)]
+impl Options {
+    /// Sets one field. Returns false for a name that is no option.
+    pub fn set(&mut self, name: &str, value: &Value) -> Result<bool, Error> {
+        let field = Field { name, value };
+        // Hugging Face's way to ask for words.
+        if name == "return_timestamps" && field.choice(&[("word", ())]).is_ok() {
+            (self.return_timestamps, self.word_timestamps) = (Some(true), Some(true));
+            return Ok(true);
+        }
+        self.read(&field)
+    }
+
+    /// `None` detects.
+    pub fn given_language(&self) -> Option<Language> {
+        Language::parse(self.language.as_deref()?)
+    }
+
+    /// The languages that the audio may be in. Empty means all.
+    pub fn possible_languages(&self) -> BTreeSet<Language> {
+        let listed = || self.languages.iter().flatten().filter_map(|code| Language::parse(code)).collect();
+        self.given_language().map_or_else(listed, |language| [language].into())
+    }
+
+    pub fn splits(&self) -> bool {
+        self.channels == Some(Channels::Split)
+    }
+
+    /// `None` leaves it to the pool's limit.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout_ms.filter(|ms| *ms > 0).map(Duration::from_millis)
+    }
+}
+
+/// What to do with the speech.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Task {
+    /// Write it down in its own language.
+    #[default]
+    Transcribe,
+    /// Write it down in English.
+    Translate,
+}
+
+/// What to do with several channels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Channels {
+    /// Transcribe them as one.
+    #[default]
+    Mix,
+    /// Transcribe each apart, and merge them by time.
+    Split,
+}
+
+/// A format for subtitles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Subtitles {
+    /// SubRip.
+    Srt,
+    /// WebVTT.
+    Vtt,
+}

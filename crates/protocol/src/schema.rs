@@ -1,0 +1,81 @@
+//! Generates `docs/schema/` from the types, and fails if the files there differ.
+
+use schemars::{JsonSchema, schema_for};
+
+use crate::request::Envelope;
+use crate::wire::{Audio, Input, Request};
+use crate::{Answer, Channels, Options, Pointer, Progress, Subtitles, Task};
+
+/// What a request is answered with. A stored result has `v` and `seq` too.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "only its schema is used")]
+enum Response {
+    Answer(Answer),
+    Pointer(Pointer),
+}
+
+#[test]
+fn the_published_schemas_are_current() {
+    for (name, schema) in [
+        ("request", schema_for!(Request)),
+        ("reply", schema_for!(Response)),
+        ("progress", schema_for!(Progress)),
+    ] {
+        let path = format!("{}/../../docs/schema/{name}.json", env!("CARGO_MANIFEST_DIR"));
+        let text = serde_json::to_string_pretty(&schema).unwrap() + "\n";
+        if std::env::var_os("WHISPERQ_WRITE_SCHEMAS").is_some() {
+            std::fs::write(&path, &text).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(&path).unwrap() == text,
+            "run this test with WHISPERQ_WRITE_SCHEMAS=1"
+        );
+    }
+}
+
+#[test]
+fn the_worker_reads_all_that_the_schema_describes() {
+    let options = Options {
+        id: Some("a".into()),
+        language: Some("de".into()),
+        languages: Some(vec!["de".into()]),
+        task: Some(Task::Translate),
+        prompt: Some("b".into()),
+        temperature: Some(0.5),
+        return_timestamps: Some(true),
+        word_timestamps: Some(true),
+        chunk_length_s: Some(9.0),
+        channels: Some(Channels::Split),
+        subtitles: Some(Subtitles::Vtt),
+        timeout_ms: Some(7),
+        accept_object: Some(true),
+        headers: Vec::new(),
+        parameters: None,
+    };
+    for input in [
+        Input::Audio { audio: Audio::Array { array: vec![0.5], sampling_rate: Some(8000) } },
+        Input::Inputs {
+            inputs: Audio::Pcm {
+                pcm: "AAA=".into(),
+                encoding: "alaw".into(),
+                sampling_rate: None,
+                channels: Some(2),
+            },
+        },
+        Input::Items {
+            items: vec![
+                Audio::File("AA".into()),
+                Audio::Object { object: "c".into(), delete_after: Some(true) },
+            ],
+        },
+    ] {
+        let body = rmp_serde::to_vec_named(&Request { input, options: options.clone() }).unwrap();
+        let request = Envelope::open(body.into(), None).read(&Default::default()).unwrap();
+        assert!(
+            request.warnings.is_empty()
+                && request.options.splits()
+                && request.options.subtitles == options.subtitles
+        );
+    }
+}

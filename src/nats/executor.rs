@@ -1,0 +1,126 @@
+//! Runs a request or a job through the pipeline, and counts the answers.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_nats::HeaderMap;
+use futures_util::FutureExt;
+use opentelemetry::KeyValue;
+use tracing::Instrument;
+use whisperq_client::objects::ObjectStores;
+use whisperq_protocol::{Answer, names};
+
+use super::objects::Stores;
+use super::{Bus, Shutdown, message};
+use crate::pipeline::{Admission, Answered, Call, Pipeline};
+use crate::telemetry::{METRICS, label, trace};
+
+pub struct Executor {
+    pub bus: Arc<Bus>,
+    pub pipeline: Arc<Pipeline>,
+    pub objects: Stores,
+    pub shutdown: Shutdown,
+    totals: Mutex<Totals>,
+}
+
+#[derive(Clone, Default)]
+pub struct Totals {
+    pub requests: u64,
+    pub errors: u64,
+    pub last_error: &'static str,
+    pub time: Duration,
+    pub audio_seconds: f64,
+}
+
+/// Why a call has no answer.
+pub enum Interrupted {
+    Stopping,
+    Crashed,
+}
+
+impl Executor {
+    pub fn new(
+        bus: Arc<Bus>,
+        pipeline: Arc<Pipeline>,
+        pool: &whisperq_client::settings::Settings,
+        shutdown: Shutdown,
+    ) -> Self {
+        let objects = Stores::new(ObjectStores::new(bus.connection.client.clone(), pool));
+        Self { bus, pipeline, objects, shutdown, totals: Mutex::default() }
+    }
+
+    pub async fn answer(
+        &self,
+        admission: Admission,
+        call: &Call,
+        headers: Option<&HeaderMap>,
+    ) -> Result<Answered, Interrupted> {
+        let (mut call, (sender, mut news)) = (call.clone(), tokio::sync::mpsc::unbounded_channel());
+        let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
+        call.progress = subject.as_ref().map(|_| sender);
+        let work = async move {
+            let answering =
+                self.pipeline.answer(admission, &call, &self.objects).instrument(call.span.clone());
+            AssertUnwindSafe(answering).catch_unwind().await
+        };
+        // It ends with the call, so all progress is out before the reply.
+        let report = async {
+            while let Some((subject, progress)) = subject.as_ref().zip(news.recv().await) {
+                let encoding = message::encoding(headers);
+                self.bus.publish(subject, encoding.encode(&progress), None, encoding).await;
+            }
+        };
+        match self.shutdown.abandon.run_until_cancelled(async { tokio::join!(work, report).0 }).await {
+            Some(answered) => answered.map_err(|_| Interrupted::Crashed),
+            None => Err(self.interruption()),
+        }
+    }
+
+    pub fn interruption(&self) -> Interrupted {
+        if self.pipeline.runner.fault().is_some() { Interrupted::Crashed } else { Interrupted::Stopping }
+    }
+
+    /// Counts and logs an answer, without its content.
+    pub fn record(&self, answer: &Answer, Call { arrived, span, .. }: &Call) {
+        let mut labels = vec![
+            KeyValue::new("messaging.system", "nats"),
+            KeyValue::new("messaging.operation.name", "process"),
+        ];
+        labels.extend(answer.error().map(|error| KeyValue::new("error.type", error.code.name())));
+        METRICS.duration.record(arrived.elapsed().as_secs_f64(), &labels);
+        trace::note(span, "messaging.message.id", answer.id().to_owned());
+        trace::note(span, "whisperq.audio_s", answer.audio_seconds());
+        answer.error().into_iter().for_each(|error| trace::fail(span, error.code.name()));
+
+        let (id, ms) = (answer.id(), arrived.elapsed().as_millis() as u64);
+        METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
+        METRICS.audio.add(answer.audio_seconds(), &[]);
+        self.add_to_totals(answer, arrived.elapsed());
+        match answer.error() {
+            None => tracing::info!(?id, ms, audio_s = answer.audio_seconds(), "transcribed"),
+            // An overloaded worker should not spend its time logging that.
+            Some(error) if error.retry_after_ms.is_some() => tracing::debug!(?id, "busy"),
+            // Messages may quote a caller's values, so only our own faults' are logged.
+            Some(error) if error.code.status() >= 500 => {
+                tracing::warn!(?id, ms, code = error.code.name(), cause = ?error.message, "failed")
+            }
+            Some(error) => tracing::info!(?id, ms, code = error.code.name(), "refused"),
+        }
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn add_to_totals(&self, answer: &Answer, took: Duration) {
+        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        totals.requests += 1;
+        totals.time += took;
+        totals.audio_seconds += answer.audio_seconds();
+        if let Some(error) = answer.error() {
+            totals.errors += 1;
+            totals.last_error = error.code.name();
+        }
+    }
+}

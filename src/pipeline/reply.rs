@@ -1,0 +1,70 @@
+//! A recording's progress messages and its reply.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use whisperq_audio::Recording;
+use whisperq_core::transcript::Transcript;
+use whisperq_protocol::{Chunk, Error, Options, Progress, Reply, rounded};
+
+use super::driver::{Driver, Summary};
+use super::{Call, Pipeline};
+
+/// It serves all the recordings of one request.
+pub struct Replier<'a> {
+    pub pipeline: &'a Pipeline,
+    pub call: &'a Call,
+    pub id: &'a str,
+    pub options: &'a Options,
+    /// How many progress messages have been sent.
+    pub reports: AtomicU64,
+}
+
+impl Replier<'_> {
+    pub async fn transcribe(
+        &self,
+        driver: &Driver<'_>,
+        item: Option<usize>,
+        recording: Recording,
+    ) -> Result<Reply, Error> {
+        let mut transcript = Transcript::new(self.options.splits());
+        self.report(item, 0.0, recording.duration(), Vec::new());
+        let summary = driver.run(recording, |event, duration| {
+            self.report(item, event.until, duration, transcript.add(event))
+        });
+        Ok(self.reply(summary.await?, transcript))
+    }
+
+    fn report(&self, item: Option<usize>, done_s: f64, duration: f64, chunks: Vec<Chunk>) {
+        let Some(progress) = &self.call.progress else { return };
+        let seq = self.reports.fetch_add(1, Ordering::Relaxed) + 1;
+        let _ = progress.send(Progress::new(self.id, seq, item, done_s, duration, self.if_wanted(chunks)));
+    }
+
+    fn if_wanted(&self, chunks: Vec<Chunk>) -> Vec<Chunk> {
+        if self.options.return_timestamps == Some(true) { chunks } else { Vec::new() }
+    }
+
+    fn reply(&self, Summary { recording, language, entered }: Summary, transcript: Transcript) -> Reply {
+        let (now, arrived, options) = (Instant::now(), self.call.arrived, self.options);
+        let (started, batch_size) = entered.unwrap_or((now, 0));
+        let ms = |from: Instant, to: Instant| (to - from).as_millis() as u64;
+        let mut reply = Reply::default();
+        reply.id = self.id.to_owned();
+        reply.text = transcript.text();
+        let language = if reply.text.is_empty() { options.given_language() } else { language };
+        reply.language = language.map(|language| language.code().to_owned());
+        reply.duration = rounded(recording.duration());
+        reply.chunks = self.if_wanted(transcript.chunks());
+        reply.words = (options.word_timestamps == Some(true)).then(|| transcript.words());
+        reply.subtitles = options.subtitles.map(|format| transcript.subtitles(format, recording.duration()));
+        reply.warnings = [recording.warnings(), &transcript.warnings].concat();
+        reply.model = self.pipeline.model().name().to_owned();
+        reply.worker = self.pipeline.worker.clone();
+        reply.batch_size = batch_size;
+        reply.timings.queue_ms = ms(arrived, started);
+        reply.timings.inference_ms = ms(started, now);
+        reply.timings.total_ms = ms(arrived, now);
+        reply
+    }
+}
