@@ -46,7 +46,7 @@ class Contender:
 def own(name: str, options: argparse.Namespace, url: str, stack: ExitStack) -> Contender:
     settings, flags = OWN[name]
     common = [f"model.name={options.model}", "engine.kind=batched", f"engine.device={'gpu' if options.gpu else 'cpu'}"]
-    worker = stack.enter_context(pool.worker(options.binary, url, common + settings))
+    worker = stack.enter_context(pool.worker(options.binary, url, [pool.voice_model(), *common, *settings]))
     return Contender(
         name,
         partial(worker.replay, concurrency=options.concurrency, flags=flags),

@@ -89,6 +89,7 @@ class Parts:
     def worker(self, *settings: str) -> Iterator[pool.Worker]:
         # The check's verdict is kept with the kit, so it is made once for each binary.
         common = [f"model.name={MODEL}", f"model.cache_dir={KIT / 'cache'}", "engine.hang_s=3600"]
+        common.append(f"audio.voice_model={KIT / 'voice.safetensors'}")
         with pool.nats_server() as url, pool.worker(BINARY, url, [*common, *self.size.settings, *settings]) as worker:
             yield worker
 

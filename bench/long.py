@@ -32,7 +32,8 @@ def transcribe(worker: pool.Worker, path: Path, *flags: str) -> Any:
 
 @contextmanager
 def worker(options: argparse.Namespace) -> Iterator[pool.Worker]:
-    with pool.nats_server() as url, pool.worker(options.binary, url, [f"model.name={options.model}"]) as started:
+    settings = [f"model.name={options.model}", pool.voice_model()]
+    with pool.nats_server() as url, pool.worker(options.binary, url, settings) as started:
         yield started
 
 

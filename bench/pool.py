@@ -41,6 +41,12 @@ def process(command: list[str], ready: str) -> Iterator[tuple[subprocess.Popen[b
                 os.killpg(child.pid, signal.SIGKILL)
 
 
+def voice_model() -> str:
+    """The setting for Silero VAD from its makers' package, so that a benchmark does not depend on the hub."""
+    script = Path(__file__).resolve().parent.parent / "scripts/voice-model"
+    return f"audio.voice_model={subprocess.check_output(script, text=True).strip()}"
+
+
 @contextmanager
 def nats_server() -> Iterator[str]:
     """Gives its URL."""

@@ -23,6 +23,7 @@ pub mod client {
 /// What travels between callers and workers. `docs/protocol.md` describes the same on the wire.
 pub mod protocol {
     pub use whisperq_protocol::{
-        Channels, Chunk, Error, ErrorCode, Progress, Reply, Subtitles, Task, Timings, Word,
+        Channels, Chunk, Error, ErrorCode, Progress, Reply, SkipReason, Skipped, Statistics, SubtitleOptions,
+        Subtitles, Task, Timings, Word,
     };
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokio::io::AsyncRead;
 
-/// Only for choosing among a folder's files: workers judge by content.
+/// In a folder, files with these are sent whatever they hold, so that a damaged one is reported.
 const EXTENSIONS: &str = "3g2 3ga 3gp aac ac3 aif aifc aiff amr ape asf au avi awb caf dss flac flv m2ts m4a m4b m4v \
     mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts oga ogg ogv opus sph spx w64 wav wave weba webm wma wmv wv";
 
@@ -45,10 +45,7 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<Input>> {
         walk(path, Path::new(""), &mut inputs, &mut passed_over)?;
         ensure!(inputs.len() > before, "the folder {} has no audio or video files", path.display());
         if passed_over > 0 {
-            eprintln!(
-                "{}: passed over {passed_over} files whose names are not those of audio or video",
-                path.display()
-            );
+            eprintln!("{}: passed over {passed_over} files that are not audio or video", path.display());
         }
     }
     Ok(inputs)
@@ -64,11 +61,17 @@ fn walk(folder: &Path, within: &Path, inputs: &mut Vec<Input>, passed_over: &mut
         let extension = path.extension().unwrap_or_default();
         if entry.file_type()?.is_dir() {
             walk(&path, &relative, inputs, passed_over)?;
-        } else if EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known)) {
+        } else if EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known)) || is_media(&path)
+        {
             inputs.push(Input { path, relative });
         } else {
             *passed_over += 1;
         }
     }
     Ok(())
+}
+
+/// One that cannot be opened may be, and then the error is shown.
+fn is_media(path: &Path) -> bool {
+    path.is_file() && std::fs::File::open(path).map_or(true, |file| whisperq_audio::is_media(&file.into()))
 }

@@ -10,6 +10,7 @@ mod serve;
 mod status;
 mod timing;
 mod transcribe;
+mod voice;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -80,7 +81,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum ModelCommand {
-    /// Download and convert the model ahead of time, and print the converted file's path
+    /// Download and convert the model and the voice detector ahead of time, and print the converted file's path
     Pull {
         /// The same as --model
         name: Option<String>,
@@ -172,6 +173,11 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         Command::Bench(arguments) => block_on(bench::run(arguments, &settings)),
         Command::Model(ModelCommand::Pull { .. }) => {
             println!("{}", Model::prepare(&settings.engine.model, Freshness::Latest)?.file.path.display());
+            if let Some(Err(error)) =
+                settings.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))
+            {
+                eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
+            }
             Ok(())
         }
         Command::TimeEngine(arguments) => timing::run(arguments, &settings.engine),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
-use super::check;
 use super::health::{self, Health};
+use super::{check, voice};
 use crate::nats::{self, Connection, Shutdown};
 use crate::pipeline::{Pipeline, Runner};
 use crate::settings::Settings;
@@ -35,11 +35,13 @@ pub async fn serve(
     let load = {
         let settings = settings.clone();
         move || {
-            let engine = settings.engine.clone();
+            let (engine, detection) =
+                (settings.engine.clone(), voice::start_loading(settings.audio.voice_model.clone()));
             let model = Model::prepare(&engine.model, Freshness::Cached)?.into();
             let load = move || whisperq_engine::load(model, &engine, || check::command(&engine));
             Pipeline::new(
                 Runner::start(load, settings.schedule.clone(), settings.engine_hang)?,
+                detection()?,
                 &settings,
                 name,
             )

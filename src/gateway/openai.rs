@@ -18,8 +18,18 @@ use whisperq_protocol::{Reply, Subtitles, Task, quoted};
 /// The name that existing programs ask for. A pool has one model, so `model` chooses nothing.
 const ALIAS: &str = "whisper-1";
 const MAX_FIELD_BYTES: usize = 16 << 10;
-/// The worker judges these. The last three are whisperq's own.
-const PASSED_ON: [&str; 6] = ["language", "prompt", "temperature", "languages", "channels", "chunk_length_s"];
+/// The worker judges these. All but the first three are whisperq's own.
+const PASSED_ON: [&str; 9] = [
+    "language",
+    "prompt",
+    "temperature",
+    "languages",
+    "channels",
+    "chunk_length_s",
+    "track",
+    "detect_voice",
+    "subtitle_options",
+];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Format {
@@ -70,6 +80,7 @@ async fn answer(
     let mut options = Options::default();
     options.task = Some(task);
     options.return_timestamps = is_verbose.then_some(true);
+    options.statistics = is_verbose.then_some(true);
     options.word_timestamps = Some(words && is_verbose);
     options.subtitles = if let Format::Subtitles(kind) = format { Some(kind) } else { None };
     options.parameters = Some(fields.into());
@@ -153,18 +164,22 @@ fn verbose(reply: &Reply, task: Task, usage: Value) -> Value {
     let spoken = reply.language.as_deref().and_then(Language::parse);
     let language = if task == Task::Translate { Some(Language::ENGLISH) } else { spoken };
     let segments = reply.chunks.iter().enumerate().map(|(id, chunk)| {
-        // Typed clients insist on the decoder's statistics, which replies do not carry. These values
-        // pass every usual filter.
+        // Typed clients insist on numbers, so what the engine does not report passes every usual filter.
+        let statistics = chunk.statistics.clone().unwrap_or_default();
         let mut segment = json!({
             "id": id, "seek": 0, "start": chunk.start, "end": chunk.end, "text": format!(" {}", chunk.text),
-            "tokens": [], "temperature": 0.0, "avg_logprob": 0.0, "compression_ratio": 1.0, "no_speech_prob": 0.0,
+            "tokens": statistics.tokens, "avg_logprob": statistics.avg_logprob,
+            "temperature": statistics.temperature.unwrap_or(0.0),
+            "compression_ratio": statistics.compression_ratio.unwrap_or(1.0),
+            "no_speech_prob": statistics.no_speech_prob.unwrap_or(0.0),
         });
+        chunk.language.iter().for_each(|language| segment["language"] = json!(language));
         chunk.channel.into_iter().for_each(|channel| segment["channel"] = channel.into());
         segment
     });
     let mut body = json!({
         "task": task, "language": language.map_or("", Language::name), "duration": reply.duration,
-        "text": reply.text, "segments": segments.collect::<Vec<_>>(), "usage": usage,
+        "text": reply.text, "segments": segments.collect::<Vec<_>>(), "skipped": reply.skipped, "usage": usage,
     });
     reply.words.iter().for_each(|words| body["words"] = json!(words));
     body

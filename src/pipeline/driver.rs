@@ -26,6 +26,7 @@ pub struct Driver<'a> {
 pub struct Summary {
     pub recording: Recording,
     pub language: Option<Language>,
+    pub language_probability: Option<f64>,
     /// When its first window entered the engine, and in a batch of how many.
     pub entered: Option<(Instant, usize)>,
 }
@@ -51,7 +52,12 @@ impl<'a> Driver<'a> {
                 }
                 Some(Action::Emit(event)) => emit(event, recording.duration()),
                 Some(Action::Done) => {
-                    return Ok(Summary { recording, language: session.language(), entered });
+                    return Ok(Summary {
+                        recording,
+                        language: session.language(),
+                        language_probability: session.language_probability(),
+                        entered,
+                    });
                 }
                 idle @ (Some(Action::NeedAudio) | None) => {
                     permits.truncate(session.unfinished());

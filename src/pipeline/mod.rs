@@ -16,9 +16,9 @@ use futures_util::future::{BoxFuture, join_all};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{Instrument, Span, info_span};
-use whisperq_audio::{Ffmpeg, Recording, Sound, Source, Unopened};
+use whisperq_audio::{Ffmpeg, Recording, Sound, Source, Track, Unopened};
 use whisperq_core::schedule::{Class, Demand, Priority};
-use whisperq_core::session;
+use whisperq_core::session::{self, Detection};
 use whisperq_engine::SpeechModel;
 use whisperq_protocol::names::new_id;
 use whisperq_protocol::request::{Audio, Envelope, Input, Request};
@@ -84,6 +84,7 @@ pub struct Pipeline {
     pub runner: Runner,
     pub worker: String,
     settings: Settings,
+    detection: Detection,
     defaults: Arc<Options>,
     job_defaults: Arc<Options>,
     /// Parsing and decoding share the cores with inference, and a burst must not swamp it.
@@ -93,7 +94,12 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(runner: Runner, settings: &Settings, worker: String) -> anyhow::Result<Self> {
+    pub fn new(
+        runner: Runner,
+        detection: Detection,
+        settings: &Settings,
+        worker: String,
+    ) -> anyhow::Result<Self> {
         let mut job_defaults = settings.defaults.clone();
         (job_defaults.timeout_ms, job_defaults.accept_object) = (None, Some(true));
         let pipeline = Self {
@@ -103,6 +109,7 @@ impl Pipeline {
             defaults: settings.defaults.clone().into(),
             job_defaults: job_defaults.into(),
             runner,
+            detection,
             worker,
         };
         match pipeline.session_settings(&settings.defaults, &mut Vec::new()) {
@@ -181,7 +188,7 @@ impl Pipeline {
         }
         let session = self.session_settings(&options, &mut warnings)?;
 
-        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, options.splits(), objects)));
+        let opening = join_all(audios.into_iter().map(|audio| self.open(audio, &options, objects)));
         let opened = timeout.limit(None, opening.instrument(info_span!("open"))).await?;
         let recordings = opened.iter().flatten().map(|(recording, _)| recording);
         let durations: Vec<f64> =
@@ -226,10 +233,12 @@ impl Pipeline {
     ) -> Result<session::Settings, Error> {
         // One request alone can fill a batch.
         let ahead = self.runner.info().batch_size.max(2);
-        session::Settings::new(options, self.model(), self.settings.audio.detect_voice, ahead, warnings)
+        let detects = options.detect_voice.unwrap_or(self.settings.audio.detect_voice);
+        let detection = if detects { self.detection.clone() } else { Detection::Off };
+        session::Settings::new(options, self.model(), detection, ahead, warnings)
     }
 
-    async fn open(&self, audio: Result<Audio, Error>, split: bool, objects: &dyn Objects) -> Opened {
+    async fn open(&self, audio: Result<Audio, Error>, options: &Options, objects: &dyn Objects) -> Opened {
         let (sound, used) = match audio? {
             Audio::File(bytes) => (Sound::File(Source::Bytes(bytes)), None),
             Audio::Pcm(pcm) => (Sound::Raw(pcm), None),
@@ -241,9 +250,11 @@ impl Pipeline {
                 )
             }
         };
+        let (track, split) =
+            (Track { number: options.track, language: options.given_language() }, options.splits());
         let open = |ffmpeg: Option<Ffmpeg>| {
             let (sound, limits) = (sound.clone(), self.settings.audio.limits.clone());
-            move || Ok(Recording::open(&sound, split, &limits, ffmpeg.as_ref()))
+            move || Ok(Recording::open(&sound, track, split, &limits, ffmpeg.as_ref()))
         };
         let opened = match (in_turn(&self.decoders, open(None)).await?, self.settings.audio.ffmpeg.clone()) {
             (Err(Unopened::Foreign(_)), Some(program)) => {
@@ -268,8 +279,13 @@ impl Pipeline {
         };
         let total: f64 = durations.iter().sum();
         // Each has one more window that is still being cut.
-        let held = samples(total)
-            .min((session.ahead + durations.len()) * self.model().capabilities().max_window_samples);
+        let windows = (session.ahead + durations.len()) * self.model().capabilities().max_window_samples;
+        let voting = if session.template.language().is_none() {
+            durations.len() * session::MAX_HELD_SAMPLES
+        } else {
+            0
+        };
+        let held = samples(total).min(windows + voting);
         Demand {
             cost: durations.iter().map(cost).sum(),
             bytes: held * size_of::<f32>() + self.runner.info().mel.as_ref().map_or(0, |mel| mel.bytes(held)),

@@ -27,7 +27,7 @@ impl Replier<'_> {
         item: Option<usize>,
         recording: Recording,
     ) -> Result<Reply, Error> {
-        let mut transcript = Transcript::new(self.options.splits());
+        let mut transcript = Transcript::new(self.options);
         self.report(item, 0.0, recording.duration(), Vec::new());
         let summary = driver.run(recording, |event, duration| {
             self.report(item, event.until, duration, transcript.add(event))
@@ -45,20 +45,29 @@ impl Replier<'_> {
         if self.options.return_timestamps == Some(true) { chunks } else { Vec::new() }
     }
 
-    fn reply(&self, Summary { recording, language, entered }: Summary, transcript: Transcript) -> Reply {
+    fn reply(
+        &self,
+        Summary { recording, language, language_probability, entered }: Summary,
+        transcript: Transcript,
+    ) -> Reply {
         let (now, arrived, options) = (Instant::now(), self.call.arrived, self.options);
         let (started, batch_size) = entered.unwrap_or((now, 0));
         let ms = |from: Instant, to: Instant| (to - from).as_millis() as u64;
         let mut reply = Reply::default();
         reply.id = self.id.to_owned();
         reply.text = transcript.text();
-        let language = if reply.text.is_empty() { options.given_language() } else { language };
+        let language =
+            if reply.text.is_empty() { options.given_language() } else { language.or(transcript.language()) };
         reply.language = language.map(|language| language.code().to_owned());
+        reply.language_probability = language.and(language_probability).map(rounded);
         reply.duration = rounded(recording.duration());
         reply.chunks = self.if_wanted(transcript.chunks());
         reply.words = (options.word_timestamps == Some(true)).then(|| transcript.words());
-        reply.subtitles = options.subtitles.map(|format| transcript.subtitles(format, recording.duration()));
-        reply.warnings = [recording.warnings(), &transcript.warnings].concat();
+        reply.subtitles = options.subtitles.map(|format| {
+            transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), recording.duration())
+        });
+        reply.warnings = recording.warnings().iter().cloned().chain(transcript.warnings()).collect();
+        reply.skipped = transcript.skipped();
         reply.model = self.pipeline.model().name().to_owned();
         reply.worker = self.pipeline.worker.clone();
         reply.batch_size = batch_size;

@@ -30,6 +30,7 @@ pub struct Settings {
 #[derive(Clone, Debug)]
 pub struct Audio {
     pub detect_voice: bool,
+    pub voice_model: Option<String>,
     pub ffmpeg: Option<String>,
     pub limits: whisperq_audio::Limits,
 }
@@ -154,6 +155,10 @@ impl Audio {
         let (max_audio, max_object_bytes) = (pool.max_audio, pool.max_object_bytes);
         Ok(Self {
             detect_voice: read.with("audio.detect_voice", |field| field.boolean())?,
+            voice_model: read.with("audio.voice_model", |field| match field.value.boolean() {
+                Some(wanted) => Ok(wanted.then(|| "ggml-org/whisper-vad".to_owned())),
+                None => Ok(Some(field.text()?.trim().to_owned()).filter(|name| !name.is_empty())),
+            })?,
             ffmpeg: read.with("audio.ffmpeg", |field| match field.value.boolean() {
                 Some(wanted) => Ok(wanted.then(|| "ffmpeg".to_owned())),
                 None => Ok(Some(field.text()?.trim().to_owned()).filter(|program| !program.is_empty())),

@@ -84,6 +84,8 @@ class Pool:
 
     def whisperq(self, command, settings, environment):
         usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "gateway.listen=127.0.0.1:0"]
+        voice_model = subprocess.check_output(Path(__file__).parents[2] / "scripts/voice-model", text=True).strip()
+        usual.append(f"audio.voice_model={voice_model}")
         flags = [f"--set={setting}" for setting in [f"nats.url={self.url}", *usual, *settings]]
         return self.spawn([BINARY, command, *flags], environment)
 

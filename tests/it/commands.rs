@@ -37,7 +37,8 @@ async fn folders_standard_input_and_jobs_give_files_in_each_format() {
         ("a.WAV", "weather.wav"),
         ("a.opus", "train.opus"),
         ("deeper/b.mp3", "weather.mp3"),
-        ("notes.txt", "german.opus"),
+        ("deeper/unnamed", "weather.mp3"),
+        ("code.ts", "accuracy/manifest.tsv"),
     ] {
         std::fs::write(at("in").join(name), fixture(from)).unwrap();
     }
@@ -57,7 +58,7 @@ async fn folders_standard_input_and_jobs_give_files_in_each_format() {
     );
     assert!(whisperq("transcribe in -f srt", "in/a.WAV").2.contains("--output-dir"));
     let (worked, _, errors) = whisperq("transcribe in -f srt -o out", "in/a.WAV");
-    assert!(worked && errors.contains("passed over 1"), "{errors}");
+    assert!(worked && errors.contains("passed over 1") && at("out/deeper/unnamed.srt").exists(), "{errors}");
     let holds = |path: &str, start: &str, word: &str| {
         std::fs::read_to_string(at(path)).is_ok_and(|text| text.starts_with(start) && text.contains(word))
     };
@@ -69,11 +70,11 @@ async fn folders_standard_input_and_jobs_give_files_in_each_format() {
     let status = whisperq("status", "in/a.WAV").1;
     assert!(["openai/whisper-tiny", "batched", "0/256"].iter().all(|part| status.contains(part)), "{status}");
     let status: Value = serde_json::from_str(&whisperq("status --json", "in/a.WAV").1).unwrap();
-    assert!(status[0]["audio_s_per_s"].as_f64() > Some(0.0) && status[0]["requests"] == 4, "{status}");
+    assert!(status[0]["audio_s_per_s"].as_f64() > Some(0.0) && status[0]["requests"] == 5, "{status}");
 
     worker.kill();
     std::fs::write(at("jobs.tsv"), whisperq("transcribe --submit in -f vtt", "in/a.WAV").1).unwrap();
-    assert!(whisperq("collect --no-wait", "jobs.tsv").2.contains("3 of 3"));
+    assert!(whisperq("collect --no-wait", "jobs.tsv").2.contains("4 of 4"));
     let _worker = Worker::real(&nats, &[]).await;
     let (worked, _, errors) = whisperq("collect -f vtt -o later", "jobs.tsv");
     assert!(

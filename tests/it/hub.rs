@@ -125,3 +125,21 @@ fn a_repository_of_another_runtime_is_refused_with_the_remedy() {
         assert!(!worked && errors.contains(remedy) && !errors.contains("downloading"), "{errors}");
     }
 }
+
+#[test]
+fn pulling_fetches_the_voice_model_too() {
+    let (source, home, name) = (TempDir::new().unwrap(), TempDir::new().unwrap(), "ggml-silero-v6.2.0.bin");
+    checkpoint::write(source.path(), BASE);
+    std::fs::copy(&*VOICE_MODEL, source.path().join(name)).unwrap();
+    let mut command =
+        command(&[&format!("model.name={}", source.path().display()), "audio.voice_model=someone/detector"]);
+    command
+        .env_clear()
+        .env("HF_HOME", home.path())
+        .env("XDG_CACHE_HOME", home.path())
+        .env("HF_TOKEN", "secret");
+    let (worked, _, log) =
+        run(command.env("HF_ENDPOINT", hub(source.path().into(), false)).args(["model", "pull"]));
+    assert!(worked && !log.contains("warning"), "{log}");
+    assert!(home.path().join("hub/models--someone--detector/snapshots/abc").join(name).is_file());
+}

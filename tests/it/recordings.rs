@@ -7,20 +7,12 @@ use crate::common::*;
 
 const BASE: &str = "model.name=openai/whisper-base";
 
-fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
-}
-
-fn times(entries: &Value) -> Vec<f64> {
-    list(entries).iter().flat_map(|entry| ["start", "end"].map(|key| entry[key].as_f64().unwrap())).collect()
-}
-
 #[tokio::test]
 async fn only_speech_gives_text() {
     let noise = pcm("-f lavfi -i anoisesrc=c=pink:a=0.2:d=6:seed=3");
     let ringing = pcm("-f lavfi -i sine=425:d=12 -af volume=0:enable=gt(mod(t\\,5)\\,1)");
     let word = [silence(20), pcm("-i weather.wav -t 0.5"), silence(20)].concat();
-    for engine in ENGINES {
+    for engine in [ENGINES[0], ENGINES[1], "audio.voice_model=off"] {
         let nats = Nats::start("max_payload: 8MB").await;
         let (_worker, client) = (Worker::real(&nats, &[engine]).await, nats.client().await);
         for sound in [&silence(40), &noise, &ringing, &tune(12)] {

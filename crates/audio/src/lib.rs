@@ -5,9 +5,11 @@
 #![doc(hidden)]
 
 mod decode;
+pub mod echo;
 pub mod level;
 mod mix;
 mod resample;
+pub mod silero;
 pub mod vad;
 
 use std::time::Duration;
@@ -15,7 +17,7 @@ use std::time::Duration;
 use whisperq_protocol::{Error, seconds};
 
 use decode::{Blocks, bad_audio, check_length};
-pub use decode::{Ffmpeg, Sound, Source, Unopened};
+pub use decode::{Ffmpeg, Sound, Source, Track, Unopened, is_media};
 use mix::Mixer;
 use resample::Tracks;
 
@@ -47,12 +49,13 @@ pub struct Recording {
 impl Recording {
     pub fn open(
         sound: &Sound,
+        track: Track,
         split: bool,
         limits: &Limits,
         ffmpeg: Option<&Ffmpeg>,
     ) -> Result<Self, Unopened> {
         Ok(Self {
-            blocks: Blocks::open(sound, limits, ffmpeg)?,
+            blocks: Blocks::open(sound, track, limits, ffmpeg)?,
             tracks: Tracks::default(),
             mixer: (!split).then(Mixer::default),
             limits: limits.clone(),
@@ -91,7 +94,7 @@ impl Recording {
         let duration = seconds(self.samples);
         check_length(duration, &self.limits)?;
         if self.ended && self.samples == 0 {
-            return Err(bad_audio("the audio holds no samples that can be decoded"));
+            return Err(bad_audio(decode::NO_AUDIO));
         }
         let least = self.limits.min_audio.as_secs_f64();
         if self.ended && duration < least {
@@ -106,8 +109,8 @@ impl Recording {
 /// All the samples of a short file that is decoded in process, in mono.
 pub fn samples(file: impl Into<bytes::Bytes>) -> Result<Vec<f32>, Error> {
     let sound = Sound::File(Source::Bytes(file.into()));
-    let mut recording =
-        Recording::open(&sound, false, &Limits::GENEROUS, None).map_err(Unopened::into_error)?;
+    let mut recording = Recording::open(&sound, Track::default(), false, &Limits::GENEROUS, None)
+        .map_err(Unopened::into_error)?;
     let mut samples = Vec::new();
     while let Some(channels) = recording.read()? {
         samples.extend(channels.concat());

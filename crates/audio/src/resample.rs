@@ -16,7 +16,7 @@ pub struct Tracks {
 impl Tracks {
     /// `None` ends the stream. The result has every channel seen so far, all of one length.
     pub fn push(&mut self, block: Option<Block>) -> Vec<Vec<f32>> {
-        let Block { rate, channels } = block.unwrap_or(Block { rate: 0, channels: Vec::new() });
+        let (rate, channels) = block.map(|block| (block.rate, block.channels)).unwrap_or_default();
         self.most = self.most.max(channels.len());
         let mut out = vec![Vec::new(); self.most];
         let level = |out: &mut Vec<Vec<f32>>| {

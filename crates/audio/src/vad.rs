@@ -1,4 +1,4 @@
-//! Voice activity detection. It errs towards yes, since the model has the last word.
+//! Voice activity from the signal alone, for when there is no trained detector. It errs towards yes, since the model has the last word.
 //!
 //! Speech rises above its surroundings in several bands, however quiet or breathy it is; steady noise
 //! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds. It
@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 
 use realfft::{RealFftPlanner, RealToComplex};
 
-use crate::level::{amplitude, correlation, quantile};
+use crate::level::{amplitude, quantile};
 
 /// Samples in a frame.
 pub const HOP: usize = 256;
@@ -79,28 +79,6 @@ impl Activity {
         Self { voiced: vec![true; levels.len()], levels }
     }
 
-    /// Takes the voice away from what is only a faint copy of the other channels. Wires and stereo
-    /// codecs leak, and the copy would be raised and transcribed as a speaker.
-    pub fn discount_leaks(&mut self, others: &[f32]) {
-        const FAINT: f32 = 0.01;
-        let others = levels(others);
-        let is_leak = |at: usize| {
-            let near = around(at, REACH / 2, others.len());
-            let (own, others) = (&self.levels[near.clone()], &others[near]);
-            own.iter().sum::<f32>() < FAINT * others.iter().sum::<f32>() && correlation(own, others) > 0.6
-        };
-        let leaks: Vec<bool> = (0..others.len()).map(|at| self.voiced[at] && is_leak(at)).collect();
-        for stretch in stretches(&self.voiced, REACH / 2) {
-            let count = |marks: &[bool]| marks[stretch.clone()].iter().filter(|mark| **mark).count();
-            let is_mostly_leak = count(&leaks) * 3 > count(&self.voiced) * 2;
-            let is_faint =
-                |at: usize| self.levels[at] < FAINT * others[around(at, 4, others.len())].iter().sum::<f32>();
-            for at in stretch.filter(|at| leaks[*at] || (is_mostly_leak && is_faint(*at))) {
-                self.voiced[at] = false;
-            }
-        }
-    }
-
     /// The peak that the louder voiced frames reach. A few clicks do not count.
     pub fn loudness(&self, samples: &[f32]) -> Option<f32> {
         let frames = samples.chunks(HOP).zip(&self.voiced).filter(|(_, voiced)| **voiced);
@@ -125,7 +103,7 @@ pub fn stretches(marks: &[bool], gap: usize) -> Vec<Range<usize>> {
     found
 }
 
-fn around(at: usize, reach: usize, length: usize) -> Range<usize> {
+pub fn around(at: usize, reach: usize, length: usize) -> Range<usize> {
     at.saturating_sub(reach)..(at + reach + 1).min(length)
 }
 

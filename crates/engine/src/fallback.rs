@@ -22,6 +22,8 @@ pub enum Fallback {
     /// End with the attempt at this index.
     Keep(usize),
     WithTimestamps,
+    /// If this attempt is kept, its tokens are timed by alignment.
+    WithoutTimestamps,
     /// Encode the window again without folding its padding.
     Unfolded,
     Temperature(f32),

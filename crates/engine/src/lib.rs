@@ -34,7 +34,7 @@ pub use environment::{user_cache_dir, variable};
 pub use fallback::{Fallback, FallbackPolicy};
 pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};
 pub use load::load;
-pub use model::{Dims, Freshness, Model, TokenId};
+pub use model::{Dims, Freshness, Model, TokenId, fetch_file, is_id};
 pub use settings::{EngineKind, Kernels, Memory, ModelSettings, Settings};
 pub use timing::{Workload, time};
 use whisper::WINDOW_SAMPLES;

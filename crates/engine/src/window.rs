@@ -24,6 +24,8 @@ pub struct Window {
     /// Text that the hypothesis must begin with.
     pub prefix: Vec<TokenId>,
     pub temperature: f32,
+    /// Seconds of speech in it, if a trained detector says so. Only `fallback` reads it.
+    pub voice_s: Option<f64>,
     /// Without one, the first decode stands.
     pub fallback: Option<&'static dyn FallbackPolicy>,
     pub timestamps: bool,
@@ -44,6 +46,7 @@ impl Window {
             prompt: Vec::new(),
             prefix: Vec::new(),
             temperature: 0.0,
+            voice_s: None,
             fallback: None,
             timestamps: false,
             align: false,

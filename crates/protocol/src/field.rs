@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use crate::language::Language;
+use crate::language::{Language, Script};
+use crate::options::{MIXED, SubtitleOptions};
 use crate::value::Value;
 use crate::{Error, quoted};
 
@@ -85,14 +86,48 @@ impl<'a> Field<'a> {
         Ok(self.number(0.0..=f64::MAX)?.min(365.0 * 86_400_000.0).ceil() as u64)
     }
 
-    /// The language's code, or `None` to detect it.
+    /// The language's code with any script, or `mixed`. `None` detects it.
     pub fn language(&self) -> Result<Option<String>, Error> {
         let text = self.text()?.trim();
-        if text.is_empty() || text.eq_ignore_ascii_case("auto") {
-            Ok(None)
-        } else {
-            self.code(text).map(Some)
+        Ok(Some(match (text.to_ascii_lowercase().as_str(), Script::of(text)) {
+            ("" | "auto", _) => return Ok(None),
+            (MIXED, _) => MIXED.to_owned(),
+            (_, None) => self.code(text)?,
+            (_, Some(Script::Simplified)) => self.code(text)? + "-Hans",
+            (_, Some(Script::Traditional)) => self.code(text)? + "-Hant",
+        }))
+    }
+
+    pub fn whole(&self, range: RangeInclusive<usize>) -> Result<usize, Error> {
+        let whole = self.value.number().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+        let whole = whole.map(|number| number as usize).filter(|number| range.contains(number));
+        whole.ok_or_else(|| self.wrong(&format!("a whole number from {} to {}", range.start(), range.end())))
+    }
+
+    /// A map, or in a form's field its JSON.
+    pub fn subtitle_options(&self) -> Result<SubtitleOptions, Error> {
+        let parsed = self.value.text().and_then(|text| Value::from_json(text.as_bytes()).ok());
+        let Value::Map(fields) = parsed.as_ref().unwrap_or(self.value) else {
+            return Err(self.wrong("a map"));
+        };
+        let mut options = SubtitleOptions::default();
+        for (name, value) in fields.iter().filter(|(_, value)| *value != Value::Nil) {
+            let field = Field { name: &format!("{}.{name}", self.name), value };
+            match name.as_str() {
+                "max_columns" => options.max_columns = field.whole(2..=200)?,
+                "max_lines" => options.max_lines = field.whole(1..=6)?,
+                "max_seconds" => options.max_seconds = field.number(0.1..=600.0)?,
+                _ => {
+                    let known = "max_columns, max_lines and max_seconds";
+                    return Err(Error::bad_request(format!(
+                        "`{}` takes {known}, not {}",
+                        self.name,
+                        quoted(name)
+                    )));
+                }
+            }
         }
+        Ok(options)
     }
 
     pub fn languages(&self) -> Result<Vec<String>, Error> {

@@ -32,13 +32,20 @@ const LANGUAGES: [(&str, &str); 100] = [
 
 /// Other names and codes in use, each after the code that Whisper has for it.
 #[rustfmt::skip]
-const ALIASES: [(&str, &str); 21] = [
+const ALIASES: [(&str, &str); 54] = [
     ("zh", "mandarin"), ("zh", "cmn"), ("es", "castilian"), ("ca", "valencian"),
     ("nl", "flemish"), ("ro", "moldavian"), ("ro", "moldovan"), ("my", "burmese"),
     ("ht", "haitian"), ("lb", "letzeburgesch"), ("ps", "pushto"), ("pa", "panjabi"),
     ("si", "sinhalese"), ("fa", "farsi"), ("tl", "filipino"), ("tl", "fil"),
     ("no", "nb"), ("he", "iw"), ("id", "in"), ("yi", "ji"),
     ("jw", "jv"),
+    // ISO 639-2's bibliographic codes, which media files carry.
+    ("sq", "alb"), ("hy", "arm"), ("eu", "baq"), ("my", "bur"), ("zh", "chi"), ("cs", "cze"), ("nl", "dut"),
+    ("fr", "fre"), ("ka", "geo"), ("de", "ger"), ("el", "gre"), ("is", "ice"), ("mk", "mac"), ("mi", "mao"),
+    ("ms", "may"), ("fa", "per"), ("ro", "rum"), ("sk", "slo"), ("bo", "tib"), ("cy", "wel"),
+    // ISO 639-3's codes for the standard form of a macrolanguage.
+    ("ar", "arb"), ("fa", "pes"), ("ms", "zsm"), ("sw", "swh"), ("et", "ekk"), ("lv", "lvs"), ("az", "azj"),
+    ("uz", "uzn"), ("mn", "khk"), ("ne", "npi"), ("mg", "plt"), ("yi", "ydd"), ("sq", "als"),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,11 +58,13 @@ impl Language {
         (0..LANGUAGES.len() as u8).map(Self)
     }
 
-    /// Reads a code, a locale such as `en_US.UTF-8` or an English name, in any letter case.
+    /// Reads a code of two or three letters, a locale such as `en_US.UTF-8` or an English name, in any letter case.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim().to_lowercase();
         let text = text.trim_start_matches("<|").trim_end_matches("|>");
         let word = text.split(['-', '_', '(']).next()?.trim_end();
+        let word =
+            isolang::Language::from_639_3(word).and_then(|language| language.to_639_1()).unwrap_or(word);
         let word = ALIASES.iter().find(|alias| alias.1 == word).map_or(word, |alias| alias.0);
         Self::all().find(|language| word == language.code() || word == language.name())
     }
@@ -74,6 +83,26 @@ impl Language {
     }
 }
 
+/// The characters in which Chinese is written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Script {
+    Simplified,
+    Traditional,
+}
+
+impl Script {
+    /// From a locale such as `zh-TW`. A script in it counts for more than a region.
+    pub fn of(locale: &str) -> Option<Self> {
+        Language::parse(locale).filter(|language| matches!(language.code(), "zh" | "yue"))?;
+        let locale = locale.to_lowercase();
+        locale.split(|letter: char| !letter.is_alphabetic()).skip(1).find_map(|subtag| match subtag {
+            "hans" | "simplified" | "cn" | "sg" | "my" => Some(Self::Simplified),
+            "hant" | "traditional" | "tw" | "hk" | "mo" => Some(Self::Traditional),
+            _ => None,
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -83,10 +112,23 @@ mod tests {
         for text in ["en", "EN", "en-US", "en_US", "English", " en_GB.UTF-8 ", "English (US)", "<|en|>"] {
             assert_eq!(Language::parse(text), Some(Language::ENGLISH), "{text}");
         }
-        for (text, code) in [("zh-Hans-CN", "zh"), ("nb-NO", "no"), ("Haitian Creole", "ht")] {
+        for (text, code) in [
+            ("zh-Hans-CN", "zh"),
+            ("nb-NO", "no"),
+            ("Haitian Creole", "ht"),
+            ("DEU", "de"),
+            ("ger", "de"),
+            ("nob", "no"),
+            ("jav", "jw"),
+            ("haw", "haw"),
+        ] {
             assert_eq!(Language::parse(text).unwrap().code(), code);
         }
-        for text in ["", "klingon", "e", "en\0", "-en"] {
+        let scripts =
+            ["zh_CN.UTF-8", "cmn-Hans-HK", "zh-TW", "Chinese (Traditional)", "zh", "en-HK"].map(Script::of);
+        let (simplified, traditional) = (Some(Script::Simplified), Some(Script::Traditional));
+        assert_eq!(scripts, [simplified, simplified, traditional, traditional, None, None]);
+        for text in ["", "und", "klingon", "e", "en\0", "-en"] {
             assert_eq!(Language::parse(text), None, "{text:?}");
         }
     }

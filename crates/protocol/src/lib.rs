@@ -23,10 +23,10 @@ pub mod wire;
 pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
-pub use options::{Channels, Options, Subtitles, Task};
+pub use options::{Channels, Options, SubtitleOptions, Subtitles, Task};
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Pointer, Results, rounded};
-pub use reply::{Chunk, Progress, Reply, Timings, Word};
+pub use reply::{Chunk, Progress, Reply, SkipReason, Skipped, Statistics, Timings, Word};
 
 /// Every stage after decoding works on mono samples at this rate.
 #[doc(hidden)]

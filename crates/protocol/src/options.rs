@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::field::Field;
-use crate::language::Language;
+use crate::language::{Language, Script};
 use crate::value::Value;
+
+pub const MIXED: &str = "mixed";
 
 /// Defines `Options`, its schema and its reader from one list. Each entry is a field's name, its type,
 /// and the method of `Field` that checks what a caller gave for it.
@@ -47,7 +49,8 @@ options! {
     accept_object: bool = boolean(),
     /// Echoed in the reply, the log and the trace. A job's must be unique in the pool.
     id: String = id(),
-    /// A code or an English name; `auto` detects.
+    /// A code or an English name. `auto` detects one for the recording, and `mixed` one for each stretch of
+    /// speech. `zh-CN` and `zh-TW` choose the script.
     language: String = language(),
     /// Detect only among these.
     languages: Vec<String> = languages(),
@@ -71,6 +74,18 @@ options! {
     subtitles: Subtitles = optional_choice(&[("srt", Subtitles::Srt), ("vtt", Subtitles::Vtt)]),
     /// The deadline, from arrival.
     timeout_ms: u64 = milliseconds(),
+    /// Which of a file's audio tracks, from 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    track: usize = whole(0..=1000),
+    /// False transcribes everything, singing too, and drops nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detect_voice: bool = boolean(),
+    /// The size of a cue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subtitle_options: SubtitleOptions = subtitle_options(),
+    /// Adds the decoder's statistics to each chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    statistics: bool = boolean(),
 }
 
 #[doc(hidden)]
@@ -95,6 +110,14 @@ impl Options {
     pub fn possible_languages(&self) -> BTreeSet<Language> {
         let listed = || self.languages.iter().flatten().filter_map(|code| Language::parse(code)).collect();
         self.given_language().map_or_else(listed, |language| [language].into())
+    }
+
+    pub fn mixes_languages(&self) -> bool {
+        self.language.as_deref() == Some(MIXED)
+    }
+
+    pub fn script(&self) -> Option<Script> {
+        Script::of(self.language.as_deref()?)
     }
 
     pub fn splits(&self) -> bool {
@@ -143,4 +166,23 @@ pub enum Subtitles {
     Srt,
     /// WebVTT.
     Vtt,
+}
+
+/// The most that one cue of subtitles may hold.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(default))]
+#[non_exhaustive]
+pub struct SubtitleOptions {
+    /// In a line. A Chinese, Japanese or Korean character takes two.
+    pub max_columns: usize,
+    /// In a cue.
+    pub max_lines: usize,
+    /// On the screen.
+    pub max_seconds: f64,
+}
+
+impl Default for SubtitleOptions {
+    fn default() -> Self {
+        Self { max_columns: 42, max_lines: 2, max_seconds: 7.0 }
+    }
 }

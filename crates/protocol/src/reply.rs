@@ -15,6 +15,9 @@ pub struct Reply {
     pub text: String,
     /// The language given or detected; `None` when there was no speech and none was given.
     pub language: Option<String>,
+    /// From 0 to 1, if the language was detected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub language_probability: Option<f64>,
     /// The length of the audio.
     pub duration: f64,
     /// The text in timed pieces; empty without `return_timestamps`.
@@ -25,6 +28,9 @@ pub struct Reply {
     /// With `subtitles`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub subtitles: Option<String>,
+    /// Sound that has no words in the transcript, in the order of its starts.
+    #[serde(default)]
+    pub skipped: Vec<Skipped>,
     /// What the caller should know although the request succeeded.
     pub warnings: Vec<String>,
     /// The model's name.
@@ -53,6 +59,68 @@ pub struct Chunk {
     /// From 0, if channels were split.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub channel: Option<usize>,
+    /// How sure the model was, from 0 to 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confidence: Option<f64>,
+    /// With `language: "mixed"`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub language: Option<String>,
+    /// With `statistics`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub statistics: Option<Statistics>,
+}
+
+/// The decoder's figures for a chunk. Those that the engine does not report are `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The model's ids for the text.
+    pub tokens: Vec<u32>,
+    /// The mean log probability of those tokens.
+    pub avg_logprob: f32,
+    /// Of its window's text, with zlib. Above 2.4 suggests a loop.
+    pub compression_ratio: Option<f32>,
+    /// The model's probability that its window has no speech.
+    pub no_speech_prob: Option<f32>,
+    /// At which its window was decoded.
+    pub temperature: Option<f32>,
+}
+
+/// A stretch of sound that has no words in the transcript.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Skipped {
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+    /// Why it was left out.
+    pub reason: SkipReason,
+    /// What the model gave for it, if the model ran.
+    pub text: Option<String>,
+    /// From 0, if channels were split.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<usize>,
+}
+
+/// Why sound was [`Skipped`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// The voice detector passed over it.
+    NoSpeech,
+    /// The model repeated words more often than they can have been said.
+    Repetition,
+    /// It repeats another channel.
+    Echo,
+    /// The model gave no text, or text that it seems to have made up. Reasons that this release does not
+    /// know are read as this one.
+    #[serde(other)]
+    Doubtful,
 }
 
 /// A word with its times.
@@ -115,7 +183,24 @@ pub fn rounded(time: f64) -> f64 {
 impl Chunk {
     pub fn new(text: &str, time: Range<f64>, channel: Option<usize>) -> Self {
         let (start, end) = (rounded(time.start), rounded(time.end));
-        Self { text: text.trim().to_owned(), start, end, timestamp: [start, end], channel }
+        Self {
+            text: text.trim().to_owned(),
+            start,
+            end,
+            timestamp: [start, end],
+            channel,
+            confidence: None,
+            language: None,
+            statistics: None,
+        }
+    }
+}
+
+#[doc(hidden)]
+impl Skipped {
+    pub fn new(time: Range<f64>, reason: SkipReason, text: Option<&str>, channel: usize) -> Self {
+        let text = text.map(|text| text.trim().to_owned());
+        Self { start: rounded(time.start), end: rounded(time.end), reason, text, channel: Some(channel) }
     }
 }
 

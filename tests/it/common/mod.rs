@@ -11,7 +11,7 @@ mod wire;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use process::{Nats, Process, Worker, command, free_port, get, run};
+pub use process::{Nats, Process, VOICE_MODEL, Worker, command, free_port, get, run};
 pub use serde_json::{Value, json};
 pub use wire::*;
 
@@ -62,6 +62,15 @@ pub fn words(text: &Value) -> String {
         .filter(|word| !word.is_empty())
         .collect::<Vec<_>>()
         .join(" ")
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
+}
+
+/// Each entry's start and end.
+pub fn times(entries: &Value) -> Vec<f64> {
+    list(entries).iter().flat_map(|entry| ["start", "end"].map(|key| entry[key].as_f64().unwrap())).collect()
 }
 
 pub fn scaled(short: usize, long: usize) -> usize {

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
 
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -164,6 +165,10 @@ impl Nats {
     }
 }
 
+pub static VOICE_MODEL: LazyLock<String> = LazyLock::new(|| {
+    run(&mut Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/voice-model"))).1.trim().to_owned()
+});
+
 /// The binary with `key=value` settings, apart from whatever this user has set.
 pub fn command(settings: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_whisperq"));
@@ -178,6 +183,7 @@ pub fn command(settings: &[&str]) -> Command {
     let on_ggml =
         settings.iter().any(|setting| setting.ends_with("=whispercpp") || setting.ends_with("=ggml"));
     command.args(on_ggml.then_some("--set=engine.threads=1"));
+    command.arg(format!("--set=audio.voice_model={}", *VOICE_MODEL));
     command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
     command
 }

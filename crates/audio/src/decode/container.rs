@@ -11,14 +11,18 @@ use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
 
-use super::source::Source;
-use super::{
-    Block, DAMAGED, Decoder, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format, other_tracks,
-};
+use super::frames::Hole;
+use super::layout::{Kind, Part};
+use super::matroska;
+use super::mp4::{self, Edit};
+use super::tracks::{self, Tags};
+use super::{Block, DAMAGED, Decoder, NO_AUDIO, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format};
+use whisperq_protocol::language::Language;
 use whisperq_protocol::{Error, SAMPLE_RATE};
 
 /// This many packets are decoded on opening, to see that they can be.
 const TRIAL: usize = 8;
+const MAX_TRACKS: usize = 64;
 /// After this many errors in a row, the rest of a file is given up.
 const PATIENCE: usize = 100;
 
@@ -36,20 +40,34 @@ pub struct Container {
     channels: usize,
     decoded: f64,
     damaged: bool,
+    /// `None` if the packets' times are not believed.
+    origin: Option<f64>,
+    /// Those still to come, last first, and the seconds lost in those that have passed.
+    holes: Vec<Hole>,
+    lost: f64,
+    kind: Kind,
+    /// Where the latest packet ends, in the track's own time.
+    reached: f64,
 }
 
 /// The packets of a file's audio track.
 struct Packets {
     format: Box<dyn FormatReader>,
     track: Track,
+    edits: Vec<Edit>,
+    count: u64,
+    /// The earliest time of any track so far.
+    earliest: f64,
     damaged: bool,
+    warning: Option<String>,
 }
 
 impl Container {
     /// Counting stops past `longest`.
-    pub fn open(source: &Source, longest: Duration) -> Result<Self, Unopened> {
-        let mut survey = Self::unmeasured(source)?;
+    pub fn open(part: &Part, wanted: tracks::Track, longest: Duration) -> Result<Self, Unopened> {
+        let mut survey = Self::unmeasured(part, wanted)?;
         let (mut claimed, mut count, mut decoded) = (0.0, 0.0, Vec::new());
+        let (mut latest, mut is_ordered) = (f64::MIN, true);
         // Headers lie, and walking the packets costs little beside decoding them.
         while let Some(packet) = survey.packets.next() {
             if decoded.len() < TRIAL
@@ -67,6 +85,9 @@ impl Container {
                 length => claimed + length,
             };
             count += 1.0;
+            if let Some(time) = packets.time(&packet) {
+                (is_ordered, latest) = (is_ordered && time > latest - 1.0, latest.max(time));
+            }
             // Packets vary in length by a factor of about 8; far beyond that their times are false.
             let counted = count * decoded.iter().sum::<f64>() / decoded.len().max(1) as f64;
             survey.duration =
@@ -76,19 +97,30 @@ impl Container {
             }
         }
         if decoded.is_empty() {
-            return Err(Unopened::Foreign(bad_audio(UNDECODABLE)));
+            let is_empty = count == 0.0 && !survey.packets.damaged;
+            return Err(Unopened::Foreign(bad_audio(if is_empty { NO_AUDIO } else { UNDECODABLE })));
         }
-        Ok(Self { duration: survey.duration, channels: survey.channels, ..Self::unmeasured(source)? })
+        // Times that go back, reach past the limit or hide everything are false.
+        let origin = if survey.packets.edits.is_empty() { survey.packets.earliest } else { 0.0 };
+        let origin = Some(origin)
+            .filter(|origin| is_ordered && (-1.0..longest.as_secs_f64()).contains(&(latest - origin)));
+        let duration = origin.map_or(0.0, |origin| latest - origin).max(survey.duration);
+        Ok(Self { duration, origin, channels: survey.channels, ..Self::unmeasured(part, wanted)? })
     }
 
-    fn unmeasured(source: &Source) -> Result<Self, Unopened> {
-        let packets = Packets::open(source)?;
+    fn unmeasured(part: &Part, wanted: tracks::Track) -> Result<Self, Unopened> {
+        let packets = Packets::open(part, wanted)?;
         Ok(Self {
             codec: packets.codec()?,
             packets,
             duration: 0.0,
             channels: 1,
             decoded: 0.0,
+            origin: None,
+            holes: part.holes.iter().rev().copied().collect(),
+            lost: 0.0,
+            kind: part.kind,
+            reached: 0.0,
             damaged: false,
         })
     }
@@ -99,7 +131,7 @@ impl Container {
             let buffer = codec.decode(packet).ok()?;
             let mut channels = Vec::new();
             buffer.copy_to_vecs_planar(&mut channels);
-            Some(Block { rate: buffer.spec().rate() as usize, channels })
+            Some(Block { rate: buffer.spec().rate() as usize, channels, time: None })
         };
         let mut block = attempt(&mut *self.codec);
         if block.is_none() {
@@ -121,42 +153,86 @@ impl Decoder for Container {
         self.channels
     }
 
+    fn origin(&self) -> f64 {
+        self.origin.unwrap_or(0.0)
+    }
+
     fn next(&mut self) -> Result<Option<Block>, Error> {
         while let Some(packet) = self.packets.next() {
             if let Some(block) = self.decode(&packet).map_err(Unopened::into_error)? {
+                self.reached =
+                    media_time(&self.packets.track, &packet) + self.packets.seconds(packet.dur.get());
+                // MP3 and ADTS frames carry no times, and symphonia's are wrong after a change of rate.
+                let before = self.origin() + self.decoded;
                 self.decoded += block.seconds();
-                return Ok(Some(block));
+                while let Some(hole) = self.holes.pop_if(|hole| hole.frames_before < self.packets.count) {
+                    self.lost += hole.frames * block.seconds();
+                }
+                match (self.origin, self.packets.time(&packet)) {
+                    (None, _) => return Ok(Some(block)),
+                    (Some(_), Some(time)) => {
+                        return Ok(Some(Block {
+                            time: Some(if self.kind == Kind::Frames { before } else { time } + self.lost),
+                            ..block
+                        }));
+                    }
+                    (Some(_), None) => {}
+                }
             }
         }
         Ok(None)
     }
 
     fn warnings(&self) -> Vec<String> {
+        // An MP4 track's length includes its gaps.
+        let there = if self.kind == Kind::Mp4 { self.reached } else { self.decoded };
         let damage = match self.packets.promised() {
-            Some(promised) if promised > self.decoded + 0.25 => Some(format!(
+            Some(promised) if promised > there + 0.25 => Some(format!(
                 "{DAMAGED}: its header promises {promised:.1} s, and {:.1} s could be decoded",
                 self.decoded
             )),
             _ => (self.damaged || self.packets.damaged).then(|| DAMAGED.to_owned()),
         };
-        let tracks = self.packets.format.tracks().iter();
-        let audible = tracks.filter(|track| track.track_type() == Some(TrackType::Audio)).count();
-        damage.into_iter().chain(other_tracks(audible)).collect()
+        damage.into_iter().chain(self.packets.warning.clone()).collect()
     }
 }
 
 impl Packets {
-    fn open(source: &Source) -> Result<Self, Unopened> {
-        let stream = MediaSourceStream::new(Box::new(source.reader()), Default::default());
+    fn open(part: &Part, wanted: tracks::Track) -> Result<Self, Unopened> {
+        let stream = MediaSourceStream::new(Box::new(part.source.reader()), Default::default());
         let format = symphonia::default::get_probe()
             .probe(&Hint::new(), stream, Default::default(), Default::default())
             .map_err(|_| Unopened::Foreign(bad_audio(UNDECODABLE)))?;
         // A track in a codec that symphonia has never heard of does not count as audio.
-        let track = format.default_track(TrackType::Audio).cloned();
-        let track = track.ok_or_else(|| {
-            Unopened::Foreign(bad_audio(format!("{NO_TRACK}, or it needs ffmpeg, which the worker lacks")))
-        })?;
-        Ok(Self { format, track, damaged: false })
+        let audible = format.tracks().iter().filter(|track| track.track_type() == Some(TrackType::Audio));
+        let (audible, view): (Vec<&Track>, _) = (audible.collect(), &mut part.source.view());
+        if audible.is_empty() {
+            return Err(Unopened::Foreign(bad_audio(format!(
+                "{NO_TRACK}, or it needs ffmpeg, which the worker lacks"
+            ))));
+        }
+        let not_default = if part.kind == Kind::Matroska { matroska::not_default(view) } else { Vec::new() };
+        let mut describe = |track: &Track| {
+            let language = track.language.as_deref().and_then(Language::parse);
+            let tags = Tags { language, is_default: !not_default.contains(&track.id.into()) };
+            (part.kind == Kind::Mp4)
+                .then(|| mp4::track(view, track.id))
+                .flatten()
+                .unwrap_or((tags, Vec::new()))
+        };
+        let tags: Vec<Tags> = audible.iter().take(MAX_TRACKS).map(|track| describe(track).0).collect();
+        let chosen = wanted.choose(&tags).map_err(Unopened::Foreign)?;
+        let (track, edits, warning) =
+            (audible[chosen].clone(), describe(audible[chosen]).1, wanted.warning(chosen, tags.len()));
+        Ok(Self { format, track, edits, count: 0, earliest: f64::MAX, damaged: false, warning })
+    }
+
+    /// When a packet is played. `None` if an edit list hides it.
+    fn time(&self, packet: &Packet) -> Option<f64> {
+        let start = media_time(&self.track, packet);
+        let middle = start + self.seconds(packet.dur.get()) / 2.0;
+        let edit = self.edits.iter().find(|edit| edit.media.contains(&middle));
+        edit.map(|edit| edit.start + start - edit.media.start).or(self.edits.is_empty().then_some(start))
     }
 
     fn parameters(&self) -> Option<&AudioCodecParameters> {
@@ -203,7 +279,14 @@ impl Packets {
     fn next(&mut self) -> Option<Packet> {
         let mut errors = 0;
         while errors < PATIENCE {
-            match self.format.next_packet() {
+            let packet = self.format.next_packet();
+            if let Ok(Some(packet)) = &packet {
+                let track =
+                    self.format.tracks().iter().take(MAX_TRACKS).find(|track| track.id == packet.track_id);
+                self.earliest = track.map_or(f64::MAX, |track| media_time(track, packet)).min(self.earliest);
+                self.count += u64::from(packet.track_id == self.track.id);
+            }
+            match packet {
                 Ok(Some(packet)) if packet.track_id != self.track.id => {}
                 Ok(Some(mut packet)) if self.parameters().is_some_and(is_opus) => {
                     // These count at 48 kHz, and the decoder skips the start by itself.
@@ -221,6 +304,11 @@ impl Packets {
         }
         None
     }
+}
+
+fn media_time(track: &Track, packet: &Packet) -> f64 {
+    let tick = track.time_base.map_or(0.0, |base| f64::from(base.numer.get()) / f64::from(base.denom.get()));
+    packet.pts.get() as f64 * tick
 }
 
 fn is_opus(parameters: &AudioCodecParameters) -> bool {

@@ -12,13 +12,17 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use super::source::Source;
-use super::{DAMAGED, NO_TRACK, UNDECODABLE, bad_audio, check_length, other_tracks};
+use super::tracks::{Tags, Track};
+use super::{DAMAGED, NO_TRACK, UNDECODABLE, bad_audio, check_length};
 use crate::Limits;
+use whisperq_protocol::language::Language;
 use whisperq_protocol::{Error, SAMPLE_RATE};
 
 /// None of these can name another file or an address.
 const FORMATS: &str = "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,gsm,ilbc,ircam,loas,\
     matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,sox,truehd,tta,voc,w64,wav,wv";
+/// The first of the signs.
+const DECODING_ERRORS: usize = 3;
 const SIGNS_OF_DAMAGE: [&str; 5] = [
     "Error while decoding",
     "Decoding error",
@@ -26,6 +30,10 @@ const SIGNS_OF_DAMAGE: [&str; 5] = [
     "partial file",
     "ended prematurely",
 ];
+/// Times are counted from the samples, plus the gaps of under an hour that the file's own times show.
+/// So false ones can neither drop samples nor end the output early.
+const TIMELINE: &str = "asetpts='st(1,T-N/SR-ld(0));if(between(ld(1),0.15,3600),st(0,ld(0)+ld(1)));(N/SR+ld(0))/TB',\
+    aresample=async=1:first_pts=0";
 const LOG_BYTES: u64 = 256 << 10;
 /// A conversion that takes this long is checked for audio that is too long anyway.
 const SUSPICION: Duration = Duration::from_millis(400);
@@ -41,6 +49,7 @@ pub struct Ffmpeg {
 pub struct Converted {
     pub wav: Source,
     log: String,
+    warning: Option<String>,
 }
 
 struct Running(Child);
@@ -54,15 +63,42 @@ impl Drop for Running {
 
 impl Ffmpeg {
     /// `None` if the program is not installed.
-    pub(super) fn convert(&self, source: &Source, limits: &Limits) -> Result<Option<Converted>, Error> {
+    pub(super) fn convert(
+        &self,
+        source: &Source,
+        wanted: Track,
+        limits: &Limits,
+    ) -> Result<Option<Converted>, Error> {
         let failed = |error: io::Error| Error::internal(format!("cannot run ffmpeg: {error}"));
-        let input = spool(source).map_err(failed)?;
-        let output = tempfile::tempfile().map_err(failed)?;
-        let mut command = self.command(&input, &output, limits).map_err(failed)?;
-        // Channels are kept apart, because its own mixing can cancel them. Times are counted from
-        // the samples, so that false ones cannot end the output early.
-        command.args(["-af", "asetpts=N/SR/TB", "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
+        let (input, output, began) =
+            (spool(source).map_err(failed)?, tempfile::tempfile().map_err(failed)?, Instant::now());
+        let description = self.report(&input, &[], began)?;
+        let tracks: Vec<Tags> = description.lines().filter_map(tags).collect();
+        let track = if tracks.is_empty() { 0 } else { wanted.choose(&tracks)? };
+        let (map, warning) = (format!("0:a:{track}"), wanted.warning(track, tracks.len()));
+        let longest = (limits.max_audio.as_secs() + 2).to_string();
+        let mut command = self.command(&input, &output).map_err(failed)?;
+        // AMR's silent frames count as errors.
+        command.args(["-max_error_rate", "1", "-map", &map, "-map_metadata", "-1", "-t", &longest]);
+        // Channels are kept apart, because its own mixing can cancel them.
+        command.args(["-af", TIMELINE, "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
         command.args(["-fs", &limits.max_object_bytes.to_string(), "-f", "wav", "pipe:1"]);
+        // Unless the video is used too, a transport stream's clock starts with its audio.
+        if description.contains("Input #0, mpeg") && !description.contains("unspecified size") {
+            command.args([
+                "-map",
+                &map,
+                "-map",
+                "0:V:0?",
+                "-c",
+                "copy",
+                "-t",
+                "0.1",
+                "-f",
+                "null",
+                "/dev/null",
+            ]);
+        }
         let mut running = match command.stderr(Stdio::piped()).spawn() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             child => Running(child.map_err(failed)?),
@@ -74,9 +110,8 @@ impl Ffmpeg {
             let _ = io::copy(&mut errors, &mut io::sink());
             String::from_utf8_lossy(&log).into_owned()
         });
-        let began = Instant::now();
-        if !self.wait(&mut running, began, SUSPICION)? {
-            check_length(self.measure(&input, limits, began)?.unwrap_or(0.0), limits)?;
+        if !self.wait(&mut running, began, began.elapsed() + SUSPICION)? {
+            check_length(self.measure(&input, &map, &longest, began)?.unwrap_or(0.0), limits)?;
             self.wait(&mut running, began, Duration::MAX)?;
         }
         let (wav, log) = (Source::from(output), log.join().unwrap_or_default());
@@ -94,12 +129,12 @@ impl Ffmpeg {
             )),
             0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
             0 => Err(bad_audio(UNDECODABLE)),
-            _ if status.success() => Ok(Some(Converted { wav, log })),
-            _ => Ok(Some(Converted { wav, log: log + SIGNS_OF_DAMAGE[0] })),
+            _ if status.success() => Ok(Some(Converted { wav, log, warning })),
+            _ => Ok(Some(Converted { wav, log: log + SIGNS_OF_DAMAGE[DECODING_ERRORS], warning })),
         }
     }
 
-    fn command(&self, input: &File, output: &File, limits: &Limits) -> io::Result<Command> {
+    fn command(&self, input: &File, output: &File) -> io::Result<Command> {
         let mut command = Command::new(&self.program);
         // Ctrl-C is for the worker, which finishes its work first.
         command.process_group(0);
@@ -109,26 +144,46 @@ impl Ffmpeg {
             .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
         command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(Stdio::null());
         command.args(["-nostdin", "-hide_banner", "-nostats", "-max_alloc", "268435456", "-threads", "1"]);
+        // It would close a transport stream's gaps from ten seconds on.
+        command.args(["-dts_delta_threshold", "3600"]);
         // Opened by name it can seek, which it would not do on `pipe:0`.
         command.args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i", "file:/dev/stdin"]);
-        command.args(["-map", "0:a:0", "-map_metadata", "-1"]);
-        command.args(["-t", &(limits.max_audio.as_secs() + 2).to_string()]);
         Ok(command)
     }
 
-    /// The audio's length by its packets, without decoding them.
-    fn measure(&self, input: &File, limits: &Limits, began: Instant) -> Result<Option<f64>, Error> {
+    /// What it prints with these arguments, or nothing if it cannot be run.
+    fn report(&self, input: &File, arguments: &[&str], began: Instant) -> Result<String, Error> {
         let start = |report: File| {
-            let mut command = self.command(input, &report, limits)?;
-            Ok((
-                Running(command.args(["-c", "copy", "-progress", "pipe:1", "-f", "null", "-"]).spawn()?),
-                report,
-            ))
+            let mut command = self.command(input, &report)?;
+            Ok((Running(command.args(arguments).stderr(report.try_clone()?).spawn()?), report))
         };
-        let Ok((mut running, report)) = tempfile::tempfile().and_then(start) else { return Ok(None) };
+        let Ok((mut running, report)) = tempfile::tempfile().and_then(start) else {
+            return Ok(String::new());
+        };
         self.wait(&mut running, began, Duration::MAX)?;
-        let report = io::read_to_string(Source::from(report).reader()).unwrap_or_default();
-        Ok(report.rsplit_once("out_time=").and_then(|(_, time)| clock(time)))
+        let mut text = Vec::new();
+        let _ = Source::from(report).reader().take(LOG_BYTES).read_to_end(&mut text);
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+
+    /// The audio's length by its packets, without decoding them.
+    fn measure(&self, input: &File, map: &str, longest: &str, began: Instant) -> Result<Option<f64>, Error> {
+        let arguments = [
+            "-v",
+            "quiet",
+            "-map",
+            map,
+            "-t",
+            longest,
+            "-c",
+            "copy",
+            "-progress",
+            "pipe:1",
+            "-f",
+            "null",
+            "-",
+        ];
+        Ok(self.report(input, &arguments, began)?.rsplit_once("out_time=").and_then(|(_, time)| clock(time)))
     }
 
     /// Whether it has ended, `patience` after `began`.
@@ -152,15 +207,24 @@ impl Converted {
     /// `decoded` is in seconds.
     pub fn warnings(&self, decoded: f64) -> Vec<String> {
         let input = self.log.split("Stream mapping").next().unwrap_or_default();
-        // With video, the length is that of the longest track.
-        let is_promise = !input.contains("Estimating duration") && !input.contains(": Video:");
+        // With several tracks, the length is that of the longest.
+        let is_promise = !input.contains("Estimating duration") && input.matches("Stream #0:").count() == 1;
         let promised =
             input.split_once("Duration: ").and_then(|(_, time)| clock(time)).filter(|_| is_promise);
+        // It cannot decode the frames that AMR sends in silence.
+        let signs = &SIGNS_OF_DAMAGE[if input.contains(": Audio: amr_") { DECODING_ERRORS } else { 0 }..];
         let damaged = promised.is_some_and(|promised| promised > decoded + 0.5)
-            || SIGNS_OF_DAMAGE.iter().any(|sign| self.log.contains(sign));
+            || signs.iter().any(|sign| self.log.contains(sign));
         let damage = damaged.then(|| DAMAGED.to_owned());
-        damage.into_iter().chain(other_tracks(input.matches(": Audio:").count())).collect()
+        damage.into_iter().chain(self.warning.clone()).collect()
     }
+}
+
+/// From a line such as `Stream #0:2(ger): Audio: ac3, 48000 Hz (default)`.
+fn tags(line: &str) -> Option<Tags> {
+    let (stream, rest) = line.trim_start().strip_prefix("Stream #0:")?.split_once(": Audio:")?;
+    let language = stream.split_once('(').and_then(|(_, code)| Language::parse(code.trim_end_matches(')')));
+    Some(Tags { language, is_default: rest.contains("(default)") })
 }
 
 fn spool(source: &Source) -> io::Result<File> {

@@ -8,8 +8,19 @@ const STRAY: u64 = 64;
 /// The walk gives up after this many in a row.
 const MOST_STRAY: u64 = 4 << 20;
 
+const MAX_HOLES: usize = 4096;
+
+/// Frames that damage has destroyed.
+#[derive(Clone, Copy)]
+pub struct Hole {
+    pub frames_before: u64,
+    /// Reckoned from its bytes.
+    pub frames: f64,
+}
+
 #[derive(Default)]
 pub struct Frames {
+    pub holes: Vec<Hole>,
     /// Where ADTS frames begin to have another rate or other channels.
     pub changes: Vec<u64>,
     pub damaged: bool,
@@ -20,6 +31,7 @@ pub struct Frames {
 pub fn walk(view: &mut View) -> Frames {
     let mut found = Frames::default();
     let (mut at, mut stray, mut framed, mut tagged, mut last) = (0, 0, 0, 0, None);
+    let mut count = 0;
     while at < view.len() && stray < MOST_STRAY {
         if let Some(length) = tag(view, at) {
             (at, tagged, stray) = (at + length, tagged + length, 0);
@@ -35,6 +47,14 @@ pub fn walk(view: &mut View) -> Frames {
             continue;
         };
         found.damaged |= (stray >= STRAY && last.is_some()) || at + length > view.len();
+        if stray >= STRAY
+            && count > 0
+            && found.holes.len() < MAX_HOLES
+            && view.at(at - stray, 8) != b"APETAGEX"
+        {
+            found.holes.push(Hole { frames_before: count, frames: (stray * count) as f64 / framed as f64 });
+        }
+        count += 1;
         if last.replace(setup).is_some_and(|last| last != setup) {
             found.changes.push(at);
         }

@@ -13,6 +13,8 @@ const OGG: &[u8] = b"OggS\0";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Wav,
+    /// The WAV file that ffmpeg made of one track.
+    Converted,
     Mp4,
     Matroska,
     Ogg,
@@ -31,6 +33,9 @@ pub struct Part {
     pub kind: Kind,
     pub source: Source,
     pub damaged: bool,
+    /// It goes on from the part before, after damage, at this time on the file's own clock.
+    pub resumes_at: Option<f64>,
+    pub holes: Vec<frames::Hole>,
 }
 
 /// At most `most` + 1, and never none.
@@ -40,6 +45,7 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
     let source = &source.part(tagged.unwrap_or(0)..source.len());
     let view = &mut source.view();
     let (mut kind, mut damaged) = (kind(view.at(0, 512)), false);
+    let mut holes = Vec::new();
     let mut starts = match kind {
         Kind::Wav => joins(view, kind, b"WAVE", 8, most),
         Kind::Mp4 => joins(view, kind, b"ftyp", 4, most),
@@ -49,6 +55,7 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
         Kind::Unknown => match frames::walk(view) {
             walk if walk.real => {
                 (kind, damaged) = (Kind::Frames, walk.damaged);
+                holes = if walk.changes.is_empty() { walk.holes } else { Vec::new() };
                 walk.changes.into_iter().take(most).collect()
             }
             _ => Vec::new(),
@@ -67,9 +74,27 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
             Kind::Aiff => (vec![repaired_aiff(&source).unwrap_or(source)], true),
             _ => (vec![source], !damaged),
         };
-        sources.into_iter().map(move |source| Part { kind, source, damaged: !whole })
+        let holes = &holes;
+        let part = move |(index, source): (usize, Source)| {
+            let resumes_at = if index > 0 { matroska::first_time(&source) } else { None };
+            Part { kind, source, damaged: !whole, resumes_at, holes: holes.clone() }
+        };
+        sources.into_iter().enumerate().map(part)
     };
     starts.windows(2).flat_map(read).take(most + 1).collect()
+}
+
+/// Whether a file's content is that of an audio or video format.
+pub fn is_media(source: &Source) -> bool {
+    let start = frames::tag(&mut source.view(), 0).unwrap_or(0);
+    let head = source.part(start..start + (64 << 10));
+    match kind(head.view().at(0, 512)) {
+        Kind::Text => false,
+        // HEIC and AVIF pictures are boxes too.
+        Kind::Mp4 => boxes(&mut source.view()).any(|(name, _)| &name == b"moov"),
+        Kind::Unknown => frames::walk(&mut head.view()).real,
+        _ => true,
+    }
 }
 
 fn kind(head: &[u8]) -> Kind {
@@ -132,6 +157,18 @@ fn ogg_joins(view: &mut View, most: usize) -> Vec<u64> {
         (from, opening) = (at + 1, first);
     }
     starts
+}
+
+/// Header pages have the position 0.
+pub fn has_only_ogg_headers(view: &mut View) -> bool {
+    let mut from = 0;
+    while let Some(at) = view.find(OGG, from) {
+        if view.at(at + 6, 8) != [0; 8] {
+            return false;
+        }
+        from = at + 1;
+    }
+    true
 }
 
 /// A tag may follow the last page.

@@ -5,6 +5,23 @@ use super::source::{Source, View, big_endian};
 const SEGMENT: u32 = 0x1853_8067;
 const CLUSTER: u32 = 0x1f43_b675;
 
+pub fn has_cluster(source: &Source) -> bool {
+    source.view().find(&CLUSTER.to_be_bytes(), 0).is_some()
+}
+
+/// Of the first cluster, in seconds. Writers count in milliseconds, and may put a checksum before the time.
+pub fn first_time(source: &Source) -> Option<f64> {
+    const TIMESTAMP: u64 = 0xe7;
+    let view = &mut source.view();
+    let mut at = view.find(&CLUSTER.to_be_bytes(), 0)?;
+    (0..3).find_map(|_| {
+        let ((id, _), (size, mask)) = number(view, &mut at).zip(number(view, &mut at))?;
+        let value = big_endian(view.at(at, (size & mask).min(8) as usize));
+        at += if id == u64::from(CLUSTER) { 0 } else { size & mask };
+        (id == TIMESTAMP).then_some(value as f64 / 1000.0)
+    })
+}
+
 /// The file, or after damage the next cluster onwards behind the same header; and whether it is whole.
 pub fn readable_runs(source: &Source, most: usize) -> (Vec<Source>, bool) {
     let view = &mut source.view();
@@ -43,6 +60,30 @@ fn walk(view: &mut View, mut at: u64) -> Result<(), u64> {
         }
     }
     if at == view.len() && promised <= at { Ok(()) } else { Err(cluster) }
+}
+
+/// The numbers of the tracks that say that they are not the default. symphonia also counts those that say
+/// nothing, which are.
+pub fn not_default(view: &mut View) -> Vec<u64> {
+    const TRACKS: u64 = 0x1654_ae6b;
+    const ENTRY: u64 = 0xae;
+    const NUMBER: u64 = 0xd7;
+    const IS_DEFAULT: u64 = 0x88;
+    let (mut at, mut tracks) = (0, Vec::new());
+    while let Some(((id, _), (size, mask))) = number(view, &mut at).zip(number(view, &mut at)) {
+        let value = big_endian(view.at(at, (size & mask).min(8) as usize));
+        match (id, tracks.last_mut()) {
+            _ if id == u64::from(CLUSTER) => break,
+            (ENTRY, _) => tracks.push((0, true)),
+            (NUMBER, Some(track)) => track.0 = value,
+            (IS_DEFAULT, Some(track)) => track.1 = value != 0,
+            _ => {}
+        }
+        if ![SEGMENT.into(), TRACKS, ENTRY].contains(&id) {
+            at += size & mask;
+        }
+    }
+    tracks.into_iter().filter(|(_, is_default)| !is_default).map(|(number, _)| number).collect()
 }
 
 /// A number of variable width with its marker, and the mask that removes the marker.

@@ -1,17 +1,20 @@
 //! From bytes to blocks of samples. The format is judged from the bytes, and decoded samples are
 //! trusted over any header.
 //!
-//! `layout` finds a file's parts, each of which goes to `wav`, to `container` or to `ffmpeg`.
+//! `layout` finds a file's parts, each of which goes to `wav`, to `container` or to `ffmpeg`. Where the
+//! file's times show a gap it is filled with silence, so that samples lie where a player has them.
 
 mod container;
 mod ffmpeg;
 mod frames;
 mod layout;
 mod matroska;
+mod mp4;
 mod pcm;
 mod source;
 #[cfg(test)]
 mod tests;
+mod tracks;
 mod wav;
 
 use std::collections::VecDeque;
@@ -21,12 +24,15 @@ use std::time::Duration;
 use crate::Limits;
 use container::Container;
 pub use ffmpeg::Ffmpeg;
+pub use layout::is_media;
 use layout::{Kind, Part};
 use pcm::Raw;
 pub use source::Source;
+use tracks::Tags;
+pub use tracks::Track;
 use wav::Wav;
 use whisperq_protocol::request::Pcm;
-use whisperq_protocol::{Error, ErrorCode};
+use whisperq_protocol::{Error, ErrorCode, SAMPLE_RATE};
 
 const RATES: std::ops::RangeInclusive<usize> = 1000..=384_000;
 const MAX_CHANNELS: usize = 32;
@@ -36,6 +42,10 @@ const MAX_CONVERTED_PARTS: usize = 16;
 /// Codecs add up to this much to a recording that is just at the limit.
 const PADDING: Duration = Duration::from_millis(250);
 
+/// A block that is due less than this many seconds after the one before it follows at once.
+const JITTER_S: f64 = 0.15;
+
+pub const NO_AUDIO: &str = "the input holds no audio: it has no samples that can be decoded";
 const DAMAGED: &str = "the file is cut off or damaged, so words may be missing";
 const NO_TRACK: &str = "the file has no audio track";
 const UNDECODABLE: &str = "this is not audio, or it is too damaged to decode";
@@ -56,6 +66,8 @@ pub enum Unopened {
 pub struct Block {
     pub rate: usize,
     pub channels: Vec<Vec<f32>>,
+    /// In seconds, on the file's own clock.
+    time: Option<f64>,
 }
 
 trait Decoder: Send {
@@ -63,6 +75,11 @@ trait Decoder: Send {
     fn duration(&self) -> f64;
 
     fn channels(&self) -> usize;
+
+    /// The time on the file's own clock that a player shows as 0.
+    fn origin(&self) -> f64 {
+        0.0
+    }
 
     fn next(&mut self) -> Result<Option<Block>, Error>;
 
@@ -83,11 +100,26 @@ pub struct Blocks {
     /// These are opened again in their turn, because each decoder has buffers.
     later: VecDeque<Part>,
     converted: usize,
+    track: Track,
+    /// Seconds given so far.
+    position: f64,
+    /// The position at which the current part begins, and what that is on its own clock.
+    start: f64,
+    origin: f64,
+    /// From the clock of the current file's first part to positions.
+    shift: f64,
+    /// It waits for the silence before it.
+    early: Option<Block>,
     limits: Limits,
 }
 
 impl Blocks {
-    pub fn open(sound: &Sound, limits: &Limits, ffmpeg: Option<&Ffmpeg>) -> Result<Self, Unopened> {
+    pub fn open(
+        sound: &Sound,
+        track: Track,
+        limits: &Limits,
+        ffmpeg: Option<&Ffmpeg>,
+    ) -> Result<Self, Unopened> {
         let (later, limits) = (VecDeque::new(), limits.clone());
         let mut blocks = Self {
             duration: 0.0,
@@ -96,11 +128,18 @@ impl Blocks {
             current: None,
             later,
             converted: 0,
+            track,
+            position: 0.0,
+            start: 0.0,
+            origin: 0.0,
+            shift: 0.0,
+            early: None,
             limits,
         };
         let source = match sound {
             Sound::File(source) => source,
             Sound::Raw(Pcm { bytes, encoding, rate, channels }) => {
+                track.choose(&[Tags::default()])?;
                 let raw = Raw::new(&Source::Bytes(bytes.clone()), *encoding, *rate, *channels)?;
                 blocks.add(Box::new(raw), None)?;
                 return Ok(blocks);
@@ -128,6 +167,25 @@ impl Blocks {
     }
 
     pub fn next(&mut self) -> Result<Option<Block>, Error> {
+        let Some(mut block) = self.early.take().map_or_else(|| self.decode(), |block| Ok(Some(block)))?
+        else {
+            return Ok(None);
+        };
+        // A time past the limit is taken to be false.
+        let due = Some(self.start + block.time.map_or(0.0, |time| time - self.origin));
+        let due = due.filter(|due| *due < self.limits.max_audio.as_secs_f64());
+        if let Some(gap) = due.map(|due| due - self.position).filter(|gap| *gap > JITTER_S) {
+            // A long gap is not worth resampling.
+            let (seconds, rate) = if gap < 2.0 { (gap, block.rate) } else { (1.0, SAMPLE_RATE) };
+            let silence = vec![vec![0.0; (seconds * rate as f64) as usize]; block.channels.len()];
+            let silence = Block { rate, channels: silence, time: None };
+            self.early = Some(std::mem::replace(&mut block, silence));
+        }
+        self.position += block.seconds();
+        Ok(Some(block))
+    }
+
+    fn decode(&mut self) -> Result<Option<Block>, Error> {
         while let Some(decoder) = &mut self.current {
             let warnings = match catch_unwind(AssertUnwindSafe(|| decoder.next())) {
                 Ok(Ok(None)) => decoder.warnings(),
@@ -136,24 +194,42 @@ impl Blocks {
                 Err(_) => vec![DAMAGED.to_owned()],
             };
             self.warn(warnings);
-            let next = self.later.pop_front().map(|mut part| in_process(&mut part, &self.limits));
-            self.current = next.transpose().map_err(Unopened::into_error)?;
+            self.current = None;
+            if let Some(mut part) = self.later.pop_front() {
+                let decoder =
+                    in_process(&mut part, self.track, &self.limits).map_err(Unopened::into_error)?;
+                self.begin(decoder, part.resumes_at);
+            }
         }
         Ok(None)
     }
 
+    fn begin(&mut self, decoder: Box<dyn Decoder>, resumes_at: Option<f64>) {
+        self.origin = decoder.origin();
+        match resumes_at {
+            Some(time) => self.start = time + self.shift,
+            None => (self.start, self.shift) = (self.position, self.position - self.origin),
+        }
+        self.current = Some(decoder);
+    }
+
     /// A part that goes through ffmpeg is replaced by the result.
     fn open_part(&mut self, part: &mut Part, ffmpeg: Option<&Ffmpeg>) -> Result<Box<dyn Decoder>, Unopened> {
-        let opened = catch_unwind(AssertUnwindSafe(|| in_process(part, &self.limits)));
+        let opened = catch_unwind(AssertUnwindSafe(|| in_process(part, self.track, &self.limits)));
         match (opened.unwrap_or_else(|_| Err(Unopened::Foreign(bad_audio(UNDECODABLE)))), ffmpeg) {
             (Err(Unopened::Foreign(error)), Some(ffmpeg)) => {
                 self.converted += 1;
                 if self.converted > MAX_CONVERTED_PARTS {
                     return Err(too_many_parts(MAX_CONVERTED_PARTS));
                 }
-                let converted = ffmpeg.convert(&part.source, &self.limits)?.ok_or(error)?;
-                (part.kind, part.source) = (Kind::Wav, converted.wav.clone());
-                let decoder = in_process(part, &self.limits)?;
+                let converted = match ffmpeg.convert(&part.source, self.track, &self.limits) {
+                    Err(other) if other.message != UNDECODABLE || error.message != NO_AUDIO => {
+                        return Err(other.into());
+                    }
+                    converted => converted.ok().flatten().ok_or(error)?,
+                };
+                (part.kind, part.source) = (Kind::Converted, converted.wav.clone());
+                let decoder = in_process(part, self.track, &self.limits)?;
                 self.warn(converted.warnings(decoder.duration()));
                 Ok(decoder)
             }
@@ -166,7 +242,7 @@ impl Blocks {
         self.channels = self.channels.max(decoder.channels());
         self.warn(part.iter().filter(|part| part.damaged).map(|_| DAMAGED.to_owned()));
         match self.current {
-            None => self.current = Some(decoder),
+            None => self.begin(decoder, None),
             Some(_) => self.later.extend(part),
         }
         check_length(self.duration, &self.limits)
@@ -183,7 +259,7 @@ impl Blocks {
     }
 }
 
-fn in_process(part: &mut Part, limits: &Limits) -> Result<Box<dyn Decoder>, Unopened> {
+fn in_process(part: &mut Part, track: Track, limits: &Limits) -> Result<Box<dyn Decoder>, Unopened> {
     match part.kind {
         _ if part.source.len() == 0 => Err(bad_audio("the file is empty").into()),
         Kind::Text => {
@@ -197,16 +273,26 @@ fn in_process(part: &mut Part, limits: &Limits) -> Result<Box<dyn Decoder>, Unop
             Err(bad_audio("the MP4 file has no index: it is cut off, or its recording was never finished")
                 .into())
         }
-        Kind::Wav => {
+        Kind::Matroska if !matroska::has_cluster(&part.source) => Err(bad_audio(NO_AUDIO).into()),
+        Kind::Wav | Kind::Converted => {
+            if part.kind == Kind::Wav {
+                track.choose(&[Tags::default()])?;
+            }
             let wav = Wav::read(&part.source)?;
             part.damaged |= wav.cut_off;
             Ok(Box::new(wav.decoder().inspect_err(|_| part.source = wav.repaired.clone())?))
         }
-        Kind::Mp4 => match Container::open(&part.source, limits.max_audio + PADDING) {
+        Kind::Mp4 => match Container::open(part, track, limits.max_audio + PADDING) {
             Err(Unopened::Foreign(_)) if is_amr(&part.source) => Err(Unopened::foreign("AMR")),
             opened => Ok(Box::new(opened?)),
         },
-        _ => Ok(Box::new(Container::open(&part.source, limits.max_audio + PADDING)?)),
+        Kind::Ogg => match Container::open(part, track, limits.max_audio + PADDING) {
+            Err(Unopened::Foreign(_)) if layout::has_only_ogg_headers(&mut part.source.view()) => {
+                Err(Unopened::Foreign(bad_audio(NO_AUDIO)))
+            }
+            opened => Ok(Box::new(opened?)),
+        },
+        _ => Ok(Box::new(Container::open(part, track, limits.max_audio + PADDING)?)),
     }
 }
 
@@ -257,10 +343,6 @@ pub fn bad_audio(message: impl Into<String>) -> Error {
 
 fn too_many_parts(most: usize) -> Unopened {
     Error::too_large(format!("the file is joined from over {most} parts; convert it to one first")).into()
-}
-
-fn other_tracks(count: usize) -> Option<String> {
-    (count > 1).then(|| format!("the file has {count} audio tracks, and only one was transcribed"))
 }
 
 pub fn check_length(duration: f64, limits: &Limits) -> Result<(), Error> {

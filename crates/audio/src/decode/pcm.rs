@@ -39,7 +39,11 @@ impl Decoder for Raw {
         let channel = |index: usize| {
             bytes.chunks_exact(frame).map(|frame| sample(encoding, &frame[index * width..])).collect()
         };
-        Ok((bytes.len() >= frame).then(|| Block { rate, channels: (0..channels).map(channel).collect() }))
+        Ok((bytes.len() >= frame).then(|| Block {
+            rate,
+            channels: (0..channels).map(channel).collect(),
+            time: None,
+        }))
     }
 }
 

@@ -6,8 +6,9 @@ fn fixture(name: &str) -> Vec<u8> {
 
 /// The seconds decoded, and whether there was a warning.
 fn decode(file: Vec<u8>) -> Result<(f64, bool), Error> {
-    let mut blocks = Blocks::open(&Sound::File(Source::Bytes(file.into())), &Limits::GENEROUS, None)
-        .map_err(Unopened::into_error)?;
+    let mut blocks =
+        Blocks::open(&Sound::File(Source::Bytes(file.into())), Track::default(), &Limits::GENEROUS, None)
+            .map_err(Unopened::into_error)?;
     let mut seconds = 0.0;
     while let Some(block) = blocks.next()? {
         seconds += block.seconds();
@@ -90,6 +91,9 @@ fn no_mutation_panics_a_parser() {
         let source = Source::Bytes(file.into());
         let parts = layout::parts(&source, 8);
         assert!((1..=9).contains(&parts.len()), "seed {seed}");
+        mp4::track(&mut source.view(), 1);
+        matroska::not_default(&mut source.view());
+        is_media(&source);
         if let Ok(Ok(mut raw)) = Wav::read(&source).map(|wav| wav.decoder()) {
             let decoded: f64 = std::iter::from_fn(|| raw.next().unwrap()).map(|block| block.seconds()).sum();
             assert!((decoded - raw.duration()).abs() < 1e-9, "seed {seed}");

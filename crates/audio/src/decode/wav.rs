@@ -3,16 +3,17 @@
 
 use super::pcm::Raw;
 use super::source::{Source, View, little_endian};
-use super::{Unopened, bad_audio, check_format};
+use super::{NO_AUDIO, Unopened, bad_audio, check_format};
 use whisperq_protocol::Error;
 use whisperq_protocol::request::PcmEncoding;
 
+const G722: u64 = 0x28f;
 const EXTENSIBLE: u64 = 0xfffe;
 
 pub struct Wav {
     format: Format,
     samples: Source,
-    /// The file with its true size.
+    /// The file with its true size, under a tag that ffmpeg knows.
     pub repaired: Source,
     pub cut_off: bool,
 }
@@ -22,45 +23,53 @@ struct Format {
     channels: usize,
     rate: usize,
     width: u64,
+    byte_rate: u64,
 }
 
 impl Wav {
     pub fn read(source: &Source) -> Result<Self, Error> {
         let view = &mut source.view();
-        let (mut at, mut format, mut long_size) = (12, None, None);
+        let (mut at, mut format, mut format_at, mut long_size) = (12, None, 0, None);
         while let Some((name, size)) = chunk(view, at) {
             let body = view.at(at + 8, size.min(40) as usize);
             match &name {
-                b"fmt " => format = Format::read(body),
+                b"fmt " => (format, format_at) = (Format::read(body), at + 8),
                 b"ds64" => long_size = body.get(8..16).map(little_endian),
                 b"data" => break,
                 _ => {}
             }
             at = after(view, at + 8, size);
         }
-        let format = format.ok_or_else(|| bad_audio("the WAV file's header is cut off or damaged"))?;
+        let mut format = format.ok_or_else(|| bad_audio("the WAV file's header is cut off or damaged"))?;
         check_format(format.rate, format.channels)?;
         // A false size in an earlier chunk leads past the samples.
         let at = if view.at(at, 4) == b"data" { Some(at) } else { view.find(b"data", 12) };
-        let (start, size) = at
-            .and_then(|at| Some((at + 8, chunk(view, at)?.1)))
-            .ok_or_else(|| bad_audio("the WAV file holds no samples"))?;
+        let (start, size) =
+            at.and_then(|at| Some((at + 8, chunk(view, at)?.1))).ok_or_else(|| bad_audio(NO_AUDIO))?;
         let size = long_size.filter(|_| size == u64::from(u32::MAX)).unwrap_or(size);
         let there = view.len() - start;
         let is_placeholder = matches!(size, 0x7ff0_0000..=0x8000_0100 | 0xfff0_0000..=0xffff_ffff | u64::MAX);
         let length = if size <= there && is_trailer(after(view, start, size), view) { size } else { there };
+        let mut repaired = source
+            .part(0..start + length)
+            .patched(start - 4, u32::try_from(length).unwrap_or(u32::MAX).to_le_bytes());
+        // ffmpeg knows G.722 by one tag only. G.726 shares another, but has at most 40 kbit/s.
+        if format.tag == 0x65 || (format.tag == 0x64 && format.byte_rate > 5000 * format.channels as u64) {
+            format.tag = G722;
+            repaired =
+                repaired.patched(format_at, (G722 as u32 | (format.channels as u32) << 16).to_le_bytes());
+            repaired = repaired.patched(format_at + 4, 16_000u32.to_le_bytes());
+        }
         Ok(Self {
             format,
             samples: source.part(start..start + length),
-            repaired: source
-                .part(0..start + length)
-                .patched(start - 4, u32::try_from(length).unwrap_or(u32::MAX).to_le_bytes()),
+            repaired,
             cut_off: size > there && !is_placeholder,
         })
     }
 
     pub fn decoder(&self) -> Result<Raw, Unopened> {
-        let Format { tag, channels, rate, width } = self.format;
+        let Format { tag, channels, rate, width, .. } = self.format;
         let encoding = match (tag, width) {
             (1, 1) => PcmEncoding::U8,
             (1, 2) => PcmEncoding::S16Le,
@@ -86,7 +95,7 @@ impl Format {
         let channels = given(2, 2)?;
         let width = given(14, 2).map_or(field(12, 2)? / channels, |bits| bits.div_ceil(8));
         let rate = given(4, 4).or(field(8, 4)?.checked_div(width * channels))?;
-        Some(Self { tag, channels: channels as usize, rate: rate as usize, width })
+        Some(Self { tag, channels: channels as usize, rate: rate as usize, width, byte_rate: field(8, 4)? })
     }
 }
 
@@ -122,7 +131,7 @@ fn codec_name(tag: u64) -> String {
         0x42 => "G.723.1",
         0x50 | 0x55 => "MPEG in WAV",
         0x57 | 0x58 => "AMR",
-        0x65 | 0x28f => "G.722",
+        G722 => "G.722",
         0x83 | 0x133 => "G.729",
         0x160..=0x163 => "WMA",
         _ => return format!("WAV codec {tag:#06x}"),

@@ -3,21 +3,22 @@
 
 use std::ops::Range;
 
-use whisperq_protocol::samples;
+use whisperq_engine::{Segment, TokenId};
+use whisperq_protocol::{SAMPLE_RATE, samples};
 
 use super::{is_incomplete, rate};
-use crate::session::{Pass, Span};
+use crate::session::{Evidence, Pass, Span};
 
 pub const MAX_HALVINGS: usize = 3;
 /// Seconds of voice without words, from which a stretch is suspect.
 const UNEXPLAINED_S: f64 = 2.5;
+/// Seconds of voice outside the segments, from which it is more than an error in their times.
+const LEAST_GAP_S: f64 = 1.0;
 
 /// Whether the whole range, the stretch up to some segment's end or that after the last has too few
 /// tokens for its voice.
 pub fn leaves_voice_out(span: &Span, range: &Range<usize>, passes: &[Pass]) -> bool {
-    let segments = passes.iter().flat_map(|&(from, hypothesis)| {
-        hypothesis.segments.iter().map(move |segment| (from + samples(segment.end), segment.tokens.len()))
-    });
+    let segments = segments(passes).map(|(range, segment)| (range.end, segment.tokens.len()));
     let is_sparse = |stretch: Range<usize>, tokens: f64| {
         let voice = span.voice_in(stretch);
         voice - tokens / rate::SLOW_SPEECH > UNEXPLAINED_S.max(0.3 * voice)
@@ -41,7 +42,49 @@ pub fn prefers_halves(whole: &[Pass], halves: &[Pass]) -> bool {
     tokens(halves) > 1.1 * tokens(whole) + 3.0
 }
 
+/// The stretches of speech that lie outside all segments. Only the trained detector knows that well enough.
+pub fn gaps(span: &Span, range: Range<usize>, passes: &[Pass]) -> Vec<Range<usize>> {
+    let dropped = passes.iter().filter(|pass| !pass.kept).map(|pass| pass.range.clone());
+    let mut covered: Vec<Range<usize>> = segments(passes).map(|(range, _)| range).chain(dropped).collect();
+    covered.sort_by_key(|range| range.start);
+    covered.push(range.end..range.end);
+    let mut start = range.start;
+    let gaps = covered.into_iter().map(|next| {
+        let gap = start..next.start;
+        start = start.max(next.end);
+        gap
+    });
+    gaps.filter(|gap| span.evidence == Evidence::Speech && span.voice_in(gap.clone()) >= LEAST_GAP_S)
+        .collect()
+}
+
+/// Whether the text for a gap is what the segments beside it have already. Their times can be that far off.
+pub fn repeats_neighbours(gap: &Pass, passes: &[Pass]) -> bool {
+    let around = gap.range.start.saturating_sub(SAMPLE_RATE)..gap.range.end + SAMPLE_RATE;
+    let near = segments(passes).filter(|(range, _)| range.start < around.end && around.start < range.end);
+    let known: Vec<TokenId> =
+        near.flat_map(|(_, segment)| segment.tokens.iter().map(|token| token.id)).collect();
+    let new: Vec<TokenId> = gap.hypothesis.tokens().map(|token| token.id).collect();
+    let pairs = new.windows(2).filter(|pair| known.windows(2).any(|old| old == *pair)).count();
+    if new.len() < 4 {
+        new.iter().all(|id| known.contains(id))
+    } else {
+        pairs >= 2 && 4 * pairs >= new.len() - 1
+    }
+}
+
+/// Those that are kept, each with its samples in the span.
+fn segments(passes: &[Pass]) -> impl Iterator<Item = (Range<usize>, &Segment)> {
+    passes.iter().filter(|pass| pass.kept).flat_map(|pass| {
+        let place = |time: f64| pass.range.start + samples(time);
+        pass.hypothesis
+            .segments
+            .iter()
+            .map(move |segment| (place(segment.start)..place(segment.end), segment))
+    })
+}
+
 fn tokens(passes: &[Pass]) -> f64 {
-    let complete = passes.iter().filter(|(_, hypothesis)| !is_incomplete(hypothesis));
-    complete.map(|(_, hypothesis)| hypothesis.tokens().count() as f64).sum()
+    let complete = passes.iter().filter(|pass| pass.kept && !is_incomplete(&pass.hypothesis));
+    complete.map(|pass| pass.hypothesis.tokens().count() as f64).sum()
 }

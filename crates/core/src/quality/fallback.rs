@@ -1,8 +1,8 @@
-//! When the engine decodes a window again: with timestamps, then unfolded, then at rising temperatures.
+//! When the engine decodes a window again: with or without timestamps, then unfolded, then at rising temperatures.
 
 use whisperq_engine::{DecodeStats, Fallback, FallbackPolicy, Hypothesis, Window};
 
-use super::{has_no_speech, is_sparse, is_suspect, logprob, rate};
+use super::{SENTENCE, has_no_speech, is_sparse, logprob, rate, text_logprob};
 
 // Whisper's own values.
 const LOOPING_RATIO: f32 = 2.4;
@@ -27,11 +27,31 @@ impl FallbackPolicy for Ladder {
         let stats = |index: usize| attempts[index].decode.unwrap_or_default();
         let last = attempts.len() - 1;
         let decode = stats(last);
-        if may_have_ended_early(window, &decode) {
+        let is_repetitive = |decode: &DecodeStats| {
+            let can_be_said = decode.tokens as f64 <= rate::FAST_SPEECH * window.seconds();
+            !decode.folded
+                && decode.end_logprob.is_some()
+                && decode.avg_logprob >= logprob::UNSURE
+                && loops(decode)
+                && can_be_said
+        };
+        let is_good = decode.avg_logprob >= logprob::UNSURE && !loops(&decode);
+        if window.timestamps && !decode.timestamps {
+            Fallback::Keep(if is_good && says_more(window, &attempts[last], &attempts[last - 1]) {
+                last
+            } else {
+                last - 1
+            })
+        } else if is_good && window.timestamps && may_have_skipped(window, &attempts[last]) {
+            Fallback::WithoutTimestamps
+        } else if may_have_ended_early(window, &decode) {
             Fallback::WithTimestamps
-        } else if has_no_speech(&attempts[last]) || (decode.avg_logprob >= logprob::UNSURE && !loops(&decode))
-        {
+        } else if has_no_speech(&attempts[last]) || is_good {
             Fallback::Keep(last)
+        } else if let Some(first) = (0..last).find(|at| is_repetitive(&stats(*at)) && is_repetitive(&decode))
+        {
+            // People repeat themselves too, and then a second attempt agrees.
+            Fallback::Keep(first)
         } else if decode.folded {
             Fallback::Unfolded
         } else if decode.temperature + TEMPERATURE_STEP <= 1.001 {
@@ -51,10 +71,37 @@ impl FallbackPolicy for Ladder {
         whisperq_protocol::SAMPLE_RATE * 3 / 10
     }
 
-    /// `judge` reads it only for text that is sparse or suspect.
+    /// It is worth its cost only for short text that is sparse or unsure.
     fn needs_no_speech_prob(&self, window: &Window, hypothesis: &Hypothesis) -> bool {
-        !hypothesis.segments.is_empty() && (is_sparse(hypothesis, window.seconds()) || is_suspect(hypothesis))
+        let is_doubted =
+            is_sparse(hypothesis, window.seconds()) || text_logprob(hypothesis) < logprob::SUSPECT;
+        let is_short =
+            (hypothesis.tokens().count() as f64) < (rate::SPARSE * window.seconds()).max(SENTENCE as f64);
+        !hypothesis.segments.is_empty() && is_doubted && is_short
     }
+}
+
+/// With timestamps, the model can jump over words that it writes without them. It then stops early, leaves
+/// voice outside its segments, or has too few tokens in one of them or in all.
+fn may_have_skipped(window: &Window, hypothesis: &Hypothesis) -> bool {
+    let Some(voice_s) = window.voice_s else { return false };
+    let lengths = || {
+        hypothesis.segments.iter().map(|segment| (segment.end - segment.start, segment.tokens.len() as f64))
+    };
+    let share = (voice_s / window.seconds()).min(1.0);
+    hypothesis.resume_at.is_some()
+        || lengths().map(|(seconds, _)| seconds).sum::<f64>() < voice_s - 0.5
+        || lengths().any(|(seconds, tokens)| share * seconds - tokens / rate::SLOW_SPEECH > 1.0)
+        || voice_s - hypothesis.tokens().count() as f64 / rate::THIN > 0.3
+}
+
+/// Whether text without timestamps has clearly more than that with them, which may cover only a part.
+fn says_more(window: &Window, untimed: &Hypothesis, timed: &Hypothesis) -> bool {
+    let words = |hypothesis: &Hypothesis| {
+        hypothesis.tokens().filter(|token| !token.bytes.iter().all(u8::is_ascii_punctuation)).count() as f64
+    };
+    let covered = timed.resume_at.map_or(1.0, |at| at as f64 / window.samples.len() as f64);
+    words(untimed) >= words(timed) / covered + 3.0
 }
 
 /// Without timestamps, nothing else shows that the model took a pause for the end.

@@ -2,21 +2,27 @@
 //!
 //! The rules apply in this order:
 //!
-//! 1. `fallback`: the engine decodes a window again if the text loops, is unsure or ends too soon.
+//! 1. `fallback`: the engine decodes a window again if the text loops, is unsure or may leave words out.
 //! 2. `judge`, here: a whole hypothesis is dropped if nobody said it.
-//! 3. `coverage`: a span is decoded again in halves if its text is too short for the voice in it.
-//! 4. `text`: markers and loops are removed from the words that remain.
+//! 3. `language`: a span is decoded again by utterances if it may hold two languages.
+//! 4. `coverage`: a span is decoded again in halves if its text is too short for the voice in it, and then
+//!    any voice that lies between its segments.
+//! 5. `text`: markers and loops are removed from the words that remain.
 //!
 //! A rule does not apply where the engine reports its evidence as unknown.
 
 pub mod coverage;
 mod fallback;
+pub mod language;
 #[cfg(test)]
 mod tests;
 pub mod text;
 
+use std::collections::HashSet;
+
 use whisperq_engine::Hypothesis;
 
+use crate::session::Evidence;
 pub use fallback::Ladder;
 
 /// Tokens a second, in rising order.
@@ -28,7 +34,10 @@ mod rate {
     /// Only real speech gives this many in a second of voice.
     pub const FLUENT: f64 = 0.7 * SLOW_SPEECH;
     pub const SLOW_SPEECH: f64 = 3.0;
-    pub const SPEECH: f64 = 4.0;
+    /// Most speech has more in a second of voice.
+    pub const THIN: f64 = 3.4;
+    /// Nobody repeats words faster.
+    pub const FAST_SPEECH: f64 = 8.0;
     /// No script needs more for fast speech.
     pub const RUNAWAY: f64 = 50.0;
 }
@@ -39,6 +48,8 @@ mod logprob {
     pub const SUSPECT: f32 = -0.3;
     /// Sparse text below it is dropped.
     pub const DOUBTFUL: f32 = -0.6;
+    /// Short text for a faint voice below it is dropped.
+    pub const FAINT: f32 = -0.8;
     /// Whisper's own threshold for a fallback.
     pub const UNSURE: f32 = -1.0;
     /// Even speech deep in noise stays above it.
@@ -47,38 +58,53 @@ mod logprob {
 
 /// Whisper's own threshold for `no_speech_prob`.
 const NO_SPEECH: f32 = 0.6;
+/// Seconds of voice. The trained detector is seldom mistaken for longer.
+const BRIEF_S: f64 = 1.5;
+/// Tokens. What the model makes up for noise is shorter.
+const SENTENCE: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Accept,
-    Drop(Reason),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reason {
     /// The model is unsure of its text and finds no speech. Its `resume_at` means nothing either.
     NoSpeech,
     /// The text is what the model makes up for music or noise.
     Invented,
 }
 
-/// `voice_s` is the time that may hold a voice. It is `None` with voice detection off, when only the
-/// model's own verdict counts.
-pub fn judge(hypothesis: &Hypothesis, voice_s: Option<f64>) -> Verdict {
-    if has_no_speech(hypothesis) {
-        Verdict::Drop(Reason::NoSpeech)
-    } else if voice_s.is_some_and(|voice_s| is_invented(hypothesis, voice_s)) {
-        Verdict::Drop(Reason::Invented)
-    } else {
-        Verdict::Accept
-    }
-}
-
-/// The seconds of sure speech that a hypothesis is worth in a vote on the language. Sound that gives few
-/// words counts for little, however long it is.
-pub fn language_evidence(hypothesis: &Hypothesis) -> f64 {
-    let probability = hypothesis.language_probability * (1.0 - hypothesis.no_speech_prob.unwrap_or(0.0));
-    hypothesis.tokens().count() as f64 / rate::SPEECH * f64::from(probability).powi(2)
+/// `voice_s` is the time that may hold a voice. The surer the detector, the less the model's doubt counts.
+pub fn judge(hypothesis: &Hypothesis, evidence: Evidence, voice_s: f64) -> Verdict {
+    let (confidence, no_speech) = (text_logprob(hypothesis), hypothesis.no_speech_prob.unwrap_or(0.0));
+    let is_invented = match evidence {
+        Evidence::Assumed => return Verdict::Accept,
+        _ if has_no_speech(hypothesis) && (evidence != Evidence::Speech || voice_s < BRIEF_S) => {
+            return Verdict::NoSpeech;
+        }
+        // Music gets a "Thank you." for a whole window.
+        Evidence::Signal => {
+            (is_sparse(hypothesis, voice_s)
+                && (confidence < logprob::DOUBTFUL || no_speech > NO_SPEECH / 2.0))
+                || (is_suspect(hypothesis) && no_speech > NO_SPEECH)
+        }
+        // A voice gives a sentence, and noise a word or two, over and over.
+        Evidence::Faint => {
+            let distinct = hypothesis.tokens().map(|token| token.id).collect::<HashSet<_>>().len();
+            let (least, most) = if distinct < SENTENCE {
+                (logprob::FAINT, NO_SPEECH - 0.1)
+            } else {
+                (logprob::UNSURE, NO_SPEECH)
+            };
+            let is_clear_word = voice_s < BRIEF_S && confidence > logprob::DOUBTFUL;
+            ((distinct as f64) < voice_s.max(5.0) && !is_clear_word) || confidence < least || no_speech > most
+        }
+        // The detector takes some sneezes and barks for a word. No temperature makes the model sure of them.
+        Evidence::Speech => {
+            let is_unsure =
+                hypothesis.decode.map_or(confidence, |decode| decode.avg_logprob) < logprob::UNSURE;
+            voice_s < BRIEF_S && (is_unsure || (confidence < logprob::SUSPECT && no_speech > NO_SPEECH))
+        }
+    };
+    if is_invented || confidence < logprob::GIBBERISH { Verdict::Invented } else { Verdict::Accept }
 }
 
 /// Whether the text was cut off at the token limit, with no place to resume from.
@@ -92,20 +118,13 @@ fn has_no_speech(hypothesis: &Hypothesis) -> bool {
         && hypothesis.no_speech_prob.is_some_and(|probability| probability > NO_SPEECH)
 }
 
-fn is_invented(hypothesis: &Hypothesis, voice_s: f64) -> bool {
-    let (confidence, no_speech) = (text_logprob(hypothesis), hypothesis.no_speech_prob.unwrap_or(0.0));
-    confidence < logprob::GIBBERISH
-        || (is_sparse(hypothesis, voice_s) && (confidence < logprob::DOUBTFUL || no_speech > NO_SPEECH / 2.0))
-        || (is_suspect(hypothesis) && no_speech > NO_SPEECH)
-}
-
 fn is_sparse(hypothesis: &Hypothesis, voice_s: f64) -> bool {
     (hypothesis.tokens().count() as f64) < rate::INVENTED * voice_s
 }
 
 /// Whether the text is short and unsure.
 fn is_suspect(hypothesis: &Hypothesis) -> bool {
-    hypothesis.tokens().count() < 12 && text_logprob(hypothesis) < logprob::SUSPECT
+    hypothesis.tokens().count() < SENTENCE && text_logprob(hypothesis) < logprob::SUSPECT
 }
 
 /// The mean over the text tokens, which every engine reports.

@@ -3,7 +3,7 @@ use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
 use super::*;
-use crate::session::Span;
+use crate::session::{Pass, Span};
 
 const GOOD: DecodeStats = DecodeStats {
     tokens: 30,
@@ -24,6 +24,11 @@ fn hypothesis(segments: &[(f64, usize)], logprob: f32) -> Hypothesis {
     Hypothesis::new(Language::ENGLISH, segments.iter().map(segment).collect())
 }
 
+fn pass(time: std::ops::Range<f64>, hypothesis: Hypothesis) -> Pass {
+    let [start, end] = [time.start, time.end].map(whisperq_protocol::samples);
+    Pass { range: start..end, hypothesis: hypothesis.into(), kept: true }
+}
+
 fn ten_seconds() -> Window {
     Window::plain(vec![0.0; 10 * SAMPLE_RATE])
 }
@@ -39,6 +44,7 @@ fn climb(no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fall
         match steps[steps.len() - 1] {
             Fallback::Keep(_) => return steps,
             Fallback::WithTimestamps => state.timestamps = true,
+            Fallback::WithoutTimestamps => state.timestamps = false,
             Fallback::Unfolded => state.folded = false,
             Fallback::Temperature(temperature) => state.temperature = temperature,
         }
@@ -47,8 +53,11 @@ fn climb(no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fall
 
 #[test]
 fn a_loop_is_retried_unfolded_and_then_warmer() {
-    let steps =
-        climb(0.0, |attempt| DecodeStats { compression_ratio: if attempt < 3 { 9.0 } else { 1.0 }, ..GOOD });
+    let steps = climb(0.0, |attempt| DecodeStats {
+        tokens: 200,
+        compression_ratio: if attempt < 3 { 9.0 } else { 1.0 },
+        ..GOOD
+    });
     assert_eq!(
         steps,
         [Fallback::Unfolded, Fallback::Temperature(0.2), Fallback::Temperature(0.4), Fallback::Keep(3)]
@@ -83,12 +92,16 @@ fn dense_text_runs_past_the_usual_limit_and_a_loop_does_not() {
 #[test]
 fn no_speech_needs_an_unsure_model_too_and_is_not_retried() {
     let verdict = |decode: Option<DecodeStats>| {
-        judge(&Hypothesis { decode, no_speech_prob: Some(0.9), ..hypothesis(&[(9.0, 30)], -0.1) }, None)
+        judge(
+            &Hypothesis { decode, no_speech_prob: Some(0.9), ..hypothesis(&[(9.0, 30)], -0.1) },
+            Evidence::Signal,
+            9.0,
+        )
     };
     let unsure = DecodeStats { avg_logprob: -2.0, ..GOOD };
     assert_eq!(
         [Some(unsure), Some(GOOD), None].map(verdict),
-        [Verdict::Drop(Reason::NoSpeech), Verdict::Accept, Verdict::Accept]
+        [Verdict::NoSpeech, Verdict::Accept, Verdict::Accept]
     );
     assert_eq!(climb(0.9, |_| unsure), [Fallback::Keep(0)]);
 }
@@ -100,8 +113,10 @@ fn no_speech_prob_is_asked_for_whenever_it_could_change_the_verdict() {
         let mut random = fastrand::Rng::with_seed(seed);
         let unknown = hypothesis(&[(9.0, random.usize(1..30))], -2.5 * random.f32());
         let known = Hypothesis { no_speech_prob: Some(random.f32()), ..unknown.clone() };
-        let voice_s = Some(10.0 * random.f64());
-        if judge(&unknown, voice_s) != judge(&known, voice_s) {
+        let (voice_s, evidence) =
+            (10.0 * random.f64(), random.choice([Evidence::Signal, Evidence::Speech]).unwrap());
+        let voice_s = voice_s.max(unknown.tokens().count() as f64 / rate::FAST_SPEECH);
+        if judge(&unknown, evidence, voice_s) != judge(&known, evidence, voice_s) {
             changed += 1;
             assert!(Ladder.needs_no_speech_prob(&ten_seconds(), &unknown), "seed {seed}");
         }
@@ -114,11 +129,67 @@ fn voice_without_enough_tokens_is_noticed_wherever_it_lies() {
     // Voice for 20 s, and none for 8 more.
     let span = Span { voiced: (0..1750).map(|frame| frame < 1250).collect(), ..Span::default() };
     let is_left_out = |segments: &[(f64, usize)]| {
-        coverage::leaves_voice_out(&span, &(0..28 * SAMPLE_RATE), &[(0, &hypothesis(segments, 0.0))])
+        coverage::leaves_voice_out(
+            &span,
+            &(0..28 * SAMPLE_RATE),
+            &[pass(0.0..28.0, hypothesis(segments, 0.0))],
+        )
     };
     // No one stretch lacks enough, but all do together.
     assert!(is_left_out(&[(5.0, 9), (10.0, 9), (15.0, 9), (20.0, 9)]));
     assert!(!is_left_out(&[(8.0, 25), (19.0, 30)]) && !is_left_out(&[(28.0, 50)]));
     assert!(is_left_out(&[(20.0, 4)]) && is_left_out(&[(12.0, 70)]));
     assert!(is_left_out(&[(5.0, 30), (14.0, 9), (20.0, 40)]));
+}
+
+#[test]
+fn repeats_that_can_have_been_said_stand_if_a_second_attempt_has_them_too() {
+    let steps = climb(0.0, |_| DecodeStats { tokens: 40, compression_ratio: 4.0, ..GOOD });
+    assert_eq!(steps, [Fallback::Unfolded, Fallback::Temperature(0.2), Fallback::Keep(1)]);
+}
+
+#[test]
+fn thin_text_with_timestamps_gives_way_to_clearly_more_without() {
+    let window = Window { timestamps: true, voice_s: Some(9.0), ..ten_seconds() };
+    let attempt = |tokens, timestamps| {
+        let mut attempt = Hypothesis {
+            decode: Some(DecodeStats { timestamps, ..GOOD }),
+            ..hypothesis(&[(10.0, tokens)], -0.1)
+        };
+        attempt.segments[0].tokens.iter_mut().for_each(|token| token.bytes = b" a".into());
+        attempt
+    };
+    assert_eq!(Ladder.after(&window, &[attempt(40, true)]), Fallback::Keep(0));
+    assert_eq!(Ladder.after(&window, &[attempt(24, true)]), Fallback::WithoutTimestamps);
+    for (tokens, kept) in [(25, 0), (33, 1)] {
+        assert_eq!(Ladder.after(&window, &[attempt(24, true), attempt(tokens, false)]), Fallback::Keep(kept));
+    }
+}
+
+#[test]
+fn the_surer_the_detector_the_less_the_models_doubt_counts() {
+    let doubted = Hypothesis { no_speech_prob: Some(0.7), ..hypothesis(&[(9.0, 4)], -0.7) };
+    let is_kept = |evidence, voice_s| judge(&doubted, evidence, voice_s) == Verdict::Accept;
+    assert!(is_kept(Evidence::Assumed, 0.5) && is_kept(Evidence::Speech, 8.0));
+    assert!(
+        !is_kept(Evidence::Speech, 0.5) && !is_kept(Evidence::Faint, 8.0) && !is_kept(Evidence::Signal, 8.0)
+    );
+}
+
+#[test]
+fn voice_between_segments_is_a_gap_unless_its_text_is_there_already() {
+    let span = Span { voiced: vec![true; 625], evidence: Evidence::Speech, ..Span::default() };
+    let said = |ids: std::ops::Range<u32>, start, end| Segment {
+        start,
+        end,
+        tokens: ids.map(|id| Token { id, ..Token::default() }).collect(),
+    };
+    let of = |time, segments| pass(time, Hypothesis::new(Language::ENGLISH, segments));
+    let passes = [of(0.0..10.0, vec![said(0..9, 0.4, 3.0), said(20..29, 6.0, 9.5)])];
+    assert_eq!(
+        coverage::gaps(&span, 0..10 * SAMPLE_RATE, &passes),
+        vec![3 * SAMPLE_RATE..6 * SAMPLE_RATE; 1]
+    );
+    let repeats = |ids| coverage::repeats_neighbours(&of(3.0..6.0, vec![said(ids, 0.0, 3.0)]), &passes);
+    assert!(repeats(5..10) && !repeats(9..20));
 }

@@ -1,13 +1,16 @@
 //! Removes markers and loops from the words of a hypothesis.
 
+use std::ops::Range;
+
 use crate::transcript::{Phrase, Word};
 
 /// Nobody says more words a second than this.
 const FASTEST: f64 = 7.0;
+/// Words a second, and the most rounds that stay of a loop of one or two words.
+const USUAL: f64 = 2.0;
+const MAX_ROUNDS: usize = 12;
 const LONGEST_UNIT: usize = 40;
 const LEAST_REPEATS: usize = 4;
-/// One or two words this many times over are a loop at any speed.
-const STUTTER: usize = 12;
 
 /// Such as `[BLANK_AUDIO]`, `(applause)`, `*sighs*` and `♪`. Their tokens are suppressed, unless a
 /// checkpoint says otherwise.
@@ -36,24 +39,35 @@ pub fn remove_markers(phrases: &mut [Phrase]) {
     }
 }
 
-/// Keeps one round of each loop, and returns whether there was any. People repeat themselves too, so
-/// unless the text is `incomplete`, repeats count only if they could not have been spoken.
-pub fn remove_loops(phrases: &mut [Phrase], incomplete: bool) -> bool {
+/// Shortens each loop, and returns the time and text of what it removed. People repeat themselves too, so
+/// unless the text is `incomplete`, repeats count only if they could not have been spoken. A word or two
+/// said over and over sets off such a loop, so of those as many rounds stay as fit the time.
+pub fn remove_loops(phrases: &mut [Phrase], incomplete: bool) -> Vec<(Range<f64>, String)> {
     let words: Vec<&Word> = phrases.iter().flat_map(|phrase| &phrase.words).collect();
     let keys: Vec<String> = words.iter().map(|word| word.key()).collect();
-    let (mut keep, mut at) = (vec![true; words.len()], 0);
+    let (mut keep, mut removed, mut at) = (vec![true; words.len()], Vec::new(), 0);
     while at < words.len() {
         let found = (1..=LONGEST_UNIT).find_map(|unit| {
             let extra = keys[at..].iter().zip(keys.get(at + unit..)?).take_while(|(a, b)| a == b).count();
             let (repeats, end) = (1 + extra / unit, at + unit + extra);
-            let too_fast = || (end - at) as f64 > FASTEST * (words[end - 1].end - words[at].start + 1.0);
-            (repeats >= LEAST_REPEATS && (incomplete || (unit <= 2 && repeats >= STUTTER) || too_fast()))
-                .then_some(at + unit..end)
+            let seconds = words[end - 1].end - words[at].start;
+            let is_loop =
+                repeats >= LEAST_REPEATS && (incomplete || (end - at) as f64 > FASTEST * (seconds + 1.0));
+            let rounds = if unit > 2 {
+                1
+            } else {
+                ((USUAL * seconds) as usize / unit).clamp(1, MAX_ROUNDS.min(repeats - 1).max(1))
+            };
+            is_loop.then_some(at + rounds * unit..end)
         });
         at = found.as_ref().map_or(at + 1, |repeated| repeated.end);
-        found.into_iter().for_each(|repeated| keep[repeated].fill(false));
+        if let Some(repeated) = found {
+            let time = words[repeated.start].start..words[repeated.end - 1].end;
+            removed.push((time, words[repeated.clone()].iter().map(|word| word.text.as_str()).collect()));
+            keep[repeated].fill(false);
+        }
     }
     let mut verdicts = keep.iter();
     phrases.iter_mut().for_each(|phrase| phrase.words.retain(|_| verdicts.next() == Some(&true)));
-    keep.contains(&false)
+    removed
 }

@@ -2,11 +2,14 @@
 //! speech has none.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use whisperq_audio::echo::{self, EchoPath};
 use whisperq_audio::level::{amplitude, is_silent, normalised, quantile};
-use whisperq_audio::vad::{Activity, HOP, stretches};
-use whisperq_protocol::{SAMPLE_RATE, seconds};
+use whisperq_audio::vad::{Activity, HOP, levels, stretches};
+use whisperq_protocol::{SAMPLE_RATE, SkipReason, Skipped, seconds};
+
+use super::voice::Voice;
+use super::{Detection, Evidence, Span};
 
 const FRAMES_PER_SECOND: usize = SAMPLE_RATE / HOP;
 /// Kept on both sides of a voice.
@@ -25,7 +28,12 @@ const STRIDE: usize = 8 * HOP;
 /// The detector reads this much before a pause, to know the voice that ended there.
 const CONTEXT: usize = 2 * SAMPLE_RATE;
 
-#[derive(Clone, Copy)]
+/// The other channels are kept from this much earlier, for the sake of their echo.
+const ECHO_LEAD: usize = echo::MAX_DELAY * HOP;
+/// Frames with a lower amplitude, -40 dB, count as silence and not as sound that was skipped.
+const AUDIBLE: f32 = 0.01;
+
+#[derive(Clone)]
 pub struct Cutting {
     /// The most samples in a span.
     pub window: usize,
@@ -33,36 +41,9 @@ pub struct Cutting {
     pub pause: Option<usize>,
     /// Each channel is cut apart.
     pub split: bool,
-    pub detect_voice: bool,
+    pub detection: Detection,
     /// Whether windows may overlap. Two translations of one stretch cannot be matched.
     pub overlap: bool,
-}
-
-#[derive(Default)]
-pub struct Span {
-    pub channel: usize,
-    /// In samples from the start of the audio.
-    pub offset: usize,
-    /// It repeats the samples before this one from the span before.
-    pub shared_until: usize,
-    /// Empty for a stretch without a voice.
-    pub samples: Arc<[f32]>,
-    /// By frame.
-    pub voiced: Vec<bool>,
-    /// In seconds from the start of the audio.
-    pub pauses: Vec<Range<f64>>,
-    /// It shares samples with a neighbour.
-    pub overlaps: bool,
-    /// No later span of any channel starts before this sample.
-    pub settled: usize,
-}
-
-impl Span {
-    /// The seconds in which there may be a voice, among these of its samples.
-    pub fn voice_in(&self, range: Range<usize>) -> f64 {
-        let frames = self.voiced.iter().take(range.end.div_ceil(HOP)).skip(range.start / HOP);
-        seconds(HOP * frames.filter(|voiced| **voiced).count())
-    }
 }
 
 pub struct Cutter {
@@ -80,9 +61,10 @@ impl Cutter {
 
     /// A channel may begin late.
     pub fn push(&mut self, channels: &[Vec<f32>]) {
-        let (offset, cutting) = (self.length, self.cutting);
-        self.channels
-            .extend((self.channels.len()..channels.len()).map(|index| Channel::new(cutting, index, offset)));
+        let (offset, cutting) = (self.length, &self.cutting);
+        self.channels.extend(
+            (self.channels.len()..channels.len()).map(|index| Channel::new(cutting.clone(), index, offset)),
+        );
         self.channels.iter_mut().take(channels.len()).for_each(|channel| channel.push(channels));
         self.length += channels.first().map_or(0, Vec::len);
     }
@@ -117,8 +99,11 @@ struct Channel {
     /// Of `pending`.
     offset: usize,
     pending: Vec<f32>,
-    /// The sum of the other channels over the same samples, once there are any.
+    /// The sum of the other channels from `ECHO_LEAD` before these, once there are any.
     others: Vec<f32>,
+    voice: Voice,
+    /// The latest that was found.
+    echo: Option<EchoPath>,
     /// Where the latest span with samples ended.
     covered: usize,
     /// How far pauses have been looked for.
@@ -130,7 +115,18 @@ struct Channel {
 impl Channel {
     fn new(cutting: Cutting, index: usize, offset: usize) -> Self {
         let (pending, others) = Default::default();
-        Self { cutting, index, offset, pending, others, covered: offset, examined: offset, boundary: offset }
+        Self {
+            voice: Voice::new(cutting.detection.clone(), offset),
+            echo: None,
+            cutting,
+            index,
+            offset,
+            pending,
+            others,
+            covered: offset,
+            examined: offset,
+            boundary: offset,
+        }
     }
 
     /// Takes its own samples from among all.
@@ -138,8 +134,8 @@ impl Channel {
         let held = self.pending.len();
         self.pending.extend_from_slice(&channels[self.index]);
         for (_, samples) in channels.iter().enumerate().filter(|(index, _)| *index != self.index) {
-            self.others.resize(self.pending.len(), 0.0);
-            self.others[held..].iter_mut().zip(samples).for_each(|(sum, sample)| *sum += sample);
+            self.others.resize(ECHO_LEAD + self.pending.len(), 0.0);
+            self.others[ECHO_LEAD + held..].iter_mut().zip(samples).for_each(|(sum, sample)| *sum += sample);
         }
     }
 
@@ -166,7 +162,9 @@ impl Channel {
     fn look_for_boundary(&mut self, pause: usize) {
         let seen = &self.pending[..self.examined.saturating_sub(self.offset)];
         let latest = &seen[seen.len().saturating_sub(CONTEXT + pause)..];
-        let voiced = Activity::of(latest, FRAMES_PER_SECOND).voiced;
+        self.voice.feed(seen, self.offset);
+        let voiced =
+            self.voice.activity(latest, self.offset + seen.len() - latest.len(), FRAMES_PER_SECOND).0.voiced;
         match voiced.iter().rposition(|voiced| *voiced) {
             Some(last) if (voiced.len() - 1 - last) * HOP >= pause => self.boundary = self.examined,
             // Silence is let go too, but for its end, where a voice may be beginning.
@@ -180,12 +178,22 @@ impl Channel {
         let (window, seen) = (self.cutting.window, &self.pending[..until - self.offset]);
         // The turns of a call are short, and must not run together across the other side's.
         let gap = FRAMES_PER_SECOND * if self.cutting.split { 1 } else { 2 };
-        let mut activity =
-            if self.cutting.detect_voice { Activity::of(seen, gap) } else { Activity::assumed(seen) };
-        if self.cutting.detect_voice && !self.others.is_empty() {
-            activity.discount_leaks(&self.others[..seen.len()]);
+        self.voice.feed(seen, self.offset);
+        let (mut activity, evidence) = self.voice.activity(seen, self.offset, gap);
+        let mut echo = Vec::new();
+        if !self.others.is_empty() && evidence[0] != Evidence::Assumed && activity.voiced.contains(&true) {
+            let others = levels(&self.others[..ECHO_LEAD + seen.len()]);
+            self.echo = EchoPath::find(&activity.levels, &others).or(self.echo);
+            echo = self.echo.map_or(echo, |path| path.frames(&activity.levels, &others));
+            for (voiced, echo) in activity.voiced.iter_mut().zip(&mut echo) {
+                (*voiced, *echo) = (*voiced && !*echo, *voiced && *echo);
+            }
         }
-        let voice = stretches(&activity.voiced, gap).into_iter().next();
+        // Faint sound gets spans of its own, whose text is judged more strictly.
+        let first = activity.voiced.iter().position(|voiced| *voiced).unwrap_or(0);
+        let alike =
+            (first..evidence.len()).find(|at| activity.voiced[*at] && evidence[*at] != evidence[first]);
+        let voice = stretches(&activity.voiced[..alike.unwrap_or(evidence.len())], gap).into_iter().next();
         let voice =
             voice.map(|frames| (frames.start * HOP).saturating_sub(MARGIN)..frames.end * HOP + MARGIN);
 
@@ -197,30 +205,67 @@ impl Channel {
             Some(voice) if voice.start >= SCRAP.min(window / 2) => (voice.start, None),
             Some(voice) if seen.len() <= window.min(voice.end + SCRAP) => (seen.len(), Some(0)),
             Some(voice) if voice.end <= window => (voice.end, Some(0)),
-            Some(_) => match pause(&activity.levels[..window / HOP]) {
+            Some(_) => match speechless(&activity.voiced[..window / HOP], &evidence)
+                .map_or_else(|| pause(&activity.levels[..window / HOP]), Ok)
+            {
                 Err(_) if self.cutting.overlap => (window, Some(OVERLAP.min(window / 3))),
                 Ok(at) | Err(at) => (at * HOP, Some(0)),
             },
         };
-        let samples = &seen[..length];
+        let (samples, frames) = (&seen[..length], length.div_ceil(HOP));
+        let time = |frames: Range<usize>| {
+            seconds(self.offset + frames.start * HOP)..seconds(self.offset + length.min(frames.end * HOP))
+        };
+        let skipped = |marks: &[bool], reason| -> Vec<Skipped> {
+            stretches(marks, FRAMES_PER_SECOND)
+                .into_iter()
+                .map(|frames| Skipped::new(time(frames), reason, None, self.index))
+                .collect()
+        };
+        echo.resize(frames, false);
+        span.skipped = skipped(&echo, SkipReason::Echo);
+        if shared.is_none() {
+            let sounds =
+                samples.chunks(HOP).zip(&echo).map(|(frame, echo)| !echo && amplitude(frame) > AUDIBLE);
+            span.skipped.extend(skipped(&sounds.collect::<Vec<_>>(), SkipReason::NoSpeech));
+        }
         if let Some(shared) = shared.filter(|_| !is_silent(samples)) {
-            let frames = length.div_ceil(HOP);
-            let time = |frame: usize| seconds(self.offset + frame * HOP);
-            span.samples = normalised(samples, activity.loudness(samples).unwrap_or(amplitude(samples)));
+            let mut muted = samples.to_vec();
+            muted
+                .chunks_mut(HOP)
+                .zip(&echo)
+                .filter(|(_, echo)| **echo)
+                .for_each(|(frame, _)| frame.fill(0.0));
+            span.samples = normalised(&muted, activity.loudness(samples).unwrap_or(amplitude(samples)));
             span.voiced = activity.voiced[..frames].to_vec();
-            span.pauses = pauses(&activity, frames).map(|pause| time(pause.start)..time(pause.end)).collect();
+            span.evidence = evidence[first];
+            if span.evidence == Evidence::Speech {
+                self.voice.speech_until =
+                    span.voiced.iter().rposition(|voiced| *voiced).map(|last| self.offset + last * HOP);
+            }
+            span.pauses = pauses(&activity, frames, span.evidence).map(time).collect();
             span.overlaps = shared > 0 || self.offset < self.covered;
             self.covered = self.offset + length;
         }
         let advance = length - shared.unwrap_or(0);
         self.offset += advance;
+        self.voice.forget_before(self.offset);
         self.pending.drain(..advance);
         self.others.drain(..advance.min(self.others.len()));
         span
     }
 }
 
-/// The frame at which to cut, in the last two fifths of the window: the middle of the quietest
+/// The middle of the longest pause that the trained detector found in the last two fifths of the window.
+fn speechless(voiced: &[bool], evidence: &[Evidence]) -> Option<usize> {
+    let first = voiced.len() * 3 / 5;
+    let unvoiced: Vec<bool> = (0..voiced.len()).map(|at| at >= first && !voiced[at]).collect();
+    let longest = stretches(&unvoiced, 1).into_iter().max_by_key(Range::len)?;
+    (longest.len() >= PAUSE && evidence.contains(&Evidence::Speech))
+        .then_some(longest.start + longest.len() / 2)
+}
+
+/// The frame at which to cut by the level alone, in the last two fifths of the window: the middle of the quietest
 /// stretch, the longer the better. It is an error if that is no pause.
 fn pause(levels: &[f32]) -> Result<usize, usize> {
     let loud = quantile(levels.to_vec(), 0.8).unwrap_or(0.0);
@@ -239,11 +284,13 @@ fn pause(levels: &[f32]) -> Result<usize, usize> {
     Err(quietest)
 }
 
-fn pauses(activity: &Activity, frames: usize) -> impl Iterator<Item = Range<usize>> {
+fn pauses(activity: &Activity, frames: usize, evidence: Evidence) -> impl Iterator<Item = Range<usize>> {
     let levels = &activity.levels[..frames];
     let loud = quantile(levels.to_vec(), 0.9).unwrap_or(0.0);
+    // Only the trained detector can tell loud music from a voice.
+    let unvoiced = if evidence == Evidence::Speech { f32::MAX } else { 10.0 * QUIET * loud };
     let is_quiet =
-        |(level, voiced): (&f32, &bool)| *level < loud * if *voiced { QUIET / 30.0 } else { 10.0 * QUIET };
+        |(level, voiced): (&f32, &bool)| *level < if *voiced { loud * QUIET / 30.0 } else { unvoiced };
     let quiet: Vec<bool> = levels.iter().zip(&activity.voiced).map(is_quiet).collect();
     stretches(&quiet, 1).into_iter().filter(|pause| pause.len() >= PAUSE)
 }

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
-use whisperq_engine::Hypothesis;
-use whisperq_protocol::seconds;
+use std::ops::Range;
 
-use super::{Span, seam};
+use whisperq_protocol::language::{Language, Script};
+use whisperq_protocol::{SkipReason, Skipped, seconds};
+
+use super::{Evidence, Pass, Span, seam, turns};
 use crate::quality::{self, text};
 use crate::transcript::Phrase;
 
@@ -14,6 +16,9 @@ use crate::transcript::Phrase;
 pub struct Event {
     /// In the order of their starts.
     pub phrases: Vec<Phrase>,
+    pub skipped: Vec<Skipped>,
+    /// Stretches that are not in the recording's language.
+    pub other_languages: Vec<(Range<f64>, Language)>,
     pub warnings: Vec<String>,
     /// All audio before this time has been transcribed.
     pub until: f64,
@@ -21,6 +26,7 @@ pub struct Event {
 
 #[derive(Default)]
 pub struct Joiner {
+    script: Option<Script>,
     /// A later span may still change these, or go before them.
     open: Vec<Phrase>,
     /// By channel, the end of its last final phrase.
@@ -28,29 +34,37 @@ pub struct Joiner {
 }
 
 impl Joiner {
-    pub fn push(&mut self, span: &Span, passes: &[(usize, Hypothesis)]) -> Event {
-        let (mut phrases, mut warnings) = (Vec::new(), Vec::new());
-        for (from, hypothesis) in passes {
-            let (offset, incomplete) = (seconds(span.offset + from), quality::is_incomplete(hypothesis));
-            let mut read: Vec<Phrase> =
-                hypothesis.segments.iter().map(|segment| Phrase::read(segment, offset, span)).collect();
-            text::remove_markers(&mut read);
-            if text::remove_loops(&mut read, incomplete) || incomplete {
-                warnings.push(format!(
-                    "the model lost its way in the window at {offset:.1} s, so words may be missing"
-                ));
+    pub fn new(script: Option<Script>) -> Self {
+        Self { script, ..Self::default() }
+    }
+
+    pub fn push(&mut self, span: &Span, passes: &[Pass]) -> Event {
+        let mut event =
+            Event { skipped: span.skipped.clone(), until: seconds(span.settled), ..Event::default() };
+        let mut phrases: Vec<Phrase> = Vec::new();
+        for pass in passes {
+            let (read, time) =
+                (read(span, pass, &mut event), span.time(pass.range.start)..span.time(pass.range.end));
+            // A pass may fill a gap between the segments of an earlier one, whose words were stretched over it.
+            let at = phrases.partition_point(|phrase| phrase.segment_start < time.start);
+            if !read.is_empty() {
+                phrases[..at].iter_mut().for_each(|phrase| phrase.clamp(0.0..time.start));
+                phrases[at..].iter_mut().for_each(|phrase| phrase.clamp(time.end..f64::MAX));
             }
-            phrases.extend(read);
+            phrases.splice(at..at, read);
         }
-        if !passes.is_empty() && span.offset < span.shared_until {
+        if !phrases.is_empty() && span.offset < span.shared_until {
             let mut earlier: Vec<_> =
                 self.open.extract_if(.., |phrase| phrase.channel == span.channel).collect();
             seam::join(&mut earlier, &mut phrases, seconds(span.offset)..seconds(span.shared_until));
             self.open.extend(earlier);
         }
         self.open.extend(phrases);
-        let until = seconds(span.settled);
-        Event { phrases: self.settle(until), warnings, until }
+        event.phrases = self.settle(event.until);
+        if let Some(script) = self.script {
+            event.phrases.iter_mut().for_each(|phrase| phrase.write_in(script));
+        }
+        event
     }
 
     fn settle(&mut self, until: f64) -> Vec<Phrase> {
@@ -61,9 +75,50 @@ impl Joiner {
             let latest = latest.entry(phrase.channel).or_default();
             *latest = phrase.keep_after(*latest);
         }
+        while turns::divide(&mut self.open, until) {}
         self.open.sort_by(|a, b| a.start.total_cmp(&b.start));
         let count = self.open.iter().take_while(|phrase| phrase.end <= until + 1e-6).count();
         self.final_until.extend(self.open[..count].iter().map(|phrase| (phrase.channel, phrase.end)));
         self.open.drain(..count).collect()
     }
+}
+
+/// A pass's phrases. What is left out of them goes into `event`.
+fn read(span: &Span, pass: &Pass, event: &mut Event) -> Vec<Phrase> {
+    let mut phrases: Vec<Phrase> =
+        pass.hypothesis.segments.iter().map(|segment| Phrase::read(segment, pass, span)).collect();
+    let texts: Vec<String> = phrases.iter().map(Phrase::text).collect();
+    let doubtful = |time, text: &str| Skipped::new(time, SkipReason::Doubtful, Some(text), span.channel);
+    text::remove_markers(&mut phrases);
+    if !pass.kept || phrases.iter().all(|phrase| phrase.words.is_empty()) {
+        event.skipped.extend(span.voice_time(pass.range.clone()).map(|time| doubtful(time, &texts.concat())));
+        return Vec::new();
+    }
+    let markers = phrases
+        .iter()
+        .zip(&texts)
+        .filter(|(phrase, text)| phrase.words.is_empty() && !text.trim().is_empty());
+    event.skipped.extend(markers.map(|(phrase, text)| doubtful(phrase.start..phrase.end, text)));
+    phrases.retain(|phrase| !phrase.words.is_empty());
+    if pass.hypothesis.decode.is_some_and(|decode| !decode.timestamps) {
+        phrases = phrases.into_iter().flat_map(Phrase::sentences).collect();
+    }
+    let incomplete = quality::is_incomplete(&pass.hypothesis);
+    let loops = if span.evidence == Evidence::Assumed {
+        Vec::new()
+    } else {
+        text::remove_loops(&mut phrases, incomplete)
+    };
+    if incomplete || !loops.is_empty() {
+        let time = span.time(pass.range.start);
+        event
+            .warnings
+            .push(format!("the model lost its way in the window at {time:.1} s, so words may be missing"));
+    }
+    event.skipped.extend(
+        loops
+            .into_iter()
+            .map(|(time, text)| Skipped::new(time, SkipReason::Repetition, Some(&text), span.channel)),
+    );
+    phrases
 }

@@ -1,7 +1,7 @@
 //! One recording's way from samples to text.
 //!
 //! Samples are pushed in, and `poll` gives windows to run and events to emit. `cut` divides the samples
-//! into spans, `retry` says which windows a span needs, `language` settles what is spoken, and `join`
+//! into spans by what `voice` finds, `retry` says which windows a span needs, `language` settles what is spoken, and `join`
 //! makes final phrases of the results. The outcome depends neither on how the samples are divided into
 //! pushes nor on the order in which results return.
 
@@ -11,22 +11,29 @@ mod language;
 mod retry;
 mod seam;
 mod settings;
+mod span;
 #[cfg(test)]
 mod tests;
+mod turns;
+mod voice;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use whisperq_engine::{Hypothesis, Window, WindowId};
 use whisperq_protocol::language::Language;
 
 use cut::Cutter;
-pub use cut::{Cutting, Span};
+pub use cut::Cutting;
 pub use join::Event;
 use join::Joiner;
-use language::Votes;
+pub use language::MAX_HELD_SAMPLES;
+use language::{Stretch, Votes};
 pub use retry::Pass;
-use retry::{Part, Plan};
+use retry::{Outcome, Part, Plan};
 pub use settings::Settings;
+pub use span::Span;
+pub use voice::{Detection, Evidence};
 
 /// For each span that may wait for the engine, this many may wait for an earlier one to finish.
 const BACKLOG: usize = 8;
@@ -48,9 +55,10 @@ pub struct Session {
     spans: VecDeque<OpenSpan>,
     /// `None` once the language is known.
     votes: Option<Votes>,
-    /// How many of `spans` have voted, and are held in case the language turns out to be another.
-    held: usize,
+    /// How many of `spans` have voted.
+    voted: usize,
     language: Option<Language>,
+    language_probability: Option<f64>,
     joiner: Joiner,
     actions: VecDeque<Action>,
     next_id: WindowId,
@@ -60,27 +68,26 @@ pub struct Session {
 struct OpenSpan {
     span: Span,
     running: Vec<(WindowId, Part)>,
-    results: Vec<(Part, Hypothesis)>,
-    /// Its accepted hypotheses. `None` while it needs more windows.
-    passes: Option<Vec<(usize, Hypothesis)>>,
-}
-
-impl OpenSpan {
-    fn is_wordless(&self) -> bool {
-        self.passes.as_ref().is_some_and(Vec::is_empty)
-    }
+    results: Vec<(Part, Arc<Hypothesis>)>,
+    /// `None` until its languages are known.
+    stretches: Option<Vec<Stretch>>,
+    /// Each stretch keeps the language that was detected in it.
+    is_independent: bool,
+    /// `None` while it needs more windows.
+    passes: Option<Vec<Pass>>,
 }
 
 impl Session {
     pub fn new(settings: Settings) -> Self {
         let language = settings.template.language();
         Self {
-            cutter: Cutter::new(settings.cutting),
+            cutter: Cutter::new(settings.cutting.clone()),
             spans: VecDeque::new(),
             votes: language.is_none().then(Votes::default),
-            held: 0,
+            voted: 0,
             language,
-            joiner: Joiner::default(),
+            language_probability: None,
+            joiner: Joiner::new(settings.script),
             actions: VecDeque::new(),
             next_id: 0,
             settings,
@@ -105,7 +112,7 @@ impl Session {
     pub fn on_result(&mut self, id: WindowId, hypothesis: Hypothesis) {
         for open in &mut self.spans {
             if let Some(at) = open.running.iter().position(|(running, _)| *running == id) {
-                return open.results.push((open.running.swap_remove(at).1, hypothesis));
+                return open.results.push((open.running.swap_remove(at).1, hypothesis.into()));
             }
         }
     }
@@ -126,92 +133,110 @@ impl Session {
         self.language
     }
 
-    /// How many spans need the engine.
+    /// If the language was detected.
+    pub fn language_probability(&self) -> Option<f64> {
+        self.language_probability
+    }
+
+    /// How many spans are waiting for the engine, as of the last `poll`.
     pub fn unfinished(&self) -> usize {
-        self.spans.iter().filter(|open| open.passes.is_none()).count()
+        self.spans.iter().filter(|open| !open.running.is_empty()).count()
     }
 
     fn has_room(&self) -> bool {
-        let ahead = if self.votes.is_some() { 1 } else { self.settings.ahead };
-        self.unfinished() < ahead && self.spans.len() - self.held < BACKLOG * ahead
+        self.unfinished() < self.settings.ahead
+            && self.spans.len() - self.voted < BACKLOG * self.settings.ahead
     }
 
     fn advance(&mut self) {
-        self.detect_language();
-        if self.votes.is_some() {
-            return;
-        }
-        for index in 0..self.spans.len() {
-            if self.follow_plan(index) {
-                self.spans[index].span.samples = Default::default();
-            }
-        }
-        while self.spans.front().is_some_and(|open| open.passes.is_some()) {
+        (0..self.spans.len()).for_each(|index| self.find_languages(index));
+        self.vote();
+        (0..self.spans.len()).for_each(|index| self.transcribe(index));
+        while self.spans.front().is_some_and(|open| open.passes.is_some())
+            && (self.votes.is_none() || self.voted > 0)
+        {
             self.emit_first();
         }
     }
 
-    /// Until the language is known, spans go to the engine one by one.
-    fn detect_language(&mut self) {
-        while self.votes.is_some() && self.held < self.spans.len() && self.follow_plan(self.held) {
-            let first = self.spans[self.held].passes.iter().flatten().next();
-            match (first, &mut self.votes) {
-                (Some((_, hypothesis)), Some(votes)) => {
-                    votes.add(hypothesis);
-                    self.held += 1;
-                    if votes.is_settled() {
-                        self.settle_language();
-                    }
-                }
-                _ if self.held == 0 => self.emit_first(),
-                // Only the last of several wordless spans is kept, so a long silence takes no memory.
-                _ if self.spans[self.held - 1].is_wordless() => drop(self.spans.remove(self.held - 1)),
-                _ => self.held += 1,
-            }
-        }
-        if self.cutter.is_drained() && self.held == self.spans.len() {
-            self.settle_language();
+    fn find_languages(&mut self, index: usize) {
+        if self.spans[index].stretches.is_none() {
+            let (given, is_mixed) = (self.settings.template.language(), self.settings.mixed);
+            self.spans[index].stretches = self.follow(index, |plan| match given {
+                Some(language) => Ok(vec![Stretch::given(0..plan.span.samples.len(), language)]),
+                None => plan.stretches(is_mixed),
+            });
+            self.spans[index].is_independent = is_mixed;
         }
     }
 
-    /// Spans that were decoded in another language begin again.
-    fn settle_language(&mut self) {
-        let Some(votes) = self.votes.take() else { return };
-        (self.language, self.held) = (votes.leader(), 0);
-        let differs = |(_, hypothesis): &(usize, Hypothesis)| Some(hypothesis.language) != self.language;
-        for open in &mut self.spans {
-            open.passes.take_if(|passes| passes.iter().any(differs));
+    /// Spans vote in their order, and wait for the result.
+    fn vote(&mut self) {
+        let Some(votes) = &mut self.votes else { return };
+        while let Some(OpenSpan { span, stretches: Some(stretches), is_independent, .. }) =
+            self.spans.get_mut(self.voted).filter(|_| !votes.is_settled())
+        {
+            *is_independent |= !votes.add(span, stretches);
+            self.voted += 1;
+        }
+        if votes.is_settled() || (self.cutter.is_drained() && self.voted == self.spans.len()) {
+            (self.language, self.language_probability) = votes.leader().unzip();
+            (self.votes, self.voted) = (None, 0);
         }
     }
 
-    /// Submits the windows that a span lacks, and returns whether it has all its passes.
-    fn follow_plan(&mut self, index: usize) -> bool {
-        let (open, Settings { template, cutting, .. }) = (&mut self.spans[index], &self.settings);
-        if open.passes.is_some() {
-            return true;
+    fn transcribe(&mut self, index: usize) {
+        let open = &self.spans[index];
+        let language = self.language.filter(|_| !open.is_independent);
+        let is_due = open.passes.is_none() && (open.is_independent || self.votes.is_none());
+        let Some(stretches) = open.stretches.as_ref().filter(|_| is_due).cloned() else { return };
+        self.spans[index].passes = self.follow(index, |plan| {
+            let transcribe =
+                |stretch: Stretch| plan.transcribe(stretch.range, language.unwrap_or(stretch.language));
+            Ok(retry::all(stretches.into_iter().map(transcribe))?.concat())
+        });
+        let open = &mut self.spans[index];
+        // The vote counts a span's samples.
+        if open.passes.is_some() && (self.votes.is_none() || index < self.voted) {
+            open.span.samples = Arc::default();
         }
-        let OpenSpan { span, results, .. } = &*open;
-        match (Plan { span, results, language: self.language, detect_voice: cutting.detect_voice }).follow() {
-            Ok(passes) => {
-                open.passes =
-                    Some(passes.into_iter().map(|(from, hypothesis)| (from, hypothesis.clone())).collect())
-            }
-            Err(mut missing) => {
-                missing.retain(|part| open.running.iter().all(|(_, running)| running != part));
-                for part in missing {
-                    self.actions.push_back(Action::Submit(self.next_id, window(&open.span, &part, template)));
-                    open.running.push((self.next_id, part));
-                    self.next_id += 1;
-                }
-            }
+    }
+
+    /// Gives what `plan` makes of a span, or else submits the windows that it lacks.
+    fn follow<T>(&mut self, index: usize, plan: impl FnOnce(Plan) -> Outcome<T>) -> Option<T> {
+        let open = &mut self.spans[index];
+        // The plan is followed again once all that it asked for has come.
+        if !open.running.is_empty() {
+            return None;
         }
-        open.passes.is_some()
+        let submit = |missing: Vec<Part>| {
+            for part in missing {
+                self.actions.push_back(Action::Submit(
+                    self.next_id,
+                    window(&open.span, &part, &self.settings.template),
+                ));
+                open.running.push((self.next_id, part));
+                self.next_id += 1;
+            }
+        };
+        plan(Plan { span: &open.span, results: &open.results }).map_err(submit).ok()
     }
 
     fn emit_first(&mut self) {
-        if let Some(OpenSpan { span, passes: Some(passes), .. }) = self.spans.pop_front() {
-            self.actions.push_back(Action::Emit(self.joiner.push(&span, &passes)));
-        }
+        let Some(OpenSpan { span, stretches: Some(stretches), passes: Some(passes), is_independent, .. }) =
+            self.spans.pop_front()
+        else {
+            return;
+        };
+        self.voted = self.voted.saturating_sub(1);
+        let is_foreign = |stretch: &&Stretch| {
+            !is_independent && stretch.is_sure && Some(stretch.language) != self.language
+        };
+        let foreign = stretches.iter().filter(is_foreign);
+        let other_languages = foreign
+            .filter_map(|stretch| Some((span.voice_time(stretch.range.clone())?, stretch.language)))
+            .collect();
+        self.actions.push_back(Action::Emit(Event { other_languages, ..self.joiner.push(&span, &passes) }));
     }
 }
 
@@ -220,6 +245,7 @@ fn window(span: &Span, part: &Part, template: &Window) -> Window {
     Window {
         samples: if is_whole { span.samples.clone() } else { span.samples[part.range.clone()].into() },
         languages: part.language.map_or_else(|| template.languages.clone(), |language| vec![language]),
+        voice_s: (span.evidence == Evidence::Speech).then(|| span.voice_in(part.range.clone())),
         // A seam is found by the times of words.
         align: template.align || span.overlaps,
         ..template.clone()

@@ -1,20 +1,27 @@
-//! Which windows a span needs: one, and more if its text is too short for the speech in it.
+//! Which windows a span needs: one, and more if it changes language or its text is too short for the
+//! speech in it.
 //!
 //! There is no state here but the hypotheses that have come back. After each one the whole plan is
-//! followed again from its start, and ends in the span's passes or in the windows that are still
-//! missing. So the order in which results arrive cannot matter.
+//! followed again from its start, and ends in a result or in the windows that are still missing. So the
+//! order in which results arrive cannot matter.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use whisperq_engine::Hypothesis;
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{samples, seconds};
 
-use super::Span;
-use crate::quality::{self, Reason, Verdict, coverage};
+use super::{Evidence, Span};
+use crate::quality::{self, Verdict, coverage};
 
-/// A hypothesis with words, and the sample of the span at which its window begins.
-pub type Pass<'a> = (usize, &'a Hypothesis);
+/// What one window gave.
+#[derive(Clone)]
+pub struct Pass {
+    /// The span's samples that it accounts for. Its times count from their start.
+    pub range: Range<usize>,
+    pub hypothesis: Arc<Hypothesis>,
+    pub kept: bool,
+}
 
 /// A window of a span.
 #[derive(Clone, PartialEq)]
@@ -26,74 +33,93 @@ pub struct Part {
 
 pub struct Plan<'a> {
     pub span: &'a Span,
-    pub results: &'a [(Part, Hypothesis)],
-    pub language: Option<Language>,
-    pub detect_voice: bool,
+    pub results: &'a [(Part, Arc<Hypothesis>)],
 }
 
-/// The passes, or else the windows that they wait for.
-type Outcome<'a> = Result<Vec<Pass<'a>>, Vec<Part>>;
+/// The error has the windows that the result waits for.
+pub type Outcome<T> = Result<T, Vec<Part>>;
 
-impl<'a> Plan<'a> {
-    pub fn follow(&self) -> Outcome<'a> {
-        let whole = 0..self.span.samples.len();
-        let passes = self.decode(whole.clone(), self.language)?;
-        self.retry_in_halves(whole, passes, if self.detect_voice { coverage::MAX_HALVINGS } else { 0 })
+impl Plan<'_> {
+    pub fn transcribe(&self, range: Range<usize>, language: Language) -> Outcome<Vec<Pass>> {
+        let passes = self.decode(range.clone(), Some(language))?;
+        // Sound that is probably no speech is not worth more windows.
+        if matches!(self.span.evidence, Evidence::Assumed | Evidence::Faint) {
+            return Ok(passes);
+        }
+        let mut passes = self.retry_in_halves(range.clone(), passes, language, coverage::MAX_HALVINGS)?;
+        let gaps = coverage::gaps(self.span, range, &passes);
+        let filled = all(gaps.into_iter().map(|gap| self.decode(gap, Some(language))))?.concat();
+        let judge =
+            |gap: Pass| Pass { kept: gap.kept && !coverage::repeats_neighbours(&gap, &passes), ..gap };
+        let new: Vec<Pass> = filled.into_iter().map(judge).collect();
+        passes.extend(new);
+        Ok(passes)
     }
 
     /// One window, and one more for the rest each time that the model stops early and says so.
-    fn decode(&self, range: Range<usize>, language: Option<Language>) -> Outcome<'a> {
+    pub fn decode(&self, range: Range<usize>, mut language: Option<Language>) -> Outcome<Vec<Pass>> {
         let (mut passes, mut next) = (Vec::new(), Some(range.start));
         while let Some(from) = next.filter(|from| self.span.voice_in(*from..range.end) > 0.0) {
-            let part = Part { range: from..range.end, language: language.or(language_of(&passes)) };
-            let (_, hypothesis) =
-                self.results.iter().find(|(done, _)| *done == part).ok_or_else(|| vec![part.clone()])?;
+            let hypothesis = self.result(Part { range: from..range.end, language })?;
             next = hypothesis.resume_at.map(|at| from + at);
-            let voice_s = self.detect_voice.then(|| self.span.voice_in(from..next.unwrap_or(range.end)));
-            match quality::judge(hypothesis, voice_s) {
-                Verdict::Accept if hypothesis.tokens().next().is_some() => passes.push((from, hypothesis)),
-                Verdict::Drop(Reason::NoSpeech) => break,
-                Verdict::Accept | Verdict::Drop(Reason::Invented) => {}
-            }
+            let verdict = quality::judge(
+                &hypothesis,
+                self.span.evidence,
+                self.span.voice_in(from..next.unwrap_or(range.end)),
+            );
+            next = next.filter(|_| verdict != Verdict::NoSpeech);
+            let kept = verdict == Verdict::Accept && hypothesis.tokens().next().is_some();
+            language = language.or(kept.then_some(hypothesis.language));
+            passes.push(Pass { range: from..next.unwrap_or(range.end), hypothesis, kept });
         }
         Ok(passes)
     }
 
-    fn retry_in_halves(&self, range: Range<usize>, passes: Vec<Pass<'a>>, halvings: usize) -> Outcome<'a> {
+    /// A window that detected a language is as good as one that was given it.
+    fn result(&self, part: Part) -> Outcome<Arc<Hypothesis>> {
+        let fits = |(done, hypothesis): &&(Part, Arc<Hypothesis>)| {
+            *done == part || (done.range == part.range && Some(hypothesis.language) == part.language)
+        };
+        self.results
+            .iter()
+            .find(fits)
+            .map(|(_, hypothesis)| hypothesis.clone())
+            .ok_or_else(|| vec![part.clone()])
+    }
+
+    fn retry_in_halves(
+        &self,
+        range: Range<usize>,
+        passes: Vec<Pass>,
+        language: Language,
+        halvings: usize,
+    ) -> Outcome<Vec<Pass>> {
         if halvings == 0 || !coverage::leaves_voice_out(self.span, &range, &passes) {
             return Ok(passes);
         }
         let middle = middle(self.span, &range);
         let halves = [range.start..middle, middle..range.end];
-        // The longer stretch is the better judge of the language.
-        let language = language_of(&passes).or(self.language);
-        let decoded = both(halves.clone().map(|half| self.decode(half, language)))?;
-        if !(0..2).any(|half| coverage::is_fluent(self.span, &halves[half], &decoded[half])) {
+        let decoded = all(halves.iter().map(|half| self.decode(half.clone(), Some(language))))?;
+        if !halves.iter().zip(&decoded).any(|(half, passes)| coverage::is_fluent(self.span, half, passes)) {
             return Ok(passes);
         }
-        let retry =
-            |half: usize| self.retry_in_halves(halves[half].clone(), decoded[half].clone(), halvings - 1);
-        let retried = both([0, 1].map(retry))?.concat();
+        let retry = |(half, passes)| self.retry_in_halves(half, passes, language, halvings - 1);
+        let retried = all(halves.into_iter().zip(decoded).map(retry))?.concat();
         Ok(if coverage::prefers_halves(&passes, &retried) { retried } else { passes })
     }
 }
 
-fn both(outcomes: [Outcome; 2]) -> Result<[Vec<Pass>; 2], Vec<Part>> {
-    match outcomes {
-        [Ok(first), Ok(second)] => Ok([first, second]),
-        outcomes => Err(outcomes.into_iter().filter_map(Result::err).flatten().collect()),
-    }
-}
-
-fn language_of(passes: &[Pass]) -> Option<Language> {
-    passes.first().map(|(_, hypothesis)| hypothesis.language)
+/// Waits for all that any of them waits for, so that those windows share a batch.
+pub fn all<T>(outcomes: impl Iterator<Item = Outcome<T>>) -> Outcome<Vec<T>> {
+    let (mut done, mut missing) = (Vec::new(), Vec::new());
+    outcomes
+        .for_each(|outcome| outcome.map_or_else(|parts| missing.extend(parts), |result| done.push(result)));
+    if missing.is_empty() { Ok(done) } else { Err(missing) }
 }
 
 /// In the longest pause that is not near either end, if there is one.
 fn middle(span: &Span, range: &Range<usize>) -> usize {
-    let centre = |pause: &Range<f64>| samples((pause.start + pause.end) / 2.0 - seconds(span.offset));
     let inner = range.start + range.len() / 5..range.end - range.len() / 5;
-    let pauses = span.pauses.iter().filter(|pause| inner.contains(&centre(pause)));
-    let longest = pauses.max_by(|a, b| (a.end - a.start).total_cmp(&(b.end - b.start)));
-    longest.map_or(range.start + range.len() / 2, centre)
+    let longest = span.breaks().filter(|(at, _)| inner.contains(at)).max_by(|a, b| a.1.total_cmp(&b.1));
+    longest.map_or(range.start + range.len() / 2, |(at, _)| at)
 }

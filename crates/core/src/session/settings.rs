@@ -1,10 +1,10 @@
 //! What a request asks for, checked against what the model can do.
 
 use whisperq_engine::{SpeechModel, Translation, Window};
-use whisperq_protocol::language::Language;
+use whisperq_protocol::language::{Language, Script};
 use whisperq_protocol::{Error, Options, Task, samples};
 
-use super::Cutting;
+use super::{Cutting, Detection};
 use crate::quality::Ladder;
 
 #[derive(Clone)]
@@ -12,6 +12,9 @@ pub struct Settings {
     /// Every window's settings, without samples.
     pub template: Window,
     pub cutting: Cutting,
+    /// Each stretch of speech is transcribed in its own language.
+    pub mixed: bool,
+    pub script: Option<Script>,
     /// How many spans may wait for the engine at once.
     pub ahead: usize,
 }
@@ -21,7 +24,7 @@ impl Settings {
     pub fn new(
         options: &Options,
         model: &dyn SpeechModel,
-        detect_voice: bool,
+        detection: Detection,
         ahead: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
@@ -42,14 +45,15 @@ impl Settings {
             }
             _ => {}
         }
-        let align = options.word_timestamps == Some(true) || options.subtitles.is_some();
+        // The turns of a call are put in order by the times of their words.
+        let align = options.word_timestamps == Some(true) || options.subtitles.is_some() || options.splits();
         let template = Window {
             languages: candidates(options, model)?,
             task,
             prompt,
             temperature: options.temperature.unwrap_or_default() as f32,
             fallback: Some(&Ladder),
-            timestamps: options.return_timestamps == Some(true) || options.splits() || align,
+            timestamps: options.return_timestamps == Some(true) || align,
             align,
             ..Window::plain(Vec::new())
         };
@@ -57,10 +61,10 @@ impl Settings {
             window: options.chunk_length_s.map_or(usize::MAX, samples).min(can.max_window_samples),
             pause: None,
             split: options.splits(),
-            detect_voice,
+            detection,
             overlap: task == Task::Transcribe,
         };
-        Ok(Self { template, cutting, ahead })
+        Ok(Self { template, cutting, mixed: options.mixes_languages(), script: options.script(), ahead })
     }
 }
 

@@ -1,34 +1,95 @@
 //! A session's final phrases, gathered as text, chunks, words and subtitles.
 
+mod cues;
 mod subtitles;
 mod words;
 
-use whisperq_protocol::{self as protocol, Chunk, Subtitles};
+use std::ops::Range;
+use whisperq_protocol::language::Language;
+use whisperq_protocol::{
+    self as protocol, Chunk, Options, SkipReason, Skipped, SubtitleOptions, Subtitles, rounded,
+};
 
 use crate::session::Event;
 pub use words::{Phrase, Word, is_unspaced};
 
 const MAX_WARNINGS: usize = 20;
+/// Stretches that are less than this many seconds apart are reported as one.
+const JOINED_S: f64 = 1.0;
+/// Shorter sound without a voice is not reported.
+const LEAST_SKIPPED_S: f64 = 2.0;
 
 #[derive(Default)]
 pub struct Transcript {
     split: bool,
+    mixed: bool,
+    statistics: bool,
     phrases: Vec<Phrase>,
-    pub warnings: Vec<String>,
+    skipped: Vec<Skipped>,
+    other_languages: Vec<(Range<f64>, Language)>,
+    warnings: Vec<String>,
 }
 
 impl Transcript {
-    pub fn new(split: bool) -> Self {
-        Self { split, ..Self::default() }
+    pub fn new(options: &Options) -> Self {
+        Self {
+            split: options.splits(),
+            mixed: options.mixes_languages(),
+            statistics: options.statistics == Some(true),
+            ..Self::default()
+        }
     }
 
     /// Returns the new chunks.
     pub fn add(&mut self, event: Event) -> Vec<Chunk> {
         let chunks = event.phrases.iter().map(|phrase| self.chunk(phrase)).collect();
         self.phrases.extend(event.phrases);
+        for new in event.skipped {
+            let last = self
+                .skipped
+                .iter_mut()
+                .rev()
+                .take(64)
+                .find(|last| (last.channel, last.reason) == (new.channel, new.reason));
+            match last.filter(|last| new.text.is_none() && new.start < last.end + JOINED_S) {
+                Some(last) => last.end = last.end.max(new.end),
+                None => self.skipped.push(new),
+            }
+        }
+        for (time, language) in event.other_languages {
+            match self.other_languages.last_mut() {
+                Some((last, same)) if *same == language && time.start < last.end + 5.0 * JOINED_S => {
+                    last.end = last.end.max(time.end)
+                }
+                _ => self.other_languages.push((time, language)),
+            }
+        }
         self.warnings.extend(event.warnings);
         self.warnings.truncate(MAX_WARNINGS);
         chunks
+    }
+
+    /// Of the first words.
+    pub fn language(&self) -> Option<Language> {
+        self.phrases.first().map(|phrase| phrase.language)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let other = self.other_languages.iter().take(MAX_WARNINGS).map(|(Range { start, end }, language)| {
+            let code = language.code();
+            format!("the speech from {start:.1} s to {end:.1} s seems to be in another language, \"{code}\"; language: \"mixed\" transcribes each in its own")
+        });
+        other.chain(self.warnings.iter().cloned())
+    }
+
+    pub fn skipped(&self) -> Vec<Skipped> {
+        let mut skipped = self.skipped.clone();
+        skipped.retain(|sound| {
+            sound.reason != SkipReason::NoSpeech || sound.end - sound.start > LEAST_SKIPPED_S
+        });
+        skipped.iter_mut().for_each(|sound| sound.channel = sound.channel.filter(|_| self.split));
+        skipped.sort_by(|a, b| a.start.total_cmp(&b.start));
+        skipped
     }
 
     pub fn text(&self) -> String {
@@ -36,7 +97,8 @@ impl Transcript {
         for (index, phrase) in self.phrases.iter().enumerate() {
             // The model writes the space before a word, in the scripts that have one.
             let (own, before) = (phrase.text(), &self.phrases[index.saturating_sub(1)]);
-            if before.channel != phrase.channel && !own.starts_with(' ') {
+            if (before.channel, before.language) != (phrase.channel, phrase.language) && !own.starts_with(' ')
+            {
                 text.push(' ');
             }
             text += &own;
@@ -66,11 +128,17 @@ impl Transcript {
         words
     }
 
-    pub fn subtitles(&self, format: Subtitles, duration: f64) -> String {
-        subtitles::write(&self.phrases, format, self.split, duration)
+    pub fn subtitles(&self, format: Subtitles, options: SubtitleOptions, duration: f64) -> String {
+        subtitles::write(&self.phrases, format, options, self.split, duration)
     }
 
     fn chunk(&self, phrase: &Phrase) -> Chunk {
-        Chunk::new(&phrase.text(), phrase.start..phrase.end, self.split.then_some(phrase.channel))
+        let mut chunk =
+            Chunk::new(&phrase.text(), phrase.start..phrase.end, self.split.then_some(phrase.channel));
+        let statistics = phrase.statistics();
+        chunk.confidence = Some(rounded(statistics.avg_logprob.exp().into()));
+        chunk.language = self.mixed.then(|| phrase.language.code().to_owned());
+        chunk.statistics = self.statistics.then_some(statistics);
+        chunk
     }
 }

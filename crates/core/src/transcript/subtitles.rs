@@ -1,16 +1,17 @@
-//! SRT and WebVTT, in cues of at most two lines and seven seconds.
+//! SRT and WebVTT: when each cue is shown, and how it is written.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::words::{Phrase, Word};
-use whisperq_protocol::Subtitles;
+use whisperq_protocol::{SubtitleOptions, Subtitles};
 
-/// In columns, of which a Chinese, Japanese or Korean character takes two.
-const LINE: usize = 42;
-const LONGEST_S: f64 = 7.0;
+use super::cues::{self, READING_SPEED};
+use super::{Phrase, Word};
+
 /// A shorter cue stays up this long, where the next leaves room.
-const SHORTEST_MS: u64 = 1000;
-const PAUSE_S: f64 = 1.0;
+const SHORTEST_S: f64 = 1.0;
+/// Two frames of film, so that a viewer sees the change.
+const GAP_MS: u64 = 84;
 
 struct Cue {
     channel: usize,
@@ -19,27 +20,53 @@ struct Cue {
     lines: Vec<String>,
 }
 
-pub fn write(phrases: &[Phrase], format: Subtitles, split: bool, duration: f64) -> String {
+/// One channel's cues. Each stays up into the silence after it, until it can have been read or
+/// another channel's phrase begins.
+fn timed(
+    channel: usize,
+    words: &[&Word],
+    phrases: &[Phrase],
+    options: SubtitleOptions,
+    duration: f64,
+) -> Vec<Cue> {
     let ms = |time: f64| (time * 1000.0 + 1e-6) as u64;
-    let mut cues = Vec::new();
-    for phrase in phrases {
-        cues.extend(divide(&phrase.words).into_iter().map(|words| Cue {
-            channel: phrase.channel,
-            start: ms(words[0].start),
-            end: ms(words[words.len() - 1].end),
-            lines: lines(words),
-        }));
-    }
-    cues.sort_by_key(|cue| cue.start);
-    for index in 0..cues.len() {
-        let (cue, later) = cues[index..].split_first_mut().expect("the index is within the cues");
-        let next = later.iter_mut().find(|next| next.channel == cue.channel);
-        let room = next.as_ref().map_or(ms(duration), |next| next.start);
+    let (divided, mut cues) = (cues::divide(words, options), Vec::<Cue>::new());
+    for (index, by_line) in divided.iter().enumerate() {
+        let (words, lines): (_, Vec<String>) =
+            (by_line.concat(), by_line.iter().map(|line| cues::line_text(line)).collect());
+        let start = ms(words[0].start).max(cues.last().map_or(0, |last| last.end));
+        let reading = (cues::width(&lines.join(" ")) as f64 / READING_SPEED).max(SHORTEST_S);
+        let later = &phrases[phrases.partition_point(|phrase| phrase.start < words[words.len() - 1].end)..];
+        let turn = later
+            .first()
+            .filter(|next| next.channel != channel)
+            .map_or(u64::MAX, |next| ms(next.start).saturating_sub(GAP_MS));
+        let room =
+            divided.get(index + 1).map_or(ms(duration), |next| ms(next[0][0].start).saturating_sub(GAP_MS));
+        let end = ms(words[words.len() - 1].end)
+            .max((start + ms(reading)).min(turn))
+            .min(start + ms(options.max_seconds))
+            .min(room);
         // Readers drop a cue that has no length.
-        cue.end =
-            cue.end.clamp(cue.start + SHORTEST_MS, cue.start + ms(LONGEST_S)).min(room).max(cue.start + 1);
-        next.into_iter().for_each(|next| next.start = next.start.max(cue.end));
+        cues.push(Cue { channel, start, end: end.max(start + 1), lines });
     }
+    cues
+}
+
+pub fn write(
+    phrases: &[Phrase],
+    format: Subtitles,
+    options: SubtitleOptions,
+    split: bool,
+    duration: f64,
+) -> String {
+    let mut by_channel: BTreeMap<usize, Vec<&Word>> = BTreeMap::new();
+    let mut cues = Vec::new();
+    phrases.iter().for_each(|phrase| by_channel.entry(phrase.channel).or_default().extend(&phrase.words));
+    by_channel
+        .iter()
+        .for_each(|(channel, words)| cues.extend(timed(*channel, words, phrases, options, duration)));
+    cues.sort_by_key(|cue| cue.start);
 
     let mut out = String::from(if format == Subtitles::Vtt { "WEBVTT\n\n" } else { "" });
     for (cue, number) in cues.iter().zip(1..) {
@@ -59,42 +86,6 @@ pub fn write(phrases: &[Phrase], format: Subtitles, split: bool, duration: f64) 
         };
     }
     out
-}
-
-/// Splits until every part fits a cue: at a pause, or else near the middle and best after punctuation.
-fn divide(words: &[Word]) -> Vec<&[Word]> {
-    let gap = |at: usize| words[at].start - words[at - 1].end;
-    let fits = || {
-        words[words.len() - 1].end - words[0].start <= LONGEST_S
-            && (1..words.len()).all(|at| gap(at) < PAUSE_S)
-            && lines(words).iter().all(|line| width(line) <= LINE)
-    };
-    let merit = |at: &usize| {
-        let punctuated = !words[at - 1].text.ends_with(char::is_alphanumeric);
-        gap(*at) + 0.25 * f64::from(u8::from(punctuated)) - (*at as f64 / words.len() as f64 - 0.5).abs()
-    };
-    match (1..words.len()).max_by(|a, b| merit(a).total_cmp(&merit(b))) {
-        Some(at) if !fits() => [divide(&words[..at]), divide(&words[at..])].concat(),
-        _ => Vec::from_iter((!words.is_empty()).then_some(words)),
-    }
-}
-
-/// One line, or the two that are most alike in width.
-fn lines(words: &[Word]) -> Vec<String> {
-    let line = |words: &[Word]| {
-        let text: String = words.iter().map(|word| word.text.as_str()).collect();
-        let parts = text.split(|letter: char| letter.is_whitespace() || letter.is_control());
-        parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ")
-    };
-    let whole = line(words);
-    let halves = (1..words.len())
-        .filter(|_| width(&whole) > LINE)
-        .map(|at| vec![line(&words[..at]), line(&words[at..])]);
-    halves.min_by_key(|halves| width(&halves[0]).max(width(&halves[1]))).unwrap_or(vec![whole])
-}
-
-fn width(text: &str) -> usize {
-    text.chars().map(|letter| if letter >= '\u{2e80}' { 2 } else { 1 }).sum()
 }
 
 fn clock(ms: u64, point: char) -> String {

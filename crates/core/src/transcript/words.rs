@@ -5,8 +5,13 @@ use std::sync::LazyLock;
 
 use icu_segmenter::{WordSegmenter, WordSegmenterBorrowed};
 
-use crate::session::Span;
-use whisperq_engine::Segment;
+use crate::session::{Evidence, Pass, Span};
+use whisperq_engine::{Segment, TokenId};
+use whisperq_protocol::language::{Language, Script};
+use whisperq_protocol::{Statistics, samples};
+
+/// Speech may begin and end this many seconds beyond what the detector marks.
+const LEAD_S: f64 = 0.15;
 
 /// Times are seconds from the start of the audio.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +20,11 @@ pub struct Phrase {
     pub start: f64,
     pub end: f64,
     pub words: Vec<Word>,
+    /// As the model gave it.
+    pub segment_start: f64,
+    pub language: Language,
+    /// Those of its window.
+    window: Statistics,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,22 +34,31 @@ pub struct Word {
     pub start: f64,
     pub end: f64,
     pub probability: f32,
+    /// Those that begin in it, with their probabilities.
+    tokens: Vec<(TokenId, f32)>,
 }
 
 impl Phrase {
     /// Tokens that were not aligned share the segment's time evenly.
-    pub fn read(segment: &Segment, offset: f64, span: &Span) -> Self {
+    pub fn read(segment: &Segment, pass: &Pass, span: &Span) -> Self {
+        let (hypothesis, offset) = (&pass.hypothesis, span.time(pass.range.start));
+        // The model starts a segment where the music before it starts.
+        let voice = span
+            .voice_time(pass.range.start + samples(segment.start)..pass.range.start + samples(segment.end));
+        let fitted = |voice: Range<f64>| {
+            segment.start.max(voice.start - offset - LEAD_S)..segment.end.min(voice.end - offset + LEAD_S)
+        };
+        let extent =
+            voice.filter(|_| span.evidence == Evidence::Speech).map_or(segment.start..segment.end, fitted);
         let share = |time: &Range<f64>, index: usize, count: usize| {
             let at = |index: usize| time.start + (time.end - time.start) * index as f64 / count as f64;
             at(index)..at(index + 1)
         };
         let mut marks = segment.tokens.iter().enumerate().flat_map(|(index, token)| {
-            let time = token.time.clone().unwrap_or(share(
-                &(segment.start..segment.end),
-                index,
-                segment.tokens.len(),
-            ));
-            (0..token.bytes.len()).map(move |byte| (share(&time, byte, token.bytes.len()), token.probability))
+            let time = token.time.clone().unwrap_or(share(&extent, index, segment.tokens.len()));
+            (0..token.bytes.len()).map(move |byte| {
+                (share(&time, byte, token.bytes.len()), token.probability, (byte == 0).then_some(token.id))
+            })
         });
         let (mut text, mut by_byte) = (String::new(), Vec::new());
         // A character that the model left unfinished is dropped.
@@ -56,11 +75,25 @@ impl Phrase {
             let time = offset + marks[0].0.start..offset + marks[marks.len() - 1].0.end;
             let Range { start, end } = if aligned { without_pauses(time, &span.pauses) } else { time };
             let probability = marks.iter().map(|mark| mark.1).sum::<f32>() / marks.len() as f32;
-            Word { text: text[bytes].to_owned(), start, end, probability }
+            let tokens = by_byte[bytes.clone()].iter().filter_map(|mark| Some((mark.2?, mark.1))).collect();
+            Word { text: text[bytes].to_owned(), start, end, probability, tokens }
         };
         let words = word_ranges(&text).into_iter().map(word).collect();
-        let mut phrase =
-            Self { channel: span.channel, start: offset + segment.start, end: offset + segment.end, words };
+        let mut window = Statistics::default();
+        window.no_speech_prob = hypothesis.no_speech_prob;
+        (window.compression_ratio, window.temperature) =
+            hypothesis.decode.map(|decode| (decode.compression_ratio, decode.temperature)).unzip();
+        let (start, end, segment_start) =
+            (offset + extent.start, offset + extent.end, offset + segment.start);
+        let mut phrase = Self {
+            channel: span.channel,
+            start,
+            end,
+            words,
+            segment_start,
+            language: hypothesis.language,
+            window,
+        };
         if aligned {
             phrase.fit();
         }
@@ -69,6 +102,67 @@ impl Phrase {
 
     pub fn text(&self) -> String {
         self.words.iter().map(|word| word.text.as_str()).collect()
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let (tokens, probabilities): (Vec<TokenId>, Vec<f32>) =
+            self.words.iter().flat_map(|word| &word.tokens).copied().unzip();
+        let mut statistics = self.window.clone();
+        let total: f32 =
+            probabilities.iter().map(|probability| probability.max(f32::MIN_POSITIVE).ln()).sum();
+        (statistics.avg_logprob, statistics.tokens) = (total / tokens.len().max(1) as f32, tokens);
+        statistics
+    }
+
+    /// The words from `at` on, as a phrase of their own.
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let mut rest = Self { words: self.words.split_off(at), window: self.window.clone(), ..*self };
+        self.fit();
+        rest.fit();
+        rest
+    }
+
+    /// For text without timestamps, which is one segment however long. Sentences of over ten seconds end
+    /// at a comma or a pause.
+    pub fn sentences(mut self) -> Vec<Self> {
+        let (mut sentences, mut at) = (Vec::new(), 1);
+        while let [.., last] = &self.words[..at.min(self.words.len())]
+            && let Some(next) = self.words.get(at)
+        {
+            let is_clause = last.text.ends_with([',', '，']) || next.start - last.end > 0.3;
+            if last.ends_sentence() || (is_clause && last.end - self.start > 10.0) {
+                let rest = self.split_off(std::mem::take(&mut at));
+                sentences.push(std::mem::replace(&mut self, rest));
+            }
+            at += 1;
+        }
+        sentences.push(self);
+        sentences
+    }
+
+    pub fn write_in(&mut self, script: Script) {
+        // Which traditional character is meant can depend on the words around it.
+        let convert =
+            |text: &str| if script == Script::Simplified { hanconv::t2s(text) } else { hanconv::s2tw(text) };
+        let whole = convert(&self.text());
+        let (keeps_length, mut letters) =
+            (whole.chars().count() == self.text().chars().count(), whole.chars());
+        for word in &mut self.words {
+            word.text = if keeps_length {
+                letters.by_ref().take(word.text.chars().count()).collect()
+            } else {
+                convert(&word.text)
+            };
+        }
+    }
+
+    pub fn clamp(&mut self, limits: Range<f64>) {
+        self.times().for_each(|time| *time = time.clamp(limits.start, limits.end));
+    }
+
+    fn times(&mut self) -> impl Iterator<Item = &mut f64> {
+        let words = self.words.iter_mut().flat_map(|word| [&mut word.start, &mut word.end]);
+        [&mut self.start].into_iter().chain(words).chain([&mut self.end])
     }
 
     /// Takes its times from its words.
@@ -80,8 +174,7 @@ impl Phrase {
 
     /// Moves up whatever lies before `time` or out of order, and returns the phrase's end.
     pub fn keep_after(&mut self, mut time: f64) -> f64 {
-        let words = self.words.iter_mut().flat_map(|word| [&mut word.start, &mut word.end]);
-        for moment in [&mut self.start].into_iter().chain(words).chain([&mut self.end]) {
+        for moment in self.times() {
             time = time.max(*moment);
             *moment = time;
         }
@@ -90,6 +183,15 @@ impl Phrase {
 }
 
 impl Word {
+    pub fn ends_sentence(&self) -> bool {
+        const TITLES: [&str; 7] = ["mr", "mrs", "ms", "dr", "st", "prof", "sr"];
+        let is_abbreviation = TITLES.contains(&self.key().as_str());
+        self.text
+            .trim_end_matches(['"', '\'', '”', '’', '»', '」', ')'])
+            .ends_with(['.', '?', '!', '…', '。', '？', '！', '؟', '।'])
+            && !is_abbreviation
+    }
+
     /// For comparing: in lower case, without punctuation.
     pub fn key(&self) -> String {
         self.text.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()

@@ -281,7 +281,7 @@ impl Batched {
             match next {
                 Ok(Next::Continue) => {}
                 Ok(Next::Unfold) => unfolding.push((slot, window)),
-                Ok(Next::Done(hypothesis)) if window.align && !hypothesis.segments.is_empty() => {
+                Ok(Next::Done(hypothesis)) if needs_alignment(&window, &hypothesis) => {
                     aligning.push((slot, Alignment::new(&window, hypothesis, &self.model)))
                 }
                 Ok(Next::Done(hypothesis)) => finished.push((slot, Ok(hypothesis))),
@@ -309,6 +309,11 @@ impl Batched {
         }
         finished.into_iter().filter_map(|(slot, outcome)| Some((self.vacate(slot)?, outcome))).collect()
     }
+}
+
+fn needs_alignment(window: &Window, hypothesis: &Hypothesis) -> bool {
+    let lacks_timestamps = window.timestamps && hypothesis.decode.is_some_and(|decode| !decode.timestamps);
+    (window.align || lacks_timestamps) && !hypothesis.segments.is_empty()
 }
 
 impl Engine for Batched {

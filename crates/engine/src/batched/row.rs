@@ -150,8 +150,8 @@ impl Row {
                 (self.temperature, self.fed) = (temperature, self.tokens.len() - 1);
                 Next::Continue
             }
-            Fallback::WithTimestamps => {
-                self.timestamps = true;
+            switch @ (Fallback::WithTimestamps | Fallback::WithoutTimestamps) => {
+                self.timestamps = switch == Fallback::WithTimestamps;
                 self.restart(vocab);
                 Next::Continue
             }

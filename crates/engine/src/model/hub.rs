@@ -39,6 +39,27 @@ fn is_plain(part: &str) -> bool {
 
 /// Returns the checkpoint's folder.
 pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> {
+    snapshot(id, revision, freshness, checkpoint::is_complete, |hub| hub.download(revision))
+}
+
+/// One file of a repository's main branch.
+pub fn fetch_file(id: &str, name: &str, freshness: Freshness) -> Result<PathBuf> {
+    let download = |hub: &Hub| {
+        let remote = hub.look_up("main", name)?.with_context(|| format!("it has no {name}"))?;
+        hub.save(&remote, name, &hub.folder.join("snapshots").join(&remote.commit))?;
+        Ok(remote.commit)
+    };
+    Ok(snapshot(id, "main", freshness, |folder| folder.join(name).is_file(), download)?.join(name))
+}
+
+/// `download` returns the commit that it saved.
+fn snapshot(
+    id: &str,
+    revision: &str,
+    freshness: Freshness,
+    is_complete: impl Fn(&Path) -> bool,
+    download: impl Fn(&Hub) -> Result<String>,
+) -> Result<PathBuf> {
     ensure!(revision.split('/').all(is_plain), "model.revision, {revision:?}, is no branch, tag or commit");
     let home = variable("HF_HOME").map_or_else(|| user_cache_dir().join("huggingface"), PathBuf::from);
     let cache = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
@@ -49,7 +70,7 @@ pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> 
     let commit = fs::read_to_string(&reference).unwrap_or_else(|_| revision.to_owned());
     let cached = folder.join("snapshots").join(commit.trim());
     let offline = is_on("HF_HUB_OFFLINE");
-    if (offline || freshness == Freshness::Cached) && checkpoint::is_complete(&cached) {
+    if (offline || freshness == Freshness::Cached) && is_complete(&cached) {
         return Ok(cached);
     }
     ensure!(
@@ -59,8 +80,7 @@ pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> 
     );
 
     let hub = Hub::new(id, &home, folder);
-    let commit =
-        hub.download(revision).with_context(|| format!("cannot download {id} from {}", hub.endpoint))?;
+    let commit = download(&hub).with_context(|| format!("cannot download {id} from {}", hub.endpoint))?;
     if commit != revision {
         let refs = reference.parent().context("a reference has a folder")?;
         fs::create_dir_all(refs)?;

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail};
 use crate::settings::ModelSettings;
 use checkpoint::Checkpoint;
 pub use file::{ModelFile, Tensor};
-pub use hub::Freshness;
+pub use hub::{Freshness, fetch_file, is_id};
 pub use layout::{Dims, FFT_BINS, POSITIONS};
 pub use vocab::{Special, TokenId, Vocab};
 

@@ -51,20 +51,31 @@ fn steady_sounds_tones_and_clicks_reach_no_engine() {
 }
 
 #[test]
-fn a_split_channel_keeps_a_quiet_speaker_and_not_a_leak() {
+fn a_split_channel_keeps_a_quiet_speaker_and_not_an_echo() {
     let voice = speech();
-    let other: Vec<f32> = voice.iter().rev().copied().collect();
-    let kept = |faint: &[f32]| {
-        let spans = spans(&[voice.clone(), scaled(faint, 0.02)], Cutting { split: true, ..CUTTING });
-        spans.iter().filter(|span| span.channel == 1).map(|span| span.samples.len()).sum::<usize>()
-    };
-    assert_eq!((kept(&voice), kept(&other)), (0, voice.len()));
+    let other =
+        whisperq_audio::samples(&include_bytes!("../../../../../tests/fixtures/train.opus")[..]).unwrap();
+    for detection in [Detection::Signal, silero()] {
+        let faint_side = |faint: &[f32], gain: f32| {
+            let faint = sum(&scaled(faint, gain), &noise(voice.len(), 1e-4));
+            let cutting = Cutting { split: true, detection: detection.clone(), ..CUTTING };
+            let spans = spans(&[voice.clone(), faint], cutting).into_iter().filter(|span| span.channel == 1);
+            spans
+                .fold((0, 0), |(kept, listed), span| (kept + span.samples.len(), listed + span.skipped.len()))
+        };
+        for (delay, gain) in [(0, 0.02), (800, 0.1), (4700, 0.02)] {
+            let (kept, listed) = faint_side(&[&vec![0.0; delay], &voice[..]].concat(), gain);
+            assert!(kept == 0 && listed > 0, "{delay}: {kept} {listed}");
+        }
+        assert_eq!(faint_side(&other.repeat(2), 0.02), (voice.len(), 0));
+    }
 }
 
 #[test]
 fn quiet_and_oversized_samples_come_out_at_an_ordinary_level() {
     for gain in [1e-3, 1.0, 32_768.0] {
-        let peak = amplitude(&spans(&[scaled(&speech(), gain)], CUTTING)[0].samples);
+        let cutting = Cutting { detection: silero(), ..CUTTING };
+        let peak = amplitude(&spans(&[scaled(&speech(), gain)], cutting)[0].samples);
         assert!((0.1..=1.0).contains(&peak), "{gain}: {peak}");
     }
 }
@@ -79,7 +90,7 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
             pause: (seed % 4 == 3).then_some(SAMPLE_RATE / 2),
             split: seed % 2 == 0,
             overlap: random.bool(),
-            ..CUTTING
+            detection: if seed % 5 < 2 { Detection::Signal } else { silero() },
         };
         let mut channel = || {
             let mut samples = Vec::new();
@@ -91,10 +102,13 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
                 });
             }
             samples.truncate(50 * SAMPLE_RATE + seed as usize);
+            // A scrap of a word at the very end is no speech.
+            let scrap = samples.iter().rev().take(SAMPLE_RATE).position(|sample| *sample == 0.0).unwrap_or(0);
+            samples.iter_mut().rev().take(scrap).for_each(|sample| *sample = 0.0);
             samples
         };
         let channels: Vec<_> = (0..1 + usize::from(cutting.split)).map(|_| channel()).collect();
-        let spans = spans(&channels, cutting);
+        let spans = spans(&channels, cutting.clone());
         let mut covered = vec![vec![0; channels[0].len()]; channels.len()];
         for (index, span) in spans.iter().enumerate() {
             assert!(span.samples.len() <= cutting.window, "seed {seed}");

@@ -12,8 +12,24 @@ use whisperq_protocol::{SAMPLE_RATE, seconds};
 use super::*;
 use crate::transcript::Transcript;
 
-const CUTTING: Cutting =
-    Cutting { window: 30 * SAMPLE_RATE, pause: None, split: false, detect_voice: true, overlap: true };
+const CUTTING: Cutting = Cutting {
+    window: 30 * SAMPLE_RATE,
+    pause: None,
+    split: false,
+    detection: Detection::Signal,
+    overlap: true,
+};
+
+fn silero() -> Detection {
+    static SILERO: LazyLock<Detection> = LazyLock::new(|| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/voice-model");
+        let path = String::from_utf8(std::process::Command::new(script).output().unwrap().stdout).unwrap();
+        Detection::Silero(
+            whisperq_audio::silero::Silero::read(&std::fs::read(path.trim()).unwrap()).unwrap().into(),
+        )
+    });
+    SILERO.clone()
+}
 
 fn speech() -> Vec<f32> {
     static SPEECH: LazyLock<Vec<f32>> = LazyLock::new(|| {
@@ -26,6 +42,8 @@ fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings 
     Settings {
         template: Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) },
         cutting,
+        mixed: false,
+        script: None,
         ahead,
     }
 }
@@ -38,8 +56,12 @@ fn fingerprint(window: &Window) -> u64 {
 }
 
 fn words(language: Language, count: usize, end: f64, random: &mut fastrand::Rng) -> Hypothesis {
-    let token =
-        |_| Token { bytes: format!(" w{}", random.u16(..)).into(), probability: 0.9, ..Token::default() };
+    let token = |_| Token {
+        id: random.u32(..),
+        bytes: format!(" w{}", random.u16(..)).into(),
+        probability: 0.9,
+        ..Token::default()
+    };
     Hypothesis::new(language, vec![Segment { start: 0.0, end, tokens: (0..count).map(token).collect() }])
 }
 
@@ -110,7 +132,7 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
             window: random.choice([3, 12, 30]).unwrap() * SAMPLE_RATE,
             pause: (seed % 4 == 0).then_some(SAMPLE_RATE / 2),
             split: seed % 3 == 0,
-            detect_voice: seed % 7 != 0,
+            detection: [Detection::Off, Detection::Signal, silero(), silero()][seed as usize % 7 % 4].clone(),
             overlap: random.bool(),
         };
         let length = random.usize(1..90 * SAMPLE_RATE);
@@ -123,9 +145,16 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
         };
         let channels: Vec<Vec<f32>> = (0..=usize::from(cutting.split)).map(|_| channel()).collect();
         let languages = &[Language::ENGLISH][..seed as usize % 5 / 3];
-        let expected = run(settings(cutting, languages, 1), &channels, 9 * length, false, &mut random);
+        let expected = run(
+            Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, 1) },
+            &channels,
+            9 * length,
+            false,
+            &mut random,
+        );
         for (most, eager) in [(700, false), (9000, true), (700_000, false)] {
-            let settings = settings(cutting, languages, random.usize(1..9));
+            let settings =
+                Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, random.usize(1..9)) };
             assert!(run(settings, &channels, most, eager, &mut random) == expected, "seed {seed}, {most}");
         }
         assert!(expected.events.iter().map(|event| event.until).is_sorted(), "seed {seed}");
@@ -138,12 +167,12 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
 #[test]
 fn endless_input_takes_bounded_memory() {
     let (voice, ahead) = (speech(), 4);
-    // In turn: the first window never returns; one faint vote, and then only silence; talk for ever.
+    // In turn: the first window never returns; one vote, and then only silence; talk for ever.
     for (seed, stalls, talks) in [(0, true, true), (1, false, false), (2, false, true)] {
         let mut random = fastrand::Rng::with_seed(seed);
         let languages = &[Language::ENGLISH][..usize::from(stalls)];
         let (mut session, mut pushes) = (Session::new(settings(CUTTING, languages, ahead)), 0);
-        while let Some(action) = session.poll().filter(|_| pushes < 1000) {
+        while let Some(action) = session.poll().filter(|_| pushes < if talks { 600 } else { 4000 }) {
             match action {
                 Action::Submit(0, _) if stalls => {}
                 Action::Submit(id, window) if talks => session.on_result(id, erratic(&window)),
@@ -159,18 +188,22 @@ fn endless_input_takes_bounded_memory() {
                 Action::Emit(_) | Action::Done => {}
             }
             let samples: usize = session.spans.iter().map(|open| open.span.samples.len()).sum();
-            assert!(session.spans.len() <= BACKLOG * ahead && samples <= 12 * CUTTING.window, "seed {seed}");
+            assert!(
+                session.spans.len() <= 500 + BACKLOG * ahead
+                    && samples <= MAX_HELD_SAMPLES + (BACKLOG * ahead + 1) * CUTTING.window,
+                "seed {seed}"
+            );
         }
-        assert_eq!((pushes < 1000, session.language().is_some()), (stalls, talks), "seed {seed}");
+        assert_eq!((pushes < 600, session.language().is_some()), (stalls, true), "seed {seed}");
     }
 }
 
 #[test]
 fn a_pause_gives_a_window_at_once_and_its_text_is_final() {
-    let cutting = Cutting { pause: Some(SAMPLE_RATE / 2), split: true, ..CUTTING };
+    let cutting = Cutting { pause: Some(SAMPLE_RATE / 2), split: true, detection: silero(), ..CUTTING };
     let mut session = Session::new(settings(cutting, &[Language::ENGLISH], 4));
     let turn = [vec![0.0; 4 * SAMPLE_RATE], speech(), vec![0.0; 4 * SAMPLE_RATE]].concat();
-    let (mut transcript, mut submitted) = (Transcript::new(true), Vec::new());
+    let (mut transcript, mut submitted) = (Transcript::default(), Vec::new());
     for (index, frame) in turn.repeat(2).chunks(320).enumerate() {
         session.push(&[frame.to_vec(), vec![0.0; frame.len()]]);
         while session.cut() {}
@@ -195,19 +228,43 @@ fn a_pause_gives_a_window_at_once_and_its_text_is_final() {
 }
 
 #[test]
-fn an_unsure_opening_is_decoded_again_in_the_language_of_the_rest() {
+fn most_of_the_speech_decides_the_language_and_the_rest_is_named() {
     let german = Language::parse("de").unwrap();
-    let mut session = Session::new(settings(CUTTING, &[], 4));
-    session.push(&[[speech(), vec![0.0; 5 * SAMPLE_RATE]].concat().repeat(3)]);
-    session.end();
-    while session.cut() {}
-    let mut asked = Vec::new();
-    while let Some(action @ (Action::Submit(..) | Action::Emit(_))) = session.poll() {
-        let Action::Submit(id, window) = action else { continue };
-        let (language, language_probability) = if id == 0 { (Language::ENGLISH, 0.3) } else { (german, 1.0) };
-        let hypothesis = words(language, 30, window.seconds(), &mut fastrand::Rng::with_seed(id));
-        session.on_result(id, Hypothesis { language_probability, ..hypothesis });
-        asked.push(window.language());
+    for mixed in [false, true] {
+        let mut session = Session::new(Settings {
+            mixed,
+            ..settings(Cutting { window: 9 * SAMPLE_RATE, ..CUTTING }, &[], 4)
+        });
+        session.push(&[[&speech()[..3 * SAMPLE_RATE], &[0.0; 5 * SAMPLE_RATE]].concat().repeat(3)]);
+        session.end();
+        while session.cut() {}
+        let (mut spoken, mut named) = (Vec::new(), Vec::new());
+        while let Some(action @ (Action::Submit(..) | Action::Emit(_))) = session.poll() {
+            match action {
+                Action::Submit(id, window) => {
+                    let language =
+                        window.language().unwrap_or(if id == 0 { Language::ENGLISH } else { german });
+                    session.on_result(
+                        id,
+                        words(language, 30, window.seconds(), &mut fastrand::Rng::with_seed(id)),
+                    );
+                }
+                Action::Emit(event) => {
+                    spoken.extend(event.phrases.iter().map(|phrase| phrase.language.code()));
+                    named.extend(
+                        event
+                            .other_languages
+                            .iter()
+                            .map(|(time, language)| (time.end < 3.5, language.code())),
+                    );
+                }
+                _ => {}
+            }
+        }
+        assert_eq!(
+            (session.language(), spoken),
+            (Some(german), vec![if mixed { "en" } else { "de" }, "de", "de"])
+        );
+        assert_eq!(named, Vec::from_iter((!mixed).then_some((true, "en"))));
     }
-    assert_eq!((asked, session.language()), (vec![None, None, Some(german), Some(german)], Some(german)));
 }

@@ -1,6 +1,6 @@
 //! From hypotheses to words, chunks and subtitles.
 
-use whisperq_protocol::Subtitles;
+use whisperq_protocol::{Options, SkipReason, SubtitleOptions, Subtitles};
 
 use super::*;
 
@@ -20,9 +20,23 @@ fn span(channel: usize, shared: std::ops::Range<f64>, settled: f64) -> Span {
     Span { channel, offset, shared_until, settled, ..Span::default() }
 }
 
+fn pass(hypothesis: Hypothesis) -> [Pass; 1] {
+    [Pass { range: 0..30 * SAMPLE_RATE, hypothesis: hypothesis.into(), kept: true }]
+}
+
+fn call() -> Transcript {
+    let mut options = Options::default();
+    options.channels = Some(whisperq_protocol::Channels::Split);
+    Transcript::new(&options)
+}
+
+fn by_word(text: &str, start: f64, step: f64) -> Hypothesis {
+    hypothesis(text.split(' ').map(|word| format!(" {word}").into()), start, step)
+}
+
 fn transcript_of(hypothesis: Hypothesis) -> Transcript {
-    let mut transcript = Transcript::new(false);
-    transcript.add(Joiner::default().push(&span(0, 0.0..0.0, 999.0), &[(0, hypothesis)]));
+    let mut transcript = Transcript::default();
+    transcript.add(Joiner::default().push(&span(0, 0.0..0.0, 999.0), &pass(hypothesis)));
     transcript
 }
 
@@ -59,10 +73,16 @@ fn markers_and_loops_go_and_what_people_repeat_stays() {
         (" No, no, no, no, no!", 0.1, "No, no, no, no, no!"),
         (&looping, 0.2, looping.trim()),
         (&looping, 0.01, "So I think end"),
-        (&"谢谢".repeat(30), 0.1, "谢谢"),
+        (&" no".repeat(14), 0.2, " no".repeat(14).trim()),
+        (&"谢谢".repeat(30), 0.002, "谢谢"),
     ] {
         assert_eq!(transcript(text, step).text(), expected);
     }
+    let removed = &transcript(&looping, 0.01).skipped()[0];
+    assert_eq!(
+        (removed.reason, removed.text.as_deref()),
+        (SkipReason::Repetition, Some(" I think".repeat(8).trim()))
+    );
 }
 
 #[test]
@@ -79,11 +99,11 @@ fn a_seam_neither_loses_nor_doubles_a_word() {
         first.push(b" garbled".into());
         let missed = random.usize(..4);
         second[missed] = b" Garbled.".into();
-        let (mut joiner, mut transcript) = (Joiner::default(), Transcript::new(false));
+        let (mut joiner, mut transcript) = (Joiner::default(), Transcript::default());
         let mut chunks =
-            transcript.add(joiner.push(&span(0, 0.0..0.0, 6.0), &[(0, hypothesis(first, 0.0, 0.4))]));
+            transcript.add(joiner.push(&span(0, 0.0..0.0, 6.0), &pass(hypothesis(first, 0.0, 0.4))));
         let second = hypothesis(second.split_off(missed), 0.4 * missed as f64 + 0.15 * random.f64(), 0.4);
-        chunks.extend(transcript.add(joiner.push(&span(0, 6.0..10.0, 17.0), &[(0, second)])));
+        chunks.extend(transcript.add(joiner.push(&span(0, 6.0..10.0, 17.0), &pass(second))));
         assert_eq!(transcript.text(), said.concat().trim(), "seed {seed}");
         assert!(chunks == transcript.chunks() && chunks.iter().flat_map(|chunk| chunk.timestamp).is_sorted());
     }
@@ -91,14 +111,14 @@ fn a_seam_neither_loses_nor_doubles_a_word() {
 
 #[test]
 fn channels_are_merged_by_time() {
-    let (mut joiner, mut transcript) = (Joiner::default(), Transcript::new(true));
-    let one = |text: &str, start: f64| [(0, hypothesis([text.into()], start, 1.0))];
+    let (mut joiner, mut transcript) = (Joiner::default(), call());
+    let one = |text: &str, start: f64| pass(hypothesis([text.into()], start, 1.0));
     assert_eq!(transcript.add(joiner.push(&span(0, 0.0..0.0, 0.0), &one("好", 5.0))), []);
     transcript.add(joiner.push(&span(1, 0.0..0.0, 9.0), &one("喂", 1.0)));
     assert_eq!((transcript.text().as_str(), transcript.words()[0].channel), ("喂 好", Some(1)));
     assert!(
         transcript
-            .subtitles(Subtitles::Vtt, 9.0)
+            .subtitles(Subtitles::Vtt, Default::default(), 9.0)
             .contains("00:00:05.000 --> 00:00:06.000\n<v Channel 0>好\n")
     );
 }
@@ -107,16 +127,16 @@ fn channels_are_merged_by_time() {
 fn subtitles_keep_text_as_text_in_short_cues() {
     let tricky = transcript(" A <b>&amp; {\\an8}\n\nx --> y", 0.1);
     assert_eq!(
-        tricky.subtitles(Subtitles::Vtt, 9.0),
+        tricky.subtitles(Subtitles::Vtt, Default::default(), 9.0),
         "WEBVTT\n\n00:00:00.000 --> 00:00:01.400\nA &lt;b&gt;&amp;amp; {\\an8} x --&gt; y\n\n"
     );
-    let srt = tricky.subtitles(Subtitles::Srt, 9.0);
+    let srt = tricky.subtitles(Subtitles::Srt, Default::default(), 9.0);
     assert!(!srt.contains("<b") && !srt.contains("{\\") && srt.matches("-->").count() == 1);
     assert!(srt.replace('\u{2060}', "").ends_with("A <b>&amp; {\\an8} x --> y\n\n"));
 
     let long: String = (0..150).map(|at| format!(" word{at}")).collect();
     for step in [0.0, 0.05, 0.4] {
-        let srt = transcript(&long, step).subtitles(Subtitles::Srt, 999.0);
+        let srt = transcript(&long, step).subtitles(Subtitles::Srt, Default::default(), 999.0);
         let cues: Vec<Vec<&str>> = srt.split_terminator("\n\n").map(|cue| cue.lines().collect()).collect();
         assert!(cues.iter().all(|cue| cue.len() <= 4 && cue.iter().all(|line| line.len() <= 42)));
         assert!(
@@ -144,10 +164,65 @@ fn any_bytes_give_words_that_spell_the_text() {
                 == transcript.text().split_whitespace().collect::<String>(),
             "seed {seed}"
         );
-        let srt = transcript.subtitles(Subtitles::Srt, 30.0);
+        let srt = transcript.subtitles(Subtitles::Srt, Default::default(), 30.0);
         assert!(
             !srt.contains('\0') && srt.split_terminator("\n\n").all(|cue| cue.lines().count() >= 3),
             "seed {seed}"
         );
+    }
+}
+
+#[test]
+fn an_answer_comes_between_two_questions_of_one_segment() {
+    let (mut joiner, mut transcript) = (Joiner::default(), call());
+    let mut questions = by_word("Is it far? Can I walk?", 0.0, 0.3);
+    questions.segments[0].tokens[3..]
+        .iter_mut()
+        .flat_map(|token| &mut token.time)
+        .for_each(|time| *time = time.start + 0.8..time.end + 0.8);
+    transcript.add(joiner.push(&span(0, 0.0..0.0, 0.0), &pass(questions)));
+    transcript.add(joiner.push(&span(1, 0.0..0.0, 9.0), &pass(by_word("Not very.", 1.0, 0.3))));
+    assert_eq!(transcript.text(), "Is it far? Not very. Can I walk?");
+}
+
+#[test]
+fn cues_end_at_sentences_and_clauses_and_stay_up_to_be_read() {
+    let text = "We left the harbour at dawn, and the wind carried us past the lighthouse before anyone was awake. \
+        Nobody spoke. Mr. Ward made some tea.";
+    let transcript = transcript_of(by_word(text, 0.0, 0.3));
+    let cues = |options| {
+        let srt = transcript.subtitles(Subtitles::Srt, options, 99.0);
+        srt.split_terminator("\n\n")
+            .map(|cue| cue.lines().skip(1).collect::<Vec<_>>().join("|"))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        cues(SubtitleOptions::default()),
+        [
+            "00:00:00,000 --> 00:00:01,716|We left the harbour at dawn,",
+            "00:00:01,800 --> 00:00:05,316|and the wind carried us past|the lighthouse before anyone was awake.",
+            "00:00:05,400 --> 00:00:07,440|Nobody spoke. Mr. Ward made some tea.",
+        ]
+    );
+    let mut narrow = SubtitleOptions::default();
+    (narrow.max_columns, narrow.max_lines) = (20, 1);
+    assert!(
+        cues(narrow).iter().all(|cue| cue.len() <= 30 + 20 && cue[30..].contains(' ')),
+        "{:?}",
+        cues(narrow)
+    );
+    let hurried = transcript_of(by_word("Extraordinarily uncharacteristic, nevertheless!", 0.0, 0.3));
+    assert!(hurried.subtitles(Subtitles::Srt, Default::default(), 9.0).contains("--> 00:00:02,350"));
+}
+
+#[test]
+fn chinese_is_written_in_the_script_asked_for() {
+    use whisperq_protocol::language::Script;
+    for (script, expected) in
+        [(Script::Simplified, "他的头发后来发现了"), (Script::Traditional, "他的頭髮後來發現了")]
+    {
+        let event = Joiner::new(Some(script))
+            .push(&span(0, 0.0..0.0, 99.0), &pass(hypothesis(["他的头发後來发现了".into()], 0.0, 3.0)));
+        assert_eq!(event.phrases[0].text(), expected);
     }
 }

@@ -1,0 +1,66 @@
+//! A stretch of one channel that is transcribed by itself, or passed over.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use whisperq_audio::vad::{HOP, stretches};
+use whisperq_protocol::{Skipped, samples, seconds};
+
+use super::Evidence;
+use super::voice::WORD;
+
+#[derive(Default)]
+pub struct Span {
+    pub channel: usize,
+    /// In samples from the start of the audio.
+    pub offset: usize,
+    /// It repeats the samples before this one from the span before.
+    pub shared_until: usize,
+    /// Empty for a stretch without a voice.
+    pub samples: Arc<[f32]>,
+    /// By frame.
+    pub voiced: Vec<bool>,
+    pub evidence: Evidence,
+    /// In seconds from the start of the audio.
+    pub pauses: Vec<Range<f64>>,
+    /// Sound in it that is echo, or that has no voice.
+    pub skipped: Vec<Skipped>,
+    /// It shares samples with a neighbour.
+    pub overlaps: bool,
+    /// No later span of any channel starts before this sample.
+    pub settled: usize,
+}
+
+/// Ranges are of the span's own samples.
+impl Span {
+    /// The seconds in which there may be a voice.
+    pub fn voice_in(&self, range: Range<usize>) -> f64 {
+        let frames = self.voiced.iter().take(range.end.div_ceil(HOP)).skip(range.start / HOP);
+        if range.is_empty() { 0.0 } else { seconds(HOP * frames.filter(|voiced| **voiced).count()) }
+    }
+
+    /// From the first voice in a range to the last, in seconds from the start of the audio. Beside words,
+    /// a blip that is too short for one does not count.
+    pub fn voice_time(&self, range: Range<usize>) -> Option<Range<f64>> {
+        let mut runs = stretches(&self.voiced, 1);
+        runs.retain(|run| run.start * HOP < range.end && range.start < run.end * HOP);
+        if runs.iter().any(|run| run.len() >= WORD) {
+            runs.retain(|run| run.len() >= WORD);
+        }
+        Some(
+            self.time((runs.first()?.start * HOP).max(range.start))
+                ..self.time((runs.last()?.end * HOP).min(range.end)),
+        )
+    }
+
+    pub fn time(&self, sample: usize) -> f64 {
+        seconds(self.offset + sample)
+    }
+
+    /// Each pause's middle sample, and its length in seconds.
+    pub fn breaks(&self) -> impl Iterator<Item = (usize, f64)> {
+        self.pauses
+            .iter()
+            .map(|pause| (samples((pause.start + pause.end) / 2.0 - self.time(0)), pause.end - pause.start))
+    }
+}
