@@ -170,11 +170,26 @@ class Parts:
         speed, line = self.speed(peers.transformers(str(MODEL), batch, gpu), 2 * batch, batch)
         yield f"{line}, in batches of {batch} on the {'GPU' if gpu else 'CPU'}; batched is {self.own_speed / speed:.2f}x"
 
-    def shape(self, name: str, windows: int, variables: dict[str, str]) -> Iterator[str]:
+    def time_engine(self, name: str, flags: list[str], variables: dict[str, str] | None = None) -> str:
         settings = [f"--set={setting}" for setting in ["engine.device=gpu", *self.size.settings]]
+        return output([str(BINARY), *settings, "time-engine", f"--shape={name}", *flags], variables)
+
+    def parakeet_check(self) -> Iterator[str]:
+        # Random layers make rounding grow, and two have every operation.
+        verdict = self.time_engine("parakeet", ["--layers=2", "--check"])
+        if "agrees" not in verdict:
+            raise RuntimeError(verdict)
+        yield verdict
+
+    def shape(self, name: str, windows: int, variables: dict[str, str]) -> Iterator[str]:
         flags = self.size.shape or [f"--windows={windows}", "--seconds=10", "--steps=40"]
-        timing = json.loads(output([str(BINARY), *settings, "time-engine", f"--shape={name}", *flags], variables))
+        timing = json.loads(self.time_engine(name, flags, variables))
         yield f"{' '.join(flags)}: {timing['audio_s_per_s']:.1f} audio s/s with {timing['rows']} rows"
+        if name == "parakeet":
+            yield "a window: host {host_ms:.2f} ms, encoder {encoder_ms:.2f} ms, transducer {decoder_ms:.2f} ms".format(
+                **timing
+            )
+            return
         yield (
             "a window, {folding}: host {host_ms:.2f} ms, encoder {encoder_ms:.2f} ms, decoder {decoder_ms:.2f} ms, "
             "{uploaded_bytes} bytes up; {step_operations} operations a step"
@@ -248,6 +263,8 @@ def main() -> None:
         "speed of Transformers": (3, kit.transformers),
         "shape of turbo": (2, partial(kit.shape, "turbo", 512, {})),
         "shape of large-v3": (3, partial(kit.shape, "large-v3", 256, {})),
+        "numbers of Parakeet": (1, kit.parakeet_check),
+        "shape of Parakeet": (2, partial(kit.shape, "parakeet", 2048, {})),
     }
     if b"libcublas.so" in BINARY.read_bytes():
         plain = partial(kit.shape, "turbo", 512, {"GGML_CUDA_DISABLE_GRAPHS": "1"})

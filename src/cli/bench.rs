@@ -44,6 +44,8 @@ pub struct Arguments {
     /// Print JSON, with every transcript
     #[arg(long)]
     json: bool,
+    #[arg(skip)]
+    pub named_model: Option<String>,
 }
 
 struct Clip {
@@ -143,6 +145,7 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
         let language = if arguments.detect { Some("auto") } else { clip.language.as_deref() };
         let mut options = Options::default();
         options.language = language.map(str::to_owned);
+        options.model = arguments.named_model.clone();
         options.return_timestamps = Some(arguments.timestamps);
         options.word_timestamps = arguments.word_timestamps.then_some(true);
         let sent = Instant::now();

@@ -4,11 +4,15 @@ use std::io;
 use std::process::Command;
 
 use anyhow::Result;
-use whisperq_engine::{Freshness, Memory, Model, Settings, report_verdict};
+use whisperq_engine::{Freshness, Memory, Prepared, Settings, report_verdict};
 
 pub fn run(settings: &Settings) -> Result<()> {
+    report(Prepared::new(&settings.model, Freshness::Cached)?, settings)
+}
+
+pub fn report(model: Prepared, settings: &Settings) -> Result<()> {
     let speech = whisperq_audio::samples(&include_bytes!("../../samples/hello.ogg")[..])?;
-    report_verdict(Model::prepare(&settings.model, Freshness::Cached)?.into(), &speech, settings)
+    report_verdict(model, &speech, settings)
 }
 
 pub fn command(settings: &Settings) -> io::Result<Command> {

@@ -23,9 +23,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::settings::Settings;
 use crate::{gateway, telemetry};
-use whisperq_engine::{Freshness, Model};
+use whisperq_engine::{Freshness, Prepared};
 
-/// A Whisper speech-to-text worker for NATS.
+/// A speech-to-text worker for NATS, with Whisper and Parakeet.
 #[derive(Parser)]
 #[command(
     version,
@@ -52,7 +52,7 @@ enum Command {
     Transcribe(transcribe::Arguments),
     /// Print the transcripts of jobs that `transcribe --submit` queued
     Collect(transcribe::Collection),
-    /// Show each worker's model, device, queue depth and throughput over the last minute
+    /// Show each worker's models, device, queue depth and throughput over the last minute
     Status(status::Arguments),
     /// Serve OpenAI's and Hugging Face's HTTP APIs in front of the workers
     #[command(
@@ -81,7 +81,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum ModelCommand {
-    /// Download and convert the model and the voice detector ahead of time, and print the converted file's path
+    /// Download and convert the models and the voice detector ahead of time, and print each converted file's path
     Pull {
         /// The same as --model
         name: Option<String>,
@@ -97,7 +97,7 @@ struct Flags {
     /// The setting nats.url
     #[arg(long, global = true, value_name = "URL")]
     nats_url: Option<String>,
-    /// The setting model.name
+    /// The setting model.name. For transcribe and bench, the one of the pool's models to ask for
     #[arg(long, global = true, value_name = "NAME")]
     model: Option<String>,
     /// Any setting, such as batch.max_size=8
@@ -150,7 +150,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         }
         _ => {}
     }
-    let settings = flags.settings()?;
+    let (named_model, settings) = (flags.model.clone(), flags.settings()?);
     let _telemetry = telemetry::start(&settings.log, service)?;
     match command {
         Command::Serve => block_on(async {
@@ -162,7 +162,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             let (stop, abandon) = signals()?;
             gateway::serve(&settings, stop, abandon).await
         }),
-        Command::Transcribe(arguments) => block_on(transcribe::run(arguments, &settings)),
+        Command::Transcribe(arguments) => block_on(transcribe::run(arguments, named_model, &settings)),
         Command::Collect(arguments) => block_on(transcribe::collect(arguments, &settings)),
         Command::Status(arguments) => block_on(status::run(arguments, &settings)),
         Command::Completions { shell } => {
@@ -170,9 +170,14 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "whisperq", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-        Command::Bench(arguments) => block_on(bench::run(arguments, &settings)),
+        Command::Bench(mut arguments) => {
+            arguments.named_model = named_model;
+            block_on(bench::run(arguments, &settings))
+        }
         Command::Model(ModelCommand::Pull { .. }) => {
-            println!("{}", Model::prepare(&settings.engine.model, Freshness::Latest)?.file.path.display());
+            for model in settings.models() {
+                println!("{}", Prepared::new(&model, Freshness::Latest)?.path().display());
+            }
             if let Some(Err(error)) =
                 settings.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))
             {

@@ -12,7 +12,7 @@ use crate::nats::{self, Connection, Shutdown};
 use crate::pipeline::{Pipeline, Runner};
 use crate::settings::Settings;
 use crate::telemetry::{INSTANCE, METRICS};
-use whisperq_engine::{Freshness, Model};
+use whisperq_engine::{Freshness, Prepared};
 use whisperq_protocol::language::Language;
 
 /// Time for a probe to see why this worker is about to exit.
@@ -37,8 +37,9 @@ pub async fn serve(
         move || {
             let (engine, detection) =
                 (settings.engine.clone(), voice::start_loading(settings.audio.voice_model.clone()));
-            let model = Model::prepare(&engine.model, Freshness::Cached)?.into();
-            let load = move || whisperq_engine::load(model, &engine, || check::command(&engine));
+            let prepare = |model| Prepared::new(&model, Freshness::Cached).map(|prepared| (model, prepared));
+            let models = settings.models().into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
+            let load = move || whisperq_engine::load(&models, &engine, check::command);
             Pipeline::new(
                 Runner::start(load, settings.schedule.clone(), settings.engine_hang)?,
                 detection()?,
@@ -51,17 +52,18 @@ pub async fn serve(
         return Ok(());
     };
     let pipeline = Arc::new(loaded??);
-    let info = pipeline.runner.info();
-    tracing::info!(
-        model = %settings.engine.model.name,
-        engine = info.name,
-        device = info.device,
-        threads = settings.engine.threads,
-        batch_size = info.batch_size,
-        rows = info.rows,
-        fold_padding = info.model.cost(1, Some(Language::ENGLISH)) < info.model.cost(info.model.capabilities().max_window_samples, None),
-        "loaded"
-    );
+    for info in pipeline.runner.engines() {
+        tracing::info!(
+            model = %info.model.name(),
+            engine = info.name,
+            device = info.device,
+            threads = settings.engine.threads,
+            batch_size = info.batch_size,
+            rows = info.rows,
+            fold_padding = info.model.capabilities().max_prompt_tokens > 0 && info.model.cost(1, Some(Language::ENGLISH)) < info.model.cost(info.model.capabilities().max_window_samples, None),
+            "loaded"
+        );
+    }
 
     let shutdown = Shutdown::new(stop.clone(), abandon.clone());
     let mut serving = std::pin::pin!(nats::serve(connection, pipeline.clone(), &settings, shutdown, || {

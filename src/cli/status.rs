@@ -26,7 +26,7 @@ fn table(workers: &[WorkerStatus]) -> String {
     rows.extend(workers.iter().map(|status| {
         [
             status.worker.clone(),
-            status.model.clone(),
+            status.models.join(","),
             status.engine.clone(),
             status.device.clone(),
             format!("{}/{}", status.depth, status.max_depth),

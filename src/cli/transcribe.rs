@@ -34,9 +34,12 @@ pub struct Arguments {
     /// Translate into English
     #[arg(long)]
     translate: bool,
-    /// Names and jargon to expect
+    /// Text that sets Whisper's style and spelling
     #[arg(long)]
     prompt: Option<String>,
+    /// Names and jargon to expect, with commas between them
+    #[arg(long, value_delimiter = ',')]
+    keywords: Vec<String>,
     /// Time each word, for --format json
     #[arg(long)]
     words: bool,
@@ -63,7 +66,7 @@ pub struct Collection {
     no_wait: bool,
 }
 
-pub async fn run(mut arguments: Arguments, settings: &Settings) -> Result<()> {
+pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Settings) -> Result<()> {
     if arguments.files.is_empty() {
         ensure!(!std::io::stdin().is_terminal(), "name a file or a folder, or pipe audio in");
         arguments.files.push("-".into());
@@ -75,6 +78,8 @@ pub async fn run(mut arguments: Arguments, settings: &Settings) -> Result<()> {
     options.language = arguments.language;
     options.task = arguments.translate.then_some(Task::Translate);
     options.prompt = arguments.prompt;
+    options.keywords = Some(arguments.keywords).filter(|keywords| !keywords.is_empty());
+    options.model = model;
     options.word_timestamps = arguments.words.then_some(true);
     options.channels = arguments.split_channels.then_some(Channels::Split);
     options.subtitles = arguments.output.subtitles();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
 use bytes::Bytes;
@@ -29,6 +29,7 @@ struct Payload {
 
 pub async fn recognise(
     State(gateway): State<Arc<Gateway>>,
+    model: Option<Path<String>>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Failure> {
@@ -47,6 +48,7 @@ pub async fn recognise(
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
 
     let mut options = Options::default();
+    options.model = model.map(|Path(name)| name);
     options.parameters = Some(parameters.into());
     let reply = gateway.transcribe(file, options, &headers).await?;
     let chunks: Vec<Value> = match &reply.words {

@@ -13,13 +13,14 @@ use tokio::fs::File;
 use super::{Failure, Gateway, annotated, json};
 use whisperq_client::Options;
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{Reply, Subtitles, Task, quoted};
+use whisperq_protocol::{MAX_KEYWORDS, Reply, Subtitles, Task, quoted};
 
-/// The name that existing programs ask for. A pool has one model, so `model` chooses nothing.
+/// The name that existing programs ask for. It leaves the choice to the pool.
 const ALIAS: &str = "whisper-1";
 const MAX_FIELD_BYTES: usize = 16 << 10;
-/// The worker judges these. All but the first three are whisperq's own.
-const PASSED_ON: [&str; 9] = [
+/// The worker judges these. All but the first four are whisperq's own.
+const PASSED_ON: [&str; 10] = [
+    "model",
     "language",
     "prompt",
     "temperature",
@@ -45,6 +46,7 @@ struct Form {
     file: Option<File>,
     format: Format,
     words: bool,
+    keywords: Vec<String>,
     fields: Map<String, Value>,
 }
 
@@ -74,7 +76,8 @@ async fn answer(
 ) -> Result<Response, Failure> {
     let upload = upload
         .map_err(|_| Failure::bad_request(None, "send multipart/form-data with the audio as `file`"))?;
-    let Form { file, format, words, fields } = gateway.in_time(read_form(gateway, upload)).await?;
+    let Form { file, format, words, keywords, mut fields } =
+        gateway.in_time(read_form(gateway, upload)).await?;
     let file = file.ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`"))?;
     let is_verbose = format == Format::Verbose;
     let mut options = Options::default();
@@ -83,6 +86,16 @@ async fn answer(
     options.statistics = is_verbose.then_some(true);
     options.word_timestamps = Some(words && is_verbose);
     options.subtitles = if let Format::Subtitles(kind) = format { Some(kind) } else { None };
+    match &keywords[..] {
+        [] => None,
+        [text] => fields.insert(
+            "keywords".into(),
+            serde_json::from_str::<Vec<String>>(text).map_or(json!(text), Value::from),
+        ),
+        list => fields.insert("keywords".into(), json!(list)),
+    };
+    // Workers of a release that has no `model` would warn of it.
+    fields.retain(|name, value| name != "model" || value != ALIAS);
     options.parameters = Some(fields.into());
     let reply = gateway.transcribe(file, options, headers).await?;
     let usage = json!({"type": "duration", "seconds": reply.duration.ceil() as u64});
@@ -129,6 +142,8 @@ async fn read_form(gateway: &Gateway, mut upload: Multipart) -> Result<Form, Fai
             ("timestamp_granularities", "word") => form.words = true,
             ("timestamp_granularities", _) => return wrong("timestamp_granularities", "word or segment"),
             ("stream", "true" | "1") => return wrong("stream", "false, as the gateway does not stream"),
+            // Clients send a list as one field for each entry.
+            ("keywords", _) if form.keywords.len() <= MAX_KEYWORDS => form.keywords.push(text),
             _ if PASSED_ON.contains(&name.as_str()) => drop(form.fields.insert(name, text.into())),
             _ => {}
         }
@@ -193,7 +208,10 @@ pub async fn model(
     State(gateway): State<Arc<Gateway>>,
     Path(name): Path<String>,
 ) -> Result<Response, Failure> {
-    let found = list(&gateway).await?.iter().find(|model| model["id"] == name).map(json);
+    let is_named = |model: &&Value| {
+        model["id"].as_str().is_some_and(|id| id == name || id.ends_with(&format!("/{name}")))
+    };
+    let found = list(&gateway).await?.iter().find(is_named).map(json);
     found.ok_or_else(|| {
         Failure::new(StatusCode::NOT_FOUND, "model_not_found", format!("no worker has {}", quoted(&name)))
     })
@@ -201,10 +219,14 @@ pub async fn model(
 
 async fn list(gateway: &Gateway) -> Result<Vec<Value>, Failure> {
     let workers = gateway.client.some_workers().await?;
-    let names: std::collections::BTreeSet<&str> =
-        workers.iter().map(|worker| worker.model.as_str()).collect();
+    let mut seen = std::collections::HashSet::new();
+    let names = workers
+        .iter()
+        .flat_map(|worker| &worker.models)
+        .map(String::as_str)
+        .filter(|name| seen.insert(*name));
     let model = |id| json!({"id": id, "object": "model", "created": 0, "owned_by": "whisperq"});
-    Ok(names.into_iter().chain([ALIAS]).map(model).collect())
+    Ok(names.chain([ALIAS]).map(model).collect())
 }
 
 pub fn error(failure: &Failure) -> Value {

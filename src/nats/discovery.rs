@@ -53,7 +53,7 @@ impl Discovery {
 
     fn describe(&self, verb: &str) -> Value {
         let (pipeline, prefix) = (&self.executor.pipeline, &self.executor.bus.prefix);
-        let info = pipeline.runner.info();
+        let (info, also) = (&pipeline.runner.engines()[0], &pipeline.runner.engines()[1..]);
         let mut service = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": names::SERVICE,
@@ -61,6 +61,10 @@ impl Discovery {
             "version": env!("CARGO_PKG_VERSION"),
             "metadata": {"prefix": prefix, "model": info.model.name(), "engine": info.name, "device": info.device},
         });
+        // The service API allows only text in metadata.
+        for (place, other) in (2..).zip(also) {
+            service["metadata"][format!("model_{place}")] = other.model.name().into();
+        }
         let mut endpoint = json!({"name": "transcribe", "subject": names::transcribe(prefix), "queue_group": names::QUEUE_GROUP});
         match verb {
             "INFO" => {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{Instrument, info_span};
 use whisperq_audio::Recording;
-use whisperq_core::session::{self, Action, Event, Session};
+use whisperq_core::session::{self, Action, Event, Routes, Session};
 use whisperq_protocol::Error;
 use whisperq_protocol::language::Language;
 
@@ -34,6 +34,10 @@ pub struct Summary {
 impl<'a> Driver<'a> {
     pub fn new(settings: session::Settings, admission: &'a Admission, decoders: &'a Arc<Semaphore>) -> Self {
         Self { permits: Semaphore::new(settings.ahead), settings, admission, decoders }
+    }
+
+    pub fn routes(&self) -> &Routes {
+        &self.settings.routes
     }
 
     /// `emit` also gets the recording's duration, as far as that is known.

@@ -19,7 +19,6 @@ use tracing::{Instrument, Span, info_span};
 use whisperq_audio::{Ffmpeg, Recording, Sound, Source, Track, Unopened};
 use whisperq_core::schedule::{Class, Demand, Priority};
 use whisperq_core::session::{self, Detection};
-use whisperq_engine::SpeechModel;
 use whisperq_protocol::names::new_id;
 use whisperq_protocol::request::{Audio, Envelope, Input, Request};
 use whisperq_protocol::{Answer, Error, Options, Progress, Results, samples, seconds};
@@ -118,10 +117,6 @@ impl Pipeline {
         }
     }
 
-    pub fn model(&self) -> &dyn SpeechModel {
-        &*self.runner.info().model
-    }
-
     /// Takes no time worth mentioning, so that a full worker can refuse at once.
     pub fn admit(&self, call: &Call) -> Result<Admission, Error> {
         let _span = info_span!(parent: &call.span, "admit");
@@ -215,7 +210,7 @@ impl Pipeline {
                 id: id.to_owned(),
                 results: entries.collect(),
                 warnings,
-                model: self.model().name().to_owned(),
+                model: driver.routes().writer(options.given_language()).name.clone(),
                 worker: self.worker.clone(),
             })
         } else {
@@ -232,10 +227,12 @@ impl Pipeline {
         warnings: &mut Vec<String>,
     ) -> Result<session::Settings, Error> {
         // One request alone can fill a batch.
-        let ahead = self.runner.info().batch_size.max(2);
+        let engines = self.runner.engines();
+        let ahead = engines.iter().map(|info| info.batch_size).fold(2, usize::max);
+        let models: Vec<_> = engines.iter().map(|info| info.model.clone()).collect();
         let detects = options.detect_voice.unwrap_or(self.settings.audio.detect_voice);
         let detection = if detects { self.detection.clone() } else { Detection::Off };
-        session::Settings::new(options, self.model(), detection, ahead, warnings)
+        session::Settings::new(options, &models, detection, ahead, warnings)
     }
 
     async fn open(&self, audio: Result<Audio, Error>, options: &Options, objects: &dyn Objects) -> Opened {
@@ -273,22 +270,25 @@ impl Pipeline {
 
     /// `durations` has one for each channel that is transcribed.
     fn demand(&self, durations: &[f64], session: &session::Settings, timeout: Timeout) -> Demand {
+        // Where one model detects the language and another may write it, both count.
+        let (first, engines) = (&session.routes.first.template, self.runner.engines());
+        let templates =
+            || [first].into_iter().chain(session.routes.others.first().map(|other| &other.template));
         let cost = |duration: &f64| {
             let windows = (duration / seconds(session.cutting.window)).ceil().max(1.0);
-            windows as usize * self.model().cost(samples(duration / windows), session.template.language())
+            let each = templates().map(|template| self.runner.cost(template, samples(duration / windows)));
+            windows as usize * each.sum::<usize>()
         };
         let total: f64 = durations.iter().sum();
         // Each has one more window that is still being cut.
-        let windows = (session.ahead + durations.len()) * self.model().capabilities().max_window_samples;
-        let voting = if session.template.language().is_none() {
-            durations.len() * session::MAX_HELD_SAMPLES
-        } else {
-            0
-        };
+        let windows =
+            (session.ahead + durations.len()) * engines[first.model].model.capabilities().max_window_samples;
+        let voting = if first.language().is_none() { durations.len() * session::MAX_HELD_SAMPLES } else { 0 };
         let held = samples(total).min(windows + voting);
         Demand {
             cost: durations.iter().map(cost).sum(),
-            bytes: held * size_of::<f32>() + self.runner.info().mel.as_ref().map_or(0, |mel| mel.bytes(held)),
+            bytes: held * size_of::<f32>()
+                + engines[first.model].mel.as_ref().map_or(0, |mel| mel.bytes(held)),
             deadline: timeout.deadline(Some(total)),
             priority: Priority::Normal,
         }

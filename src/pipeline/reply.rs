@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use whisperq_audio::Recording;
+use whisperq_core::session::Routes;
 use whisperq_core::transcript::Transcript;
 use whisperq_protocol::{Chunk, Error, Options, Progress, Reply, rounded};
 
@@ -32,7 +33,7 @@ impl Replier<'_> {
         let summary = driver.run(recording, |event, duration| {
             self.report(item, event.until, duration, transcript.add(event))
         });
-        Ok(self.reply(summary.await?, transcript))
+        Ok(self.reply(summary.await?, transcript, driver.routes()))
     }
 
     fn report(&self, item: Option<usize>, done_s: f64, duration: f64, chunks: Vec<Chunk>) {
@@ -49,6 +50,7 @@ impl Replier<'_> {
         &self,
         Summary { recording, language, language_probability, entered }: Summary,
         transcript: Transcript,
+        routes: &Routes,
     ) -> Reply {
         let (now, arrived, options) = (Instant::now(), self.call.arrived, self.options);
         let (started, batch_size) = entered.unwrap_or((now, 0));
@@ -66,9 +68,11 @@ impl Replier<'_> {
         reply.subtitles = options.subtitles.map(|format| {
             transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), recording.duration())
         });
-        reply.warnings = recording.warnings().iter().cloned().chain(transcript.warnings()).collect();
+        let route = routes.writer(language);
+        reply.warnings =
+            route.warnings.iter().chain(recording.warnings()).cloned().chain(transcript.warnings()).collect();
         reply.skipped = transcript.skipped();
-        reply.model = self.pipeline.model().name().to_owned();
+        reply.model = route.name.clone();
         reply.worker = self.pipeline.worker.clone();
         reply.batch_size = batch_size;
         reply.timings.queue_ms = ms(arrived, started);

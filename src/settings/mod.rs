@@ -15,6 +15,8 @@ pub struct Settings {
     /// What callers read too.
     pub pool: client::Settings,
     pub engine: engine::Settings,
+    /// The names of the models beside `engine.model`.
+    pub also: Vec<String>,
     pub engine_hang: Duration,
     pub schedule: schedule::Settings,
     pub audio: Audio,
@@ -75,6 +77,15 @@ impl Settings {
         let pool = client::Settings::read(read)?;
         let settings = Self {
             engine: read_engine(read)?,
+            also: read.with("model.also", |field| {
+                let names = field.value.texts().ok_or_else(|| field.wrong("a list of models"))?;
+                Ok(names
+                    .into_iter()
+                    .map(str::trim)
+                    .filter(|name| !name.is_empty())
+                    .map(str::to_owned)
+                    .collect())
+            })?,
             engine_hang: read.duration("engine.hang_s", 0.1)?,
             schedule: schedule::Settings {
                 max_wait: read.duration("batch.max_wait_ms", 0.0)?,
@@ -104,6 +115,21 @@ impl Settings {
             pool,
         };
         read.finish().map(|()| settings)
+    }
+
+    /// Each model once, from `model.name` on.
+    pub fn models(&self) -> Vec<ModelSettings> {
+        let mut models = vec![self.engine.model.clone()];
+        for name in &self.also {
+            if models.iter().all(|model| model.name != *name) {
+                models.push(ModelSettings {
+                    name: name.clone(),
+                    revision: "main".into(),
+                    ..models[0].clone()
+                });
+            }
+        }
+        models
     }
 }
 

@@ -1,4 +1,4 @@
-//! Every metric. Labels come from fixed sets, never from callers.
+//! Every metric. Labels come from fixed sets and from the settings, never from callers.
 
 use std::sync::{LazyLock, OnceLock};
 
@@ -22,6 +22,8 @@ pub struct Metrics {
     pub batches: Counter<u64>,
     pub batch_size: Histogram<u64>,
     pub inference_time: Counter<f64>,
+    pub model_audio: Counter<f64>,
+    pub model_time: Counter<f64>,
     pub fallbacks: Counter<u64>,
     pub oom_retries: Counter<u64>,
     pub refused_subjects: Counter<u64>,
@@ -90,6 +92,11 @@ impl Metrics {
                 .with_boundaries(vec![1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0])
                 .build(),
             inference_time: seconds("whisperq.inference", "The engine's working time"),
+            model_audio: seconds(
+                "whisperq.model.audio",
+                "Audio in the windows that a model finished, by model",
+            ),
+            model_time: seconds("whisperq.model.inference", "The engine's working time, by model"),
             fallbacks: count(
                 "whisperq.fallbacks",
                 "Windows decoded again, unfolded or at a higher temperature",

@@ -18,6 +18,8 @@ const FIRST_ANSWER: Duration = Duration::from_secs(2);
 pub struct WorkerStatus {
     pub worker: String,
     pub model: String,
+    /// All that it has, from `model` on.
+    pub models: Vec<String>,
     pub engine: String,
     pub device: String,
     pub depth: u64,
@@ -42,9 +44,13 @@ impl Client {
                 |path: &str| stats.pointer(path).and_then(Value::as_str).unwrap_or_default().to_owned();
             let number =
                 |name: &str| stats["endpoints"][0].pointer(name).and_then(Value::as_f64).unwrap_or_default();
+            let also = (2..)
+                .map(|place| text(&format!("/metadata/model_{place}")))
+                .take_while(|name| !name.is_empty());
             workers.extend((text("/metadata/prefix") == self.settings.nats.prefix).then(|| WorkerStatus {
                 worker: text("/id"),
                 model: text("/metadata/model"),
+                models: [text("/metadata/model")].into_iter().chain(also).collect(),
                 engine: text("/metadata/engine"),
                 device: text("/metadata/device"),
                 depth: number("/data/depth") as u64,

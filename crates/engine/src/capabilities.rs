@@ -2,7 +2,7 @@
 
 use whisperq_protocol::language::Language;
 
-use crate::TokenId;
+use crate::{Keywords, TokenId};
 
 pub trait SpeechModel: Send + Sync {
     fn name(&self) -> &str;
@@ -14,12 +14,19 @@ pub trait SpeechModel: Send + Sync {
 
     /// For prompts and prefixes. It never gives a control token.
     fn tokenize(&self, text: &str) -> Vec<TokenId>;
+
+    /// `None` if the model has no search that favours words, and must get them in its prompt.
+    fn keywords(&self, _keywords: &[String]) -> Option<Keywords> {
+        None
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Capabilities {
     /// At least one.
     pub languages: Vec<Language>,
+    /// It tells its languages apart by their sound, and writes the one that it is told. Otherwise it writes
+    /// the same whatever it is told, and its language is a guess from that text.
     pub detects_language: bool,
     pub translation: Translation,
     /// 0 if it takes no prompt.

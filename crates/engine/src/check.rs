@@ -6,21 +6,20 @@
 use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::batched::compare_with_cpu;
+use super::{batched, parakeet};
 use crate::ggml::Device;
-use crate::model::Model;
+use crate::model::Prepared;
 use crate::settings::Settings;
 
 const AGREED: &str = "The device agrees with the CPU.";
 
 /// Remembered for this build, model, device and size of batch. Free memory limits that size too.
 pub(super) fn verdict(
-    model: &Model,
+    model: &Path,
     device: &Device,
     settings: &Settings,
     child: io::Result<Command>,
@@ -28,10 +27,8 @@ pub(super) fn verdict(
     let mut child = child.map_err(|error| format!("cannot find this program: {error}"))?;
     let stamp = |path: &Path| path.metadata().map(|metadata| (metadata.len(), metadata.modified().ok())).ok();
     let batch = (settings.max_size, settings.max_inflight, settings.memory, device.free_memory() >> 30);
-    let key = format!(
-        "{:?}",
-        (stamp(child.get_program().as_ref()), stamp(&model.file.path), device.description(), batch)
-    );
+    let key =
+        format!("{:?}", (stamp(child.get_program().as_ref()), stamp(model), device.description(), batch));
     let path = settings.model.cache_dir.join("checks").join(format!("{:.32x}", Sha256::digest(key)));
     remember(&path, &mut child)
 }
@@ -67,8 +64,12 @@ fn ask(child: &mut Command) -> Result<String, String> {
 }
 
 /// The child's work.
-pub fn report_verdict(model: Arc<Model>, speech: &[f32], settings: &Settings) -> Result<()> {
-    println!("{}", compare_with_cpu(model, speech, settings)?.err().as_deref().unwrap_or(AGREED));
+pub fn report_verdict(model: Prepared, speech: &[f32], settings: &Settings) -> Result<()> {
+    let verdict = match model {
+        Prepared::Whisper(model) => batched::compare_with_cpu(model, speech, settings)?,
+        Prepared::Parakeet(model) => parakeet::compare_with_cpu(model, speech, settings)?,
+    };
+    println!("{}", verdict.err().as_deref().unwrap_or(AGREED));
     Ok(())
 }
 

@@ -10,6 +10,11 @@ pub trait FallbackPolicy: Sync {
     /// What follows the latest of a window's decodes, each of which has its `DecodeStats`.
     fn after(&self, window: &Window, attempts: &[Hypothesis]) -> Fallback;
 
+    /// Asked by an engine that has no ladder: whether a hypothesis is as good as none.
+    fn has_failed(&self, _window: &Window, _hypothesis: &Hypothesis) -> bool {
+        false
+    }
+
     /// The fewest samples that get a window of their own when the model stops early.
     fn shortest_rest(&self) -> usize;
 

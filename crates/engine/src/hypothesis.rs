@@ -1,7 +1,10 @@
 //! What every engine reports of a window. `None` means that the engine does not know.
 
+use std::io::Write;
 use std::ops::Range;
 
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
 use whisperq_protocol::language::Language;
 
 use crate::model::{TokenId, Vocab};
@@ -82,4 +85,10 @@ impl Token {
     pub(crate) fn new(id: TokenId, probability: f32, vocab: &Vocab) -> Self {
         Self { id, bytes: vocab.bytes(&[id]), probability, time: None }
     }
+}
+
+pub fn compression_ratio(text: &[u8]) -> f32 {
+    let mut encoder = ZlibEncoder::new(Vec::new(), Compression::best());
+    let compressed = encoder.write_all(text).and_then(|()| encoder.finish());
+    compressed.map_or(0.0, |compressed| text.len() as f32 / compressed.len() as f32)
 }

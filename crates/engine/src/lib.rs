@@ -2,7 +2,8 @@
 //!
 //! `window` and `hypothesis` are what goes in and comes out, `capabilities` is what a model says of
 //! itself, and `fallback` is how an engine asks whether to decode again. None of them is Whisper's
-//! alone. `batched` and `whispercpp` are the engines, over `model` and `ggml`.
+//! alone. `batched` and `whispercpp` are Whisper's engines and `parakeet` is Parakeet's, over `model`, `ops`
+//! and `ggml`.
 
 #![doc(hidden)]
 
@@ -19,7 +20,10 @@ mod hypothesis;
 mod load;
 mod memory;
 mod model;
+mod ops;
+mod parakeet;
 mod settings;
+mod spectrogram;
 mod timing;
 mod whisper;
 mod whispercpp;
@@ -27,15 +31,16 @@ mod window;
 
 use std::sync::Arc;
 
-use batched::Mel;
 pub use capabilities::{Capabilities, SpeechModel, Translation};
 pub use check::report_verdict;
 pub use environment::{user_cache_dir, variable};
 pub use fallback::{Fallback, FallbackPolicy};
 pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};
 pub use load::load;
-pub use model::{Dims, Freshness, Model, TokenId, fetch_file, is_id};
+pub use model::{Dims, Freshness, Model, Prepared, TokenId, fetch_file, is_id};
+pub use parakeet::Keywords;
 pub use settings::{EngineKind, Kernels, Memory, ModelSettings, Settings};
+pub use spectrogram::FeatureExtractor;
 pub use timing::{Workload, time};
 use whisper::WINDOW_SAMPLES;
 pub use window::{Window, WindowId};
@@ -77,7 +82,7 @@ pub struct EngineInfo {
     pub batch_size: usize,
     pub rows: usize,
     /// If it is there, windows should come with their `spectrogram`: the device would wait for it.
-    pub mel: Option<Arc<Mel>>,
+    pub mel: Option<Arc<dyn FeatureExtractor>>,
     /// Bytes that running windows may take together.
     pub memory_budget: usize,
     bytes_per_window: usize,

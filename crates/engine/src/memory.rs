@@ -5,21 +5,19 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::ggml::Device;
-use crate::model::Model;
 use crate::settings::Memory;
 
-/// Call it before the weights go onto the device.
-pub fn budget(device: &Device, model: &Model, setting: Memory) -> Result<usize> {
+/// Call it before the bytes of `weights` go onto the device.
+pub fn budget(device: &Device, weights: usize, setting: Memory) -> Result<usize> {
     let available =
         if device.is_gpu() { device.free_memory() } else { device.free_memory().min(container_limit()) };
     let allowed = match setting {
         Memory::Fraction(fraction) => (available as f64 * fraction) as usize,
         Memory::Bytes(bytes) => bytes,
     };
-    let weights = model.file.bytes();
     ensure!(
         allowed > weights,
-        "batch.memory allows {} MiB on {}, and the model alone takes {} MiB; raise it or use a smaller model",
+        "batch.memory allows {} MiB on {}, and the weights alone take {} MiB; raise it or use a smaller model",
         allowed >> 20,
         device.description(),
         weights >> 20

@@ -1,6 +1,9 @@
 //! The `model`, `engine` and `batch` settings that an engine reads.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -56,6 +59,11 @@ impl Settings {
         let size = self.max_size.unwrap_or(size);
         let inflight = self.max_inflight.unwrap_or((rows / size).max(2));
         (size, if size == 1 { 1 } else { size * inflight })
+    }
+
+    pub(crate) fn thread_pool(&self) -> Result<Arc<ThreadPool>, ThreadPoolBuildError> {
+        let threads = ThreadPoolBuilder::new().num_threads(self.threads);
+        Ok(Arc::new(threads.thread_name(|index| format!("kernels-{index}")).build()?))
     }
 
     /// `whisper-tiny` on the CPU, in batches of three.

@@ -1,4 +1,4 @@
-//! Where the inference thread's time goes, with the batched engine's graphs kept full.
+//! Where the inference thread's time goes, with an engine's graphs kept full.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,17 +8,20 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::batched::{Batched, Mel};
+use super::parakeet::{self, Parakeet};
 use super::{Engine, Turn, Window, WindowId};
 use crate::ggml::Device;
-use crate::model::Model;
+use crate::model::Prepared;
 use crate::settings::{Kernels, Settings};
+use crate::spectrogram::FeatureExtractor;
+use whisperq_protocol::language::Language;
 use whisperq_protocol::seconds;
 
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub windows: usize,
     pub samples: usize,
-    /// Each window is cancelled after this many, so that weights without meaning can be timed.
+    /// Each of Whisper's windows is cancelled after this many, so that weights without meaning can be timed.
     pub steps: usize,
 }
 
@@ -42,23 +45,44 @@ pub struct Timing {
     pub ended_early: usize,
 }
 
-pub fn time(model: Arc<Model>, workload: Workload, settings: &Settings) -> Result<Timing> {
+pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<Timing> {
     let mut settings = settings.clone();
     settings.kernels = Kernels::Ggml;
     let device = Device::open(settings.gpu, settings.threads)?;
-    let mut engine = Batched::load(model.clone(), device.clone(), &settings)?;
+    match model {
+        Prepared::Whisper(model) => {
+            let mut engine = Batched::load(model.clone(), device.clone(), &settings)?;
+            let timing = measure(&mut engine, &Mel::new(&model.file.mel_filters), &device, workload)?;
+            let folded = engine.folding.applies(Some(Language::ENGLISH));
+            Ok(Timing { folded, step_operations: engine.step_operations(), ..timing })
+        }
+        Prepared::Parakeet(model) => {
+            let mel = parakeet::Mel::new(model.config.encoder.num_mel_bins);
+            let timing =
+                measure(&mut Parakeet::load(model, device.clone(), &settings)?, &mel, &device, workload)?;
+            // A transducer's steps follow from the length of its audio.
+            Ok(Timing { ended_early: 0, ..timing })
+        }
+    }
+}
 
+fn measure(
+    engine: &mut dyn Engine,
+    mel: &dyn FeatureExtractor,
+    device: &Device,
+    workload: Workload,
+) -> Result<Timing> {
     let mut random = fastrand::Rng::with_seed(0);
     let window = Window::plain((0..workload.samples).map(|_| random.f32() - 0.5).collect());
-    let (mel, began) = (Mel::new(&model.file.mel_filters), Instant::now());
+    let began = Instant::now();
     let window = Arc::new(Window { spectrogram: Some(mel.spectrogram(&window.samples).into()), ..window });
     let spectrogram = began.elapsed();
 
     // The first run loads the device's kernels and grows its scratch memory.
     let first = Workload { windows: workload.windows.min(engine.info().rows), steps: 2, ..workload };
-    run(&mut engine, &device, &window, first)?;
+    run(engine, device, &window, first)?;
     let (before, began) = (device.usage(), Instant::now());
-    let (encoder, ended_early) = run(&mut engine, &device, &window, workload)?;
+    let (encoder, ended_early) = run(engine, device, &window, workload)?;
     let (wall, after) = (began.elapsed(), device.usage());
 
     let (info, computing) = (engine.info(), after.computing - before.computing);
@@ -66,14 +90,14 @@ pub fn time(model: Arc<Model>, workload: Workload, settings: &Settings) -> Resul
     Ok(Timing {
         device: info.device.clone(),
         rows: info.rows,
-        folded: engine.folding.applies(window.language()),
+        folded: false,
         audio_s_per_s: seconds(workload.samples * workload.windows) / wall.as_secs_f64(),
         host_ms: each(wall - computing),
         encoder_ms: each(encoder),
         decoder_ms: each(computing - encoder),
         spectrogram_ms: spectrogram.as_secs_f64() * 1000.0,
         uploaded_bytes: (after.uploaded_bytes - before.uploaded_bytes) / workload.windows,
-        step_operations: engine.step_operations(),
+        step_operations: 0,
         ended_early,
     })
 }
@@ -81,7 +105,7 @@ pub fn time(model: Arc<Model>, workload: Workload, settings: &Settings) -> Resul
 /// Takes in at most one batch between steps, as a worker does. Returns the encoder's time, and how many
 /// windows ended by themselves.
 fn run(
-    engine: &mut Batched,
+    engine: &mut dyn Engine,
     device: &Device,
     window: &Arc<Window>,
     workload: Workload,
@@ -95,8 +119,9 @@ fn run(
         engine.start(&batch)?;
         encoder += device.usage().computing - before;
         running.extend(batch.iter().map(|(id, _)| (*id, step + workload.steps)));
-        for (_, outcome) in engine.step(Turn::All) {
+        for (id, outcome) in engine.step(Turn::All) {
             outcome?;
+            running.retain(|(other, _)| *other != id);
             ended_early += 1;
         }
         step += 1;

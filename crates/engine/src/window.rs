@@ -1,31 +1,39 @@
 //! An engine's unit of work.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use whisperq_protocol::Task;
 use whisperq_protocol::language::Language;
 
-use crate::batched::Spectrogram;
-use crate::{FallbackPolicy, TokenId};
+use crate::spectrogram::Spectrogram;
+use crate::{FallbackPolicy, Keywords, TokenId};
 
 pub type WindowId = u64;
 
 #[derive(Clone)]
 pub struct Window {
+    /// Its place among the worker's models.
+    pub model: usize,
     /// Finite, and at most `Capabilities::max_window_samples`.
     pub samples: Arc<[f32]>,
     /// Of the samples, by `EngineInfo::mel`.
     pub spectrogram: Option<Arc<Spectrogram>>,
     /// One language is taken as given; among more, or among all if empty, it is detected.
     pub languages: Vec<Language>,
+    /// If one of these is detected, no text is needed: another model will write it.
+    pub detect_only: Vec<Language>,
     pub task: Task,
     /// Text that came before the audio.
     pub prompt: Vec<TokenId>,
+    pub keywords: Option<Arc<Keywords>>,
     /// Text that the hypothesis must begin with.
     pub prefix: Vec<TokenId>,
     pub temperature: f32,
     /// Seconds of speech in it, if a trained detector says so. Only `fallback` reads it.
     pub voice_s: Option<f64>,
+    /// The samples from the first of that speech to the last.
+    pub speech: Option<Range<usize>>,
     /// Without one, the first decode stands.
     pub fallback: Option<&'static dyn FallbackPolicy>,
     pub timestamps: bool,
@@ -39,14 +47,18 @@ impl Window {
     /// English, decoded once and without times.
     pub fn plain(samples: Vec<f32>) -> Self {
         Self {
+            model: 0,
             samples: samples.into(),
             spectrogram: None,
             languages: vec![Language::ENGLISH],
+            detect_only: Vec::new(),
             task: Task::Transcribe,
             prompt: Vec::new(),
+            keywords: None,
             prefix: Vec::new(),
             temperature: 0.0,
             voice_s: None,
+            speech: None,
             fallback: None,
             timestamps: false,
             align: false,

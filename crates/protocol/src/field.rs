@@ -135,6 +135,23 @@ impl<'a> Field<'a> {
         texts.iter().map(|text| self.code(text)).collect()
     }
 
+    /// A list, or one text with commas or line breaks between them. They stay out of the error.
+    pub fn keywords(&self, most: usize, most_characters: usize) -> Result<Vec<String>, Error> {
+        let texts = self.value.texts().ok_or_else(|| self.wrong("a list of strings"))?;
+        let lines =
+            texts.into_iter().flat_map(str::lines).map(|line| line.trim_start_matches('\u{feff}').trim());
+        let keywords: Vec<&str> = lines.filter(|line| !line.is_empty()).take(most + 1).collect();
+        if keywords.len() > most
+            || keywords.iter().any(|keyword| keyword.chars().nth(most_characters).is_some())
+        {
+            let name = self.name;
+            return Err(Error::too_large(format!(
+                "`{name}` may have {most} entries of {most_characters} characters"
+            )));
+        }
+        Ok(keywords.into_iter().map(str::to_owned).collect())
+    }
+
     fn code(&self, text: &str) -> Result<String, Error> {
         Language::parse(text).map(|language| language.code().to_owned()).ok_or_else(|| {
             Error::bad_request(format!(

@@ -23,6 +23,8 @@ pub mod wire;
 pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
+#[doc(hidden)]
+pub use options::MAX_KEYWORDS;
 pub use options::{Channels, Options, SubtitleOptions, Subtitles, Task};
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Pointer, Results, rounded};

@@ -9,6 +9,7 @@ use crate::language::{Language, Script};
 use crate::value::Value;
 
 pub const MIXED: &str = "mixed";
+pub const MAX_KEYWORDS: usize = 200;
 
 /// Defines `Options`, its schema and its reader from one list. Each entry is a field's name, its type,
 /// and the method of `Field` that checks what a caller gave for it.
@@ -86,6 +87,13 @@ options! {
     /// Adds the decoder's statistics to each chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
     statistics: bool = boolean(),
+    /// One of the pool's models, by its full name or the part after the `/`. Without it, the pool chooses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model: String = text_up_to(1024),
+    /// Names and terms to favour.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(length(max = 200)))]
+    keywords: Vec<String> = keywords(MAX_KEYWORDS, 100),
 }
 
 #[doc(hidden)]

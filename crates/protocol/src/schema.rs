@@ -53,6 +53,8 @@ fn the_worker_reads_all_that_the_schema_describes() {
         detect_voice: Some(false),
         subtitle_options: Some(Default::default()),
         statistics: Some(true),
+        model: Some("c".into()),
+        keywords: Some(vec!["d".into()]),
         accept_object: Some(true),
         headers: Vec::new(),
         parameters: None,

@@ -47,7 +47,8 @@ impl Jobs {
         max_depth: usize,
     ) -> Result<Arc<Self>> {
         // Enough to keep the engine full, while requests keep half of the queue.
-        let permits = (executor.pipeline.runner.info().rows + 1).min(max_depth.div_ceil(2));
+        let permits = (executor.pipeline.runner.engines().iter().map(|info| info.rows).sum::<usize>() + 1)
+            .min(max_depth.div_ceil(2));
         let ledger = Ledger::open(&executor.objects.pool.jetstream, &executor.bus.prefix).await?;
         let jobs = Arc::new(Self {
             bus: executor.bus.clone(),

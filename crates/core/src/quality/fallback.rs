@@ -66,6 +66,12 @@ impl FallbackPolicy for Ladder {
         }
     }
 
+    /// A detector that is not trained marks too much noise for a second attempt to be worth it.
+    fn has_failed(&self, window: &Window, hypothesis: &Hypothesis) -> bool {
+        window.voice_s.is_some()
+            && (hypothesis.tokens().next().is_none() || text_logprob(hypothesis) < logprob::UNSURE)
+    }
+
     /// Less holds no word, and a model that is given only a breath invents one.
     fn shortest_rest(&self) -> usize {
         whisperq_protocol::SAMPLE_RATE * 3 / 10

@@ -80,7 +80,7 @@ impl<T> Scheduler<T> {
 
     fn check_time(&self, rank: (Priority, Class), cost: usize, left: Duration) -> Result<(), Busy> {
         // Requests take turns, so a longer one delays this one only for as long as this one runs.
-        let turn = cost.max(self.capacity.window_cost);
+        let turn = cost.max(self.window_cost());
         let rivals = self.sized().filter(|other| (other.priority, other.class) <= rank);
         let wait = self.pace.time(rivals.map(|other| other.remaining.min(turn)).sum());
         // If its own work cannot fit either, a quiet moment would not help it.
@@ -99,17 +99,21 @@ impl<T> Scheduler<T> {
         }
     }
 
+    fn window_cost(&self) -> usize {
+        self.capacities.iter().map(|capacity| capacity.window_cost).max().unwrap_or(0)
+    }
+
     /// There is room again when the shortest request ends, having shared the engine with the next.
     fn full(&self, limit: Limit) -> Busy {
         let cost = |request: &Admitted| {
-            if request.remaining == 0 { self.capacity.window_cost } else { request.remaining }
+            if request.remaining == 0 { self.window_cost() } else { request.remaining }
         };
         let mut costs: Vec<usize> = self.requests.values().map(cost).collect();
         costs.sort_unstable();
         let shared = costs
             .iter()
-            .take(self.capacity.rows)
-            .map(|cost| (*cost).min(costs[0].max(self.capacity.window_cost)));
+            .take(self.capacities.iter().map(|capacity| capacity.rows).sum())
+            .map(|cost| (*cost).min(costs[0].max(self.window_cost())));
         Busy { limit, retry_after: self.pace.time(shared.sum()) }
     }
 }

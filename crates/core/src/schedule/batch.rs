@@ -29,15 +29,28 @@ impl Reason {
 }
 
 impl<T> Scheduler<T> {
-    /// The next batch, if one is due and the engine has room.
+    /// Chooses the `model` that runs next, and gives its next batch if one is due and its engine has room.
     pub fn poll(&mut self, now: Instant) -> Option<Batch<T>> {
-        let room = self.capacity.batch_size.min(self.capacity.rows - self.running.len());
-        if room == 0 {
+        for model in self.shares.order() {
+            let batch = self.batch_for(now, model);
+            if self.running_on(model).next().is_some() {
+                self.shares.begin(model);
+                return batch;
+            }
+        }
+        None
+    }
+
+    fn batch_for(&mut self, now: Instant, model: usize) -> Option<Batch<T>> {
+        let capacity = &self.capacities[model];
+        let room = capacity.batch_size.min(capacity.rows - self.running_on(model).count());
+        if room == 0 || self.is_catching_up(model) {
             return None;
         }
-        let due = self.lanes.values().filter_map(|lane| Some((lane, self.due(now, lane)?)));
+        let own = self.lanes.iter().filter(|(lane, _)| lane.model == model);
+        let due = own.filter_map(|(_, lane)| Some((lane, self.due(now, lane, model)?)));
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
-        let background_room = self.background_room();
+        let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
         let (lead, reason) = candidates.min_by_key(|(queued, _)| queued.precedence(now, 0))?;
         let chosen = self.gather(now, lead, room);
@@ -47,18 +60,20 @@ impl<T> Scheduler<T> {
         (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
     }
 
-    fn due(&self, now: Instant, lane: &[Queued<T>]) -> Option<Reason> {
-        if lane.len() >= self.capacity.batch_size.min(self.capacity.rows) {
+    fn due(&self, now: Instant, lane: &[Queued<T>], model: usize) -> Option<Reason> {
+        if lane.len() >= self.capacities[model].batch_size.min(self.capacities[model].rows) {
             Some(Reason::Size)
-        } else if lane.iter().map(|queued| queued.work.bytes).sum::<usize>() >= self.free_memory() {
+        } else if lane.iter().map(|queued| queued.work.bytes).sum::<usize>() >= self.free_memory(model) {
             Some(Reason::Memory)
         } else {
             (now >= lane[0].since + self.settings.max_wait).then_some(Reason::Deadline)
         }
     }
 
-    fn free_memory(&self) -> usize {
-        self.capacity.memory.saturating_sub(self.running.values().map(|running| running.bytes).sum())
+    fn free_memory(&self, model: usize) -> usize {
+        self.capacities[model]
+            .memory
+            .saturating_sub(self.running_on(model).map(|running| running.bytes).sum())
     }
 
     /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
@@ -66,14 +81,15 @@ impl<T> Scheduler<T> {
     fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<&Queued<T>> {
         let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
         lane.sort_by_key(|queued| (queued.id != lead.id, queued.precedence(now, lead.work.cost)));
-        let mut background_rows = 0..self.background_room();
+        let model = lead.work.lane.model;
+        let mut background_rows = 0..self.background_room(model);
         lane.retain(|queued| !queued.rank.is_background() || background_rows.next().is_some());
-        let (mut cost, mut bytes, free) = (0, 0, self.free_memory());
+        let (mut cost, mut bytes, free) = (0, 0, self.free_memory(model));
         let fitting = lane.into_iter().take(room).take_while(|queued| {
             cost += queued.work.cost;
             bytes += queued.work.bytes;
             if queued.id == lead.id {
-                bytes <= free || self.running.is_empty()
+                bytes <= free || self.running_on(model).next().is_none()
             } else {
                 bytes <= free && self.pace.time(cost) <= self.settings.max_encode
             }
@@ -90,7 +106,7 @@ impl<T> Scheduler<T> {
         }
         let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
             let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding.clock);
-            self.running.insert(id, Running { ticket, rank, cost, bytes, joined });
+            self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, joined });
             (id, payload)
         };
         leaving.into_iter().map(start).collect()

@@ -3,11 +3,13 @@
 //! A request is admitted, is sized once its length is known, pushes windows, and is released. The
 //! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
 //! each window that leaves the engine to `finish`. `order` states the policy, and `batch` applies it.
+//! `share` divides the time among a worker's models, each of which has an engine of its own.
 
 mod admission;
 mod batch;
 mod estimate;
 mod order;
+mod share;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +21,7 @@ pub use batch::{Batch, Reason};
 use estimate::{Decoding, Pace};
 use order::Rank;
 pub use order::{Class, Priority};
+use share::Shares;
 use whisperq_protocol::Task;
 use whisperq_protocol::language::Language;
 
@@ -32,7 +35,7 @@ pub struct Settings {
     pub max_bytes: usize,
 }
 
-/// What the engine can hold.
+/// What one model's engine can hold.
 #[derive(Clone, Debug)]
 pub struct Capacity {
     pub batch_size: usize,
@@ -50,6 +53,8 @@ pub struct Ticket(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
+    /// Its place among the worker's models.
+    pub model: usize,
     /// `None` for windows that need detection.
     pub language: Option<Language>,
     pub task: Task,
@@ -58,7 +63,7 @@ pub struct Lane {
 /// A window as the scheduler sees it.
 pub struct Work<T> {
     pub lane: Lane,
-    /// As the model reckons it.
+    /// As its model reckons it, in a unit that all models share.
     pub cost: usize,
     /// Its bytes in the engine.
     pub bytes: usize,
@@ -69,15 +74,17 @@ pub struct Work<T> {
 
 pub struct Scheduler<T> {
     settings: Settings,
-    capacity: Capacity,
+    /// By model.
+    capacities: Vec<Capacity>,
+    shares: Shares,
     requests: BTreeMap<Ticket, Admitted>,
     /// Each in order of arrival, and none empty.
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
     decoding: Decoding,
-    /// Seconds of the engine's time.
-    owed_to_background: f64,
+    /// By model, in seconds of its engine's time.
+    owed_to_background: Vec<f64>,
     next_id: u64,
 }
 
@@ -100,6 +107,7 @@ struct Queued<T> {
 }
 
 struct Running {
+    model: usize,
     ticket: Ticket,
     rank: Rank,
     cost: usize,
@@ -110,16 +118,17 @@ struct Running {
 
 impl<T> Scheduler<T> {
     /// `took` and `cost` are those of a trial window, and start the estimates of time.
-    pub fn new(settings: Settings, capacity: Capacity, took: Duration, cost: usize) -> Self {
+    pub fn new(settings: Settings, capacities: Vec<Capacity>, took: Duration, cost: usize) -> Self {
         Self {
             settings,
-            capacity,
+            shares: Shares::new(capacities.len()),
+            owed_to_background: vec![0.0; capacities.len()],
+            capacities,
             requests: BTreeMap::new(),
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
             decoding: Decoding::default(),
-            owed_to_background: 0.0,
             next_id: 0,
         }
     }
@@ -132,7 +141,12 @@ impl<T> Scheduler<T> {
         self.lanes.entry(queued.work.lane).or_default().push(queued);
     }
 
-    /// The engine has encoded the batch that `poll` gave, if any, and taken the turn that `turn` gave.
+    /// The model that the latest `poll` chose. Its engine takes the batch, if there was one, and then a step.
+    pub fn model(&self) -> usize {
+        self.shares.current
+    }
+
+    /// That engine has encoded the batch that `poll` gave, if any, and taken the turn that `turn` gave.
     /// Its windows finish afterwards.
     pub fn record(&mut self, encoding: Duration, step: Duration) {
         self.pace.spent(encoding + step);
@@ -186,6 +200,10 @@ impl<T> Scheduler<T> {
 
     pub fn depth(&self) -> usize {
         self.requests.len()
+    }
+
+    fn running_on(&self, model: usize) -> impl Iterator<Item = &Running> {
+        self.running.values().filter(move |running| running.model == model)
     }
 
     fn deadline(&self, ticket: Ticket) -> Option<Instant> {

@@ -70,30 +70,45 @@ impl<T> Scheduler<T> {
     }
 
     /// How many more background windows may run.
-    pub(super) fn background_room(&self) -> usize {
-        let most = (self.capacity.rows - self.capacity.rows.div_ceil(8)).max(1);
-        most.saturating_sub(self.running_in_background())
+    pub(super) fn background_room(&self, model: usize) -> usize {
+        let rows = self.capacities[model].rows;
+        (rows - rows.div_ceil(8)).max(1).saturating_sub(self.running_counts(model).1)
     }
 
-    /// Whom the engine's next step is for.
+    /// Whom the next step of `model` is for.
     pub fn turn(&self) -> Turn {
-        if self.is_contested() && self.owed_to_background <= 0.0 { Turn::Foreground } else { Turn::All }
+        let is_contested = matches!(self.running_counts(self.model()), (1.., 1..));
+        if is_contested && self.owed_to_background[self.model()] <= 0.0 {
+            Turn::Foreground
+        } else {
+            Turn::All
+        }
+    }
+
+    /// Where a window ends in the step after its batch, background work gets its time between batches.
+    pub(super) fn is_catching_up(&self, model: usize) -> bool {
+        self.owed_to_background[model] > 0.0 && matches!(self.running_counts(model), (0, 1..))
     }
 
     pub(super) fn record_turn(&mut self, busy: Duration) {
-        self.owed_to_background = match self.turn() {
-            _ if !self.is_contested() => 0.0,
-            Turn::Foreground => self.owed_to_background + busy.as_secs_f64() / FOREGROUND_SHARE,
-            Turn::All => self.owed_to_background - busy.as_secs_f64(),
+        let (model, turn, seconds) = (self.model(), self.turn(), busy.as_secs_f64());
+        let (foreground, background) = self.running_counts(model);
+        let mut queued = self.lanes.iter().filter(|(lane, _)| lane.model == model).flat_map(|(_, lane)| lane);
+        let has_foreground = foreground > 0 || queued.any(|queued| !queued.rank.is_background());
+        let owed = &mut self.owed_to_background[model];
+        *owed = match turn {
+            _ if background == 0 => 0.0,
+            Turn::Foreground => *owed + seconds / FOREGROUND_SHARE,
+            Turn::All if has_foreground => *owed - seconds,
+            Turn::All => (*owed - seconds).max(0.0),
         };
+        self.shares.spent(busy, if has_foreground { 1.0 } else { FOREGROUND_SHARE });
     }
 
-    fn is_contested(&self) -> bool {
-        (1..self.running.len()).contains(&self.running_in_background())
-    }
-
-    fn running_in_background(&self) -> usize {
-        self.running.values().filter(|running| running.rank.is_background()).count()
+    /// In the foreground, and in the background.
+    fn running_counts(&self, model: usize) -> (usize, usize) {
+        let background = self.running_on(model).filter(|running| running.rank.is_background()).count();
+        (self.running_on(model).count() - background, background)
     }
 
     /// How many of these windows can be encoded without endangering the deadline of one of them or of one

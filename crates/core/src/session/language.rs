@@ -34,32 +34,36 @@ impl Stretch {
     pub fn given(range: Range<usize>, language: Language) -> Self {
         Self { range, language, probability: 1.0, weight: 0.0, is_sure: false }
     }
-
-    /// `None` if there was no voice to decode.
-    fn detected(span: &Span, range: Range<usize>, passes: &[Pass]) -> Option<Self> {
-        let first = &passes.iter().find(|pass| pass.kept).or(passes.first())?.hypothesis;
-        let (language, probability, weight) =
-            (first.language, first.language_probability, quality::speech_s(span, passes));
-        Some(Self { range, language, probability, weight, is_sure: quality::is_sure(probability, weight) })
-    }
 }
 
 impl Plan<'_> {
+    /// `None` if there was no voice to decode.
+    fn detected(&self, range: Range<usize>, passes: &[Pass]) -> Option<Stretch> {
+        let first = passes.iter().find(|pass| pass.kept).or(passes.first())?;
+        let (language, probability) = (first.hypothesis.language, first.hypothesis.language_probability);
+        let weight = if self.routes.hands_over(language) {
+            quality::unwritten_speech_s(self.span, first)
+        } else {
+            quality::speech_s(self.span, passes)
+        };
+        Some(Stretch { range, language, probability, weight, is_sure: quality::is_sure(probability, weight) })
+    }
+
     /// The span, divided where its language changes. Its utterances are decoded one by one if
     /// `expects_changes`, or if the text of the whole suggests it.
     pub fn stretches(&self, expects_changes: bool) -> Outcome<Vec<Stretch>> {
         let (span, range) = (self.span, 0..self.span.samples.len());
         let passes = self.decode(range.clone(), None)?;
-        let Some(whole) = Stretch::detected(span, range.clone(), &passes) else { return Ok(Vec::new()) };
+        let Some(whole) = self.detected(range.clone(), &passes) else { return Ok(Vec::new()) };
         let utterances = utterances(span);
-        if utterances.len() < 2
-            || span.evidence == Evidence::Faint
-            || !(expects_changes || quality::may_be_mixed(span, &passes))
-        {
+        let may_be_mixed = || match self.routes.hands_over(whole.language) {
+            true => quality::hesitates(whole.probability),
+            false => self.routes.detects && quality::may_be_mixed(span, &passes),
+        };
+        if utterances.len() < 2 || span.evidence == Evidence::Faint || !(expects_changes || may_be_mixed()) {
             return Ok(vec![whole]);
         }
-        let detect =
-            |range: Range<usize>| Ok(Stretch::detected(span, range.clone(), &self.decode(range, None)?));
+        let detect = |range: Range<usize>| Ok(self.detected(range.clone(), &self.decode(range, None)?));
         let sure =
             all(utterances.into_iter().map(detect))?.into_iter().flatten().filter(|stretch| stretch.is_sure);
         // An unsure utterance goes with the one after it, or at the end with the one before.

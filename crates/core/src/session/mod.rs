@@ -1,14 +1,15 @@
 //! One recording's way from samples to text.
 //!
-//! Samples are pushed in, and `poll` gives windows to run and events to emit. `cut` divides the samples
-//! into spans by what `voice` finds, `retry` says which windows a span needs, `language` settles what is spoken, and `join`
-//! makes final phrases of the results. The outcome depends neither on how the samples are divided into
-//! pushes nor on the order in which results return.
+//! Samples are pushed in, and `poll` gives windows to run and events to emit. `cut` divides the samples into
+//! spans by what `voice` finds, `retry` says which windows a span needs, `language` settles what is spoken,
+//! `route` which model writes it, and `join` makes final phrases of the results. The outcome depends neither on
+//! how the samples are divided into pushes nor on the order in which results return.
 
 mod cut;
 mod join;
 mod language;
 mod retry;
+mod route;
 mod seam;
 mod settings;
 mod span;
@@ -31,6 +32,7 @@ pub use language::MAX_HELD_SAMPLES;
 use language::{Stretch, Votes};
 pub use retry::Pass;
 use retry::{Outcome, Part, Plan};
+pub use route::{Route, Routes};
 pub use settings::Settings;
 pub use span::Span;
 pub use voice::{Detection, Evidence};
@@ -79,7 +81,7 @@ struct OpenSpan {
 
 impl Session {
     pub fn new(settings: Settings) -> Self {
-        let language = settings.template.language();
+        let language = settings.routes.first.template.language();
         Self {
             cutter: Cutter::new(settings.cutting.clone()),
             spans: VecDeque::new(),
@@ -161,7 +163,7 @@ impl Session {
 
     fn find_languages(&mut self, index: usize) {
         if self.spans[index].stretches.is_none() {
-            let (given, is_mixed) = (self.settings.template.language(), self.settings.mixed);
+            let (given, is_mixed) = (self.settings.routes.first.template.language(), self.settings.mixed);
             self.spans[index].stretches = self.follow(index, |plan| match given {
                 Some(language) => Ok(vec![Stretch::given(0..plan.span.samples.len(), language)]),
                 None => plan.stretches(is_mixed),
@@ -213,13 +215,15 @@ impl Session {
             for part in missing {
                 self.actions.push_back(Action::Submit(
                     self.next_id,
-                    window(&open.span, &part, &self.settings.template),
+                    window(&open.span, &part, &self.settings.routes),
                 ));
                 open.running.push((self.next_id, part));
                 self.next_id += 1;
             }
         };
-        plan(Plan { span: &open.span, results: &open.results }).map_err(submit).ok()
+        plan(Plan { span: &open.span, results: &open.results, routes: &self.settings.routes })
+            .map_err(submit)
+            .ok()
     }
 
     fn emit_first(&mut self) {
@@ -230,7 +234,10 @@ impl Session {
         };
         self.voted = self.voted.saturating_sub(1);
         let is_foreign = |stretch: &&Stretch| {
-            !is_independent && stretch.is_sure && Some(stretch.language) != self.language
+            self.settings.routes.detects
+                && !is_independent
+                && stretch.is_sure
+                && Some(stretch.language) != self.language
         };
         let foreign = stretches.iter().filter(is_foreign);
         let other_languages = foreign
@@ -240,12 +247,15 @@ impl Session {
     }
 }
 
-fn window(span: &Span, part: &Part, template: &Window) -> Window {
+fn window(span: &Span, part: &Part, routes: &Routes) -> Window {
+    let template = &part.language.map_or(&routes.first, |language| routes.writer(Some(language))).template;
     let is_whole = part.range.len() == span.samples.len();
     Window {
         samples: if is_whole { span.samples.clone() } else { span.samples[part.range.clone()].into() },
         languages: part.language.map_or_else(|| template.languages.clone(), |language| vec![language]),
+        detect_only: if part.language.is_none() { template.detect_only.clone() } else { Vec::new() },
         voice_s: (span.evidence == Evidence::Speech).then(|| span.voice_in(part.range.clone())),
+        speech: span.voice_range(part.range.clone()).filter(|_| span.evidence == Evidence::Speech),
         // A seam is found by the times of words.
         align: template.align || span.overlaps,
         ..template.clone()

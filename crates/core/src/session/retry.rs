@@ -11,7 +11,7 @@ use std::sync::Arc;
 use whisperq_engine::Hypothesis;
 use whisperq_protocol::language::Language;
 
-use super::{Evidence, Span};
+use super::{Evidence, Routes, Span};
 use crate::quality::{self, Verdict, coverage};
 
 /// What one window gave.
@@ -34,6 +34,7 @@ pub struct Part {
 pub struct Plan<'a> {
     pub span: &'a Span,
     pub results: &'a [(Part, Arc<Hypothesis>)],
+    pub routes: &'a Routes,
 }
 
 /// The error has the windows that the result waits for.
@@ -69,16 +70,22 @@ impl Plan<'_> {
             );
             next = next.filter(|_| verdict != Verdict::NoSpeech);
             let kept = verdict == Verdict::Accept && hypothesis.tokens().next().is_some();
+            if language.is_none() && self.routes.hands_over(hypothesis.language) {
+                passes.push(Pass { range: from..range.end, hypothesis, kept: false });
+                break;
+            }
             language = language.or(kept.then_some(hypothesis.language));
             passes.push(Pass { range: from..next.unwrap_or(range.end), hypothesis, kept });
         }
         Ok(passes)
     }
 
-    /// A window that detected a language is as good as one that was given it.
+    /// A window that detected a language is as good as one that was given it, unless another model writes that.
     fn result(&self, part: Part) -> Outcome<Arc<Hypothesis>> {
         let fits = |(done, hypothesis): &&(Part, Arc<Hypothesis>)| {
-            *done == part || (done.range == part.range && Some(hypothesis.language) == part.language)
+            let is_written = done.language.is_some() || !self.routes.hands_over(hypothesis.language);
+            let is_alike = Some(hypothesis.language) == part.language || !self.routes.detects;
+            *done == part || (done.range == part.range && is_written && is_alike)
         };
         self.results
             .iter()

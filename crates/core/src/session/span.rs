@@ -39,6 +39,15 @@ impl Span {
         if range.is_empty() { 0.0 } else { seconds(HOP * frames.filter(|voiced| **voiced).count()) }
     }
 
+    /// From the first voice in a range to the last, in samples from the range's start.
+    pub fn voice_range(&self, range: Range<usize>) -> Option<Range<usize>> {
+        let frames = range.start / HOP..range.end.div_ceil(HOP).min(self.voiced.len());
+        let mut voiced = frames.filter(|frame| self.voiced[*frame]);
+        let first = voiced.next()?;
+        let place = |frame: usize| (frame * HOP).clamp(range.start, range.end) - range.start;
+        Some(place(first)..place(voiced.next_back().unwrap_or(first) + 1))
+    }
+
     /// From the first voice in a range to the last, in seconds from the start of the audio. Beside words,
     /// a blip that is too short for one does not count.
     pub fn voice_time(&self, range: Range<usize>) -> Option<Range<f64>> {

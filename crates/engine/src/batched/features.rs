@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::mel::{FRAMES, Spectrogram};
+use super::mel::FRAMES;
 use crate::WINDOW_SAMPLES;
 use crate::model::{Dims, POSITIONS};
+use crate::spectrogram::Spectrogram;
 use whisperq_protocol::language::Language;
 
 /// Positions after the sound that are all kept.

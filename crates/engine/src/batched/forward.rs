@@ -3,21 +3,8 @@
 //! Activations are matrices with a row for each position of each window. Only attention relates
 //! rows to one another, and it never reaches outside a row's own window.
 
-use super::weights::{EncoderLayer, Sublayer, Weights};
-
-pub trait Ops {
-    type Rows;
-    /// Rows in the form that a matrix product reads.
-    type Input;
-    type Linear;
-    type Norm;
-
-    fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Self::Input;
-    fn linear(&self, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
-    fn linear_gelu(&self, layer: &Self::Linear, x: &Self::Input) -> Self::Input;
-    fn add_linear(&self, to: Self::Rows, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
-    fn add_linear_gelu(&self, to: Self::Rows, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
-}
+use super::weights::{EncoderLayer, Weights};
+use crate::ops::{Activation, Ops};
 
 /// The operations that depend on which windows are being encoded.
 pub trait Encoding<O: Ops> {
@@ -53,7 +40,7 @@ pub fn embed<O: Ops>(
     batch: &mut impl Encoding<O>,
 ) -> O::Rows {
     let [first, second] = &weights.convolutions;
-    let frames = ops.linear_gelu(first, &batch.frames());
+    let frames = ops.activate(first, &batch.frames(), Activation::Gelu);
     ops.add_linear_gelu(batch.position_embeddings(), second, &batch.taps(frames))
 }
 
@@ -63,8 +50,8 @@ pub fn encoder_layer<O: Ops>(
     batch: &mut impl Encoding<O>,
     x: O::Rows,
 ) -> O::Rows {
-    let x = attention(ops, &layer.attention, x, |projected| batch.attend(projected));
-    mlp(ops, &layer.mlp, x)
+    let x = layer.attention.around(ops, x, |projected| batch.attend(projected));
+    layer.mlp.feed_forward(ops, x, Activation::Gelu)
 }
 
 /// Projects the encoder's output into the keys and values that each decoder layer attends to.
@@ -88,24 +75,9 @@ pub fn decode<O: Ops>(
 ) -> O::Rows {
     let mut x = step.tokens();
     for (index, layer) in weights.decoder.iter().enumerate() {
-        x = attention(ops, &layer.attention, x, |projected| step.attend(index, projected));
-        x = attention(ops, &layer.cross_attention, x, |queries| step.cross_attention(index, queries));
-        x = mlp(ops, &layer.mlp, x);
+        x = layer.attention.around(ops, x, |projected| step.attend(index, projected));
+        x = layer.cross_attention.around(ops, x, |queries| step.cross_attention(index, queries));
+        x = layer.mlp.feed_forward(ops, x, Activation::Gelu);
     }
     ops.linear(&weights.output, &ops.norm(&weights.decoder_norm, &step.last(x)))
-}
-
-fn attention<O: Ops>(
-    ops: &O,
-    weights: &Sublayer<O::Linear, O::Norm>,
-    x: O::Rows,
-    attend: impl FnOnce(O::Rows) -> O::Input,
-) -> O::Rows {
-    let attended = attend(ops.linear(&weights.into, &ops.norm(&weights.norm, &x)));
-    ops.add_linear(x, &weights.out, &attended)
-}
-
-fn mlp<O: Ops>(ops: &O, weights: &Sublayer<O::Linear, O::Norm>, x: O::Rows) -> O::Rows {
-    let hidden = ops.linear_gelu(&weights.into, &ops.norm(&weights.norm, &x));
-    ops.add_linear(x, &weights.out, &hidden)
 }

@@ -32,11 +32,12 @@ use super::{Engine, EngineInfo, Fault, Hypothesis, Turn, WINDOW_SAMPLES, Window,
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, TokenId};
 use crate::settings::{Kernels, Settings};
+use crate::spectrogram::FeatureExtractor;
 use crate::whisper::Whisper;
 use align::{Aligner, Alignment};
 use features::Features;
 pub use features::{Folding, positions};
-pub use mel::{Mel, Spectrogram};
+pub use mel::Mel;
 pub use probe::compare_with_cpu;
 use row::{Next, Row};
 
@@ -133,11 +134,10 @@ pub struct Batched {
 
 impl Batched {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(settings.threads);
-        let pool = Arc::new(threads.thread_name(|index| format!("kernels-{index}")).build()?);
+        let pool = settings.thread_pool()?;
         let (dims, is_gpu, mel) =
             (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
-        let memory_budget = memory::budget(&device, &model, settings.memory)?;
+        let memory_budget = memory::budget(&device, model.file.bytes(), settings.memory)?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
         let folding = Folding::new(settings.fold_padding, dims);
         let mut info = EngineInfo {
@@ -146,7 +146,7 @@ impl Batched {
             batch_size,
             rows,
             model: Arc::new(Whisper::new(model.clone(), folding)),
-            mel: is_gpu.then(|| mel.clone()),
+            mel: is_gpu.then(|| mel.clone() as _),
             memory_budget,
             bytes_per_window: 0,
             bytes_per_position: 0,

@@ -1,16 +1,14 @@
 //! One window's way through the decoder: detect the language, write, and write again for as long as the
 //! window's fallback policy asks for it.
 
-use std::io::Write;
 use std::sync::Arc;
 
-use flate2::Compression;
-use flate2::write::ZlibEncoder;
 use whisperq_protocol::Task;
 use whisperq_protocol::language::Language;
 
 use super::rules::{Allowed, log_sum_exp};
 use super::{Feed, Scores, Slot, segments};
+use crate::hypothesis::compression_ratio;
 use crate::model::{Model, Special, TokenId, Vocab};
 use crate::{DecodeStats, Fallback, FallbackPolicy, Fault, Hypothesis, Window};
 
@@ -88,8 +86,12 @@ impl Row {
             return Ok(Next::Continue);
         }
         let Some(opening) = self.opening else {
-            self.open(scores, vocab);
-            return Ok(Next::Continue);
+            let Opening { language, language_probability, no_speech_prob, .. } = self.open(scores, vocab);
+            if !self.window.detect_only.contains(&language) {
+                return Ok(Next::Continue);
+            }
+            let (no_speech_prob, empty) = (Some(no_speech_prob), Hypothesis::new(language, Vec::new()));
+            return Ok(Next::Done(Hypothesis { language_probability, no_speech_prob, ..empty }));
         };
         let special = &vocab.special;
         let allowed = Allowed::after(&self.tokens[opening.len..], self.timestamps, special);
@@ -106,7 +108,7 @@ impl Row {
         Ok(if is_cut_off { self.conclude(opening, None, vocab) } else { Next::Continue })
     }
 
-    fn open(&mut self, scores: &Scores, vocab: &Vocab) {
+    fn open(&mut self, scores: &Scores, vocab: &Vocab) -> Opening {
         let (special, window) = (&vocab.special, &self.window);
         let logit = |token: TokenId| scores.special[(token - special.end) as usize];
         let total = log_sum_exp(&[scores.text_total, log_sum_exp(&scores.special)]);
@@ -125,13 +127,13 @@ impl Row {
         let prefix = first_time.iter().chain(&window.prefix);
         self.tokens.extend(prefix.take(self.context.saturating_sub(len + 1)));
         self.fed = self.fed.min(self.tokens.len() - 1);
-        self.opening = Some(Opening {
+        *self.opening.insert(Opening {
             len,
             forced: self.tokens.len() - len,
             language,
             language_probability,
             no_speech_prob: (logit(special.no_speech) - total).exp(),
-        });
+        })
     }
 
     /// Ends an attempt, and begins the next if the policy asks for one.
@@ -199,12 +201,6 @@ impl Row {
 pub fn instruction(language: Language, task: Task, special: &Special) -> Vec<TokenId> {
     let task = if task == Task::Translate { special.translate } else { special.transcribe };
     special.language(language).into_iter().chain([task]).filter(|_| special.multilingual).collect()
-}
-
-fn compression_ratio(text: &[u8]) -> f32 {
-    let mut encoder = ZlibEncoder::new(Vec::new(), Compression::best());
-    let compressed = encoder.write_all(text).and_then(|()| encoder.finish());
-    compressed.map_or(0.0, |compressed| text.len() as f32 / compressed.len() as f32)
 }
 
 #[cfg(test)]

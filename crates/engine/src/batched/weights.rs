@@ -1,6 +1,7 @@
 //! The model's parameters, arranged for `forward` and stored however a backend likes.
 
 use crate::model::{ModelFile, Tensor};
+use crate::ops::{Affine, Matrix, Role, Sublayer};
 
 pub struct Weights<L, N> {
     pub convolutions: [L; 2],
@@ -27,66 +28,6 @@ pub struct DecoderLayer<L, N> {
     pub mlp: Sublayer<L, N>,
 }
 
-/// The norm and the two products around an attention or a GELU.
-pub struct Sublayer<L, N> {
-    pub norm: N,
-    pub into: L,
-    pub out: L,
-}
-
-/// A norm's parameters.
-pub struct Affine {
-    pub gain: Vec<f32>,
-    pub bias: Vec<f32>,
-}
-
-/// A linear layer in the file: one or more matrices stacked, with a row for each output.
-pub struct Matrix<'a> {
-    pub parts: Vec<Tensor<'a>>,
-    pub bias: Option<Vec<f32>>,
-    /// The norm whose result it multiplies, for a backend that merges the two.
-    pub norm: Option<&'a Affine>,
-    pub role: Role,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Convolution,
-    /// The output projection, which is the token embedding too.
-    Embedding,
-    /// Its result is added to the decoder's residual.
-    DecoderResidual,
-    Other,
-}
-
-impl<'a> Matrix<'a> {
-    fn stack(file: &'a ModelFile, names: &[String], norm: Option<&'a Affine>, role: Role) -> Self {
-        let parts: Vec<_> = names.iter().map(|name| file.tensor(&format!("{name}.weight"))).collect();
-        let biases: Vec<_> = names.iter().map(|name| file.optional_tensor(&format!("{name}.bias"))).collect();
-        let or_zeros = |bias: &Option<Tensor>| bias.map_or_else(|| vec![0.0; parts[0].rows], Tensor::to_f32);
-        let bias = biases.iter().any(Option::is_some).then(|| biases.iter().flat_map(or_zeros).collect());
-        Self { parts, bias, norm, role }
-    }
-
-    pub fn outputs(&self) -> usize {
-        self.parts.len() * self.parts[0].rows
-    }
-
-    pub fn inputs(&self) -> usize {
-        self.parts[0].columns
-    }
-
-    /// A convolution's row comes tap by tap, to match inputs that are frames side by side.
-    pub fn read_row(&self, output: usize, row: &mut [f32]) {
-        let rows = self.parts[0].rows;
-        self.parts[output / rows].read_row(output % rows, row);
-        if self.role == Role::Convolution {
-            let by_tap: Vec<f32> = (0..3).flat_map(|tap| row[tap..].iter().step_by(3)).copied().collect();
-            row.copy_from_slice(&by_tap);
-        }
-    }
-}
-
 impl<L, N> Weights<L, N> {
     pub fn load<E>(
         file: &ModelFile,
@@ -95,7 +36,7 @@ impl<L, N> Weights<L, N> {
     ) -> Result<Self, E> {
         let linear = |prefix: &str, names: &[&str], norm: Option<&Affine>, role: Role| {
             let names: Vec<_> = names.iter().map(|name| format!("{prefix}.{name}")).collect();
-            linear(Matrix::stack(file, &names, norm, role))
+            linear(stack(file, &names, norm, role))
         };
         let affine = |name: &str| Affine {
             gain: file.tensor(&format!("{name}.weight")).to_f32(),
@@ -140,4 +81,12 @@ impl<L, N> Weights<L, N> {
             decoder_norm: norm(decoder_norm),
         })
     }
+}
+
+fn stack<'a>(file: &'a ModelFile, names: &[String], norm: Option<&'a Affine>, role: Role) -> Matrix<'a> {
+    let parts: Vec<_> = names.iter().map(|name| file.tensor(&format!("{name}.weight"))).collect();
+    let biases: Vec<_> = names.iter().map(|name| file.optional_tensor(&format!("{name}.bias"))).collect();
+    let or_zeros = |bias: &Option<Tensor>| bias.map_or_else(|| vec![0.0; parts[0].rows], Tensor::to_f32);
+    let bias = biases.iter().any(Option::is_some).then(|| biases.iter().flat_map(or_zeros).collect());
+    Matrix { parts, bias, norm, role }
 }

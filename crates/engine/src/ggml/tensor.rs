@@ -119,6 +119,39 @@ impl<'g> Tensor<'g> {
         operation!(ggml_gelu(self))
     }
 
+    pub fn silu(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_silu(self))
+    }
+
+    pub fn relu(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_relu(self))
+    }
+
+    pub fn sigmoid(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_sigmoid(self))
+    }
+
+    /// A depthwise convolution of `[channels, width, height, images]` by `[channels, width, height]`, whose
+    /// sizes are odd. Zeros lie beyond each image's edges.
+    pub fn depthwise(self, filter: Self, stride: usize) -> Self {
+        let ([channels, width, ..], [filters, across, down, _]) = (self.shape(), filter.shape());
+        self.expect_contiguous();
+        filter.expect_contiguous();
+        // ggml tells that channels come last by the strides, which must all differ.
+        assert!(channels == filters && channels > 1 && width > stride);
+        assert!([self.kind(), filter.kind()] == [Type::F32; 2]);
+        let image = operation!(ggml_permute(self, 2, 0, 1, 3));
+        let filter = filter.reshape([1, channels, across, down]);
+        let filter = operation!(ggml_permute(filter, 2, 3, 0, 1));
+        let [stride, across, down] = [stride, across / 2, down / 2].map(|size| size as i32);
+        let result =
+            operation!(ggml_conv_2d_dw_direct(filter, image.raw, stride, stride, across, down, 1, 1));
+        operation!(ggml_permute(result, 1, 2, 0, 3))
+    }
+
     pub fn softmax(self, scale: f32, mask: Option<Self>) -> Self {
         let mask = mask.map_or(std::ptr::null_mut(), |mask| mask.raw);
         operation!(ggml_soft_max_ext(self, mask, scale, 0.0))

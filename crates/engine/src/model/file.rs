@@ -2,7 +2,6 @@
 //! damaged files and gives wrong text with others.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use memmap2::Mmap;
 
 use super::foreign;
 use super::layout::{Dims, FFT_BINS, POSITIONS, Storage};
+use super::tensor::{Tensor, map, release_pages};
 use crate::ggml::Type;
 
 pub const MAGIC: usize = 0x6767_6d6c;
@@ -31,28 +31,6 @@ struct Entry {
     rows: usize,
     columns: usize,
     bytes: Range<usize>,
-}
-
-/// A matrix in the file. A vector is one row; a convolution's row is `[input][tap]`.
-#[derive(Clone, Copy)]
-pub struct Tensor<'a> {
-    pub kind: Type,
-    pub rows: usize,
-    pub columns: usize,
-    pub bytes: &'a [u8],
-}
-
-impl Tensor<'_> {
-    pub fn read_row(&self, row: usize, out: &mut [f32]) {
-        let size = self.bytes.len() / self.rows;
-        self.kind.to_f32(&self.bytes[row * size..][..size], out);
-    }
-
-    pub fn to_f32(self) -> Vec<f32> {
-        let mut values = vec![0.0; self.rows * self.columns];
-        self.kind.to_f32(self.bytes, &mut values);
-        values
-    }
 }
 
 impl ModelFile {
@@ -98,18 +76,9 @@ impl ModelFile {
         self.map.len()
     }
 
-    /// Stops counting the file's pages against this process, once an engine has its own copy.
     pub fn release_pages(&self) {
-        // SAFETY: a system call. The mapping is read-only, so dropped pages read back the same.
-        #[cfg(unix)]
-        let _ = unsafe { self.map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        release_pages(&self.map);
     }
-}
-
-pub fn map(path: &Path) -> Result<Mmap> {
-    let file = File::open(path)?;
-    // SAFETY: a system call. Model files are replaced by renaming, never changed in place.
-    Ok(unsafe { Mmap::map(&file) }?)
 }
 
 fn read_header(input: &mut Cursor) -> Result<(Dims, Type)> {

@@ -7,6 +7,8 @@ const PYTORCH: &str = "its weights are a PyTorch pickle, such as pytorch_model.b
     folder with save_pretrained, and name that folder";
 const CTRANSLATE2: &str = "it is a CTranslate2 (faster-whisper) model; name the checkpoint that it was converted \
     from, such as openai/whisper-large-v3-turbo";
+const NEMO: &str = "it is a NeMo archive; convert it with Transformers' script for Parakeet, convert_nemo_to_hf.py, \
+    and name the folder that it writes";
 const UNKNOWN: &str = "it has no model.safetensors; save it with save_pretrained(safe_serialization=True), with any adapter merged in";
 
 /// For a folder or a repository without safetensors, which `has` looks for a file in.
@@ -26,9 +28,11 @@ pub fn remedy_for_checkpoint(has: impl Fn(&str) -> Result<bool>) -> Result<&'sta
 
 pub fn remedy_for_file(bytes: &[u8]) -> Option<&'static str> {
     // PyTorch writes a zip file, and once wrote a bare pickle. CTranslate2 names the kind of model
-    // after a version and a length.
+    // after a version and a length. NeMo writes a tar file.
     if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\x80\x02") {
         Some(PYTORCH)
+    } else if bytes.get(257..262) == Some(b"ustar") {
+        Some(NEMO)
     } else {
         bytes.get(6..)?.starts_with(b"WhisperSpec").then_some(CTRANSLATE2)
     }

@@ -6,9 +6,8 @@ use anyhow::Result;
 use half::f16;
 
 use super::convert::{write_header, write_tensor_header};
-use super::{Dims, Freshness, Model};
+use super::{Dims, Model};
 use crate::ggml::Type;
-use crate::settings::ModelSettings;
 
 /// The multilingual models' text tokens.
 const TEXT_TOKENS: usize = 50_257;
@@ -17,7 +16,7 @@ const PERIOD: usize = 1_000_003;
 
 impl Model {
     /// Its file is in the temporary folder, and has no name once it is mapped.
-    pub fn generated(dims: &Dims, settings: &ModelSettings) -> Result<Self> {
+    pub fn generated(dims: &Dims) -> Result<Self> {
         let mut random = fastrand::Rng::with_seed(0);
         let floats: Vec<f32> = (0..PERIOD).map(|_| (random.f32() - 0.5) / 16.0).collect();
         let halves: Vec<f16> = floats.iter().copied().map(f16::from_f32).collect();
@@ -40,9 +39,6 @@ impl Model {
             }
         }
         out.flush()?;
-        Self::prepare(
-            &ModelSettings { name: file.path().display().to_string(), ..settings.clone() },
-            Freshness::Cached,
-        )
+        Self::open(&file.path().display().to_string())
     }
 }

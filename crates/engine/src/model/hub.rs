@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 use ureq::config::RedirectAuthHeaders;
 
-use super::checkpoint::{self, CONFIG, GENERATION_CONFIG, SHARD_INDEX, TOKENIZER, VOCAB, WEIGHTS};
+use super::folder::{self, CONFIG, GENERATION_CONFIG, SHARD_INDEX, TOKENIZER, VOCAB, WEIGHTS};
 use super::foreign;
 use crate::environment::{user_cache_dir, variable};
 
@@ -39,7 +39,7 @@ fn is_plain(part: &str) -> bool {
 
 /// Returns the checkpoint's folder.
 pub fn fetch(id: &str, revision: &str, freshness: Freshness) -> Result<PathBuf> {
-    snapshot(id, revision, freshness, checkpoint::is_complete, |hub| hub.download(revision))
+    snapshot(id, revision, freshness, folder::is_complete, |hub| hub.download(revision))
 }
 
 /// One file of a repository's main branch.
@@ -158,7 +158,7 @@ impl<'a> Hub<'a> {
         ensure!(get(TOKENIZER)? || (get(VOCAB[0])? && get(VOCAB[1])?), "it has no {TOKENIZER}");
         if !get(WEIGHTS)? {
             get(SHARD_INDEX)?;
-            for shard in checkpoint::shard_names(&snapshot)?.unwrap_or_default() {
+            for shard in folder::shard_names(&snapshot)?.unwrap_or_default() {
                 ensure!(get(&shard)?, "the shard {shard} is missing");
             }
         }

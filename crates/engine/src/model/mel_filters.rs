@@ -1,15 +1,13 @@
-//! The triangular filters that Whisper was trained with: Slaney's mel scale, equal in area.
+//! The triangular filters that Whisper and Parakeet were trained with: Slaney's mel scale, equal in area.
 //! Checkpoints do not always carry them, and whisper.cpp files must.
-
-use super::FFT_BINS;
 
 const TOP_HZ: f64 = 8000.0;
 /// The scale is linear up to here and logarithmic above.
 const KNEE_HZ: f64 = 1000.0;
 const KNEE_MEL: f64 = 15.0;
 
-/// One row of `FFT_BINS` weights for each mel bin.
-pub fn filters(mels: usize) -> Vec<f32> {
+/// One row of `fft_bins` weights for each mel bin.
+pub fn mel_filters(mels: usize, fft_bins: usize) -> Vec<f32> {
     let log_step = 6.4f64.ln() / 27.0;
     let top_mel = KNEE_MEL + (TOP_HZ / KNEE_HZ).ln() / log_step;
     let corner = |index: usize| match top_mel * index as f64 / (mels + 1) as f64 {
@@ -18,8 +16,8 @@ pub fn filters(mels: usize) -> Vec<f32> {
     };
     let filter = |mel| {
         let (low, peak, high) = (corner(mel), corner(mel + 1), corner(mel + 2));
-        (0..FFT_BINS).map(move |bin| {
-            let hz = TOP_HZ * bin as f64 / (FFT_BINS - 1) as f64;
+        (0..fft_bins).map(move |bin| {
+            let hz = TOP_HZ * bin as f64 / (fft_bins - 1) as f64;
             let height = ((hz - low) / (peak - low)).min((high - hz) / (high - peak));
             (height.max(0.0) * 2.0 / (high - low)) as f32
         })

@@ -1,3 +1,4 @@
+mod models;
 mod overload;
 
 use std::cell::RefCell;
@@ -26,7 +27,7 @@ impl Limits {
         let settings = Settings { max_wait: 5 * MS, max_encode, starvation, max_depth, max_bytes };
         Scheduler::new(
             settings,
-            Capacity { batch_size: max_size, rows, memory, window_cost: 1500 },
+            vec![Capacity { batch_size: max_size, rows, memory, window_cost: 1500 }; 2],
             took,
             cost,
         )
@@ -51,6 +52,7 @@ fn limits() -> Limits {
 
 fn lane(index: usize) -> Lane {
     Lane {
+        model: 0,
         language: Language::all().nth(index / 2).filter(|_| index < 4),
         task: [Task::Transcribe, Task::Translate][index % 2],
     }

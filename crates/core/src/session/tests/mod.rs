@@ -1,6 +1,7 @@
 //! Sessions against a scripted model.
 
 mod cut;
+mod route;
 mod text;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -39,8 +40,13 @@ fn speech() -> Vec<f32> {
 }
 
 fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings {
+    let template = Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) };
     Settings {
-        template: Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) },
+        routes: Routes {
+            first: Route { template, name: String::new(), warnings: Vec::new() },
+            others: Vec::new(),
+            detects: true,
+        },
         cutting,
         mixed: false,
         script: None,

@@ -1,11 +1,5 @@
-//! The forward pass on x86-64, run eagerly by the tuned kernels.
-//!
-//! It uses rayon's threads and not ggml's, which spin at every barrier: those collapse when another
-//! process takes a core, and these only slow down.
+//! Whisper's forward pass on x86-64, run eagerly by the tuned kernels.
 
-mod buffer;
-mod kernels;
-mod ops;
 mod passes;
 mod scores;
 
@@ -17,13 +11,14 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use super::features::Features;
-use super::weights::{Affine, Matrix, Weights};
+use super::weights::Weights;
 use super::{Backend, Feed, HeadScores, Prefill, Scores, Slot, forward};
 use crate::model::Model;
+use crate::ops::cpu::kernels::{BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
+use crate::ops::cpu::{Cpu, InstructionSet, Table};
+use crate::ops::{Affine, Matrix};
 use crate::settings::Kernels;
 use crate::{EngineInfo, Fault};
-use kernels::{Avx2, Avx512, Avx512Vnni, BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
-use ops::{Cpu, Table};
 use passes::{Decode, Encode};
 
 /// The most positions encoded at once. More would push the activations out of the caches.
@@ -40,13 +35,11 @@ pub(super) fn load(
     if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
         return None;
     }
-    let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
-    match (Avx512Vnni::detect(), Avx512::detect(), Avx2::detect()) {
-        (Some(simd), ..) if allows(Kernels::Avx512) => Some(Box::new(Tuned::load(simd, model, pool, info))),
-        (_, Some(simd), _) if allows(Kernels::Avx512) => Some(Box::new(Tuned::load(simd, model, pool, info))),
-        (.., Some(simd)) if allows(Kernels::Avx2) => Some(Box::new(Tuned::load(simd, model, pool, info))),
-        _ => None,
-    }
+    Some(match InstructionSet::choose(kernels)? {
+        InstructionSet::Avx512Vnni(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+        InstructionSet::Avx512(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+        InstructionSet::Avx2(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+    })
 }
 
 struct Tuned<S: Simd> {
@@ -79,18 +72,17 @@ impl<S: Simd> Tuned<S> {
         info.device = format!("{} ({})", info.device, S::NAME);
         info.bytes_per_position = 2 * dims.decoder_layers * dims.width;
         info.bytes_per_window = info.bytes_per_position * dims.context * size_of::<f16>();
+        let ops = Cpu::new(simd);
         let Ok(weights) = pool.install(|| {
             let pack = |matrix: Matrix| {
-                let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
-                let packed =
-                    Packed::new(simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref());
+                let packed = ops.pack(&matrix);
                 model.file.release_pages();
                 Ok::<_, Infallible>(packed)
             };
             Weights::load(&model.file, pack, |Affine { gain, bias }| Norm { gain, bias })
         });
         let slots = (0..info.rows).map(|_| Cache::EMPTY).collect();
-        Self { ops: Cpu::new(simd), model: model.clone(), pool: pool.clone(), weights, slots }
+        Self { ops, model: model.clone(), pool: pool.clone(), weights, slots }
     }
 }
 

@@ -8,30 +8,17 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::Cache;
-use super::buffer::Buffer;
-use super::kernels::{self, BLOCK, Block, HEAD, Head, Narrow, Pair, Simd, Wide};
-use super::ops::{Cpu, ROWS_PER_TASK, Table};
 use crate::Fault;
 use crate::batched::features::Features;
 use crate::batched::forward::{Decoding, Encoding};
 use crate::batched::{Feed, HeadScores, Slot};
 use crate::model::Model;
+use crate::ops::cpu::buffer::Buffer;
+use crate::ops::cpu::kernels::{self, BLOCK, Block, HEAD, Head, Narrow, Pair, Simd, Wide};
+use crate::ops::cpu::{Cpu, ROWS_PER_TASK, Table, spans, total};
 
 /// Queries that share one trip of a head's keys and values through the cache.
 const QUERIES_PER_TASK: usize = 96;
-
-fn spans(lengths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-    let mut end = 0;
-    let span = |length| {
-        end += length;
-        end - length..end
-    };
-    lengths.map(span).collect()
-}
-
-fn total(spans: &[Range<usize>]) -> usize {
-    spans.last().map_or(0, |span| span.end)
-}
 
 /// Runs `head(window, rows, head, out)` for all rows and heads, and quantises the results.
 /// `out` has `BLOCK` values to a row, of which a head fills the first `HEAD`.

@@ -49,7 +49,7 @@ impl Caches {
 
     /// A step of many rows multiplies them in halves.
     pub fn sequences_for(windows: usize) -> usize {
-        if windows > super::ops::FEW_ROWS { windows.next_multiple_of(2) } else { windows }
+        if windows > crate::ops::graph::FEW_ROWS { windows.next_multiple_of(2) } else { windows }
     }
 
     pub fn new(device: &Device, dims: &Dims, windows: usize) -> Result<Self, Error> {

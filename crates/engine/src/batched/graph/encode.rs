@@ -1,15 +1,14 @@
 //! The encoder's graph. The windows of a pass are padded to one length, and the padding is masked.
 
-use std::cmp::Reverse;
-
 use super::Net;
 use super::cache::AUDIO_ROOM;
-use super::ops::{GgmlOps, Span, TILE};
+use super::ops::{GgmlOps, Span};
 use crate::batched::Slot;
 use crate::batched::features::Features;
 use crate::batched::forward::{self, Encoding};
 use crate::ggml::{Error, Indices, Program, Scratch, Tensor};
 use crate::model::{Dims, POSITIONS};
+use crate::ops::graph::{self, TILE};
 
 /// Enough to fill the largest GPU. There are two mel frames to a position, and some CUDA kernels take
 /// at most 65,535 rows.
@@ -35,23 +34,7 @@ pub fn pass_bytes(dims: &Dims, positions: usize) -> usize {
 
 /// Groups windows of like length into passes of at most `most` padded positions, or of one window.
 pub fn passes(lengths: &[usize], most: usize) -> Vec<Vec<usize>> {
-    let padded = |index: usize| lengths[index].next_multiple_of(TILE);
-    let mut order: Vec<usize> = (0..lengths.len()).collect();
-    order.sort_by_key(|index| Reverse(lengths[*index]));
-    let (mut passes, mut padding) = (Vec::<Vec<usize>>::new(), 0);
-    for index in order {
-        if let Some(pass) = passes.last_mut() {
-            let positions = (pass.len() + 1) * padded(pass[0]);
-            padding += padded(pass[0]) - padded(index);
-            if positions <= most && padding <= CHEAP_PADDING.max(positions / 8) {
-                pass.push(index);
-                continue;
-            }
-        }
-        passes.push(vec![index]);
-        padding = 0;
-    }
-    passes
+    graph::passes(lengths, TILE, most, CHEAP_PADDING)
 }
 
 struct Pass<'a, 'g> {

@@ -22,6 +22,7 @@ use super::features::Features;
 use super::{Backend, Feed, HeadScores, Prefill, Scores, Slot};
 use crate::ggml::{self, Device, Scratch};
 use crate::model::Model;
+use crate::ops::graph::TILE;
 use crate::{EngineInfo, Fault};
 use cache::Caches;
 use step::{Shape, Stepper};
@@ -107,7 +108,7 @@ impl Graphs {
 impl Net {
     /// CUDA's fused attention for a single query wants multiples of 256 keys.
     fn round_keys(&self, keys: usize) -> usize {
-        keys.next_multiple_of(if self.pads { 256 } else { ops::TILE })
+        keys.next_multiple_of(if self.pads { 256 } else { TILE })
     }
 
     /// A GPU keeps a step's graph while a few rows come and go.

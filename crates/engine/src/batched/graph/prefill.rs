@@ -2,9 +2,10 @@
 
 use super::Net;
 use super::decode::{self, Group, Row};
-use super::ops::{GgmlOps, Span, TILE};
+use super::ops::{GgmlOps, Span};
 use crate::batched::{HeadScores, Prefill};
 use crate::ggml::{Error, Output, Program, Scratch};
+use crate::ops::graph::TILE;
 
 /// The tokens in a pass, with padding. It bounds the memory that the alignment heads' scores take.
 const MOST_TOKENS: usize = 1024;

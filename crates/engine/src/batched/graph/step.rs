@@ -6,9 +6,10 @@
 
 use super::Net;
 use super::decode::{self, Group, Inputs, Row};
-use super::ops::{GgmlOps, Span, TILE};
+use super::ops::{GgmlOps, Span};
 use crate::batched::{Feed, Scores};
 use crate::ggml::{Device, Error, IndexInput, Output, Program, Resident, Results, Scratch, Tensor, Type};
+use crate::ops::graph::TILE;
 
 /// A new graph is built and then captured twice, since fusing its sums changes it. So a GPU keeps one
 /// that has become too large for this many steps, in case it is needed again.

@@ -8,6 +8,7 @@ use crate::batched::tests::speech;
 use crate::batched::{Batched, positions};
 use crate::model::{Dims, TokenId};
 use crate::settings::Settings;
+use crate::spectrogram::FeatureExtractor;
 use crate::{Engine, WINDOW_SAMPLES};
 
 /// With the shapes and products that it would have on CUDA.
@@ -53,9 +54,9 @@ fn any_batch_is_split_within_the_limits_of_cuda() {
         let lengths: Vec<usize> = batch.iter().map(|(positions, _)| *positions).collect();
         let passes = encode::passes(&lengths, encode::pass_positions(&dims, usize::MAX));
         for pass in &passes {
-            let length = pass.iter().map(|index| lengths[*index]).max().unwrap().next_multiple_of(ops::TILE);
+            let length = pass.iter().map(|index| lengths[*index]).max().unwrap().next_multiple_of(TILE);
             let frames: usize = pass.iter().map(|index| batch[*index].1).sum();
-            assert!(frames + ops::TILE < 65_535 && pass.len() * length < 65_535);
+            assert!(frames + TILE < 65_535 && pass.len() * length < 65_535);
             assert!(pass.len() * length * (4 * width).max(heads * length) <= i32::MAX as usize);
         }
         let mut encoded = passes.concat();

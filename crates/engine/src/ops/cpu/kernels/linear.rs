@@ -1,4 +1,4 @@
-//! Matrix products in 8 bits, with bias, GELU, the residual sum and requantising fused in.
+//! Matrix products in 8 bits, with bias, activation, the residual sum and requantising fused in.
 
 use std::ops::Range;
 
@@ -8,7 +8,8 @@ use super::rowwise::{BLOCK, Block};
 use super::simd::{ROUNDER, Simd};
 use super::x86::prefetch;
 use super::{Cells, MAX_VECTORS, with_rows};
-use crate::batched::cpu::buffer::Buffer;
+use crate::ops::Activation;
+use crate::ops::cpu::buffer::Buffer;
 
 /// Groups of four inputs in a block.
 const STEPS: usize = BLOCK / 4;
@@ -35,7 +36,7 @@ pub enum Output<'a> {
     Store(&'a mut [f32]),
     Add(&'a mut [f32]),
     AddGelu(&'a mut [f32]),
-    QuantiseGelu(&'a mut [Block]),
+    Quantise(&'a mut [Block], Activation),
 }
 
 #[repr(align(64))]
@@ -84,14 +85,14 @@ impl<S: Simd> Packed<S> {
             Output::Store(values) => (values, false, false),
             Output::Add(values) => (values, true, false),
             Output::AddGelu(values) => (values, true, true),
-            Output::QuantiseGelu(blocks) => {
+            Output::Quantise(blocks, activation) => {
                 let cells = Cells::new(blocks, self.outputs() / BLOCK);
                 return self.for_each_row(
                     input,
                     BLOCK,
                     #[inline(always)]
                     |row, columns, sums| {
-                        apply_gelu(simd, sums);
+                        activate(simd, activation, sums);
                         // SAFETY: each row's columns come here once.
                         let cell = unsafe { cells.get(row, columns.start / BLOCK..columns.end / BLOCK) };
                         cell[0] = Block::new(simd, sums);
@@ -110,7 +111,7 @@ impl<S: Simd> Packed<S> {
                 // SAFETY: each row's columns come here once.
                 let out = unsafe { cells.get(row, columns) };
                 if gelu {
-                    apply_gelu(simd, sums);
+                    activate(simd, Activation::Gelu, sums);
                 }
                 for (out, sums) in out.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
                     let value = if add { simd.add(simd.load(out), simd.load(sums)) } else { simd.load(sums) };
@@ -164,9 +165,15 @@ impl<S: Simd> Packed<S> {
 }
 
 #[inline(always)]
-fn apply_gelu<S: Simd>(simd: S, values: &mut [f32; BLOCK]) {
+fn activate<S: Simd>(simd: S, activation: Activation, values: &mut [f32; BLOCK]) {
     for vector in values.chunks_exact_mut(S::LANES) {
-        simd.store(vector, simd.gelu(simd.load(vector)));
+        let x = simd.load(vector);
+        let activated = match activation {
+            Activation::Gelu => simd.gelu(x),
+            Activation::Silu => simd.gate(x, x),
+            Activation::Relu => simd.max(x, simd.splat(0.0)),
+        };
+        simd.store(vector, activated);
     }
 }
 

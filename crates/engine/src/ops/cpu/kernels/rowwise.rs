@@ -67,16 +67,7 @@ impl Norm {
         simd.run(
             #[inline(always)]
             || {
-                let (mut sum, mut squares) = (simd.splat(0.0), simd.splat(0.0));
-                for vector in row.chunks_exact(S::LANES) {
-                    sum = simd.add(sum, simd.load(vector));
-                }
-                let mean = simd.sum(sum) / row.len() as f32;
-                for vector in row.chunks_exact(S::LANES) {
-                    let centred = simd.sub(simd.load(vector), simd.splat(mean));
-                    squares = simd.mul_add(centred, centred, squares);
-                }
-                let inverse = 1.0 / (simd.sum(squares) / row.len() as f32 + 1e-5).sqrt();
+                let (mean, inverse) = moments(simd, row);
                 let [row, gain, bias] =
                     [row, &self.gain, &self.bias].map(|values| values.as_chunks::<BLOCK>().0);
                 for (index, block) in out.iter_mut().enumerate() {
@@ -90,6 +81,35 @@ impl Norm {
             },
         )
     }
+}
+
+/// A layer norm in place.
+pub fn normalise<S: Simd>(simd: S, row: &mut [f32], gain: &[f32], bias: &[f32]) {
+    simd.run(
+        #[inline(always)]
+        || {
+            let (mean, inverse) = moments(simd, row);
+            let (gain, bias) = (&gain[..row.len()], &bias[..row.len()]);
+            for at in 0..row.len() {
+                row[at] = ((row[at] - mean) * inverse).mul_add(gain[at], bias[at]);
+            }
+        },
+    )
+}
+
+/// The mean, and the inverse of the standard deviation.
+#[inline(always)]
+fn moments<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
+    let (mut sum, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    for vector in row.chunks_exact(S::LANES) {
+        sum = simd.add(sum, simd.load(vector));
+    }
+    let mean = simd.sum(sum) / row.len() as f32;
+    for vector in row.chunks_exact(S::LANES) {
+        let centred = simd.sub(simd.load(vector), simd.splat(mean));
+        squares = simd.mul_add(centred, centred, squares);
+    }
+    (mean, 1.0 / (simd.sum(squares) / row.len() as f32 + 1e-5).sqrt())
 }
 
 #[inline(always)]

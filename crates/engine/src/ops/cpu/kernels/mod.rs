@@ -6,20 +6,28 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod convolution;
 mod linear;
+mod pairs;
+mod relative;
 mod rowwise;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod text_attention;
 mod x86;
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-pub use attention::{HEAD, Head, Narrow, Pair, Wide, attend_to_text, padded_bias};
+pub use attention::{HEAD, Head, padded_bias};
+pub use convolution::{Filter, Image, downsample, gated_convolution, stem_row};
 pub use linear::{Output, Packed};
-pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best};
+pub use pairs::{Narrow, Pair, Wide};
+pub use relative::Positions;
+pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best, normalise};
 pub use simd::Simd;
+pub use text_attention::attend_to_text;
 pub use x86::{Avx2, Avx512, Avx512Vnni};
 
 /// The most rows in a register tile.
@@ -29,7 +37,7 @@ const MAX_VECTORS: usize = 4;
 
 /// Calls `$kernel::<S, .., R>` with `R` the constant equal to `$rows`, from 1 to `TILE_ROWS`.
 macro_rules! with_rows {
-    ($rows:expr, $kernel:ident::<$($generic:ty),*>($($argument:expr),*)) => {
+    ($rows:expr, $kernel:ident::<$($generic:tt),*>($($argument:expr),*)) => {
         match $rows {
             1 => $kernel::<$($generic,)* 1>($($argument),*),
             2 => $kernel::<$($generic,)* 2>($($argument),*),

@@ -7,7 +7,8 @@ use bytemuck::{Zeroable, cast};
 use half::f16;
 
 use super::*;
-use crate::batched::cpu::buffer::Buffer;
+use crate::ops::Activation;
+use crate::ops::cpu::buffer::Buffer;
 
 #[derive(Clone, Copy)]
 struct Emulated;
@@ -87,7 +88,17 @@ macro_rules! on_each_instruction_set {
     )*};
 }
 
-on_each_instruction_set!(linear, extreme_products, norm, logits, cross_attention, text_attention);
+on_each_instruction_set!(
+    linear,
+    extreme_products,
+    norm,
+    logits,
+    cross_attention,
+    text_attention,
+    relative_attention,
+    conformer_convolution,
+    subsampling
+);
 
 fn noise(seed: usize, count: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed as u64);
@@ -156,8 +167,16 @@ fn linear<S: Simd>(simd: S) {
         packed.multiply(&input, Output::AddGelu(&mut out));
         assert_near::<S>(&out, &exact.iter().map(|x| 1.0 + gelu(x)).collect::<Vec<_>>(), 0.02);
         let mut blocks = vec![Block::zeroed(); rows * outputs / BLOCK];
-        packed.multiply(&input, Output::QuantiseGelu(&mut blocks));
+        packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Gelu));
         assert_near::<S>(&restore(&blocks), &exact.iter().map(gelu).collect::<Vec<_>>(), 0.02);
+        packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Silu));
+        assert_near::<S>(
+            &restore(&blocks),
+            &exact.iter().map(|x| x * logistic(*x)).collect::<Vec<_>>(),
+            0.02,
+        );
+        packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Relu));
+        assert_near::<S>(&restore(&blocks), &exact.iter().map(|x| x.max(0.0)).collect::<Vec<_>>(), 0.02);
     }
     assert!(first_rows.iter().all(|row| *row == first_rows[0]), "a row depends on its batch");
 }
@@ -251,5 +270,97 @@ fn text_attention<S: Simd>(simd: S) {
         let mut out = [0.0; HEAD];
         attend_to_text(simd, &query, &halves, &halves[HEAD..], 2 * HEAD, count, &mut out);
         assert_near::<S>(&out, &attend(&query, &rows, &vec![0.0; count]), 0.003);
+    }
+}
+
+fn logistic(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn relative_attention<S: Simd>(simd: S) {
+    const MIDDLE: usize = 383;
+    let (table, shift) = (noise(1, (2 * MIDDLE + 1) * BLOCK), noise(2, BLOCK));
+    let positions = Positions::<S, BLOCK>::pack(simd, &table, BLOCK, 2 * MIDDLE + 1, &shift);
+    for count in [1, 7, 64, 65, 384] {
+        // A row is a query, a key and a value.
+        let rows = noise(count, count * 3 * BLOCK);
+        let part = |row: usize, part: usize| &rows[(3 * row + part) * BLOCK..][..BLOCK];
+        let memory = Buffer::zeroed(Head::<S, Wide, BLOCK>::size(count));
+        let head =
+            Head::<S, Wide, BLOCK>::pack(simd, &rows[BLOCK..], &rows[2 * BLOCK..], 3 * BLOCK, count, memory);
+        let mut out = vec![0.0; count * BLOCK];
+        head.attend_from(
+            Some(&positions),
+            &rows,
+            3 * BLOCK,
+            count,
+            &padded_bias::<S>(&vec![0.0; count]),
+            &mut out,
+        );
+        for query in [0, count / 2, count - 1] {
+            let weight = |key: usize| {
+                let position = &table[(MIDDLE + key - query) * BLOCK..][..BLOCK];
+                let score = product(part(query, 0), part(key, 1))
+                    + product(part(query, 0), position)
+                    + product(&shift, position);
+                (score / (BLOCK as f64).sqrt()).exp()
+            };
+            let weights: Vec<f64> = (0..count).map(weight).collect();
+            let mix = |at: usize| {
+                let mixed: f64 = (0..count).map(|key| weights[key] * f64::from(part(key, 2)[at])).sum();
+                mixed / weights.iter().sum::<f64>()
+            };
+            assert_near::<S>(&out[query * BLOCK..][..BLOCK], &(0..BLOCK).map(mix).collect::<Vec<_>>(), 0.015);
+        }
+    }
+}
+
+fn conformer_convolution<S: Simd>(simd: S) {
+    let weights = noise(1, 10 * BLOCK);
+    for count in [1, 3, 20] {
+        let frames = noise(count, count * 2 * BLOCK);
+        let mut out = vec![Block::zeroed(); count];
+        let filter = Filter { rows: &weights, stride: BLOCK, taps: 9 };
+        gated_convolution(simd, &frames, 2 * BLOCK, count, filter, |frame, block| out[frame] = block);
+        let exact = |index: usize| {
+            let (frame, channel) = (index / BLOCK, index % BLOCK);
+            let term = |tap: usize| {
+                let frame = &frames.get((frame + tap).checked_sub(4)? * 2 * BLOCK + channel..)?;
+                let gate = logistic(f64::from(*frame.get(BLOCK)?));
+                Some(f64::from(frame[0] * weights[tap * BLOCK + channel]) * gate)
+            };
+            let sum = (0..9).filter_map(term).sum::<f64>() + f64::from(weights[9 * BLOCK + channel]);
+            sum * logistic(sum)
+        };
+        assert_near::<S>(&restore(&out), &(0..count * BLOCK).map(exact).collect::<Vec<_>>(), 0.005);
+    }
+}
+
+/// The first row of the output, for which the row above lies outside.
+fn subsampling<S: Simd>(simd: S) {
+    let weights = noise(1, 10 * BLOCK);
+    let filter = Filter { rows: &weights, stride: BLOCK, taps: 9 };
+    for columns in [5, 6] {
+        let exact = |pixel: &dyn Fn(usize, usize) -> f32| -> Vec<f64> {
+            let value = |index: usize| {
+                let term = |tap: usize| {
+                    let column = (2 * (index / BLOCK) + tap % 3).checked_sub(1).filter(|at| *at < columns)?;
+                    let value = pixel((tap / 3 - 1) * columns + column, index % BLOCK);
+                    Some(f64::from(value * weights[tap * BLOCK + index % BLOCK]))
+                };
+                (3..9).filter_map(term).sum::<f64>() + f64::from(weights[9 * BLOCK + index % BLOCK])
+            };
+            (0..3 * BLOCK).map(value).collect()
+        };
+        let pixels = noise(2, 2 * columns * BLOCK);
+        let image =
+            Image { rows: [None, Some(&pixels), Some(&pixels[columns * BLOCK..])], columns, stride: BLOCK };
+        let mut values = [[0.0; BLOCK]; 3];
+        stem_row(simd, image, filter, &mut values);
+        assert_near::<S>(values.as_flattened(), &exact(&|pixel, _| pixels[pixel * BLOCK]), 1e-5);
+        let mut blocks = [Block::zeroed(); 3];
+        downsample(simd, image, filter, blocks.iter_mut());
+        let rectified = exact(&|pixel, channel| pixels[pixel * BLOCK + channel].max(0.0));
+        assert_near::<S>(&restore(&blocks), &rectified, 0.005);
     }
 }

@@ -112,6 +112,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul(power, bytemuck::cast(self.shift_left(bytemuck::cast(shifted), 23)))
     }
 
+    /// `x` times the logistic of `gate`.
+    #[inline(always)]
+    fn gate(self, x: Self::F, gate: Self::F) -> Self::F {
+        let odds =
+            self.exp2(self.min(self.splat(60.0), self.mul(gate, self.splat(-std::f32::consts::LOG2_E))));
+        self.div(x, self.add(odds, self.splat(1.0)))
+    }
+
     /// GELU in its tanh form, written as `x` times a logistic.
     #[inline(always)]
     fn gelu(self, x: Self::F) -> Self::F {

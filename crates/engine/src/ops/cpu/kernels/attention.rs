@@ -1,0 +1,272 @@
+//! Attention over audio, for one head. A few queries' scores are finished at a time and never leave the
+//! cache.
+
+use std::f32::consts::LOG2_E;
+use std::mem::MaybeUninit;
+
+use super::pairs::{Levels, Pair, product};
+use super::relative::Positions;
+use super::rowwise::BLOCK;
+use super::simd::{ROUNDER, Simd};
+use super::{MAX_VECTORS, TILE_ROWS, Wide, with_rows};
+use crate::ops::cpu::buffer::Buffer;
+
+/// Every Whisper model's heads are this wide.
+pub const HEAD: usize = 64;
+/// With keys under 2⁹, a sum over 128 channels just fits 31 bits.
+const QUERY_LEVELS: f32 = 32_767.0;
+/// The heaviest key gets a weight just under 2¹⁵.
+const WEIGHT_BITS: f32 = 14.99;
+/// 128 weights under 2¹⁵ times values under 2⁹ fit 31 bits.
+const PAIRS_PER_SUM: usize = 64;
+const MOST_KEYS: usize = 1536;
+
+/// Scores are kept in powers of two.
+#[inline(always)]
+pub fn score_scale(width: usize) -> f32 {
+    LOG2_E / (width as f32).sqrt()
+}
+
+/// One head's keys and values. It is `W` wide, which is at most `BLOCK`.
+pub struct Head<S, P, const W: usize = HEAD> {
+    simd: S,
+    /// The keys, and then values by panel of channels, pair of keys `(k, k + LANES)` and channel.
+    pairs: Buffer<P>,
+    keys: Levels<W>,
+    values: Levels<W>,
+}
+
+/// The bias as `Head::attend` takes it, with the keys that pad a panel masked out.
+pub fn padded_bias<S: Simd>(bias: &[f32]) -> Vec<f32> {
+    let mut padded: Vec<f32> = bias.iter().map(|bias| bias * LOG2_E).collect();
+    padded.resize(bias.len().next_multiple_of(S::PANEL), f32::NEG_INFINITY);
+    padded
+}
+
+impl<S: Simd, P: Pair, const W: usize> Head<S, P, W> {
+    /// The length of the buffer that `pack` needs.
+    pub fn size(count: usize) -> usize {
+        count.next_multiple_of(S::PANEL) * W
+    }
+
+    /// `keys` and `values` start at the head's first channel and have `stride` values to a row.
+    pub fn pack(
+        simd: S,
+        keys: &[f32],
+        values: &[f32],
+        stride: usize,
+        count: usize,
+        mut pairs: Buffer<P>,
+    ) -> Self {
+        simd.run(
+            #[inline(always)]
+            move || {
+                let padded = count.next_multiple_of(S::PANEL);
+                let (key_pairs, value_pairs) = pairs.split_at_mut(padded * W / 2);
+                let key_levels = Levels::of(keys, stride, count, P::LEVELS);
+                key_levels.pack_keys::<S, P>(keys, stride, count, key_pairs);
+                let value_levels = Levels::<W>::of(values, stride, count, P::LEVELS);
+                for pair in 0..padded / 2 {
+                    let key = pair + pair / S::LANES * S::LANES;
+                    let first = value_levels.quantise(values, stride, count, key);
+                    let second = value_levels.quantise(values, stride, count, key + S::LANES);
+                    for panel in 0..W / S::PANEL {
+                        let out = &mut value_pairs[(panel * padded / 2 + pair) * S::PANEL..][..S::PANEL];
+                        for at in 0..S::PANEL {
+                            out[at] = P::new(first[panel * S::PANEL + at], second[panel * S::PANEL + at]);
+                        }
+                    }
+                }
+                Self { simd, pairs, keys: key_levels, values: value_levels }
+            },
+        )
+    }
+
+    /// One query's scores, as natural logarithms of its weights.
+    pub fn scores(&self, query: &[f32], bias: &[f32]) -> Vec<f32> {
+        let mut scores = bias.to_vec();
+        add_scores(self.simd, &self.pairs[..bias.len() * W / 2], &self.keys, [query], &mut [&mut scores]);
+        scores.iter_mut().for_each(|score| *score /= LOG2_E);
+        scores
+    }
+
+    /// Attends with `count` queries, `stride` apart. Their results go `BLOCK` apart in `out`.
+    pub fn attend(&self, queries: &[f32], stride: usize, count: usize, bias: &[f32], out: &mut [f32]) {
+        self.attend_from(None, queries, stride, count, bias, out);
+    }
+
+    /// As `attend`. With `positions`, query `i` is at the position of key `i`, and their distance counts too.
+    pub fn attend_from(
+        &self,
+        positions: Option<&Positions<S, W>>,
+        queries: &[f32],
+        stride: usize,
+        count: usize,
+        bias: &[f32],
+        out: &mut [f32],
+    ) {
+        for first in (0..count).step_by(TILE_ROWS) {
+            let (queries, out) = (&queries[first * stride..], &mut out[first * BLOCK..]);
+            let positions = positions.map(|positions| (positions, first));
+            with_rows!(count - first, attend_rows::<S, P, W>(self, positions, queries, stride, bias, out));
+        }
+    }
+}
+
+#[repr(align(64))]
+struct Aligned<T>(T);
+
+fn attend_rows<S: Simd, P: Pair, const W: usize, const R: usize>(
+    head: &Head<S, P, W>,
+    positions: Option<(&Positions<S, W>, usize)>,
+    queries: &[f32],
+    stride: usize,
+    bias: &[f32],
+    out: &mut [f32],
+) {
+    let simd = head.simd;
+    let keys = bias.len();
+    assert!(keys <= MOST_KEYS && head.pairs.len() == keys * W && keys.is_multiple_of(S::PANEL));
+    let (key_pairs, value_pairs) = head.pairs.split_at(keys * W / 2);
+    // Filling all of it would cost as much as a short window's scores.
+    let mut memory = Aligned([[MaybeUninit::<f32>::uninit(); MOST_KEYS]; R]);
+    let mut scores = memory.0.each_mut().map(|row| {
+        let row = &mut row[..keys];
+        row.iter_mut().zip(bias).for_each(|(score, bias)| *score = MaybeUninit::new(*bias));
+        // SAFETY: this part has just been filled.
+        unsafe { &mut *(std::ptr::from_mut(row) as *mut [f32]) }
+    });
+    let queries = std::array::from_fn(|row| &queries[row * stride..]);
+    if let Some((positions, first)) = positions {
+        positions.add_scores(first, queries, &mut scores);
+    }
+    add_scores(simd, key_pairs, &head.keys, queries, &mut scores);
+    let totals = scores.each_mut().map(|scores| weigh(simd, scores));
+    let weights = scores.map(|scores| &bytemuck::cast_slice::<f32, u32>(scores)[..keys / 2]);
+    simd.run(
+        #[inline(always)]
+        || {
+            for (panel, pairs) in value_pairs.chunks_exact(keys / 2 * S::PANEL).enumerate() {
+                let mut mixed = [[simd.splat(0.0); MAX_VECTORS]; R];
+                for (part, pairs) in pairs.chunks(PAIRS_PER_SUM * S::PANEL).enumerate() {
+                    let mut rows = weights;
+                    for row in 0..R {
+                        rows[row] = &weights[row][part * PAIRS_PER_SUM..];
+                    }
+                    let sums = product::<S, P, R>(simd, rows, pairs);
+                    for row in 0..R {
+                        for vector in 0..S::VECTORS {
+                            mixed[row][vector] =
+                                simd.add(mixed[row][vector], simd.to_float(sums[row][vector]));
+                        }
+                    }
+                }
+                for row in 0..R {
+                    for vector in 0..S::VECTORS {
+                        let at = panel * S::PANEL + vector * S::LANES;
+                        let scale =
+                            simd.mul(simd.load(&head.values.step[at..]), simd.splat(1.0 / totals[row]));
+                        simd.store(
+                            &mut out[row * BLOCK + at..],
+                            simd.mul_add(mixed[row][vector], scale, simd.load(&head.values.middle[at..])),
+                        );
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Adds to each row of `scores` its query's products with the keys.
+#[inline(always)]
+pub fn add_scores<S: Simd, P: Pair, const W: usize, const R: usize>(
+    simd: S,
+    key_pairs: &[P],
+    levels: &Levels<W>,
+    queries: [&[f32]; R],
+    scores: &mut [&mut [f32]; R],
+) {
+    simd.run(
+        #[inline(always)]
+        || {
+            let mut words = [[0; BLOCK / 2]; R];
+            let mut scales = [0.0; R];
+            for row in 0..R {
+                scales[row] = quantise_query(simd, &queries[row][..W], &levels.step, &mut words[row]);
+            }
+            let mut rows = [&words[0][..]; R];
+            for row in 0..R {
+                rows[row] = &words[row];
+            }
+            for (panel, pairs) in key_pairs.chunks_exact(S::PANEL * W / 2).enumerate() {
+                let sums = product::<S, P, R>(simd, rows, pairs);
+                for row in 0..R {
+                    for vector in 0..S::VECTORS {
+                        let at = panel * S::PANEL + vector * S::LANES;
+                        let score = simd.mul_add(
+                            simd.to_float(sums[row][vector]),
+                            simd.splat(scales[row]),
+                            simd.load(&scores[row][at..]),
+                        );
+                        simd.store(&mut scores[row][at..], score);
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Takes the keys' steps into the query, and returns the factor from sums to scores.
+#[inline(always)]
+fn quantise_query<S: Simd, const W: usize>(
+    simd: S,
+    query: &[f32],
+    key_steps: &[f32; W],
+    words: &mut [u32; BLOCK / 2],
+) -> f32 {
+    let mut scaled = [0.0; W];
+    for at in 0..W {
+        scaled[at] = query[at] * key_steps[at];
+    }
+    let mut peak = simd.splat(1e-30);
+    for vector in scaled.chunks_exact(S::LANES) {
+        peak = simd.max(simd.max(peak, simd.load(vector)), simd.sub(simd.splat(0.0), simd.load(vector)));
+    }
+    let step = simd.highest(peak) / QUERY_LEVELS;
+    let inverse = 1.0 / step;
+    for at in 0..W / 2 {
+        words[at] = Wide::new(
+            scaled[at].mul_add(inverse, ROUNDER).to_bits(),
+            scaled[at + W / 2].mul_add(inverse, ROUNDER).to_bits(),
+        );
+    }
+    step * score_scale(W)
+}
+
+/// Overwrites the first half of `scores` with pairs of softmax weights, and returns their sum.
+fn weigh<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
+    simd.run(
+        #[inline(always)]
+        || {
+            let mut peaks = [simd.splat(f32::MIN); 2];
+            for vectors in scores.chunks_exact(2 * S::LANES) {
+                peaks = [
+                    simd.max(peaks[0], simd.load(vectors)),
+                    simd.max(peaks[1], simd.load(&vectors[S::LANES..])),
+                ];
+            }
+            let peak = simd.splat(simd.highest(simd.max(peaks[0], peaks[1])));
+            let mut total = simd.splat(0.0);
+            for at in 0..scores.len() / (2 * S::LANES) {
+                let vectors = &scores[2 * at * S::LANES..][..2 * S::LANES];
+                let first = simd.exp2(simd.add(simd.sub(simd.load(vectors), peak), simd.splat(WEIGHT_BITS)));
+                let second = simd
+                    .exp2(simd.add(simd.sub(simd.load(&vectors[S::LANES..]), peak), simd.splat(WEIGHT_BITS)));
+                total = simd.add(total, simd.add(first, second));
+                let pairs = simd.add_int(simd.round(first), simd.shift_left(simd.round(second), 16));
+                simd.store(&mut scores[at * S::LANES..], bytemuck::cast(pairs));
+            }
+            simd.sum(total)
+        },
+    )
+}

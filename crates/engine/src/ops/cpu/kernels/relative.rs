@@ -1,0 +1,77 @@
+//! Relative positions, as in Transformer-XL: a score for the distance between each query and key.
+
+use super::attention::add_scores;
+use super::pairs::{Levels, Pair, Wide};
+use super::simd::Simd;
+use crate::ops::cpu::buffer::Buffer;
+
+/// The most keys, with the padding of their last panel.
+const MOST_KEYS: usize = 384;
+/// A tile's distances start anywhere in a panel, and each of its rows reaches one further.
+const ROOM: usize = MOST_KEYS + 2 * 64;
+
+/// One head's projected positions, packed as keys are.
+pub struct Positions<S, const W: usize> {
+    simd: S,
+    pairs: Buffer<Wide>,
+    levels: Levels<W>,
+    /// The row for a key at the query's own position. Later keys have later rows.
+    middle: usize,
+    /// Added to a query before it meets them.
+    shift: [f32; W],
+}
+
+impl<S: Simd, const W: usize> Positions<S, W> {
+    /// `rows` starts at the head's first channel. There are an odd `count` of them, `stride` apart.
+    pub fn pack(simd: S, rows: &[f32], stride: usize, count: usize, shift: &[f32]) -> Self {
+        let levels = Levels::of(rows, stride, count, Wide::LEVELS);
+        let mut pairs = Buffer::zeroed((count.next_multiple_of(S::PANEL) + S::PANEL) * W / 2);
+        simd.run(
+            #[inline(always)]
+            || levels.pack_keys::<S, Wide>(rows, stride, count, &mut pairs),
+        );
+        Self { simd, pairs, levels, middle: count / 2, shift: std::array::from_fn(|at| shift[at]) }
+    }
+
+    /// For the queries at positions `first` and after.
+    pub(super) fn add_scores<const R: usize>(
+        &self,
+        first: usize,
+        queries: [&[f32]; R],
+        scores: &mut [&mut [f32]; R],
+    ) {
+        let keys = scores[0].len();
+        assert!(keys <= MOST_KEYS && keys <= self.middle + 1 && first + R <= keys);
+        // The rows that the first query has for the first key, and that all of them need.
+        let origin = self.middle - first;
+        let start = (origin + 1 - R) / S::PANEL * S::PANEL;
+        let end = (origin + keys).next_multiple_of(S::PANEL);
+        let mut products = [[0.0; ROOM]; R];
+        self.simd.run(
+            #[inline(always)]
+            || {
+                let mut shifted = [self.shift; R];
+                for row in 0..R {
+                    let query = &queries[row][..W];
+                    for at in 0..W {
+                        shifted[row][at] += query[at];
+                    }
+                }
+                add_scores(
+                    self.simd,
+                    &self.pairs[start * W / 2..end * W / 2],
+                    &self.levels,
+                    shifted.each_ref().map(|query| &query[..]),
+                    &mut products.each_mut().map(|row| &mut row[..]),
+                );
+                for row in 0..R {
+                    let (products, scores) =
+                        (&products[row][origin - row - start..][..keys], &mut scores[row][..keys]);
+                    for at in 0..keys {
+                        scores[at] += products[at];
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,133 @@
+//! The operations on x86-64, run eagerly by the tuned kernels.
+//!
+//! They use rayon's threads and not ggml's, which spin at every barrier: those collapse when another
+//! process takes a core, and these only slow down.
+
+pub mod buffer;
+pub mod kernels;
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use rayon::prelude::*;
+
+use super::{Activation, Matrix, Ops};
+use crate::settings::Kernels;
+use buffer::{Buffer, Recycler};
+use kernels::{Avx2, Avx512, Avx512Vnni, BLOCK, Block, Norm, Output, Packed, Simd};
+
+/// Fewer rows than this are not worth waking another thread for.
+pub const ROWS_PER_TASK: usize = 32;
+
+pub enum InstructionSet {
+    Avx512Vnni(Avx512Vnni),
+    Avx512(Avx512),
+    Avx2(Avx2),
+}
+
+impl InstructionSet {
+    /// The fastest that the processor has and the setting allows.
+    pub fn choose(kernels: Kernels) -> Option<Self> {
+        let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
+        let wide = Avx512Vnni::detect().map(Self::Avx512Vnni).or(Avx512::detect().map(Self::Avx512));
+        wide.filter(|_| allows(Kernels::Avx512))
+            .or(Avx2::detect().map(Self::Avx2).filter(|_| allows(Kernels::Avx2)))
+    }
+}
+
+/// The rows of windows that lie end to end.
+pub fn spans(lengths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut end = 0;
+    let span = |length| {
+        end += length;
+        end - length..end
+    };
+    lengths.map(span).collect()
+}
+
+pub fn total(spans: &[Range<usize>]) -> usize {
+    spans.last().map_or(0, |span| span.end)
+}
+
+/// An output projection's rounding error is larger than that of all other layers together, so the few
+/// logits that are near the best are replaced by `exact` ones.
+pub fn rescore<S: Simd>(simd: S, logits: &mut [f32], exact: impl Fn(usize) -> f32) {
+    const CONTENDING: f32 = 2.5;
+    const MOST_CONTENDERS: usize = 12;
+    let mut contenders = kernels::near_best(simd, logits, CONTENDING);
+    contenders.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
+    contenders.into_iter().take(MOST_CONTENDERS).for_each(|index| logits[index] = exact(index));
+}
+
+#[derive(Clone)]
+pub struct Cpu<S> {
+    pub simd: S,
+    pub spare: Recycler,
+}
+
+pub struct Table<T> {
+    pub data: Buffer<T>,
+    pub width: usize,
+}
+
+impl<T: Pod> Table<T> {
+    pub fn rows(&self) -> usize {
+        self.data.len() / self.width
+    }
+
+    pub fn row(&self, index: usize) -> &[T] {
+        &self.data[index * self.width..][..self.width]
+    }
+}
+
+impl<S: Simd> Cpu<S> {
+    pub fn new(simd: S) -> Self {
+        Self { simd, spare: Recycler::default() }
+    }
+
+    pub fn pack(&self, matrix: &Matrix) -> Packed<S> {
+        let read = |output: usize, row: &mut [f32]| matrix.read_row(output, row);
+        Packed::new(self.simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref())
+    }
+
+    /// Its contents are left over from earlier use.
+    pub fn table<T: Pod>(&self, rows: usize, width: usize) -> Table<T> {
+        Table { data: self.spare.take(rows * width), width }
+    }
+}
+
+impl<S: Simd> Ops for Cpu<S> {
+    type Rows = Table<f32>;
+    type Input = Table<Block>;
+    type Linear = Packed<S>;
+    type Norm = Norm;
+
+    fn norm(&self, norm: &Norm, x: &Table<f32>) -> Table<Block> {
+        let mut out = self.table(x.rows(), x.width / BLOCK);
+        let rows = out.data.par_chunks_mut(out.width).zip(x.data.par_chunks(x.width));
+        rows.with_min_len(ROWS_PER_TASK).for_each(|(out, row)| norm.apply(self.simd, row, out));
+        out
+    }
+
+    fn linear(&self, layer: &Packed<S>, x: &Table<Block>) -> Table<f32> {
+        let mut out = self.table(x.rows(), layer.outputs());
+        layer.multiply(&x.data, Output::Store(&mut out.data));
+        out
+    }
+
+    fn activate(&self, layer: &Packed<S>, x: &Table<Block>, activation: Activation) -> Table<Block> {
+        let mut out = self.table(x.rows(), layer.outputs() / BLOCK);
+        layer.multiply(&x.data, Output::Quantise(&mut out.data, activation));
+        out
+    }
+
+    fn add_linear(&self, mut to: Table<f32>, layer: &Packed<S>, x: &Table<Block>) -> Table<f32> {
+        layer.multiply(&x.data, Output::Add(&mut to.data));
+        to
+    }
+
+    fn add_linear_gelu(&self, mut to: Table<f32>, layer: &Packed<S>, x: &Table<Block>) -> Table<f32> {
+        layer.multiply(&x.data, Output::AddGelu(&mut to.data));
+        to
+    }
+}

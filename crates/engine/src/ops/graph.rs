@@ -1,0 +1,176 @@
+//! The operations in terms of ggml's, and their parameters on the device.
+
+use std::cmp::Reverse;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::{Activation, Matrix, Ops, Role};
+use crate::ggml::{Device, Error, Graph, Resident, Tensor, Type};
+
+/// GPU kernels read the rows of a matrix, or a mask of several queries, in tiles of up to this many.
+pub const TILE: usize = 64;
+/// Up to this many rows, ggml's CUDA back end multiplies with its own kernels, and then with cuBLAS.
+pub const FEW_ROWS: usize = 16;
+
+pub struct Linear {
+    /// The gain and bias of the norm before it, if they are not folded into the others.
+    pub norm: Option<[Resident; 2]>,
+    pub weight: Resident,
+    pub bias: Option<Resident>,
+    /// The bias once for each row of a step, for a layer whose result joins the decoder's residual.
+    pub bias_rows: Option<Resident>,
+}
+
+/// A model on a device.
+pub trait Target {
+    fn is_cuda(&self) -> bool;
+}
+
+pub struct GgmlOps<'a, 'g, N> {
+    pub net: &'a N,
+    pub graph: Graph<'g>,
+}
+
+impl<N> Clone for GgmlOps<'_, '_, N> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<N> Copy for GgmlOps<'_, '_, N> {}
+
+/// Rows are `[width, rows]`. A step's residual is `[width, 1, rows]`, because ggml does not capture a
+/// CUDA graph in which one matrix is added to another.
+impl<'g, N: Target> Ops for GgmlOps<'_, 'g, N> {
+    type Rows = Tensor<'g>;
+    type Input = Tensor<'g>;
+    type Linear = Linear;
+    type Norm = ();
+
+    fn norm(&self, (): &(), x: &Tensor<'g>) -> Tensor<'g> {
+        let [width, rows, stacked, _] = x.shape();
+        x.norm(1e-5).reshape([width, rows * stacked, 1, 1])
+    }
+
+    fn linear(&self, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        let product = self.product(layer, *x);
+        layer.bias.as_ref().map_or(product, |bias| product.add(self.graph.resident(bias)))
+    }
+
+    fn activate(&self, layer: &Linear, x: &Tensor<'g>, activation: Activation) -> Tensor<'g> {
+        let product = self.linear(layer, x);
+        match activation {
+            Activation::Gelu => product.gelu(),
+            Activation::Silu => product.silu(),
+            Activation::Relu => product.relu(),
+        }
+    }
+
+    fn add_linear(&self, to: Tensor<'g>, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        let shape @ [_, _, stacked, _] = to.shape();
+        match &layer.bias_rows {
+            // GPUs fuse neighbouring sums whose terms have one layout.
+            Some(bias) if stacked > 1 => {
+                let bias = self.graph.resident(bias).rows(0..stacked).reshape(shape);
+                self.product(layer, *x).reshape(shape).add(bias).add(to)
+            }
+            _ => self.linear(layer, x).add(to),
+        }
+    }
+
+    fn add_linear_gelu(&self, to: Tensor<'g>, layer: &Linear, x: &Tensor<'g>) -> Tensor<'g> {
+        self.linear(layer, x).gelu().add(to)
+    }
+}
+
+impl<'g, N: Target> GgmlOps<'_, 'g, N> {
+    fn product(self, layer: &Linear, x: Tensor<'g>) -> Tensor<'g> {
+        let resident = |resident| self.graph.resident(resident);
+        let x = layer.norm.as_ref().map_or(x, |[gain, bias]| x.mul(resident(gain)).add(resident(bias)));
+        let (weight, rows) = (resident(&layer.weight), x.shape()[1]);
+        // Asked for sums in f32, ggml widens the whole matrix to f32 at every call of cuBLAS. Only
+        // for a batch of products does it keep f16 inputs, and it then writes f32 without another pass.
+        if self.net.is_cuda() && weight.kind() == Type::F16 && rows > FEW_ROWS && rows.is_multiple_of(2) {
+            x.times_in_halves(weight)
+        } else {
+            x.times(weight)
+        }
+    }
+}
+
+/// A matrix keeps the file's type. The norm before it is folded in, unless that would mean quantising
+/// again or the matrix is also the token embedding.
+pub fn upload_linear(
+    device: &Device,
+    pool: &ThreadPool,
+    matrix: &Matrix,
+    step_rows: usize,
+) -> Result<Linear, Error> {
+    let (inputs, outputs, kind) = (matrix.inputs(), matrix.outputs(), matrix.parts[0].kind);
+    let is_kept = kind.is_quantised() || matrix.role == Role::Embedding;
+    let (kept_norm, folded_norm) = if is_kept { (matrix.norm, None) } else { (None, matrix.norm) };
+    // GPUs multiply far more slowly by a matrix with an odd number of rows, as a vocabulary has.
+    let rows = if matrix.role == Role::Embedding { outputs.next_multiple_of(TILE) } else { outputs };
+    let weight = Resident::new(device, kind, inputs, rows)?;
+    weight.clear(outputs..rows);
+    let mut bias = matrix.bias.clone();
+
+    if folded_norm.is_some() || matrix.role == Role::Convolution {
+        let bias = bias.get_or_insert_with(|| vec![0.0; outputs]);
+        let mut values = vec![0.0; outputs * inputs];
+        pool.install(|| {
+            values.par_chunks_mut(inputs).zip(bias).enumerate().for_each(|(output, (row, bias))| {
+                matrix.read_row(output, row);
+                if let Some(norm) = folded_norm {
+                    *bias += row.iter().zip(&norm.bias).map(|(weight, shift)| weight * shift).sum::<f32>();
+                    row.iter_mut().zip(&norm.gain).for_each(|(weight, gain)| *weight *= gain);
+                }
+            })
+        });
+        if kind == Type::F16 {
+            let mut halves = vec![f16::ZERO; values.len()];
+            halves.convert_from_f32_slice(&values);
+            weight.write(0, &halves);
+        } else {
+            weight.write(0, &values);
+        }
+    } else {
+        matrix.parts.iter().enumerate().for_each(|(index, part)| weight.write(index * part.rows, part.bytes));
+    }
+
+    let vector = |values: &[f32]| Resident::from_f32(device, values.len(), values);
+    let repeated = bias.as_ref().filter(|_| matrix.role == Role::DecoderResidual);
+    Ok(Linear {
+        norm: kept_norm.map(|norm| Ok([vector(&norm.gain)?, vector(&norm.bias)?])).transpose()?,
+        weight,
+        bias: bias.as_deref().map(vector).transpose()?,
+        bias_rows: repeated
+            .map(|bias| Resident::from_f32(device, outputs, &bias.repeat(step_rows)))
+            .transpose()?,
+    })
+}
+
+/// Groups windows of like length, rounded up to `tile`, into passes of at most `most` padded rows or of one
+/// window. A pass has at most `cheap` rows of padding, or an eighth.
+pub fn passes(lengths: &[usize], tile: usize, most: usize, cheap: usize) -> Vec<Vec<usize>> {
+    let padded = |index: usize| lengths[index].next_multiple_of(tile);
+    let mut order: Vec<usize> = (0..lengths.len()).collect();
+    order.sort_by_key(|index| Reverse(lengths[*index]));
+    let (mut passes, mut padding) = (Vec::<Vec<usize>>::new(), 0);
+    for index in order {
+        if let Some(pass) = passes.last_mut() {
+            let rows = (pass.len() + 1) * padded(pass[0]);
+            padding += padded(pass[0]) - padded(index);
+            if rows <= most && padding <= cheap.max(rows / 8) {
+                pass.push(index);
+                continue;
+            }
+        }
+        passes.push(vec![index]);
+        padding = 0;
+    }
+    passes
+}

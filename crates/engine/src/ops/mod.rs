@@ -1,0 +1,62 @@
+//! The operations that every model's forward pass is written over: norms and matrix products.
+//!
+//! `cpu` runs them eagerly on the tuned kernels, and `graph` describes them to ggml.
+
+#[cfg(target_arch = "x86_64")]
+pub mod cpu;
+pub mod graph;
+mod matrix;
+
+pub use matrix::{Affine, Matrix, Role};
+
+pub trait Ops {
+    type Rows;
+    /// Rows in the form that a matrix product reads.
+    type Input;
+    type Linear;
+    type Norm;
+
+    fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Self::Input;
+    fn linear(&self, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
+    /// A product and its activation.
+    fn activate(&self, layer: &Self::Linear, x: &Self::Input, activation: Activation) -> Self::Input;
+    fn add_linear(&self, to: Self::Rows, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
+    fn add_linear_gelu(&self, to: Self::Rows, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
+}
+
+#[derive(Clone, Copy)]
+pub enum Activation {
+    Gelu,
+    Silu,
+    Relu,
+}
+
+/// A norm and two products, whose result is added to the residual.
+pub struct Sublayer<L, N> {
+    pub norm: N,
+    pub into: L,
+    pub out: L,
+}
+
+impl<L, N> Sublayer<L, N> {
+    /// `mix` comes between the products: an attention or a convolution.
+    pub fn around<O: Ops<Linear = L, Norm = N>>(
+        &self,
+        ops: &O,
+        x: O::Rows,
+        mix: impl FnOnce(O::Rows) -> O::Input,
+    ) -> O::Rows {
+        let mixed = mix(ops.linear(&self.into, &ops.norm(&self.norm, &x)));
+        ops.add_linear(x, &self.out, &mixed)
+    }
+
+    pub fn feed_forward<O: Ops<Linear = L, Norm = N>>(
+        &self,
+        ops: &O,
+        x: O::Rows,
+        activation: Activation,
+    ) -> O::Rows {
+        let hidden = ops.activate(&self.into, &ops.norm(&self.norm, &x), activation);
+        ops.add_linear(x, &self.out, &hidden)
+    }
+}

@@ -1,0 +1,170 @@
+//! Parakeet on x86-64, run eagerly by the tuned kernels.
+
+mod pass;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::layout::DISTANCES;
+use super::weights::{Product, Storage, Weights};
+use super::{Backend, Encoded, Model, encoded_frames, forward};
+use crate::model::Tensor;
+use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd};
+use crate::ops::cpu::{Cpu, InstructionSet, Table, rescore};
+use crate::ops::{Affine, Matrix, Ops};
+use crate::settings::Kernels;
+use crate::spectrogram::Spectrogram;
+use crate::{EngineInfo, Fault};
+use pass::Pass;
+
+/// The most frames encoded at once. More would push the activations out of the caches.
+const FRAMES_PER_PASS: usize = 800;
+
+/// By head.
+type Heads<S> = Vec<Positions<S, BLOCK>>;
+
+/// `None` if the processor or the model's shape rules the kernels out.
+pub(super) fn load(
+    model: &Arc<Model>,
+    kernels: Kernels,
+    pool: &Arc<ThreadPool>,
+    info: &mut EngineInfo,
+) -> Option<Box<dyn Backend>> {
+    let encoder = &model.config.encoder;
+    let widths =
+        [encoder.intermediate_size, encoder.subsampling_conv_channels, model.config.decoder_hidden_size];
+    if encoder.head_width() != BLOCK || !widths.iter().all(|width| width.is_multiple_of(BLOCK)) {
+        return None;
+    }
+    Some(match InstructionSet::choose(kernels)? {
+        InstructionSet::Avx512Vnni(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+        InstructionSet::Avx512(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+        InstructionSet::Avx2(simd) => Box::new(Tuned::load(simd, model, pool, info)),
+    })
+}
+
+impl<S: Simd> Storage for Cpu<S> {
+    type Linear = Packed<S>;
+    type Norm = Norm;
+    type Table = Vec<f32>;
+    type Positions = Heads<S>;
+    type Error = Infallible;
+
+    fn linear(&self, matrix: Matrix) -> Result<Packed<S>, Infallible> {
+        Ok(self.pack(&matrix))
+    }
+
+    fn norm(&self, Affine { gain, bias }: Affine) -> Norm {
+        Norm { gain, bias }
+    }
+
+    fn table(&self, rows: Tensor) -> Result<Vec<f32>, Infallible> {
+        Ok(rows.to_f32())
+    }
+
+    fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Heads<S>, Infallible> {
+        let (width, rows, shift) = (rows.columns, rows.to_f32(), shift.to_f32());
+        let head = |at: usize| Positions::pack(self.simd, &rows[at..], width, DISTANCES, &shift[at..]);
+        Ok((0..width).into_par_iter().step_by(BLOCK).map(head).collect())
+    }
+}
+
+struct Tuned<S: Simd> {
+    ops: Cpu<S>,
+    model: Arc<Model>,
+    pool: Arc<ThreadPool>,
+    weights: Weights<Packed<S>, Norm, Vec<f32>, Heads<S>>,
+    logit_bias: Vec<f32>,
+    /// The input of the next part, while windows are encoded in parts.
+    unfinished: Option<Table<f32>>,
+}
+
+impl<S: Simd> Tuned<S> {
+    fn load(simd: S, model: &Arc<Model>, pool: &Arc<ThreadPool>, info: &mut EngineInfo) -> Self {
+        info.device = format!("{} ({})", info.device, S::NAME);
+        let ops = Cpu::new(simd);
+        let Ok(weights) = pool.install(|| Weights::load(model, &ops));
+        let logit_bias = model.file.tensor("joint.head.bias").to_f32();
+        Self { ops, model: model.clone(), pool: pool.clone(), weights, logit_bias, unfinished: None }
+    }
+
+    /// Mends what rounding does to the choice of a token and of a duration.
+    fn rescore(&self, input: &[f32], logits: &mut [f32]) {
+        let head = self.model.file.tensor("joint.head.weight");
+        let exact = |output: usize| head.dot_row(output, input) + self.logit_bias[output];
+        let (tokens, durations) = logits.split_at_mut(self.model.config.vocab_size);
+        rescore(self.ops.simd, durations, |index| exact(tokens.len() + index));
+        rescore(self.ops.simd, tokens, exact);
+    }
+}
+
+impl<S: Simd> Backend for Tuned<S> {
+    fn encode(&mut self, mut windows: &[Arc<Spectrogram>]) -> Result<Vec<Encoded>, Fault> {
+        let Self { ops, model, pool, weights, .. } = self;
+        let mut encoded = Vec::new();
+        pool.install(|| {
+            while !windows.is_empty() {
+                // Passes of like size, so that the last is not a short one.
+                let left: usize = windows.iter().map(|window| encoded_frames(window)).sum();
+                let (wanted, mut frames) = (left / left.div_ceil(FRAMES_PER_PASS), 0);
+                let fitting = windows.iter().take_while(|window| {
+                    let before = frames;
+                    frames += encoded_frames(window);
+                    before == 0 || (before + frames) / 2 <= wanted
+                });
+                let (now, later) = windows.split_at(fitting.count());
+                let mut pass = Pass::new(ops, &model.config.encoder, now);
+                let frames = forward::encode(ops, weights, &mut pass);
+                encoded.extend(pass.divide(&frames));
+                windows = later;
+            }
+        });
+        Ok(encoded)
+    }
+
+    fn encode_part(
+        &mut self,
+        windows: &[Arc<Spectrogram>],
+        part: usize,
+    ) -> Result<Option<Vec<Encoded>>, Fault> {
+        let Self { ops, model, pool, weights, unfinished, .. } = self;
+        Ok(pool.install(|| {
+            let mut pass = Pass::new(ops, &model.config.encoder, windows);
+            let x = unfinished.take().filter(|_| part > 0);
+            let x = x.unwrap_or_else(|| forward::subsample(ops, weights, &mut pass));
+            let x = forward::conformer_layer(ops, &weights.layers[part], &mut pass, x);
+            if part + 1 == weights.layers.len() {
+                return Some(pass.divide(&forward::project(ops, weights, &x)));
+            }
+            *unfinished = Some(x);
+            None
+        }))
+    }
+
+    fn multiply(
+        &mut self,
+        product: Product,
+        rows: &[f32],
+        outputs: usize,
+        count: usize,
+    ) -> Result<Vec<f32>, Fault> {
+        let (ops, width) = (&self.ops, rows.len() / count);
+        Ok(self.pool.install(|| {
+            let mut input = ops.table::<Block>(count, width / BLOCK);
+            for (block, values) in input.data.iter_mut().zip(rows.as_chunks().0) {
+                *block = Block::quantise(ops.simd, values);
+            }
+            let padded = Ops::linear(ops, &self.weights.transducer[product.index()], &input);
+            let mut out = Vec::with_capacity(count * outputs);
+            (0..count).for_each(|row| out.extend_from_slice(&padded.row(row)[..outputs]));
+            if product == Product::Logits {
+                let rows = out.par_chunks_mut(outputs).zip(rows.par_chunks(width)).with_min_len(4);
+                rows.for_each(|(logits, input)| self.rescore(input, logits));
+            }
+            out
+        }))
+    }
+}

@@ -1,0 +1,185 @@
+//! The operations that know which rows belong to which window. Rows lie end to end, unpadded.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::Heads;
+use crate::ops::cpu::kernels::{self, BLOCK, Block, Cells, Filter, Head, Image, Simd, Wide};
+use crate::ops::cpu::{Cpu, ROWS_PER_TASK, Table, spans, total};
+use crate::parakeet::Encoded;
+use crate::parakeet::checkpoint::Encoder;
+use crate::parakeet::features::halved;
+use crate::parakeet::forward::Encoding;
+use crate::spectrogram::Spectrogram;
+
+/// Rows of a downsampled image in a task. Each task computes one row of the stem twice.
+const IMAGE_ROWS_PER_TASK: usize = 16;
+
+pub struct Pass<'a, S> {
+    ops: &'a Cpu<S>,
+    config: &'a Encoder,
+    windows: &'a [Arc<Spectrogram>],
+    frames: Vec<Range<usize>>,
+}
+
+impl<'a, S: Simd> Pass<'a, S> {
+    pub fn new(ops: &'a Cpu<S>, config: &'a Encoder, windows: &'a [Arc<Spectrogram>]) -> Self {
+        Self { ops, config, windows, frames: times(windows, 3) }
+    }
+
+    /// Each window's rows.
+    pub fn divide(&self, x: &Table<f32>) -> Vec<Encoded> {
+        self.frames.iter().map(|span| x.data[span.start * x.width..span.end * x.width].to_vec()).collect()
+    }
+
+    /// The image after so many halvings. `fill` gets a window, some of its rows, a channel, and for each of
+    /// those rows the blocks from that channel on.
+    fn image(
+        &self,
+        halvings: u32,
+        fill: impl Fn(usize, Range<usize>, usize, &mut dyn Iterator<Item = &mut [Block]>) + Sync,
+    ) -> Table<Block> {
+        let (spans, columns) = (times(self.windows, halvings), halved(self.config.num_mel_bins, halvings));
+        let blocks = self.config.subsampling_conv_channels / BLOCK;
+        let mut out = self.ops.table::<Block>(total(&spans) * columns, blocks);
+        let (mut tasks, mut rest) = (Vec::new(), &mut out.data[..]);
+        for (window, span) in spans.iter().enumerate() {
+            let own;
+            (own, rest) = rest.split_at_mut(span.len() * columns * blocks);
+            let parts = own.chunks_mut(IMAGE_ROWS_PER_TASK * columns * blocks).enumerate();
+            tasks.extend(parts.map(|(part, out)| (window, part * IMAGE_ROWS_PER_TASK, out)));
+        }
+        tasks.into_par_iter().with_max_len(2).for_each(|(window, first, out)| {
+            let rows = first..first + out.len() / (columns * blocks);
+            for block in 0..blocks {
+                let mut out = out.chunks_mut(columns * blocks).map(|row| &mut row[block..]);
+                fill(window, rows.clone(), block * BLOCK, &mut out);
+            }
+        });
+        out
+    }
+
+    /// Runs `fill` for each window's frames and each block's first channel. It gives each frame its block.
+    fn by_block(
+        &self,
+        fill: impl Fn(Range<usize>, usize, &mut dyn FnMut(usize, Block)) + Sync,
+    ) -> Table<Block> {
+        let blocks = self.config.hidden_size / BLOCK;
+        let mut out = self.ops.table::<Block>(total(&self.frames), blocks);
+        let cells = Cells::new(&mut out.data, blocks);
+        (0..self.frames.len() * blocks).into_par_iter().with_max_len(1).for_each(|task| {
+            let (span, block) = (&self.frames[task / blocks], task % blocks);
+            fill(span.clone(), block * BLOCK, &mut |frame, values| {
+                assert!(frame < span.len());
+                // SAFETY: kernel output. The spans are disjoint, so each row's block is in one task.
+                let cell = unsafe { cells.get(span.start + frame, block..block + 1) };
+                cell[0] = values;
+            });
+        });
+        out
+    }
+}
+
+/// Each window's frames after so many halvings.
+fn times(windows: &[Arc<Spectrogram>], halvings: u32) -> Vec<Range<usize>> {
+    spans(windows.iter().map(|window| halved(window.frames(), halvings)))
+}
+
+/// The three of `count` rows that lie under a row of a convolution with stride 2.
+fn under(row: usize, count: usize) -> [Option<usize>; 3] {
+    [0, 1, 2].map(|tap| (2 * row + tap).checked_sub(1).filter(|row| *row < count))
+}
+
+fn filter(table: &[f32], channels: usize, first: usize) -> Filter<'_> {
+    Filter { rows: &table[first..], stride: channels, taps: table.len() / channels - 1 }
+}
+
+impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
+    type Table = Vec<f32>;
+    type Positions = Heads<S>;
+
+    fn stem(&mut self, stem: &Vec<f32>, depthwise: &Vec<f32>) -> Table<Block> {
+        let (simd, bins, channels) =
+            (self.ops.simd, self.config.num_mel_bins, self.config.subsampling_conv_channels);
+        let columns = halved(bins, 1);
+        self.image(2, |window, rows, channel, out| {
+            let spectrogram = &self.windows[window];
+            // The stem's latest three rows, each at its index modulo 3.
+            let (mut ring, mut computed) = ([(); 3].map(|()| vec![[0.0; BLOCK]; columns]), 0);
+            for (row, out) in rows.zip(out) {
+                let needed = under(row, halved(spectrogram.frames(), 1));
+                for row in needed.into_iter().flatten().filter(move |row| *row >= computed) {
+                    let rows =
+                        under(row, spectrogram.frames()).map(|frame| frame.map(|at| spectrogram.row(at)));
+                    let image = Image { rows, columns: bins, stride: 1 };
+                    kernels::stem_row(simd, image, filter(stem, channels, channel), &mut ring[row % 3]);
+                }
+                computed = 2 * row + 2;
+                let rows = needed.map(|row| row.map(|row| ring[row % 3].as_flattened()));
+                let (image, out) =
+                    (Image { rows, columns, stride: BLOCK }, out.iter_mut().step_by(channels / BLOCK));
+                kernels::downsample(simd, image, filter(depthwise, channels, channel), out);
+            }
+        })
+    }
+
+    fn downsample(&mut self, depthwise: &Vec<f32>, x: Table<f32>) -> Table<Block> {
+        let (spans, columns) = (times(self.windows, 2), halved(self.config.num_mel_bins, 2));
+        self.image(3, |window, rows, channel, out| {
+            let span = &spans[window];
+            for (row, out) in rows.zip(out) {
+                let pixels = |row: usize| &x.data[(span.start + row) * columns * x.width + channel..];
+                let image = Image {
+                    rows: under(row, span.len()).map(|row| row.map(pixels)),
+                    columns,
+                    stride: x.width,
+                };
+                let out = out.iter_mut().step_by(x.width / BLOCK);
+                kernels::downsample(self.ops.simd, image, filter(depthwise, x.width, channel), out);
+            }
+        })
+    }
+
+    fn flatten(&mut self, x: Table<Block>) -> Table<Block> {
+        Table { width: x.width * halved(self.config.num_mel_bins, 3), data: x.data }
+    }
+
+    fn attend(&mut self, positions: &Heads<S>, projected: Table<f32>) -> Table<Block> {
+        let (simd, width, stride) = (self.ops.simd, self.config.hidden_size, projected.width);
+        self.by_block(|frames, channel, out| {
+            let (queries, count) = (&projected.data[frames.start * stride + channel..], frames.len());
+            let memory = self.ops.spare.take(Head::<S, Wide, BLOCK>::size(count));
+            let head = Head::<S, Wide, BLOCK>::pack(
+                simd,
+                &queries[width..],
+                &queries[2 * width..],
+                stride,
+                count,
+                memory,
+            );
+            let (bias, mut mixed) =
+                (kernels::padded_bias::<S>(&vec![0.0; count]), self.ops.spare.take(count * BLOCK));
+            head.attend_from(Some(&positions[channel / BLOCK]), queries, stride, count, &bias, &mut mixed);
+            for (frame, values) in mixed.as_chunks().0.iter().enumerate() {
+                out(frame, Block::quantise(simd, values));
+            }
+        })
+    }
+
+    fn convolve(&mut self, taps: &Vec<f32>, x: Table<f32>) -> Table<Block> {
+        self.by_block(|frames, channel, out| {
+            let (values, filter) =
+                (&x.data[frames.start * x.width + channel..], filter(taps, x.width / 2, channel));
+            kernels::gated_convolution(self.ops.simd, values, x.width, frames.len(), filter, out);
+        })
+    }
+
+    fn normalise(&mut self, norm: &Vec<f32>, mut x: Table<f32>) -> Table<f32> {
+        let (gain, bias) = norm.split_at(x.width);
+        let rows = x.data.par_chunks_mut(x.width).with_min_len(ROWS_PER_TASK);
+        rows.for_each(|row| kernels::normalise(self.ops.simd, row, gain, bias));
+        x
+    }
+}

@@ -1,0 +1,140 @@
+//! Parakeet as graphs of stock ggml operations: on GPUs, and on CPUs without tuned kernels.
+
+mod pass;
+
+use std::sync::Arc;
+
+use rayon::ThreadPool;
+
+use super::weights::{Product, Storage, Weights};
+use super::{Backend, Encoded, MAX_FRAMES, Model, encoded_frames};
+use crate::ggml::{Device, Error, Program, Resident, Scratch};
+use crate::model::Tensor;
+use crate::ops::graph::{FEW_ROWS, GgmlOps, Linear, Target, passes, upload_linear};
+use crate::ops::{Affine, Matrix, Ops};
+use crate::spectrogram::Spectrogram;
+use crate::{EngineInfo, Fault};
+
+/// Enough to fill the largest GPU, and within the 32 bits that CUDA's kernels index with.
+const MOST_FRAMES: usize = 12 * MAX_FRAMES;
+/// Padding of up to this many frames costs less than another pass.
+const CHEAP_PADDING: usize = 256;
+
+pub struct Graphs {
+    pub(super) net: Net,
+    /// The most frames in a pass of the encoder, unless it has one window.
+    pub(super) pass_frames: usize,
+    /// The memory of the last graph.
+    scratch: Option<Scratch>,
+}
+
+/// What the graphs are built from.
+pub struct Net {
+    model: Arc<Model>,
+    device: Device,
+    pub(super) is_cuda: bool,
+    weights: Weights<Linear, (), Resident, Positions>,
+    /// `Weights::stem` as a matrix, with a column for each tap and one for the bias.
+    stem: Resident,
+}
+
+pub struct Positions {
+    rows: Resident,
+    shift: Resident,
+}
+
+impl Target for Net {
+    fn is_cuda(&self) -> bool {
+        self.is_cuda
+    }
+}
+
+struct Upload<'a>(&'a Device, &'a ThreadPool);
+
+impl Storage for Upload<'_> {
+    type Linear = Linear;
+    type Norm = ();
+    type Table = Resident;
+    type Positions = Positions;
+    type Error = Error;
+
+    fn linear(&self, matrix: Matrix) -> Result<Linear, Error> {
+        upload_linear(self.0, self.1, &matrix, 0)
+    }
+
+    fn norm(&self, _: Affine) {}
+
+    fn table(&self, rows: Tensor) -> Result<Resident, Error> {
+        let resident = Resident::new(self.0, rows.kind, rows.columns, rows.rows)?;
+        resident.write(0, rows.bytes);
+        Ok(resident)
+    }
+
+    fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Positions, Error> {
+        Ok(Positions { rows: self.table(rows)?, shift: self.table(shift)? })
+    }
+}
+
+impl Graphs {
+    pub fn load(
+        model: Arc<Model>,
+        device: Device,
+        pool: &ThreadPool,
+        info: &mut EngineInfo,
+    ) -> Result<Self, Error> {
+        let bytes_per_frame = pass::bytes_per_frame(&model.config.encoder);
+        let pass_frames =
+            if device.is_gpu() { MOST_FRAMES.min(info.memory_budget / 2 / bytes_per_frame) } else { 0 };
+        info.memory_budget = info.memory_budget.saturating_sub(pass_frames.max(MAX_FRAMES) * bytes_per_frame);
+        if !device.is_gpu() {
+            info.device += " (ggml)";
+        }
+        let weights = Weights::load(&model, &Upload(&device, pool))?;
+        let stem = pass::stem_matrix(&device, model.file.tensor("encoder.subsampling.layers.0"))?;
+        let net = Net { is_cuda: device.is_cuda(), model, device, weights, stem };
+        Ok(Self { net, pass_frames, scratch: None })
+    }
+
+    fn scratch(&mut self) -> Scratch {
+        self.scratch.take().unwrap_or_else(|| Scratch::new(&self.net.device))
+    }
+}
+
+impl Backend for Graphs {
+    fn encode(&mut self, windows: &[Arc<Spectrogram>]) -> Result<Vec<Encoded>, Fault> {
+        let lengths: Vec<usize> = windows.iter().map(|window| encoded_frames(window)).collect();
+        let mut encoded = vec![Vec::new(); windows.len()];
+        for indices in passes(&lengths, pass::FRAME_TILE, self.pass_frames, CHEAP_PADDING) {
+            let (pass, scratch): (Vec<_>, _) =
+                (indices.iter().map(|index| &*windows[*index]).collect(), self.scratch());
+            let (scratch, frames) = pass::run(&self.net, &pass, scratch)?;
+            self.scratch = Some(scratch);
+            indices.into_iter().zip(frames).for_each(|(index, frames)| encoded[index] = frames);
+        }
+        Ok(encoded)
+    }
+
+    fn multiply(
+        &mut self,
+        product: Product,
+        rows: &[f32],
+        outputs: usize,
+        count: usize,
+    ) -> Result<Vec<f32>, Fault> {
+        let (scratch, net, width) = (self.scratch(), &self.net, rows.len() / count);
+        // CUDA is far faster with many rows if they are even in number.
+        let spare = usize::from(count > FEW_ROWS && count % 2 == 1);
+        let (mut program, (input, output)) = Program::build(scratch, 16, |graph| {
+            let (input, x) = graph.input(width, count + spare);
+            (input, graph.output(GgmlOps { net, graph }.linear(&net.weights.transducer[product.index()], &x)))
+        })?;
+        program.write(input, [rows, &rows[..spare * width]]);
+        let values = program.run()?.read(output, 0..count * outputs);
+        self.scratch = Some(program.into_scratch());
+        Ok(values)
+    }
+
+    fn pass_frames(&self) -> usize {
+        self.pass_frames
+    }
+}

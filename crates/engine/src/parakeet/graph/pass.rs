@@ -1,0 +1,185 @@
+//! The encoder's graph. The windows of a pass are padded to one length. The padding is zeroed before each
+//! convolution and hidden from attention, so it changes no result.
+
+use super::{Net, Positions};
+use crate::ggml::{Device, Error, Program, Resident, Scratch, Tensor};
+use crate::model;
+use crate::parakeet::checkpoint::Encoder;
+use crate::parakeet::features::halved;
+use crate::parakeet::forward::{self, Encoding};
+use crate::parakeet::{Encoded, MAX_FRAMES, encoded_frames};
+use crate::spectrogram::Spectrogram;
+
+type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'a, 'g, Net>;
+
+/// Lengths are rounded up to this many frames.
+pub const FRAME_TILE: usize = 8;
+/// A patch of the spectrogram: nine taps, a 1 for the bias, and zeros up to a size that GPUs load quickly.
+const PATCH: usize = 12;
+/// Added to the score of a key that is padding. It is finite, so that no row of scores can give NaN.
+const HIDDEN: f32 = -1e9;
+
+/// The activations at their widest moment, which is the stem's output and what is made of it.
+pub fn bytes_per_frame(config: &Encoder) -> usize {
+    let stem = 4 * halved(config.num_mel_bins, 1) * (2 * config.subsampling_conv_channels + PATCH);
+    let attention = 8 * config.hidden_size + 5 * MAX_FRAMES * config.num_attention_heads;
+    stem.max(attention) * size_of::<f32>()
+}
+
+pub fn stem_matrix(device: &Device, filter: model::Tensor) -> Result<Resident, Error> {
+    let (channels, filter) = (filter.columns, filter.to_f32());
+    let weight = |at: usize| filter.get(at % PATCH * channels + at / PATCH).copied().unwrap_or(0.0);
+    Resident::from_f32(device, PATCH, &(0..channels * PATCH).map(weight).collect::<Vec<_>>())
+}
+
+/// The patch under each pixel of the stem's output, in `rows` of them for each window. Padding gets zeros.
+fn patches(windows: &[&Spectrogram], rows: usize, bins: usize) -> Vec<f32> {
+    let columns = halved(bins, 1);
+    let mut patches = vec![[0.0; PATCH]; windows.len() * rows * columns];
+    for (window, patches) in windows.iter().zip(patches.chunks_mut(rows * columns)) {
+        for (row, patches) in patches.chunks_mut(columns).take(halved(window.frames(), 1)).enumerate() {
+            for down in (0..3).filter(|down| (1..=window.frames()).contains(&(2 * row + down))) {
+                let levels = window.row(2 * row + down - 1);
+                for (column, patch) in patches.iter_mut().enumerate() {
+                    let level = |across: usize| {
+                        levels.get((2 * column + across).wrapping_sub(1)).map_or(0.0, |level| *level)
+                    };
+                    patch[3 * down..][..3].copy_from_slice(&[0, 1, 2].map(level));
+                    patch[9] = 1.0;
+                }
+            }
+        }
+    }
+    patches.into_flattened()
+}
+
+pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scratch, Vec<Encoded>), Error> {
+    let (config, count) = (&net.model.config.encoder, windows.len());
+    let length =
+        windows.iter().map(|window| encoded_frames(window)).max().unwrap_or(1).next_multiple_of(FRAME_TILE);
+    // For each row after so many halvings, `inside` if it is its window's own, and else `outside`.
+    let marks = |halvings: u32, inside: f32, outside: f32| -> Vec<f32> {
+        let marks = |window: &&Spectrogram| {
+            let own = halved(window.frames(), halvings);
+            (0..length << (3 - halvings)).map(move |row| if row < own { inside } else { outside })
+        };
+        windows.iter().flat_map(marks).collect()
+    };
+    let values = [
+        patches(windows, 4 * length, config.num_mel_bins),
+        marks(2, 1.0, 0.0),
+        marks(3, 1.0, 0.0),
+        marks(3, 0.0, HIDDEN),
+    ];
+    let capacity = 160 * (config.num_hidden_layers + 2);
+    let (mut program, (inputs, output)) = Program::build(scratch, capacity, |graph| {
+        let inputs = [0, 1, 2, 3].map(|index| {
+            let width = [PATCH, 1, 1, length][index];
+            graph.input(width, values[index].len() / width)
+        });
+        let ([patches, image_mask, frame_mask, key_bias], ops) =
+            (inputs.map(|(_, x)| x), GgmlOps { net, graph });
+        let mut pass = Pass { ops, config, length, count, patches, image_mask, frame_mask, key_bias };
+        (inputs.map(|(input, _)| input), graph.output(forward::encode(&ops, &net.weights, &mut pass)))
+    })?;
+    inputs.into_iter().zip(&values).for_each(|(input, values)| program.write(input, [&values[..]]));
+    let (results, width) = (program.run()?, net.model.config.decoder_hidden_size);
+    let read = |(index, window): (usize, &&Spectrogram)| {
+        results.read(output, index * length * width..(index * length + encoded_frames(window)) * width)
+    };
+    let encoded = windows.iter().enumerate().map(read).collect();
+    Ok((program.into_scratch(), encoded))
+}
+
+struct Pass<'a, 'g> {
+    ops: GgmlOps<'a, 'g>,
+    config: &'a Encoder,
+    /// Frames in each window, with padding.
+    length: usize,
+    count: usize,
+    patches: Tensor<'g>,
+    /// 1 for a row of its window's own, and 0 for padding: after two halvings, and after three.
+    image_mask: Tensor<'g>,
+    frame_mask: Tensor<'g>,
+    /// A row for each window.
+    key_bias: Tensor<'g>,
+}
+
+impl<'g> Pass<'_, 'g> {
+    /// Gives a row of channels for each pixel.
+    fn depthwise(
+        &self,
+        x: Tensor<'g>,
+        table: &Resident,
+        [across, down]: [usize; 2],
+        stride: usize,
+    ) -> Tensor<'g> {
+        let (table, channels, taps) = (self.ops.graph.resident(table), x.shape()[0], across * down);
+        let y = x.depthwise(table.rows(0..taps).reshape([channels, across, down, 1]), stride);
+        y.reshape([channels, y.shape()[1..].iter().product(), 1, 1]).add(table.rows(taps..taps + 1))
+    }
+
+    /// ReLU and a depthwise convolution, of the image after so many halvings.
+    fn halve(&self, x: Tensor<'g>, table: &Resident, halvings: u32) -> Tensor<'g> {
+        let (columns, rows) = (halved(self.config.num_mel_bins, halvings), self.length << (3 - halvings));
+        let x = x.relu().reshape([self.config.subsampling_conv_channels, columns, rows, self.count]);
+        self.depthwise(x, table, [3, 3], 2)
+    }
+
+    /// Copies a group of columns as wide as the model, as `[head width, rows, heads, windows]`.
+    fn heads(&self, x: Tensor<'g>, first_row: usize, rows: usize, part: usize, windows: usize) -> Tensor<'g> {
+        let (head, stride) = (self.config.head_width(), x.shape()[0]);
+        let shape = [head, rows, self.config.num_attention_heads, windows];
+        x.view(shape, [stride, head, rows * stride], first_row * stride + part * self.config.hidden_size)
+            .contiguous()
+    }
+}
+
+impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
+    type Table = Resident;
+    type Positions = Positions;
+
+    fn stem(&mut self, _: &Resident, depthwise: &Resident) -> Tensor<'g> {
+        self.halve(self.patches.times(self.ops.graph.resident(&self.ops.net.stem)), depthwise, 1)
+    }
+
+    fn downsample(&mut self, depthwise: &Resident, x: Tensor<'g>) -> Tensor<'g> {
+        let rows = self.image_mask.shape()[1];
+        let x = x.reshape([x.shape()[0] * x.shape()[1] / rows, rows, 1, 1]).mul(self.image_mask);
+        self.halve(x, depthwise, 2)
+    }
+
+    fn flatten(&mut self, x: Tensor<'g>) -> Tensor<'g> {
+        let rows = self.length * self.count;
+        x.reshape([x.shape()[0] * x.shape()[1] / rows, rows, 1, 1])
+    }
+
+    fn attend(&mut self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
+        let (graph, length, count) = (self.ops.graph, self.length, self.count);
+        let (head, heads, distances) =
+            (self.config.head_width(), self.config.num_attention_heads, 2 * length - 1);
+        let [queries, keys, values] = [0, 1, 2].map(|part| self.heads(projected, 0, length, part, count));
+        let table = self.heads(graph.resident(&positions.rows), MAX_FRAMES - length, distances, 0, 1);
+        let by_distance =
+            queries.add(graph.resident(&positions.shift).reshape([head, 1, heads, 1])).times(table);
+        // Each query's first key lies one place further back than that of the query before it.
+        let strides = [distances - 1, distances * length, distances * length * heads];
+        let by_key = by_distance.view([length, length, heads, count], strides, length - 1).contiguous();
+        let scores = queries.times(keys).add(by_key).add(self.key_bias.reshape([length, 1, 1, count]));
+        let weights = scores.softmax(1.0 / (head as f32).sqrt(), None);
+        weights.times(values.swap(0)).swap(1).reshape([head * heads, length * count, 1, 1])
+    }
+
+    fn convolve(&mut self, filter: &Resident, x: Tensor<'g>) -> Tensor<'g> {
+        let width = self.config.hidden_size;
+        let [values, gates] = [0..width, width..2 * width].map(|columns| x.columns(columns).contiguous());
+        let gated =
+            values.mul(gates.sigmoid()).mul(self.frame_mask).reshape([width, self.length, 1, self.count]);
+        self.depthwise(gated, filter, [self.config.conv_kernel_size, 1], 1).silu()
+    }
+
+    fn normalise(&mut self, norm: &Resident, x: Tensor<'g>) -> Tensor<'g> {
+        let norm = self.ops.graph.resident(norm);
+        x.norm(1e-5).mul(norm.rows(0..1)).add(norm.rows(1..2))
+    }
+}

@@ -1,0 +1,70 @@
+//! From a window's emissions to timed segments, and to a language.
+
+use std::ops::Range;
+
+use whatlang::{Detector, Lang};
+use whisperq_protocol::language::Language;
+use whisperq_protocol::seconds;
+
+use super::search::Emission;
+use crate::hypothesis::compression_ratio;
+use crate::{DecodeStats, Hypothesis, Segment, Token};
+
+const FRAME_S: f64 = 0.08;
+/// A pause of this many seconds ends a segment, so that any speech in it can be noticed and decoded again.
+const PAUSE_S: f64 = 1.0;
+
+/// The emissions are for the window's samples in `range`, and in one of the languages `candidates`.
+pub fn read(emissions: &[Emission], range: Range<usize>, candidates: &[Language]) -> Hypothesis {
+    let segments = segments(emissions, seconds(range.start)..seconds(range.end));
+    let text: String = emissions.iter().map(|emission| &*emission.text).collect();
+    let (language, language_probability) = language(&text, candidates);
+    let total: f32 = emissions.iter().map(|emission| emission.probability.ln()).sum();
+    let decode = DecodeStats {
+        tokens: emissions.len(),
+        avg_logprob: total / (emissions.len() + 1) as f32,
+        compression_ratio: compression_ratio(text.as_bytes()),
+        // A transducer always reaches the end of its audio.
+        end_logprob: Some(0.0),
+        ..DecodeStats::default()
+    };
+    Hypothesis { language_probability, decode: Some(decode), ..Hypothesis::new(language, segments) }
+}
+
+fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
+    let time = |frame: usize| (extent.start + frame as f64 * FRAME_S).min(extent.end);
+    let mut segments: Vec<Segment> = Vec::new();
+    for emission in emissions.iter().filter(|emission| !emission.text.is_empty()) {
+        let spoken = time(emission.frame)..time(emission.frame + emission.duration.max(1));
+        let (id, bytes, probability) =
+            (emission.token, emission.text.as_bytes().to_vec(), emission.probability);
+        let token = |time| Token { id, bytes, probability, time: Some(time) };
+        let begins_word = emission.text.starts_with(' ');
+        match segments.last_mut().filter(|last| !begins_word || spoken.start - last.end < PAUSE_S) {
+            Some(last) => {
+                // Punctuation may be written only when the next word is heard.
+                let is_silent = !begins_word && !emission.text.contains(char::is_alphanumeric);
+                let start = if is_silent { last.end } else { spoken.start.max(last.end) };
+                last.end = if is_silent { start } else { spoken.end.max(start) };
+                last.tokens.push(token(start..last.end));
+            }
+            None => {
+                segments.push(Segment { start: spoken.start, end: spoken.end, tokens: vec![token(spoken)] })
+            }
+        }
+    }
+    segments
+}
+
+/// There is at least one candidate. The library knows all of Parakeet's languages but Maltese.
+fn language(text: &str, candidates: &[Language]) -> (Language, f32) {
+    if let [only] = candidates {
+        return (*only, 1.0);
+    }
+    let ours = |lang: Lang| Language::parse(lang.code()).filter(|language| candidates.contains(language));
+    let allowed = Lang::all().iter().copied().filter(|lang| ours(*lang).is_some()).collect();
+    let found = Detector::with_allowlist(allowed).detect(text);
+    let found = found.and_then(|info| Some((ours(info.lang())?, info.confidence() as f32)));
+    let unsure = 1.0 / candidates.len() as f32;
+    found.map_or((candidates[0], unsure), |(language, confidence)| (language, confidence.max(unsure)))
+}

@@ -1,0 +1,94 @@
+//! A converted Parakeet model, and what it can do.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use whisperq_protocol::SAMPLE_RATE;
+use whisperq_protocol::language::Language;
+
+use super::checkpoint::{Checkpoint, Config};
+use super::file::File;
+use super::keywords::Spellings;
+use super::vocab::Vocab;
+use super::{Keywords, features};
+use crate::{Capabilities, SpeechModel, TokenId, Translation};
+
+/// Those of version 3.
+const EUROPEAN: [&str; 25] = [
+    "bg", "cs", "da", "de", "el", "en", "es", "et", "fi", "fr", "hr", "hu", "it", "lt", "lv", "mt", "nl",
+    "pl", "pt", "ro", "ru", "sk", "sl", "sv", "uk",
+];
+
+pub struct Model {
+    pub name: String,
+    pub config: Config,
+    pub vocab: Vocab,
+    pub file: File,
+    spellings: Spellings,
+    capabilities: Capabilities,
+}
+
+impl Model {
+    pub fn convert(checkpoint: Checkpoint, name: &str, cache_dir: &Path) -> Result<Self> {
+        let file = File::cached(&checkpoint, name, cache_dir)?;
+        Self::new(name, file, checkpoint.vocab, checkpoint.config)
+    }
+
+    pub(super) fn new(name: &str, file: File, vocab: Vocab, config: Config) -> Result<Self> {
+        let capabilities = Capabilities {
+            languages: languages(&config, &vocab)
+                .with_context(|| format!("the model {name} cannot be used"))?,
+            detects_language: false,
+            translation: Translation::Unsupported("cannot translate"),
+            max_prompt_tokens: 0,
+            max_window_samples: 30 * SAMPLE_RATE,
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            spellings: Spellings::new(&vocab),
+            config,
+            vocab,
+            file,
+            capabilities,
+        })
+    }
+}
+
+/// A checkpoint seldom says. The English models have no Greek letters among their tokens.
+fn languages(config: &Config, vocab: &Vocab) -> Result<Vec<Language>> {
+    let codes: Vec<&str> = match &config.languages {
+        Some(codes) => codes.iter().map(String::as_str).collect(),
+        None if vocab.texts().any(|(_, text)| text.contains('λ')) => EUROPEAN.into(),
+        None => vec!["en"],
+    };
+    let parse = |code| {
+        Language::parse(code).with_context(|| format!("config.json names an unknown language, {code:?}"))
+    };
+    let mut languages = codes.into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+    ensure!(!languages.is_empty(), "`languages` in config.json is empty");
+    languages.sort_unstable();
+    languages.dedup();
+    Ok(languages)
+}
+
+impl SpeechModel for Model {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn cost(&self, samples: usize, _: Option<Language>) -> usize {
+        features::halved(features::frames(samples), 3)
+    }
+
+    fn tokenize(&self, _: &str) -> Vec<TokenId> {
+        Vec::new()
+    }
+
+    fn keywords(&self, keywords: &[String]) -> Option<Keywords> {
+        Some(Keywords::new(keywords, &self.spellings))
+    }
+}

@@ -1,0 +1,64 @@
+//! Whether a device computes what the CPU does. Their numbers are compared and not their text, so a close
+//! call cannot fail it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::weights::Product;
+use super::{Model, Parakeet};
+use crate::Fault;
+use crate::ggml::Device;
+use crate::settings::{Kernels, Memory, Settings};
+use crate::spectrogram::FeatureExtractor;
+
+/// GPUs have other kernels for each of these numbers of rows.
+const ROWS: [usize; 4] = [1, 4, 19, 40];
+/// Rounding changes the results by a hundredth of their size. A fault in the graph changes most of it.
+const TOLERANCE: f32 = 0.15;
+
+/// The inner error says how the two differ. The outer one is a failure to find out.
+pub fn compare_with_cpu(
+    model: Arc<Model>,
+    speech: &[f32],
+    settings: &Settings,
+) -> Result<Result<(), String>> {
+    let own = Settings { kernels: Kernels::Ggml, memory: Memory::Fraction(1.0), ..settings.clone() };
+    let expected =
+        results(&mut Parakeet::load(model.clone(), Device::open(Some(false), own.threads)?, &own)?, speech)?;
+    let device = Device::open(settings.gpu, settings.threads)?;
+    Ok(compare(&expected, &results(&mut Parakeet::load(model, device, settings)?, speech)?))
+}
+
+/// Each with its name. The two windows differ in length, so one of them is padded.
+pub(super) fn results(engine: &mut Parakeet, speech: &[f32]) -> Result<Vec<(String, Vec<f32>)>, Fault> {
+    let windows = [&speech[..speech.len() / 4], &speech[speech.len() * 5 / 6..]];
+    let encoded = engine.backend.encode(&windows.map(|samples| engine.mel.spectrogram(samples).into()))?;
+    let mut results: Vec<_> =
+        encoded.into_iter().map(|frames| ("the encoder's output".to_owned(), frames)).collect();
+    let (config, mut random) = (&engine.model.config, fastrand::Rng::with_seed(0));
+    let width = config.decoder_hidden_size;
+    for count in ROWS {
+        for (product, inputs, outputs) in
+            [(Product::Gates(0), 2 * width, 4 * width), (Product::Logits, width, config.logits())]
+        {
+            let rows: Vec<f32> = (0..count * inputs).map(|_| random.f32()).collect();
+            results.push((
+                format!("a product of {count} rows"),
+                engine.backend.multiply(product, &rows, outputs, count)?,
+            ));
+        }
+    }
+    Ok(results)
+}
+
+pub(super) fn compare(expected: &[(String, Vec<f32>)], found: &[(String, Vec<f32>)]) -> Result<(), String> {
+    for ((name, expected), (_, found)) in expected.iter().zip(found) {
+        let distance: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).abs()).sum();
+        let share = distance / expected.iter().map(|value| value.abs()).sum::<f32>();
+        if share.is_nan() || share > TOLERANCE {
+            return Err(format!("{name} differs from the CPU's by {:.0}%", 100.0 * share));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! The inference thread, which drives the scheduler and the engines.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use opentelemetry::KeyValue;
+use tokio::sync::Notify;
+use tracing::{Span, info_span};
+use whisperq_core::schedule::{Batch, Capacity, Reason, Scheduler, Settings};
+use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Turn, Window, WindowId};
+use whisperq_protocol::SAMPLE_RATE;
+
+use super::{Outcome, RECENT, Shared, State, Submission};
+use crate::telemetry::{METRICS, label, trace};
+
+pub(super) struct InferenceLoop {
+    /// Both by model.
+    engines: Vec<Box<dyn Engine>>,
+    labels: Vec<[KeyValue; 1]>,
+    pub shared: Arc<Shared>,
+    /// With when each started, and in a batch of how many.
+    running: HashMap<WindowId, (Submission, (Instant, usize))>,
+}
+
+/// Runs a window, and gives its time and its cost.
+fn trial(engine: &mut dyn Engine) -> Result<(Duration, usize), Fault> {
+    // whisper.cpp has no fallback from the highest temperature, so a model that makes no sense of silence is
+    // quick too.
+    let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
+    let (cost, began) = (engine.info().model.cost(trial.samples.len(), trial.language()), Instant::now());
+    engine.start(&[(0, trial.into())])?;
+    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(Turn::All).pop()) {
+        outcome?;
+    }
+    engine.cancel(0);
+    Ok((began.elapsed(), cost))
+}
+
+impl InferenceLoop {
+    pub fn new(mut engines: Vec<Box<dyn Engine>>, settings: Settings) -> anyhow::Result<Self> {
+        let trials: Result<Vec<_>, _> = engines.iter_mut().map(|engine| trial(&mut **engine)).collect();
+        let trials = trials.context("the engine failed its trial")?;
+        // The scheduler's unit is the quickest among the models' own.
+        let pace = |(took, cost): &(Duration, usize)| took.as_secs_f64().max(1e-6) / *cost as f64;
+        let quickest =
+            *trials.iter().min_by(|a, b| pace(a).total_cmp(&pace(b))).context("there is no model")?;
+        let cost_scales: Vec<f64> = trials.iter().map(|trial| pace(trial) / pace(&quickest)).collect();
+        let infos: Vec<EngineInfo> = engines.iter().map(|engine| engine.info().clone()).collect();
+        let capacity = |(info, scale): (&EngineInfo, &f64)| Capacity {
+            batch_size: info.batch_size,
+            rows: info.rows,
+            memory: info.memory_budget,
+            window_cost: (info.model.cost(info.model.capabilities().max_window_samples, None) as f64 * scale)
+                as usize,
+        };
+        let capacities = infos.iter().zip(&cost_scales).map(capacity).collect();
+        let scheduler = Scheduler::new(settings, capacities, quickest.0, quickest.1);
+        let labels: Vec<_> =
+            infos.iter().map(|info| [KeyValue::new("model", info.model.name().to_owned())]).collect();
+        for label in &labels {
+            METRICS.model_audio.add(0.0, label);
+            METRICS.model_time.add(0.0, label);
+        }
+        let shared = Shared {
+            engines: infos,
+            cost_scales,
+            state: Mutex::new(State {
+                scheduler,
+                busy_since: None,
+                stopping: false,
+                finished: VecDeque::new(),
+            }),
+            changed: Condvar::new(),
+            depth_changed: Notify::new(),
+        };
+        Ok(Self { engines, labels, shared: shared.into(), running: HashMap::new() })
+    }
+
+    /// Takes in at most one batch between steps, so that the running decode keeps moving.
+    pub fn run(&mut self) {
+        while let Some((model, batch, turn)) = self.wait_for_work() {
+            let began = Instant::now();
+            let mut finished =
+                batch.map_or_else(Vec::new, |batch| self.start(model, batch.windows, batch.reason));
+            let encoded = Instant::now();
+            finished.extend(self.engines[model].step(turn));
+            METRICS.inference_time.add(began.elapsed().as_secs_f64(), &[]);
+            METRICS.model_time.add(began.elapsed().as_secs_f64(), &self.labels[model]);
+
+            let mut state = self.shared.lock();
+            state.busy_since = None;
+            state.scheduler.record(encoded - began, encoded.elapsed());
+            for (id, result) in finished {
+                state.scheduler.finish(id);
+                if let Some((submission, entered)) = self.running.remove(&id) {
+                    let decode = result.as_ref().ok().and_then(|hypothesis| hypothesis.decode);
+                    let fallbacks = decode.map_or(0, |decode| decode.fallbacks);
+                    METRICS.fallbacks.add(fallbacks as u64, &[]);
+                    trace::note(&submission.stage, "whisperq.fallbacks", fallbacks as i64);
+                    if result.is_err() {
+                        trace::fail(&submission.stage, "internal");
+                    }
+                    let stale = state.finished.partition_point(|(at, _)| at.elapsed() > RECENT);
+                    state.finished.drain(..stale);
+                    // Another model will finish what this one only detected, and it counts then.
+                    let detect_only = &submission.window.detect_only;
+                    if !result.as_ref().is_ok_and(|hypothesis| detect_only.contains(&hypothesis.language)) {
+                        state.finished.push_back((began, submission.window.seconds()));
+                        METRICS.model_audio.add(submission.window.seconds(), &self.labels[model]);
+                    }
+                    let _ = submission.results.send(Outcome { id: submission.id, result, entered });
+                }
+            }
+        }
+    }
+
+    /// Gives the model to run. There is no batch if there are only running windows to advance. `None` means stop.
+    fn wait_for_work(&mut self) -> Option<(usize, Option<Batch<Submission>>, Turn)> {
+        let mut state = self.shared.lock();
+        while !state.stopping {
+            let now = Instant::now();
+            for id in state.scheduler.expire(now) {
+                if let Some((submission, _)) = self.running.remove(&id) {
+                    self.engines[submission.window.model].cancel(id);
+                }
+            }
+            let mut batch = state
+                .scheduler
+                .poll(now)
+                .inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
+            for (id, submission) in batch.iter_mut().flat_map(|batch| &mut batch.windows) {
+                Arc::make_mut(&mut submission.window).background = state.scheduler.is_background(*id);
+            }
+            if batch.is_some() || !self.running.is_empty() {
+                state.busy_since = Some(now);
+                return Some((state.scheduler.model(), batch, state.scheduler.turn()));
+            }
+            state = match state.scheduler.next_wake() {
+                Some(wake) => {
+                    self.shared
+                        .changed
+                        .wait_timeout(state, wake - now)
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .0
+                }
+                None => self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
+            };
+        }
+        None
+    }
+
+    /// A batch that fails is halved, until a fault is down to the window that causes it.
+    fn start(
+        &mut self,
+        model: usize,
+        mut batch: Vec<(WindowId, Submission)>,
+        reason: Reason,
+    ) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
+        let _span = trace_batch(&mut batch, reason);
+        let windows: Vec<_> = batch.iter().map(|(id, submission)| (*id, submission.window.clone())).collect();
+        let (started, size) = (Instant::now(), batch.len());
+        let fault = self.engines[model].start(&windows).err();
+        if let Some(fault) = fault.as_ref().filter(|_| size > 1) {
+            tracing::warn!(%fault, size, "halving a batch");
+            METRICS.oom_retries.add((*fault == Fault::OutOfMemory).into(), &[]);
+            let second = batch.split_off(size / 2);
+            return [batch, second].into_iter().flat_map(|half| self.start(model, half, reason)).collect();
+        }
+        METRICS.batch_size.record(size as u64, &[]);
+        for (id, submission) in batch {
+            METRICS.queue_wait.record((started - submission.queued).as_secs_f64(), &[]);
+            self.running.insert(id, (submission, (started, size)));
+        }
+        fault.map_or_else(Vec::new, |fault| vec![(windows[0].0, Err(fault))])
+    }
+}
+
+/// A batch belongs to several traces, so its span has a trace of its own and links.
+fn trace_batch(batch: &mut [(WindowId, Submission)], reason: Reason) -> Span {
+    let size = batch.len() as i64;
+    let span = if batch.iter().any(|(_, submission)| trace::is_sampled(&submission.request)) {
+        info_span!(parent: None, "batch", messaging.batch.message_count = size, whisperq.batch.reason = reason.name())
+    } else {
+        Span::none()
+    };
+    batch.iter().for_each(|(_, submission)| trace::link(&span, &submission.request));
+    for (_, Submission { window, request, stage, .. }) in batch {
+        let audio_s = window.seconds();
+        *stage = info_span!(parent: &*request, "inference", whisperq.batch.size = size, whisperq.audio_s = audio_s);
+        trace::link(stage, &span);
+    }
+    span
+}
