@@ -70,13 +70,8 @@ fn ggml(mut rest: &[u8]) -> Option<Tensors> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::silero::tests::makers_file;
     use crate::silero::{Detector, Silero};
-
-    fn makers_file() -> Vec<u8> {
-        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/voice-model");
-        let path = std::process::Command::new(script).output().unwrap().stdout;
-        std::fs::read(str::from_utf8(&path).unwrap().trim()).unwrap()
-    }
 
     fn as_ggml(Tensors(tensors): Tensors) -> Vec<u8> {
         let mut file = [&b"lmgg\x0a\0\0\0silero-16k"[..], &[0; GGML_HEADER_BYTES]].concat();
