@@ -21,15 +21,8 @@ use whisperq_protocol::{Error, SAMPLE_RATE};
 /// None of these can name another file or an address.
 const FORMATS: &str = "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,gsm,ilbc,ircam,loas,\
     matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,sox,truehd,tta,voc,w64,wav,wv";
-/// The first of the signs.
-const DECODING_ERRORS: usize = 3;
-const SIGNS_OF_DAMAGE: [&str; 5] = [
-    "Error while decoding",
-    "Decoding error",
-    "Error submitting packet",
-    "partial file",
-    "ended prematurely",
-];
+const DECODING_ERRORS: [&str; 3] = ["Error while decoding", "Decoding error", "Error submitting packet"];
+const SIGNS_OF_TRUNCATION: [&str; 2] = ["partial file", "ended prematurely"];
 /// Times are counted from the samples, plus the gaps of under an hour that the file's own times show.
 /// So false ones can neither drop samples nor end the output early.
 const TIMELINE: &str = "asetpts='st(1,T-N/SR-ld(0));if(between(ld(1),0.15,3600),st(0,ld(0)+ld(1)));(N/SR+ld(0))/TB',\
@@ -49,6 +42,8 @@ pub struct Ffmpeg {
 pub struct Converted {
     pub wav: Source,
     log: String,
+    /// ffmpeg exited with an error after it had written some audio.
+    failed: bool,
     warning: Option<String>,
 }
 
@@ -129,8 +124,7 @@ impl Ffmpeg {
             )),
             0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
             0 => Err(bad_audio(UNDECODABLE)),
-            _ if status.success() => Ok(Some(Converted { wav, log, warning })),
-            _ => Ok(Some(Converted { wav, log: log + SIGNS_OF_DAMAGE[DECODING_ERRORS], warning })),
+            _ => Ok(Some(Converted { wav, log, failed: !status.success(), warning })),
         }
     }
 
@@ -211,10 +205,12 @@ impl Converted {
         let is_promise = !input.contains("Estimating duration") && input.matches("Stream #0:").count() == 1;
         let promised =
             input.split_once("Duration: ").and_then(|(_, time)| clock(time)).filter(|_| is_promise);
-        // It cannot decode the frames that AMR sends in silence.
-        let signs = &SIGNS_OF_DAMAGE[if input.contains(": Audio: amr_") { DECODING_ERRORS } else { 0 }..];
-        let damaged = promised.is_some_and(|promised| promised > decoded + 0.5)
-            || signs.iter().any(|sign| self.log.contains(sign));
+        let logged = |signs: &[&str]| signs.iter().any(|sign| self.log.contains(sign));
+        let damaged = self.failed
+            || promised.is_some_and(|promised| promised > decoded + 0.5)
+            || logged(&SIGNS_OF_TRUNCATION)
+            // It cannot decode the frames that AMR sends in silence.
+            || (logged(&DECODING_ERRORS) && !input.contains(": Audio: amr_"));
         let damage = damaged.then(|| DAMAGED.to_owned());
         damage.into_iter().chain(self.warning.clone()).collect()
     }
