@@ -1,5 +1,6 @@
 //! Compressed audio, through symphonia and libopus.
 
+use std::collections::HashMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use symphonia::core::packet::Packet;
 use super::frames::Hole;
 use super::layout::{Kind, Part};
 use super::matroska;
-use super::mp4::{self, Edit};
+use super::mp4::{self, Timeline};
 use super::tracks::{self, Tags};
 use super::{Block, DAMAGED, Decoder, NO_AUDIO, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format};
 use whisperq_protocol::language::Language;
@@ -54,9 +55,9 @@ pub struct Container {
 struct Packets {
     format: Box<dyn FormatReader>,
     track: Track,
-    edits: Vec<Edit>,
+    timeline: Timeline,
     count: u64,
-    /// The earliest time of any track so far.
+    /// The earliest time of any track so far. In MP4 it is 0.
     earliest: f64,
     damaged: bool,
     warning: Option<String>,
@@ -69,7 +70,7 @@ impl Container {
         let (mut claimed, mut count, mut decoded) = (0.0, 0.0, Vec::new());
         let (mut latest, mut is_ordered) = (f64::MIN, true);
         // Headers lie, and walking the packets costs little beside decoding them.
-        while let Some(packet) = survey.packets.next() {
+        while let Some((packet, time)) = survey.packets.next() {
             if decoded.len() < TRIAL
                 && count < (PATIENCE + TRIAL) as f64
                 && let Some(block) = survey.decode(&packet)?
@@ -85,7 +86,7 @@ impl Container {
                 length => claimed + length,
             };
             count += 1.0;
-            if let Some(time) = packets.time(&packet) {
+            if let Some(time) = time {
                 (is_ordered, latest) = (is_ordered && time > latest - 1.0, latest.max(time));
             }
             // Packets vary in length by a factor of about 8; far beyond that their times are false.
@@ -101,8 +102,7 @@ impl Container {
             return Err(Unopened::Foreign(bad_audio(if is_empty { NO_AUDIO } else { UNDECODABLE })));
         }
         // Times that go back, reach past the limit or hide everything are false.
-        let origin = if survey.packets.edits.is_empty() { survey.packets.earliest } else { 0.0 };
-        let origin = Some(origin)
+        let origin = Some(survey.packets.earliest)
             .filter(|origin| is_ordered && (-1.0..longest.as_secs_f64()).contains(&(latest - origin)));
         let duration = origin.map_or(0.0, |origin| latest - origin).max(survey.duration);
         Ok(Self { duration, origin, channels: survey.channels, ..Self::unmeasured(part, wanted)? })
@@ -158,7 +158,7 @@ impl Decoder for Container {
     }
 
     fn next(&mut self) -> Result<Option<Block>, Error> {
-        while let Some(packet) = self.packets.next() {
+        while let Some((packet, time)) = self.packets.next() {
             if let Some(block) = self.decode(&packet).map_err(Unopened::into_error)? {
                 self.reached =
                     media_time(&self.packets.track, &packet) + self.packets.seconds(packet.dur.get());
@@ -168,7 +168,7 @@ impl Decoder for Container {
                 while let Some(hole) = self.holes.pop_if(|hole| hole.frames_before < self.packets.count) {
                     self.lost += hole.frames * block.seconds();
                 }
-                match (self.origin, self.packets.time(&packet)) {
+                match (self.origin, time) {
                     (None, _) => return Ok(Some(block)),
                     (Some(_), Some(time)) => {
                         return Ok(Some(Block {
@@ -212,27 +212,19 @@ impl Packets {
             ))));
         }
         let not_default = if part.kind == Kind::Matroska { matroska::not_default(view) } else { Vec::new() };
-        let mut describe = |track: &Track| {
-            let language = track.language.as_deref().and_then(Language::parse);
-            let tags = Tags { language, is_default: !not_default.contains(&track.id.into()) };
-            (part.kind == Kind::Mp4)
-                .then(|| mp4::track(view, track.id))
-                .flatten()
-                .unwrap_or((tags, Vec::new()))
+        let mut mp4_tracks = if part.kind == Kind::Mp4 { mp4::tracks(view) } else { HashMap::new() };
+        let tags = |track: &&Track| match mp4_tracks.get(&track.id) {
+            Some(track) => track.tags,
+            None => Tags {
+                language: track.language.as_deref().and_then(Language::parse),
+                is_default: !not_default.contains(&track.id.into()),
+            },
         };
-        let tags: Vec<Tags> = audible.iter().take(MAX_TRACKS).map(|track| describe(track).0).collect();
+        let tags: Vec<Tags> = audible.iter().take(MAX_TRACKS).map(tags).collect();
         let chosen = wanted.choose(&tags).map_err(Unopened::Foreign)?;
-        let (track, edits, warning) =
-            (audible[chosen].clone(), describe(audible[chosen]).1, wanted.warning(chosen, tags.len()));
-        Ok(Self { format, track, edits, count: 0, earliest: f64::MAX, damaged: false, warning })
-    }
-
-    /// When a packet is played. `None` if an edit list hides it.
-    fn time(&self, packet: &Packet) -> Option<f64> {
-        let start = media_time(&self.track, packet);
-        let middle = start + self.seconds(packet.dur.get()) / 2.0;
-        let edit = self.edits.iter().find(|edit| edit.media.contains(&middle));
-        edit.map(|edit| edit.start + start - edit.media.start).or(self.edits.is_empty().then_some(start))
+        let (track, warning) = (audible[chosen].clone(), wanted.warning(chosen, tags.len()));
+        let timeline = mp4_tracks.remove(&track.id).map(|track| track.timeline).unwrap_or_default();
+        Ok(Self { format, track, timeline, count: 0, earliest: f64::MAX, damaged: false, warning })
     }
 
     fn parameters(&self) -> Option<&AudioCodecParameters> {
@@ -263,9 +255,7 @@ impl Packets {
     }
 
     fn seconds(&self, ticks: u64) -> f64 {
-        self.track
-            .time_base
-            .map_or(0.0, |base| ticks as f64 * f64::from(base.numer.get()) / f64::from(base.denom.get()))
+        ticks as f64 * tick(&self.track)
     }
 
     /// The length that the header promises, if it makes a promise.
@@ -276,26 +266,35 @@ impl Packets {
         Some(self.seconds(self.track.duration?.get())).filter(|_| !guessed)
     }
 
-    fn next(&mut self) -> Option<Packet> {
+    /// With the time at which it is played, or `None` if an edit list hides it.
+    fn next(&mut self) -> Option<(Packet, Option<f64>)> {
+        let mut packet = self.read()?;
+        if self.parameters().is_some_and(is_opus) {
+            // These count at 48 kHz, and the decoder skips the start by itself.
+            (packet.trim_start, packet.trim_end) = (0u64.into(), (packet.trim_end.get() / 3).into());
+        }
+        let (start, length) = (media_time(&self.track, &packet), self.seconds(packet.dur.get()));
+        let time = self.timeline.place(self.count, start, length);
+        self.count += 1;
+        Some((packet, time))
+    }
+
+    /// Passes over damage and the packets of other tracks.
+    fn read(&mut self) -> Option<Packet> {
         let mut errors = 0;
         while errors < PATIENCE {
-            let packet = self.format.next_packet();
-            if let Ok(Some(packet)) = &packet {
-                let track =
-                    self.format.tracks().iter().take(MAX_TRACKS).find(|track| track.id == packet.track_id);
-                self.earliest = track.map_or(f64::MAX, |track| media_time(track, packet)).min(self.earliest);
-                self.count += u64::from(packet.track_id == self.track.id);
-            }
-            match packet {
-                Ok(Some(packet)) if packet.track_id != self.track.id => {}
-                Ok(Some(mut packet)) if self.parameters().is_some_and(is_opus) => {
-                    // These count at 48 kHz, and the decoder skips the start by itself.
-                    (packet.trim_start, packet.trim_end) = (0u64.into(), (packet.trim_end.get() / 3).into());
-                    return Some(packet);
+            match self.format.next_packet() {
+                Ok(Some(packet)) => {
+                    let mut tracks = self.format.tracks().iter().take(MAX_TRACKS);
+                    if let Some(track) = tracks.find(|track| track.id == packet.track_id) {
+                        self.earliest = self.earliest.min(media_time(track, &packet));
+                    }
+                    if packet.track_id == self.track.id {
+                        return Some(packet);
+                    }
                 }
-                Ok(packet) => return packet,
-                // Complete streams end this way too, where a length was not known in advance.
-                Err(MediaError::IoError(_)) => return None,
+                // Complete streams end with an I/O error too, where a length was not known in advance.
+                Ok(None) | Err(MediaError::IoError(_)) => return None,
                 Err(_) => {
                     self.damaged = true;
                     errors += 1;
@@ -306,9 +305,13 @@ impl Packets {
     }
 }
 
+/// The unit of a track's times, in seconds.
+fn tick(track: &Track) -> f64 {
+    track.time_base.map_or(0.0, |base| f64::from(base.numer.get()) / f64::from(base.denom.get()))
+}
+
 fn media_time(track: &Track, packet: &Packet) -> f64 {
-    let tick = track.time_base.map_or(0.0, |base| f64::from(base.numer.get()) / f64::from(base.denom.get()));
-    packet.pts.get() as f64 * tick
+    packet.pts.get() as f64 * tick(track)
 }
 
 fn is_opus(parameters: &AudioCodecParameters) -> bool {

@@ -5,7 +5,7 @@ use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
 
 use super::source::{Source, View, big_endian};
-use super::{frames, matroska};
+use super::{frames, matroska, mp4};
 
 const EBML: &[u8] = b"\x1a\x45\xdf\xa3";
 const OGG: &[u8] = b"OggS\0";
@@ -68,7 +68,7 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
         let source = source.part(ends[0]..ends[1]);
         let view = &mut source.view();
         let (sources, whole) = match kind {
-            Kind::Mp4 => (vec![source], boxes(view).all(|(_, whole)| whole)),
+            Kind::Mp4 => (vec![source], mp4::is_whole(view)),
             Kind::Matroska => matroska::readable_runs(&source, most),
             Kind::Ogg => (vec![source], has_whole_pages(view)),
             Kind::Aiff => (vec![repaired_aiff(&source).unwrap_or(source)], true),
@@ -91,7 +91,7 @@ pub fn is_media(source: &Source) -> bool {
     match kind(head.view().at(0, 512)) {
         Kind::Text => false,
         // HEIC and AVIF pictures are boxes too.
-        Kind::Mp4 => boxes(&mut source.view()).any(|(name, _)| &name == b"moov"),
+        Kind::Mp4 => mp4::has_index(&mut source.view()),
         Kind::Unknown => frames::walk(&mut head.view()).real,
         _ => true,
     }
@@ -193,23 +193,6 @@ fn has_whole_pages(view: &mut View) -> bool {
         at += length as u64;
     }
     at == view.len() || frames::tag(view, at).is_some()
-}
-
-/// An MP4 file's outer boxes: each one's name and whether all of it is there.
-pub fn boxes(view: &mut View) -> impl Iterator<Item = ([u8; 4], bool)> {
-    let mut at = 0;
-    std::iter::from_fn(move || {
-        let left = view.len().checked_sub(at)?;
-        let (size, rest) = view.at(at, 16).split_first_chunk::<4>()?;
-        let (name, long_size) = rest.split_first_chunk().filter(|(name, _)| name.is_ascii())?;
-        let size = match big_endian(size) {
-            0 => left,
-            1 => big_endian(long_size),
-            size => size,
-        };
-        at = at.saturating_add(size.max(8));
-        Some((*name, size <= left))
-    })
 }
 
 /// An AIFF file with its true sizes, if it was written to a pipe or never closed.

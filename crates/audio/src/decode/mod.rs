@@ -269,7 +269,7 @@ fn in_process(part: &mut Part, track: Track, limits: &Limits) -> Result<Box<dyn 
         Kind::Unknown => Err(Unopened::Foreign(bad_audio(
             "this is not audio, or its format needs ffmpeg, which the worker lacks; send WAV, FLAC, MP3, M4A, Ogg or WebM",
         ))),
-        Kind::Mp4 if !layout::boxes(&mut part.source.view()).any(|(name, _)| &name == b"moov") => {
+        Kind::Mp4 if !mp4::has_index(&mut part.source.view()) => {
             Err(bad_audio("the MP4 file has no index: it is cut off, or its recording was never finished")
                 .into())
         }

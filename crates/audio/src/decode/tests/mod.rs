@@ -1,3 +1,5 @@
+mod timeline;
+
 use super::*;
 
 fn fixture(name: &str) -> Vec<u8> {
@@ -91,7 +93,7 @@ fn no_mutation_panics_a_parser() {
         let source = Source::Bytes(file.into());
         let parts = layout::parts(&source, 8);
         assert!((1..=9).contains(&parts.len()), "seed {seed}");
-        mp4::track(&mut source.view(), 1);
+        mp4::tracks(&mut source.view());
         matroska::not_default(&mut source.view());
         is_media(&source);
         if let Ok(Ok(mut raw)) = Wav::read(&source).map(|wav| wav.decoder()) {
