@@ -43,8 +43,9 @@ pub struct Container {
     damaged: bool,
     /// `None` if the packets' times are not believed.
     origin: Option<f64>,
-    /// Those still to come, last first, and the seconds lost in those that have passed.
+    /// Those still to come, last first.
     holes: Vec<Hole>,
+    /// The seconds in the holes and the damaged frames so far.
     lost: f64,
     kind: Kind,
     /// Where the latest packet ends, in the track's own time.
@@ -117,7 +118,7 @@ impl Container {
             channels: 1,
             decoded: 0.0,
             origin: None,
-            holes: part.holes.iter().rev().copied().collect(),
+            holes: part.holes.iter().rev().cloned().collect(),
             lost: 0.0,
             kind: part.kind,
             reached: 0.0,
@@ -158,26 +159,24 @@ impl Decoder for Container {
     }
 
     fn next(&mut self) -> Result<Option<Block>, Error> {
-        while let Some((packet, time)) = self.packets.next() {
-            if let Some(block) = self.decode(&packet).map_err(Unopened::into_error)? {
-                self.reached =
-                    media_time(&self.packets.track, &packet) + self.packets.seconds(packet.dur.get());
-                // MP3 and ADTS frames carry no times, and symphonia's are wrong after a change of rate.
-                let before = self.origin() + self.decoded;
-                self.decoded += block.seconds();
+        let mut undecoded = 0.0;
+        while let Some((packet, mut time)) = self.packets.next() {
+            let Some(block) = self.decode(&packet).map_err(Unopened::into_error)? else {
+                undecoded += 1.0;
+                continue;
+            };
+            self.reached = media_time(&self.packets.track, &packet) + self.packets.seconds(packet.dur.get());
+            // MP3 and ADTS frames carry no times, and symphonia's are wrong after a change of rate.
+            if self.kind == Kind::Frames {
+                self.lost += undecoded * block.seconds();
                 while let Some(hole) = self.holes.pop_if(|hole| hole.frames_before < self.packets.count) {
-                    self.lost += hole.frames * block.seconds();
+                    self.lost += hole.seconds;
                 }
-                match (self.origin, time) {
-                    (None, _) => return Ok(Some(block)),
-                    (Some(_), Some(time)) => {
-                        return Ok(Some(Block {
-                            time: Some(if self.kind == Kind::Frames { before } else { time } + self.lost),
-                            ..block
-                        }));
-                    }
-                    (Some(_), None) => {}
-                }
+                time = Some(self.origin() + self.decoded + self.lost);
+            }
+            self.decoded += block.seconds();
+            if self.origin.is_none() || time.is_some() {
+                return Ok(Some(Block { time: self.origin.and(time), ..block }));
             }
         }
         Ok(None)

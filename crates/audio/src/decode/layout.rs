@@ -44,8 +44,8 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
     let tagged = frames::tag(&mut view, 0).filter(|length| kind(view.at(*length, 512)) != Kind::Unknown);
     let source = &source.part(tagged.unwrap_or(0)..source.len());
     let view = &mut source.view();
-    let (mut kind, mut damaged) = (kind(view.at(0, 512)), false);
-    let mut holes = Vec::new();
+    let mut kind = kind(view.at(0, 512));
+    let mut walk = frames::Frames::default();
     let mut starts = match kind {
         Kind::Wav => joins(view, kind, b"WAVE", 8, most),
         Kind::Mp4 => joins(view, kind, b"ftyp", 4, most),
@@ -53,10 +53,9 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
         Kind::Flac => joins(view, kind, b"fLaC", 0, most),
         Kind::Ogg => ogg_joins(view, most),
         Kind::Unknown => match frames::walk(view) {
-            walk if walk.real => {
-                (kind, damaged) = (Kind::Frames, walk.damaged);
-                holes = if walk.changes.is_empty() { walk.holes } else { Vec::new() };
-                walk.changes.into_iter().take(most).collect()
+            found if found.real => {
+                (kind, walk) = (Kind::Frames, found);
+                walk.changes.iter().copied().take(most).collect()
             }
             _ => Vec::new(),
         },
@@ -65,16 +64,15 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
     starts.insert(0, 0);
     starts.push(source.len());
     let read = |ends: &[u64]| {
-        let source = source.part(ends[0]..ends[1]);
+        let (source, holes) = walk.part(source, ends[0]..ends[1]);
         let view = &mut source.view();
         let (sources, whole) = match kind {
             Kind::Mp4 => (vec![source], mp4::is_whole(view)),
             Kind::Matroska => matroska::readable_runs(&source, most),
             Kind::Ogg => (vec![source], has_whole_pages(view)),
             Kind::Aiff => (vec![repaired_aiff(&source).unwrap_or(source)], true),
-            _ => (vec![source], !damaged),
+            _ => (vec![source], !walk.damaged),
         };
-        let holes = &holes;
         let part = move |(index, source): (usize, Source)| {
             let resumes_at = if index > 0 { matroska::first_time(&source) } else { None };
             Part { kind, source, damaged: !whole, resumes_at, holes: holes.clone() }

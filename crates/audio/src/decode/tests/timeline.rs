@@ -108,3 +108,68 @@ fn no_mutation_of_mp4_fragments_panics_their_parser() {
     }
     assert!(placed > 5000);
 }
+
+/// Eight seconds of noise, which takes as many bytes in every second.
+fn noise(output: &str) -> Vec<u8> {
+    ffmpeg(&format!("-f lavfi -i anoisesrc=d=8:a=0.3:seed=1 {output}"))
+}
+
+/// With these of its eight seconds overwritten.
+fn holed(file: &[u8], seconds: Range<usize>, byte: impl FnMut() -> u8) -> Vec<u8> {
+    let mut holed = file.to_vec();
+    holed[file.len() * seconds.start / 8..file.len() * seconds.end / 8].fill_with(byte);
+    holed
+}
+
+#[test]
+fn a_hole_keeps_its_place_when_the_format_changes() {
+    let (adts, mp3) = ("-aac_pns 0 -aac_coder fast -f adts", "-write_xing 0 -id3v2_version 0 -f mp3");
+    for (name, formats) in [
+        ("ADTS rate", [("-ar 48000 -b:a 96k", adts), ("-ar 22050 -b:a 32k", adts)]),
+        ("ADTS channels", [("-ac 1 -b:a 48k", adts), ("-ac 2 -b:a 96k", adts)]),
+        ("MP3 rate", [("-ar 48000 -b:a 96k", mp3), ("-ar 22050 -b:a 32k", mp3)]),
+    ] {
+        let [first, second] = formats.map(|(format, codec)| noise(&format!("{format} {codec}")));
+        let zeroed = |file: &[u8], seconds| holed(file, seconds, || 0);
+        for (place, parts, expected) in [
+            ("before", [zeroed(&first, 2..5), second.clone()], &[(0.0, 2.0), (5.0, 16.0)][..]),
+            ("after", [first.clone(), zeroed(&second, 2..5)], &[(0.0, 10.0), (13.0, 16.0)]),
+            (
+                "on both sides",
+                [zeroed(&first, 2..5), zeroed(&second, 1..3)],
+                &[(0.0, 2.0), (5.0, 9.0), (11.0, 16.0)],
+            ),
+        ] {
+            assert_sound_at(&format!("{name}, {place}"), parts.concat(), expected, 0.25);
+        }
+    }
+    for codec in [adts, mp3] {
+        let [first, second] = [48_000, 22_050].map(|rate| noise(&format!("-ar {rate} -b:a 48k {codec}")));
+        let file = [holed(&first, 6..8, || 0), holed(&second, 0..1, || 0)].concat();
+        assert_sound_at(&format!("across, {codec}"), file, &[(0.0, 6.0), (9.0, 16.0)], 0.25);
+    }
+}
+
+#[test]
+fn false_frames_in_a_hole_do_not_move_what_follows() {
+    let file = noise("-b:a 64k -aac_pns 0 -aac_coder fast -f adts");
+    // Each header claims the greatest length.
+    let mut junk = [&b"\xff\xf1\x4c\x43\xff\xff\xfc"[..], &[0; 90]].concat().into_iter().cycle();
+    let file = holed(&file, 2..5, || junk.next().unwrap());
+    assert_sound_at("false headers", file, &[(0.0, 2.0), (5.0, 8.0)], 0.25);
+}
+
+#[test]
+fn frames_that_cannot_be_decoded_keep_their_place() {
+    let mut file = tone("-f adts");
+    let mut at = 0;
+    // 375 frames make eight seconds.
+    for frame in 0..234 {
+        let length = (source::big_endian(&file[at + 3..at + 6]) >> 5 & 0x1fff) as usize;
+        if frame >= 94 {
+            file[at + 7..at + length].fill(0x55);
+        }
+        at += length;
+    }
+    assert_sound_at("damaged frames", file, &[(0.0, 2.0), (5.0, 8.0)], 0.1);
+}
