@@ -61,16 +61,15 @@ impl Reader {
     }
 
     pub fn whole(&mut self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
-        self.with(key, |field| whole(field.value, &range).ok_or_else(|| field.wrong(&describe(&range))))
+        self.with(key, |field| field.whole(range))
     }
 
     /// `None` for "auto".
     pub fn whole_or_auto(&mut self, key: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
-        self.with(key, |field| match whole(field.value, &range) {
-            Some(number) => Ok(Some(number)),
-            None => field
-                .choice(&[("auto", None)])
-                .map_err(|_| field.wrong(&format!("{} or \"auto\"", describe(&range)))),
+        let expected = format!("a whole number from {} to {} or \"auto\"", range.start(), range.end());
+        self.with(key, |field| {
+            let whole = field.whole(range).map(Some);
+            whole.or_else(|_| field.choice(&[("auto", None)])).map_err(|_| field.wrong(&expected))
         })
     }
 
@@ -122,15 +121,6 @@ impl Reader {
         }
         Ok(options)
     }
-}
-
-fn whole(value: &Value, range: &RangeInclusive<usize>) -> Option<usize> {
-    let whole = value.number().filter(|number| *number >= 0.0 && number.fract() == 0.0);
-    whole.map(|number| number as usize).filter(|number| range.contains(number))
-}
-
-fn describe(range: &RangeInclusive<usize>) -> String {
-    format!("a whole number from {} to {}", range.start(), range.end())
 }
 
 pub fn size(value: &Value) -> Option<usize> {
