@@ -1,4 +1,5 @@
-//! Voice activity from the signal alone, for when there is no trained detector. It errs towards yes, since the model has the last word.
+//! Voice activity from the signal alone, for when there is no trained detector. It errs towards yes, since
+//! the model has the last word.
 //!
 //! Speech rises above its surroundings in several bands, however quiet or breathy it is; steady noise
 //! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds. It
