@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,10 +51,10 @@ def words(text: str) -> list[str]:
     return [word for piece in kept.split() if (word := piece.strip("'"))]
 
 
-def word_error_rate(references: list[str], heard: list[str]) -> float:
+def word_error_rate(references: list[str], heard: list[str], split: Callable[[str], list[str]] = words) -> float:
     """In percent; NaN without reference words."""
     errors = total = 0
-    for reference, text in zip(map(words, references), map(words, heard), strict=True):
+    for reference, text in zip(map(split, references), map(split, heard), strict=True):
         costs = list(range(len(text) + 1))
         for row, expected in enumerate(reference, 1):
             above, costs = costs, [row]

@@ -1,16 +1,17 @@
-"""The Python peers. Each decodes greedily, without timestamps or fallback, and is handed samples
+"""The Python peers for Whisper. Each decodes greedily, without timestamps or fallback, and is handed samples
 that are already decoded, so none does more work than whisperq."""
 
 import os
 import queue
 import statistics
 import subprocess
+import sys
 import time
 import wave
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whis
 
 Hear = Callable[[Any, str], str]
 """From samples and a language to text."""
+
+Replay = Callable[[list[Clip]], Run]
+
+Setups = dict[str, Callable[[], Replay]]
+"""The ways to run one peer: a label, and what loads it. The first suits a request that comes alone, and the last
+is the likeliest to have the best throughput."""
+
+
+def cpu_has(feature: str) -> bool:
+    return feature in Path("/proc/cpuinfo").read_text()
 
 
 @cache
@@ -36,13 +47,17 @@ def samples(path: Path) -> Any:
     return numpy.frombuffer(subprocess.run(command, check=True, capture_output=True).stdout, numpy.float32)
 
 
+def duration(clip: Clip) -> float:
+    return len(samples(clip.path)) / RATE
+
+
 def converted(peer: str, model: str, command: list[str]) -> str:
     """Runs `command`, with the output folder appended, unless it has been run before."""
     folder = CACHE / peer / model.strip("/").replace("/", "--")
     if not folder.exists():
-        partial = folder.with_name(folder.name + ".partial")
-        subprocess.run([*command, str(partial)], check=True)
-        partial.rename(folder)
+        unfinished = folder.with_name(folder.name + ".partial")
+        subprocess.run([*command, str(unfinished)], check=True, stdout=sys.stderr)
+        unfinished.rename(folder)
     return str(folder)
 
 
@@ -80,7 +95,7 @@ def openvino_pipeline(model: str, workers: int, threads: int) -> Any:
     return WhisperPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, ENABLE_CPU_PINNING=workers == 1)
 
 
-def openvino(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
+def openvino(model: str, workers: int, threads: int) -> list[Hear]:
     def worker() -> Hear:
         engine = openvino_pipeline(model, workers, threads)
 
@@ -94,27 +109,37 @@ def openvino(model: str, workers: int, threads: int, gpu: bool) -> list[Hear]:
 
 
 def replay(workers: list[Hear], clips: list[Clip]) -> Run:
-    """Keeps every worker busy."""
-    audio = [samples(clip.path) for clip in clips]
+    """Keeps every worker busy. The longest clips go first, so that the workers finish together."""
+    queued = sorted(clips, key=duration, reverse=True)
     idle: queue.SimpleQueue[Hear] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def timed(clip: Clip, audio: Any) -> tuple[str, float]:
+    def timed(clip: Clip) -> tuple[str, float]:
         hear, began = idle.get(), time.perf_counter()
         try:
-            return hear(audio, clip.language), time.perf_counter() - began
+            return hear(samples(clip.path), clip.language), time.perf_counter() - began
         finally:
             idle.put(hear)
 
     began = time.perf_counter()
     with ThreadPoolExecutor(len(workers)) as pool:
-        texts, seconds = zip(*pool.map(timed, clips, audio), strict=True)
+        texts, seconds = zip(*pool.map(timed, queued), strict=True)
     wall = time.perf_counter() - began
-    return Run(sum(map(len, audio)) / RATE / wall, 1000 * statistics.median(seconds), list(texts))
+    by_clip = dict(zip(queued, texts, strict=True))
+    return Run(sum(map(duration, clips)) / wall, 1000 * statistics.median(seconds), [by_clip[clip] for clip in clips])
 
 
-def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]], Run]:
+def core_shares(load: Callable[[int, int], list[Hear]], prefix: str = "") -> Setups:
+    """Each way of sharing out the cores. `load` takes the number of workers and the threads of each."""
+
+    def loaded(workers: int) -> Replay:
+        return partial(replay, load(workers, CORES // workers))
+
+    return {f"{prefix}{n} x {CORES // n} threads": partial(loaded, n) for n in range(1, CORES + 1) if CORES % n == 0}
+
+
+def transformers(model: str, batch_size: int, gpu: bool) -> Replay:
     """Batches of one language through `generate`. The spectra are computed on the device too."""
     import torch
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -130,7 +155,7 @@ def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]
         return list(processor.batch_decode(tokens, skip_special_tokens=True))
 
     def run(clips: list[Clip]) -> Run:
-        seconds = sum(len(samples(clip.path)) for clip in clips) / RATE
+        seconds = sum(map(duration, clips))
         texts: dict[Clip, str] = {}
         began = time.perf_counter()
         for language in {clip.language for clip in clips}:
@@ -142,3 +167,13 @@ def transformers(model: str, batch_size: int, gpu: bool) -> Callable[[list[Clip]
         return Run(seconds / wall, 1000 * wall * min(1, batch_size / len(clips)), [texts[clip] for clip in clips])
 
     return run
+
+
+def setups(name: str, model: str, gpu: bool, concurrency: int) -> Setups:
+    if name == "transformers":
+        return {f"batches of {n}": partial(transformers, model, n, gpu) for n in (1, concurrency)}
+    if name == "faster-whisper":
+        return core_shares(partial(faster_whisper, model, gpu=gpu))
+    if name == "openvino":
+        return core_shares(partial(openvino, model))
+    raise SystemExit(f"{name} does not run {model}")
