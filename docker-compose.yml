@@ -46,6 +46,7 @@ services:
     environment:
       <<: *environment
       WHISPERQ_MODEL__NAME: ${MODEL:-openai/whisper-small}
+      WHISPERQ_MODEL__ALSO: ${ALSO:-}
       WHISPERQ_HTTP__LISTEN: 0.0.0.0:9090
       # These are passed on if they are set.
       WHISPERQ_ENGINE__THREADS:

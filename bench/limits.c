@@ -1,10 +1,19 @@
 // One core's limits, to set the kernels' speed against. Run one copy on each core at once:
 //   cc -O2 -mavx2 bench/limits.c -o target/limits && (target/limits & target/limits; wait)
+// For the AVX-512 kernels without VNNI, add -mavx512bw.
 #include <immintrin.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+
+#ifdef __AVX512BW__
+#define V "%%zmm"
+#define BYTES 64
+#else
+#define V "%%ymm"
+#define BYTES 32
+#endif
 
 static double now(void) {
     struct timespec time;
@@ -17,12 +26,12 @@ int main(void) {
     double began = now();
     for (long round = 0; round < rounds; round++)
         __asm__ volatile(".irp sum,2,3,4,5,6,7,8,9,10,11\n"
-                         "vpmaddubsw %%ymm0, %%ymm1, %%ymm15\n"
-                         "vpaddw %%ymm15, %%ymm\\sum, %%ymm\\sum\n"
+                         "vpmaddubsw " V "0, " V "1, " V "15\n"
+                         "vpaddw " V "15, " V "\\sum, " V "\\sum\n"
                          ".endr" ::: "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
                          "xmm10", "xmm11", "xmm15");
     double pairs = rounds * 10 / (now() - began) / 1e9;
-    printf("%.0f G multiply-adds/s in 8 bits, %.0f in 16 bits\n", 32 * pairs, 16 * pairs);
+    printf("%.0f G multiply-adds/s in 8 bits, %.0f in 16 bits\n", BYTES * pairs, BYTES / 2 * pairs);
 
     const size_t bytes = (size_t)1 << 29;
     __m256i *data = memset(aligned_alloc(64, bytes), 1, bytes), sum = _mm256_setzero_si256();

@@ -202,6 +202,7 @@ impl Pipeline {
         let mut replies = join_all(opened.into_iter().enumerate().map(transcribe)).await;
         let objects = replies.iter().flatten().filter_map(|(_, object)| object.clone()).collect();
         let answer = if is_list {
+            let first_model = replies.iter().flatten().map(|(reply, _)| reply.model.clone()).next();
             let entries = replies.into_iter().map(|result| {
                 result
                     .map_or_else(|error| Answer::failure(id, error), |(reply, _)| Answer::Reply(reply.into()))
@@ -210,7 +211,7 @@ impl Pipeline {
                 id: id.to_owned(),
                 results: entries.collect(),
                 warnings,
-                model: driver.routes().writer(options.given_language()).name.clone(),
+                model: first_model.unwrap_or_else(|| driver.routes().writer(None).name.clone()),
                 worker: self.worker.clone(),
             })
         } else {

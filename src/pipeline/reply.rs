@@ -1,5 +1,6 @@
 //! A recording's progress messages and its reply.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -58,8 +59,11 @@ impl Replier<'_> {
         let mut reply = Reply::default();
         reply.id = self.id.to_owned();
         reply.text = transcript.text();
-        let language =
-            if reply.text.is_empty() { options.given_language() } else { language.or(transcript.language()) };
+        let language = if reply.text.is_empty() {
+            options.given_language()
+        } else {
+            language.or(transcript.languages().next())
+        };
         reply.language = language.map(|language| language.code().to_owned());
         reply.language_probability = language.and(language_probability).map(rounded);
         reply.duration = rounded(recording.duration());
@@ -68,11 +72,19 @@ impl Replier<'_> {
         reply.subtitles = options.subtitles.map(|format| {
             transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), recording.duration())
         });
-        let route = routes.writer(language);
-        reply.warnings =
-            route.warnings.iter().chain(recording.warnings()).cloned().chain(transcript.warnings()).collect();
+        let writers: BTreeMap<_, _> = (transcript.languages().chain(language))
+            .map(|language| routes.writer(Some(language)))
+            .map(|route| (route.template.model, &route.warnings))
+            .collect();
+        reply.warnings = writers
+            .into_values()
+            .flatten()
+            .chain(recording.warnings())
+            .cloned()
+            .chain(transcript.warnings())
+            .collect();
         reply.skipped = transcript.skipped();
-        reply.model = route.name.clone();
+        reply.model = routes.writer(language).name.clone();
         reply.worker = self.pipeline.worker.clone();
         reply.batch_size = batch_size;
         reply.timings.queue_ms = ms(arrived, started);

@@ -142,7 +142,9 @@ impl Engine for WhisperCpp {
         });
         let finish =
             |((id, window), outcome): ((WindowId, Arc<Window>), Result<Hypothesis, Fault>)| match outcome {
-                Ok(hypothesis) if window.align => (id, self.align(&window, hypothesis)),
+                Ok(hypothesis) if window.align && !hypothesis.segments.is_empty() => {
+                    (id, self.align(&window, hypothesis))
+                }
                 outcome => (id, outcome),
             };
         windows.into_iter().zip(outcomes).map(finish).collect()
@@ -182,6 +184,13 @@ fn transcribe(
         Some(language) => ((language, 1.0), None),
         None => open(state)?,
     };
+    if window.detect_only.contains(&language) {
+        return Ok(Hypothesis {
+            language_probability,
+            no_speech_prob,
+            ..Hypothesis::new(language, Vec::new())
+        });
+    }
     let prompt: Vec<i32> = window.prompt.iter().map(|token| *token as i32).collect();
     let mut parameters = by_language[&language].clone();
     parameters.set_n_threads(threads as i32);

@@ -57,7 +57,7 @@ options! {
     languages: Vec<String> = languages(),
     /// Transcribe, or translate into English.
     task: Task = choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)]),
-    /// Names and jargon, applied to every window.
+    /// Text that sets Whisper's style and spelling, for every window.
     prompt: String = text_up_to(8192),
     /// Where the fallback ladder starts.
     #[cfg_attr(test, schemars(range(min = 0, max = 1)))]

@@ -7,7 +7,7 @@
 //! 3. `language`: a span is decoded again by utterances if it may hold two languages.
 //! 4. `coverage`: a span is decoded again in halves if its text is too short for the voice in it, and then
 //!    any voice that lies between its segments.
-//! 5. `text`: markers and loops are removed from the words that remain.
+//! 5. `text`: markers, babble and loops are removed from the words that remain.
 //!
 //! A rule does not apply where the engine reports its evidence as unknown.
 

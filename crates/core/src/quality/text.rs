@@ -1,7 +1,8 @@
-//! Removes markers and loops from the words of a hypothesis.
+//! Removes markers, babble and loops from the words of a hypothesis.
 
 use std::ops::Range;
 
+use super::logprob;
 use crate::transcript::{Phrase, Word};
 
 /// Nobody says more words a second than this.
@@ -11,6 +12,7 @@ const USUAL: f64 = 2.0;
 const MAX_ROUNDS: usize = 12;
 const LONGEST_UNIT: usize = 40;
 const LEAST_REPEATS: usize = 4;
+const LEAST_BABBLE: usize = 4;
 
 /// Such as `[BLANK_AUDIO]`, `(applause)`, `*sighs*` and `♪`. Their tokens are suppressed, unless a
 /// checkpoint says otherwise.
@@ -37,6 +39,15 @@ pub fn remove_markers(phrases: &mut [Phrase]) {
             !wrapped && word.text.contains(char::is_alphanumeric)
         });
     }
+}
+
+/// Whether the model is unsure of a sentence that is also too fast to have been said. A transducer that loses its
+/// footing runs on with a stock phrase, all within a frame or two.
+pub fn is_babble(sentence: &Phrase) -> bool {
+    let words = sentence.words.len();
+    words >= LEAST_BABBLE
+        && words as f64 > FASTEST * (sentence.end - sentence.start)
+        && sentence.statistics().avg_logprob < logprob::UNSURE
 }
 
 /// Shortens each loop, and returns the time and text of what it removed. People repeat themselves too, so

@@ -105,7 +105,7 @@ impl<T> Scheduler<T> {
             self.lanes.insert(lane, staying);
         }
         let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
-            let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding.clock);
+            let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding[lane.model].clock);
             self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, joined });
             (id, payload)
         };

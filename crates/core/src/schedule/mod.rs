@@ -82,7 +82,8 @@ pub struct Scheduler<T> {
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
-    decoding: Decoding,
+    /// By model.
+    decoding: Vec<Decoding>,
     /// By model, in seconds of its engine's time.
     owed_to_background: Vec<f64>,
     next_id: u64,
@@ -123,12 +124,12 @@ impl<T> Scheduler<T> {
             settings,
             shares: Shares::new(capacities.len()),
             owed_to_background: vec![0.0; capacities.len()],
+            decoding: capacities.iter().map(|_| Decoding::default()).collect(),
             capacities,
             requests: BTreeMap::new(),
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
-            decoding: Decoding::default(),
             next_id: 0,
         }
     }
@@ -150,14 +151,17 @@ impl<T> Scheduler<T> {
     /// Its windows finish afterwards.
     pub fn record(&mut self, encoding: Duration, step: Duration) {
         self.pace.spent(encoding + step);
-        self.decoding.spent(step);
+        // To the windows of other models, all of it is time in which they stand still.
+        for (model, decoding) in self.decoding.iter_mut().enumerate() {
+            decoding.spent(if model == self.shares.current { step } else { encoding + step });
+        }
         self.record_turn(encoding + step);
     }
 
     /// A window has left the engine, with a result or a fault.
     pub fn finish(&mut self, window: u64) {
         if let Some(running) = self.running.get(&window).filter(|running| !running.rank.is_background()) {
-            self.decoding.completed(running.joined);
+            self.decoding[running.model].completed(running.joined);
         }
         self.remove(window);
     }

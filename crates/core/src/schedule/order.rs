@@ -119,9 +119,12 @@ impl<T> Scheduler<T> {
     pub(super) fn affordable(&self, now: Instant, batch: &[&Queued<T>]) -> usize {
         let running = self.running.values().filter(|running| !running.rank.is_background());
         let (mut earliest, mut cost) = (running.filter_map(|running| self.deadline(running.ticket)).min(), 0);
+        let models = self.running.values().map(|running| running.model);
+        let models = models.chain(batch.first().map(|queued| queued.work.lane.model));
+        let decoding = models.map(|model| self.decoding[model].usual).max().unwrap_or_default();
         let is_safe = |(index, queued): &(usize, &&Queued<T>)| {
             cost += queued.work.cost;
-            let done = now + self.pace.time(cost) + DECODE_TIME_MARGIN * self.decoding.usual;
+            let done = now + self.pace.time(cost) + DECODE_TIME_MARGIN * decoding;
             let (endangered, own) =
                 (earliest.filter(|deadline| *deadline < done), self.deadline(queued.ticket));
             earliest = earliest.into_iter().chain(own).min();

@@ -102,6 +102,11 @@ fn read(span: &Span, pass: &Pass, event: &mut Event) -> Vec<Phrase> {
     phrases.retain(|phrase| !phrase.words.is_empty());
     if pass.hypothesis.decode.is_some_and(|decode| !decode.timestamps) {
         phrases = phrases.into_iter().flat_map(Phrase::sentences).collect();
+        // Only the times of tokens can show a rate.
+        if span.evidence != Evidence::Assumed && pass.hypothesis.tokens().all(|token| token.time.is_some()) {
+            let babble = phrases.extract_if(.., |sentence| text::is_babble(sentence));
+            event.skipped.extend(babble.map(|phrase| doubtful(phrase.start..phrase.end, &phrase.text())));
+        }
     }
     let incomplete = quality::is_incomplete(&pass.hypothesis);
     let loops = if span.evidence == Evidence::Assumed {

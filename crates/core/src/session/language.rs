@@ -39,7 +39,8 @@ impl Stretch {
 impl Plan<'_> {
     /// `None` if there was no voice to decode.
     fn detected(&self, range: Range<usize>, passes: &[Pass]) -> Option<Stretch> {
-        let first = passes.iter().find(|pass| pass.kept).or(passes.first())?;
+        let first = passes.iter().find(|pass| pass.kept || self.routes.hands_over(pass.hypothesis.language));
+        let first = first.or(passes.first())?;
         let (language, probability) = (first.hypothesis.language, first.hypothesis.language_probability);
         let weight = if self.routes.hands_over(language) {
             quality::unwritten_speech_s(self.span, first)
@@ -49,6 +50,16 @@ impl Plan<'_> {
         Some(Stretch { range, language, probability, weight, is_sure: quality::is_sure(probability, weight) })
     }
 
+    /// Where the language was only detected, it takes the other model's text, which is needed anyway.
+    fn may_be_mixed(&self, whole: &Stretch, passes: &[Pass]) -> Outcome<bool> {
+        Ok(if self.routes.hands_over(whole.language) {
+            quality::hesitates(whole.probability)
+                || quality::may_be_mixed(self.span, &self.decode(whole.range.clone(), Some(whole.language))?)
+        } else {
+            self.routes.detects && quality::may_be_mixed(self.span, passes)
+        })
+    }
+
     /// The span, divided where its language changes. Its utterances are decoded one by one if
     /// `expects_changes`, or if the text of the whole suggests it.
     pub fn stretches(&self, expects_changes: bool) -> Outcome<Vec<Stretch>> {
@@ -56,11 +67,10 @@ impl Plan<'_> {
         let passes = self.decode(range.clone(), None)?;
         let Some(whole) = self.detected(range.clone(), &passes) else { return Ok(Vec::new()) };
         let utterances = utterances(span);
-        let may_be_mixed = || match self.routes.hands_over(whole.language) {
-            true => quality::hesitates(whole.probability),
-            false => self.routes.detects && quality::may_be_mixed(span, &passes),
-        };
-        if utterances.len() < 2 || span.evidence == Evidence::Faint || !(expects_changes || may_be_mixed()) {
+        if utterances.len() < 2
+            || span.evidence == Evidence::Faint
+            || !(expects_changes || self.may_be_mixed(&whole, &passes)?)
+        {
             return Ok(vec![whole]);
         }
         let detect = |range: Range<usize>| Ok(self.detected(range.clone(), &self.decode(range, None)?));

@@ -39,13 +39,19 @@ impl Routes {
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
         let allowed = allowed(options.model.as_deref(), models, warnings);
-        let mut writers = writers(options, &allowed)?;
+        let able = able(options, &allowed)?;
+        let mut writers = writers(options, &able, warnings)?;
         let route = |index: usize, languages: Vec<Language>| {
             Route::new(options, &*models[index], Window { model: index, languages, ..template.clone() })
         };
         let detector = allowed.iter().find(|(_, model)| model.capabilities().detects_language);
         let Some((index, detector)) = detector.filter(|_| writers.len() > 1) else {
-            let (index, languages) = writers.pop_first().expect("there is a writer, or an error");
+            // Without a detector there is no choosing, so the best of them takes all that it knows.
+            let (index, model) =
+                *able.iter().find(|(index, _)| writers.contains_key(index)).unwrap_or(&able[0]);
+            let mut languages: Vec<Language> = writers.into_values().flatten().collect();
+            languages.retain(|language| model.capabilities().languages.contains(language));
+            languages.sort_unstable();
             let mut first = route(index, languages);
             warnings.append(&mut first.warnings);
             return Ok(Self {
@@ -113,9 +119,8 @@ fn allowed<'a>(
     all().collect()
 }
 
-/// By model, the languages that it writes: each goes to the first that knows it and can do the most of what is
-/// asked. It is not empty.
-fn writers(options: &Options, allowed: &[Candidate]) -> Result<BTreeMap<usize, Vec<Language>>, Error> {
+/// Those that take the task, from the one that can do the most of what is asked. It is not empty.
+fn able<'a>(options: &Options, allowed: &[Candidate<'a>]) -> Result<Vec<Candidate<'a>>, Error> {
     let translates = options.task == Some(Task::Translate);
     let translation = |model: &dyn SpeechModel| {
         if translates { model.capabilities().translation } else { Translation::Supported }
@@ -134,18 +139,30 @@ fn writers(options: &Options, allowed: &[Candidate]) -> Result<BTreeMap<usize, V
             has_prompt(options) && model.capabilities().max_prompt_tokens == 0,
         )
     });
+    Ok(able)
+}
+
+/// By model, the languages that it writes: each goes to the first that knows it. It is not empty.
+fn writers(
+    options: &Options,
+    able: &[Candidate],
+    warnings: &mut Vec<String>,
+) -> Result<BTreeMap<usize, Vec<Language>>, Error> {
     let (asked, mut writers) = (options.possible_languages(), BTreeMap::<usize, Vec<Language>>::new());
     for language in Language::all().filter(|language| asked.is_empty() || asked.contains(language)) {
         let writer = able.iter().find(|(_, model)| model.capabilities().languages.contains(&language));
         writer.into_iter().for_each(|(index, _)| writers.entry(*index).or_default().push(language));
     }
-    match asked.first() {
-        Some(language) if writers.is_empty() => Err(Error::bad_request(match able[..] {
-            [_] => format!("the model {} does not know the language {:?}", names(&able), language.code()),
-            _ => format!("none of the models {} knows the language {:?}", names(&able), language.code()),
-        })),
-        _ => Ok(writers),
+    let unknown = asked.iter().find(|language| writers.values().all(|known| !known.contains(language)));
+    let problem = unknown.map(|language| match able {
+        [_] => format!("the model {} does not know the language {:?}", names(able), language.code()),
+        _ => format!("none of the models {} knows the language {:?}", names(able), language.code()),
+    });
+    match problem {
+        Some(problem) if writers.is_empty() => return Err(Error::bad_request(problem)),
+        problem => warnings.extend(problem),
     }
+    Ok(writers)
 }
 
 fn has_prompt(options: &Options) -> bool {

@@ -69,9 +69,9 @@ impl Transcript {
         chunks
     }
 
-    /// Of the first words.
-    pub fn language(&self) -> Option<Language> {
-        self.phrases.first().map(|phrase| phrase.language)
+    /// Of each phrase.
+    pub fn languages(&self) -> impl Iterator<Item = Language> {
+        self.phrases.iter().map(|phrase| phrase.language)
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {

@@ -115,6 +115,12 @@ impl Device {
         free
     }
 
+    /// In bytes. No tensor can be larger.
+    pub fn largest_buffer(&self) -> usize {
+        // SAFETY: the backend is valid.
+        unsafe { sys::ggml_backend_get_max_size(self.0.backend) }
+    }
+
     pub fn usage(&self) -> Usage {
         self.0.usage.get()
     }

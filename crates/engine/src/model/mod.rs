@@ -63,7 +63,10 @@ impl Prepared {
                 Ok(Self::Parakeet(parakeet::Model::convert(checkpoint, name, cache_dir)?.into()))
             }
             Some(other) if !other.contains("whisper") => {
-                bail!("{}: its model_type is {other:?}, and not \"whisper\" or \"parakeet_tdt\"", unusable())
+                bail!(
+                    "{}: it is not a Whisper or Parakeet TDT model: its model_type is {other:?}",
+                    unusable()
+                )
             }
             _ => {
                 let checkpoint = Checkpoint::read(&folder).with_context(unusable)?;

@@ -98,3 +98,37 @@ fn trimmed(window: &Window) -> Range<usize> {
     let after = powers.iter().rposition(|power| *power > least).map_or(powers.len(), |last| last + 1);
     widened(start + first * HOP..start + after * HOP, SOUND_MARGIN)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sound_between_silences(seconds: usize) -> Window {
+        Window::plain([vec![0.0; 8000], vec![0.1; seconds * SAMPLE_RATE], vec![1e-5; 8000]].concat())
+    }
+
+    #[test]
+    fn only_brief_speech_is_trimmed_at_first_and_then_heard_twice() {
+        let (brief, long) = (sound_between_silences(1), sound_between_silences(5));
+        assert_eq!(Excerpt::first(&brief).range, 8000 - SOUND_MARGIN..24_000 + SOUND_MARGIN);
+        assert_eq!(Excerpt::first(&long).samples(&long), None);
+        assert_eq!(Excerpt::second(&long).samples(&long).unwrap().len(), 80_000 + 2 * SOUND_MARGIN);
+        let marked = Window { speech: Some(16_000..20_000), ..long };
+        assert_eq!(
+            Excerpt::first(&marked).range,
+            16_000 - SPEECH_MARGIN - SOUND_MARGIN..24_000 + SOUND_MARGIN
+        );
+
+        let twice = Excerpt::second(&brief);
+        let (once, samples) =
+            (Excerpt::first(&brief).samples(&brief).unwrap(), twice.samples(&brief).unwrap());
+        assert!(samples.starts_with(&once) && samples[twice.period()..] == once);
+        let word =
+            |frame, probability| Emission { token: 0, text: " a".into(), frame, duration: 1, probability };
+        let chosen = |emissions| twice.choose(emissions).iter().map(|it| it.frame).collect::<Vec<_>>();
+        let period = twice.period() / FRAME;
+        assert_eq!(chosen(vec![word(2, 0.9), word(period + 3, 0.5)]), [2]);
+        assert_eq!(chosen(vec![word(2, 0.4), word(period + 3, 0.5)]), [3]);
+        assert_eq!(chosen(vec![word(period + 3, 0.1)]), [3]);
+    }
+}

@@ -13,6 +13,8 @@ use crate::{DecodeStats, Hypothesis, Segment, Token};
 const FRAME_S: f64 = 0.08;
 /// A pause of this many seconds ends a segment, so that any speech in it can be noticed and decoded again.
 const PAUSE_S: f64 = 1.0;
+/// A language that is found with less confidence is a guess.
+const GUESS: f32 = 0.1;
 
 /// The emissions are for the window's samples in `range`, and in one of the languages `candidates`.
 pub fn read(emissions: &[Emission], range: Range<usize>, candidates: &[Language]) -> Hypothesis {
@@ -56,7 +58,7 @@ fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
     segments
 }
 
-/// There is at least one candidate. The library knows all of Parakeet's languages but Maltese.
+/// There is at least one candidate, and English is the first if it is one. The library knows all of Parakeet's languages but Maltese.
 fn language(text: &str, candidates: &[Language]) -> (Language, f32) {
     if let [only] = candidates {
         return (*only, 1.0);
@@ -65,6 +67,9 @@ fn language(text: &str, candidates: &[Language]) -> (Language, f32) {
     let allowed = Lang::all().iter().copied().filter(|lang| ours(*lang).is_some()).collect();
     let found = Detector::with_allowlist(allowed).detect(text);
     let found = found.and_then(|info| Some((ours(info.lang())?, info.confidence() as f32)));
+    // A few words give it too little to go by, and without accents they are most often English.
+    let may_be_english = text.is_ascii() && candidates.contains(&Language::ENGLISH);
+    let found = found.filter(|(_, confidence)| *confidence >= GUESS || !may_be_english);
     let unsure = 1.0 / candidates.len() as f32;
     found.map_or((candidates[0], unsure), |(language, confidence)| (language, confidence.max(unsure)))
 }

@@ -12,7 +12,7 @@ use super::keywords::{Keywords, Node};
 use crate::TokenId;
 
 /// For each letter of a keyword, in natural logarithms of probability.
-const BONUS: f32 = 1.0;
+const BONUS: f32 = 1.25;
 /// A path ends when it is this far behind the best, or is not among so many.
 const BEAM: f32 = 10.0;
 const MOST_PATHS: usize = 6;

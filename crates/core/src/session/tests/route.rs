@@ -53,6 +53,9 @@ fn model(name: &'static str) -> Arc<dyn SpeechModel> {
                 ..whisper
             },
             "turbo" => Capabilities { translation: Translation::Untrained("cannot translate"), ..whisper },
+            "base.en" => {
+                Capabilities { languages: vec![Language::ENGLISH], detects_language: false, ..whisper }
+            }
             _ => whisper,
         },
     ))
@@ -87,6 +90,14 @@ fn a_request_goes_to_the_first_model_that_can_do_all_of_it() {
             "nvidia/parakeet",
             "has nvidia/parakeet, openai/base",
         ),
+        (
+            &BOTH[..1],
+            r#"{"languages": ["zh", "en"]}"#,
+            "nvidia/parakeet",
+            "does not know the language \"zh\"",
+        ),
+        (&["nvidia/parakeet", "base.en"], r#"{"prompt": "Hello"}"#, "base.en", ""),
+        (&["nvidia/parakeet", "base.en"], "{}", "nvidia/parakeet", ""),
         (&["turbo", "openai/base"], "{}", "turbo", ""),
         (&["turbo", "openai/base"], r#"{"task": "translate"}"#, "openai/base", ""),
         (&["nvidia/parakeet", "turbo"], r#"{"task": "translate"}"#, "turbo", "cannot translate"),
@@ -115,7 +126,7 @@ fn keywords_go_whole_before_the_prompt_as_far_as_they_fit() {
     assert_eq!(warnings, ["only the first 2 of 3 keywords fit the prompt of openai/base"]);
 }
 
-/// Gives the model of each window in turn, and the text. `spoken` is what each window is found to be in.
+/// Gives the model of each window in turn, the language and the text. `spoken` is what each window is found to be in.
 fn windows_for(models: &[&'static str], spoken: &[&str]) -> (Vec<usize>, Option<Language>, Transcript) {
     let (mut session, mut transcript) = (Session::new(asked(models, "{}").unwrap().0), Transcript::default());
     session.push(&[spoken.iter().flat_map(|_| [speech(), vec![0.0; 5 * SAMPLE_RATE]].concat()).collect()]);

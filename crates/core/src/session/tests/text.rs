@@ -1,5 +1,6 @@
 //! From hypotheses to words, chunks and subtitles.
 
+use whisperq_engine::DecodeStats;
 use whisperq_protocol::{Options, SkipReason, SubtitleOptions, Subtitles};
 
 use super::*;
@@ -224,5 +225,18 @@ fn chinese_is_written_in_the_script_asked_for() {
         let event = Joiner::new(Some(script))
             .push(&span(0, 0.0..0.0, 99.0), &pass(hypothesis(["他的头发後來发现了".into()], 0.0, 3.0)));
         assert_eq!(event.phrases[0].text(), expected);
+    }
+}
+
+#[test]
+fn a_sentence_that_is_both_unsure_and_too_fast_is_skipped() {
+    for (step, probability, is_dropped) in [(0.05, 0.2, true), (0.3, 0.2, false), (0.05, 0.9, false)] {
+        let mut hypothesis = by_word("Right. I think that is it.", 0.0, step);
+        hypothesis.decode = Some(DecodeStats { end_logprob: Some(0.0), ..DecodeStats::default() });
+        hypothesis.segments[0].tokens.iter_mut().for_each(|token| token.probability = probability);
+        let transcript = transcript_of(hypothesis);
+        let skipped: Vec<String> = transcript.skipped().into_iter().filter_map(|sound| sound.text).collect();
+        assert_eq!(transcript.text() == "Right.", is_dropped);
+        assert_eq!(skipped.concat().trim(), if is_dropped { "I think that is it." } else { "" });
     }
 }

@@ -83,8 +83,11 @@ impl Graphs {
         info: &mut EngineInfo,
     ) -> Result<Self, Error> {
         let bytes_per_frame = pass::bytes_per_frame(&model.config.encoder);
-        let pass_frames =
-            if device.is_gpu() { MOST_FRAMES.min(info.memory_budget / 2 / bytes_per_frame) } else { 0 };
+        let pass_frames = if device.is_gpu() {
+            MOST_FRAMES.min((info.memory_budget / 2).min(device.largest_buffer()) / bytes_per_frame)
+        } else {
+            0
+        };
         info.memory_budget = info.memory_budget.saturating_sub(pass_frames.max(MAX_FRAMES) * bytes_per_frame);
         if !device.is_gpu() {
             info.device += " (ggml)";

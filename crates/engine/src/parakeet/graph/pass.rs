@@ -126,12 +126,25 @@ impl<'g> Pass<'_, 'g> {
         self.depthwise(x, table, [3, 3], 2)
     }
 
-    /// Copies a group of columns as wide as the model, as `[head width, rows, heads, windows]`.
-    fn heads(&self, x: Tensor<'g>, first_row: usize, rows: usize, part: usize, windows: usize) -> Tensor<'g> {
+    /// Views a group of columns as wide as the model, as `[head width, rows, heads, windows]`.
+    fn heads(&self, x: Tensor<'g>, part: usize, rows: usize, windows: usize) -> Tensor<'g> {
         let (head, stride) = (self.config.head_width(), x.shape()[0]);
         let shape = [head, rows, self.config.num_attention_heads, windows];
-        x.view(shape, [stride, head, rows * stride], first_row * stride + part * self.config.hidden_size)
-            .contiguous()
+        x.view(shape, [stride, head, rows * stride], part * self.config.hidden_size)
+    }
+
+    /// Each query's score for its distance to each key, as `[keys, queries, heads, windows]`.
+    fn position_scores(&self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
+        let (graph, length, rows) = (self.ops.graph, self.length, self.length * self.count);
+        let (heads, distances) = (self.config.num_attention_heads, 2 * length - 1);
+        let table = graph.resident(&positions.rows).rows(MAX_FRAMES - length..MAX_FRAMES + length - 1);
+        let shift = graph.resident(&positions.shift).reshape([self.config.head_width(), 1, heads, 1]);
+        // All windows' queries are the rows of one product, because Vulkan does not repeat a matrix for a batch.
+        let queries = self.heads(projected, 0, rows, 1).contiguous().add(shift);
+        let by_distance = queries.times(self.heads(table, 0, distances, 1).contiguous());
+        // Each query's first key lies one place further back than that of the query before it.
+        let strides = [distances - 1, distances * rows, distances * length];
+        by_distance.view([length, length, heads, self.count], strides, length - 1).contiguous()
     }
 }
 
@@ -155,19 +168,14 @@ impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
     }
 
     fn attend(&mut self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
-        let (graph, length, count) = (self.ops.graph, self.length, self.count);
-        let (head, heads, distances) =
-            (self.config.head_width(), self.config.num_attention_heads, 2 * length - 1);
-        let [queries, keys, values] = [0, 1, 2].map(|part| self.heads(projected, 0, length, part, count));
-        let table = self.heads(graph.resident(&positions.rows), MAX_FRAMES - length, distances, 0, 1);
-        let by_distance =
-            queries.add(graph.resident(&positions.shift).reshape([head, 1, heads, 1])).times(table);
-        // Each query's first key lies one place further back than that of the query before it.
-        let strides = [distances - 1, distances * length, distances * length * heads];
-        let by_key = by_distance.view([length, length, heads, count], strides, length - 1).contiguous();
-        let scores = queries.times(keys).add(by_key).add(self.key_bias.reshape([length, 1, 1, count]));
-        let weights = scores.softmax(1.0 / (head as f32).sqrt(), None);
-        weights.times(values.swap(0)).swap(1).reshape([head * heads, length * count, 1, 1])
+        let (length, count) = (self.length, self.count);
+        let [queries, keys, values] = [0, 1, 2].map(|part| self.heads(projected, part, length, count));
+        let scores =
+            queries.contiguous().times(keys.contiguous()).add(self.position_scores(positions, projected));
+        let scores = scores.add(self.key_bias.reshape([length, 1, 1, count]));
+        let weights = scores.softmax(1.0 / (self.config.head_width() as f32).sqrt(), None);
+        // The values are transposed from the view: CUDA's kernel for contiguous matrices has a race between heads.
+        weights.times(values.swap(0)).swap(1).reshape([self.config.hidden_size, length * count, 1, 1])
     }
 
     fn convolve(&mut self, filter: &Resident, x: Tensor<'g>) -> Tensor<'g> {

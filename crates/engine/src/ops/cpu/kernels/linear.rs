@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::rowwise::{BLOCK, Block};
 use super::simd::{ROUNDER, Simd};
-use super::x86::prefetch;
+use super::x86::{prefetch, prefetch_far};
 use super::{Cells, MAX_VECTORS, with_rows};
 use crate::ops::Activation;
 use crate::ops::cpu::buffer::Buffer;
@@ -21,6 +21,11 @@ const TASK_ROWS: usize = 48;
 const NARROWEST_TASK: usize = 64;
 /// A decoder step reads its weights from main memory, once.
 const PREFETCH_WORDS: usize = 1024;
+
+/// Weights are taken 17 KB at a time, which is about half of the first-level cache.
+const SLAB_WORDS: usize = 2 * NARROWEST_TASK * WORDS;
+/// With fewer tiles than this in a task, memory is slower than the arithmetic.
+const MANY_TILES: usize = 4;
 
 /// Weights in the order in which the kernel reads them: by panel of outputs, block of inputs,
 /// step and output.
@@ -130,12 +135,14 @@ impl<S: Simd> Packed<S> {
     ) {
         let rows = input.len() / self.blocks;
         let across = self.outputs().div_ceil(task_width);
-        let tasks = (0..rows.div_ceil(TASK_ROWS) * across).into_par_iter().with_max_len(16);
+        let down = rows.div_ceil(TASK_ROWS);
+        let task_rows = rows.div_ceil(down.max(1)).next_multiple_of(S::ROWS);
+        let tasks = (0..down * across).into_par_iter().with_max_len(16);
         let scratch = || Sums([[0.0; BLOCK]; TASK_ROWS]);
         tasks.for_each_init(scratch, |Sums(sums), task| {
-            let (first_row, first_column) = (task / across * TASK_ROWS, task % across * task_width);
+            let (first_row, first_column) = (task / across * task_rows, task % across * task_width);
             let columns = first_column..self.outputs().min(first_column + task_width);
-            let sums = &mut sums[..TASK_ROWS.min(rows - first_row)];
+            let sums = &mut sums[..task_rows.min(rows - first_row)];
             self.accumulate(&input[first_row * self.blocks..], columns.clone(), sums);
             self.simd.run(
                 #[inline(always)]
@@ -148,17 +155,29 @@ impl<S: Simd> Packed<S> {
         });
     }
 
+    /// A slab of weights stays in the first-level cache for all of the task's rows. Meanwhile the next one is
+    /// fetched a little at a time, so that waiting for memory overlaps with arithmetic.
     fn accumulate(&self, input: &[Block], columns: Range<usize>, sums: &mut [[f32; BLOCK]]) {
-        let panel_words = S::PANEL * self.blocks * WORDS;
+        let block_words = S::PANEL * WORDS;
+        let depth = SLAB_WORDS / block_words;
+        sums.iter_mut().for_each(|sums| sums[..columns.len()].copy_from_slice(&self.bias[columns.clone()]));
+        let tiles = sums.len().div_ceil(S::ROWS);
         for column in columns.clone().step_by(S::PANEL) {
-            let weights = &self.words[column / S::PANEL * panel_words..][..panel_words];
-            for (index, sums) in sums.chunks_mut(S::ROWS).enumerate() {
-                let input = &input[index * S::ROWS * self.blocks..];
-                let bias = &self.bias[column..];
-                with_rows!(
-                    sums.len(),
-                    tile::<S>(self.simd, input, weights, bias, sums, column - columns.start)
-                );
+            let panel = &self.words[column * self.blocks * WORDS..][..self.blocks * block_words];
+            for (slab, weights) in panel.chunks(depth * block_words).enumerate() {
+                for (index, sums) in sums.chunks_mut(S::ROWS).enumerate() {
+                    let input = &input[index * S::ROWS * self.blocks + slab * depth..];
+                    let at = Place { stride: self.blocks, column: column - columns.start };
+                    if tiles < MANY_TILES {
+                        with_rows!(
+                            sums.len(),
+                            tile::<S, true>(self.simd, input, weights, sums, at, PREFETCH_WORDS)
+                        );
+                    } else {
+                        let ahead = weights.len() + index * (weights.len() / tiles);
+                        with_rows!(sums.len(), tile::<S, false>(self.simd, input, weights, sums, at, ahead));
+                    }
+                }
             }
         }
     }
@@ -177,14 +196,37 @@ fn activate<S: Simd>(simd: S, activation: Activation, values: &mut [f32; BLOCK])
     }
 }
 
-/// Writes the product of `R` rows and one panel to `sums`, from `column` on.
-fn tile<S: Simd, const R: usize>(
+#[derive(Clone, Copy)]
+struct Place {
+    /// Blocks from one row of the input to the next.
+    stride: usize,
+    /// In the sums.
+    column: usize,
+}
+
+/// Repeats `$body` for each `$row` below `$rows`. The compiler does not unroll so long a loop by itself, and
+/// would then keep the sums in memory.
+macro_rules! each_row {
+    ($row:ident < $rows:expr, $body:expr) => {
+        each_row!($row < $rows, $body, 0 1 2 3 4 5)
+    };
+    ($row:ident < $rows:expr, $body:expr, $($index:literal)*) => {$(
+        let $row: usize = std::convert::identity($index);
+        if $row < $rows {
+            $body
+        }
+    )*};
+}
+
+/// Adds the product of `R` rows and a slab to `sums`. It fetches weights from `ahead` words on: as many as it
+/// reads if `COLD`, and otherwise its share.
+fn tile<S: Simd, const COLD: bool, const R: usize>(
     simd: S,
     input: &[Block],
     weights: &[u32],
-    bias: &[f32],
     sums: &mut [[f32; BLOCK]],
-    column: usize,
+    Place { stride, column }: Place,
+    ahead: usize,
 ) {
     simd.run(
         #[inline(always)]
@@ -193,27 +235,41 @@ fn tile<S: Simd, const R: usize>(
             assert!(sums.len() == R && column <= BLOCK - S::PANEL);
             let mut inputs = [&input[..blocks]; R];
             for row in 0..R {
-                inputs[row] = &input[row * blocks..][..blocks];
-                sums[row][column..][..S::PANEL].copy_from_slice(&bias[..S::PANEL]);
+                inputs[row] = &input[row * stride..][..blocks];
             }
+            let mut wanted = weights.as_ptr().wrapping_add(ahead);
             for (block, weights) in (0..blocks).zip(weights.chunks_exact(S::PANEL * WORDS)) {
                 let mut rows = [&inputs[0][block]; R];
                 for row in 0..R {
                     rows[row] = &inputs[row][block];
+                    // The next tile's inputs.
+                    if !COLD {
+                        let next = std::ptr::from_ref(rows[row]).wrapping_add(R * stride).cast::<u8>();
+                        for line in 0..size_of::<Block>().div_ceil(64) {
+                            prefetch(next.wrapping_add(line * 64));
+                        }
+                    }
+                }
+                if COLD {
+                    wanted = weights.as_ptr().wrapping_add(ahead);
                 }
                 let mut totals = [[simd.splat_int(0); MAX_VECTORS]; R];
                 for run in 0..STEPS / S::RUN {
                     let weights = &weights[run * S::RUN * S::PANEL..][..S::RUN * S::PANEL];
-                    for line in 0..weights.len() / 16 {
-                        prefetch(weights.as_ptr().wrapping_add(PREFETCH_WORDS + line * 16));
+                    let words = if COLD { weights.len() } else { weights.len() / (TASK_ROWS / S::ROWS) };
+                    for line in 0..words.div_ceil(16) {
+                        let line = wanted.wrapping_add(line * 16);
+                        if COLD { prefetch(line) } else { prefetch_far(line) }
                     }
-                    for row in 0..R {
-                        simd.dot_bytes(&mut totals[row], &rows[row].bytes[run * S::RUN..], weights);
-                    }
+                    wanted = wanted.wrapping_add(words);
+                    each_row!(
+                        row < R,
+                        simd.dot_bytes(&mut totals[row], &rows[row].bytes[run * S::RUN..], weights)
+                    );
                 }
                 let (scales, weight_sums) =
                     bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
-                for row in 0..R {
+                each_row!(row < R, {
                     let (step, base) = (simd.splat(rows[row].step), simd.splat(rows[row].base));
                     for vector in 0..S::VECTORS {
                         let at = vector * S::LANES;
@@ -222,7 +278,7 @@ fn tile<S: Simd, const R: usize>(
                         let scale = simd.mul(step, simd.load(&scales[at..]));
                         simd.store(out, simd.mul_add(simd.to_float(totals[row][vector]), scale, offset));
                     }
-                }
+                });
             }
         },
     )

@@ -5,11 +5,6 @@ use super::pairs::{Levels, Pair, Wide};
 use super::simd::Simd;
 use crate::ops::cpu::buffer::Buffer;
 
-/// The most keys, with the padding of their last panel.
-const MOST_KEYS: usize = 384;
-/// A tile's distances start anywhere in a panel, and each of its rows reaches one further.
-const ROOM: usize = MOST_KEYS + 2 * 64;
-
 /// One head's projected positions, packed as keys are.
 pub struct Positions<S, const W: usize> {
     simd: S,
@@ -41,12 +36,14 @@ impl<S: Simd, const W: usize> Positions<S, W> {
         scores: &mut [&mut [f32]; R],
     ) {
         let keys = scores[0].len();
-        assert!(keys <= MOST_KEYS && keys <= self.middle + 1 && first + R <= keys);
+        assert!(keys <= self.middle + 1 && first + R <= keys);
         // The rows that the first query has for the first key, and that all of them need.
         let origin = self.middle - first;
         let start = (origin + 1 - R) / S::PANEL * S::PANEL;
         let end = (origin + keys).next_multiple_of(S::PANEL);
-        let mut products = [[0.0; ROOM]; R];
+        let mut products = vec![0.0; R * (end - start)];
+        let mut rows = products.chunks_mut(end - start);
+        let mut products: [&mut [f32]; R] = std::array::from_fn(|_| rows.next().unwrap_or_default());
         self.simd.run(
             #[inline(always)]
             || {
@@ -62,7 +59,7 @@ impl<S: Simd, const W: usize> Positions<S, W> {
                     &self.pairs[start * W / 2..end * W / 2],
                     &self.levels,
                     shifted.each_ref().map(|query| &query[..]),
-                    &mut products.each_mut().map(|row| &mut row[..]),
+                    &mut products,
                 );
                 for row in 0..R {
                     let (products, scores) =

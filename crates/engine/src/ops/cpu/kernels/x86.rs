@@ -266,3 +266,10 @@ pub fn prefetch<T>(address: *const T) {
     // SAFETY: a hint, which does not fault whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
+
+/// Into the second-level cache.
+#[inline(always)]
+pub fn prefetch_far<T>(address: *const T) {
+    // SAFETY: as in `prefetch`.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+}
