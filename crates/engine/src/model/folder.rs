@@ -98,6 +98,6 @@ pub fn json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>>
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {name}")),
         Ok(bytes) => serde_json::from_slice(&bytes)
-            .with_context(|| format!("{name} is damaged or not a Whisper or Parakeet model's")),
+            .with_context(|| format!("{name} is damaged, or not a Whisper model's or a Parakeet model's")),
     }
 }

@@ -64,7 +64,7 @@ impl Prepared {
             }
             Some(other) if !other.contains("whisper") => {
                 bail!(
-                    "{}: it is not a Whisper or Parakeet TDT model: its model_type is {other:?}",
+                    "{}: it is not a Whisper model or a Parakeet TDT model: its model_type is {other:?}",
                     unusable()
                 )
             }

@@ -258,7 +258,7 @@ fn keywords_change_no_word_but_into_a_keyword() {
         // Every other frame begins a word, so that the words of both texts line up.
         let mut frame = |index: usize| {
             let choices: &[&str] =
-                if index % 2 == 0 { &["▁an", "▁el", "▁n"] } else { &["a", "ne", "na", "l"] };
+                if index.is_multiple_of(2) { &["▁an", "▁el", "▁n"] } else { &["a", "ne", "na", "l"] };
             choices.iter().map(|text| (*text, random.f32() * 8.0)).collect::<Vec<_>>()
         };
         let frames: Vec<_> = (0..12).map(&mut frame).collect();

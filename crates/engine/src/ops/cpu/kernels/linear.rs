@@ -137,7 +137,8 @@ impl<S: Simd> Packed<S> {
         let across = self.outputs().div_ceil(task_width);
         let down = rows.div_ceil(TASK_ROWS);
         let task_rows = rows.div_ceil(down.max(1)).next_multiple_of(S::ROWS);
-        let tasks = (0..down * across).into_par_iter().with_max_len(16);
+        // Cores seldom run equally fast, and one that is done can take over only what is still divisible.
+        let tasks = (0..down * across).into_par_iter().with_max_len(2);
         let scratch = || Sums([[0.0; BLOCK]; TASK_ROWS]);
         tasks.for_each_init(scratch, |Sums(sums), task| {
             let (first_row, first_column) = (task / across * task_rows, task % across * task_width);
