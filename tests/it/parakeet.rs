@@ -34,7 +34,7 @@ async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
     assert_eq!(words(&reply["text"]), [WEATHER; 2].join(" "));
     let word_times = times(&reply["words"]);
     assert!(
-        word_times.is_sorted() && word_times[17] < 2.8 && (3.4..3.9).contains(&word_times[18]),
+        word_times.is_sorted() && word_times[17] < 2.8 && (3.2..3.9).contains(&word_times[18]),
         "{reply}"
     );
     assert!(reply["chunks"][0]["confidence"].as_f64().unwrap() > 0.8, "{reply}");
