@@ -13,10 +13,9 @@ use tokio::fs::File;
 use super::{Failure, Gateway, annotated, json};
 use whisperq_client::Options;
 use whisperq_protocol::language::Language;
+use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{MAX_KEYWORDS, Reply, Subtitles, Task, quoted};
 
-/// The name that existing programs ask for. It leaves the choice to the pool.
-const ALIAS: &str = "whisper-1";
 const MAX_FIELD_BYTES: usize = 16 << 10;
 /// The worker judges these. All but the first four are whisperq's own.
 const PASSED_ON: [&str; 10] = [
@@ -95,7 +94,7 @@ async fn answer(
         list => fields.insert("keywords".into(), json!(list)),
     };
     // Workers of a release that has no `model` would warn of it.
-    fields.retain(|name, value| name != "model" || value != ALIAS);
+    fields.retain(|name, value| name != "model" || value != ANY_MODEL);
     options.parameters = Some(fields.into());
     let reply = gateway.transcribe(file, options, headers).await?;
     let usage = json!({"type": "duration", "seconds": reply.duration.ceil() as u64});
@@ -226,7 +225,7 @@ async fn list(gateway: &Gateway) -> Result<Vec<Value>, Failure> {
         .map(String::as_str)
         .filter(|name| seen.insert(*name));
     let model = |id| json!({"id": id, "object": "model", "created": 0, "owned_by": "whisperq"});
-    Ok(names.chain([ALIAS]).map(model).collect())
+    Ok(names.chain([ANY_MODEL]).map(model).collect())
 }
 
 pub fn error(failure: &Failure) -> Value {

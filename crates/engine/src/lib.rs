@@ -58,6 +58,8 @@ pub trait Engine {
     fn cancel(&mut self, id: WindowId);
 }
 
+type Outcome = (WindowId, Result<Hypothesis, Fault>);
+
 /// Which windows a step is for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Turn {
@@ -102,6 +104,12 @@ pub enum Fault {
     OutOfMemory,
     #[error("{0}")]
     Failed(String),
+}
+
+impl Fault {
+    fn not_a_number() -> Self {
+        Self::Failed("the model's output for this audio is not a number".into())
+    }
 }
 
 impl From<ggml::Error> for Fault {

@@ -5,6 +5,9 @@ pub const QUEUE_GROUP: &str = "whisperq";
 pub const SERVICE: &str = "whisperq";
 pub const CONSUMER: &str = "workers";
 
+/// The `model` that OpenAI's clients send. It leaves the choice to the pool.
+pub const ANY_MODEL: &str = "whisper-1";
+
 pub const ACCEPT: &str = "Accept";
 pub const CONTENT_TYPE: &str = "Content-Type";
 pub const OPTIONS: &str = "Whisperq-Options";

@@ -62,6 +62,10 @@ impl Plan<'_> {
         let (mut passes, mut next) = (Vec::new(), Some(range.start));
         while let Some(from) = next.filter(|from| self.span.voice_in(*from..range.end) > 0.0) {
             let hypothesis = self.result(Part { range: from..range.end, language })?;
+            if language.is_none() && self.routes.hands_over(hypothesis.language) {
+                passes.push(Pass { range: from..range.end, hypothesis, kept: false });
+                break;
+            }
             next = hypothesis.resume_at.map(|at| from + at);
             let verdict = quality::judge(
                 &hypothesis,
@@ -70,10 +74,6 @@ impl Plan<'_> {
             );
             next = next.filter(|_| verdict != Verdict::NoSpeech);
             let kept = verdict == Verdict::Accept && hypothesis.tokens().next().is_some();
-            if language.is_none() && self.routes.hands_over(hypothesis.language) {
-                passes.push(Pass { range: from..range.end, hypothesis, kept: false });
-                break;
-            }
             language = language.or(kept.then_some(hypothesis.language));
             passes.push(Pass { range: from..next.unwrap_or(range.end), hypothesis, kept });
         }

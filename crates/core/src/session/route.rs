@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use whisperq_engine::{SpeechModel, Translation, Window};
 use whisperq_protocol::language::Language;
+use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Error, Options, Task, quoted};
-
-/// The name that OpenAI's clients send. It chooses nothing.
-const ANY_MODEL: &str = "whisper-1";
 
 /// One model's part in a request.
 #[derive(Clone)]
@@ -54,11 +52,7 @@ impl Routes {
             languages.sort_unstable();
             let mut first = route(index, languages);
             warnings.append(&mut first.warnings);
-            return Ok(Self {
-                first,
-                others: Vec::new(),
-                detects: models[index].capabilities().detects_language,
-            });
+            return Ok(Self { first, others: Vec::new(), detects: model.capabilities().detects_language });
         };
         let heard = |languages: &[Language]| -> Vec<Language> {
             languages

@@ -24,14 +24,15 @@ mod weights;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::{Engine, EngineInfo, Fault, Hypothesis, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
+use super::{Engine, EngineInfo, Fault, Hypothesis, Outcome, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, TokenId};
-use crate::settings::{Kernels, Settings};
+use crate::ops::choose_backend;
+use crate::settings::Settings;
 use crate::spectrogram::FeatureExtractor;
 use crate::whisper::Whisper;
 use align::{Aligner, Alignment};
@@ -115,8 +116,6 @@ struct Scores {
 /// Choosing tokens for fewer rows than this is not worth waking another thread for.
 const ROWS_PER_TASK: usize = 16;
 
-type Outcome = (WindowId, Result<Hypothesis, Fault>);
-
 pub struct Batched {
     info: EngineInfo,
     model: Arc<Model>,
@@ -151,20 +150,13 @@ impl Batched {
             bytes_per_window: 0,
             bytes_per_position: 0,
         };
-        let kernels = if is_gpu { Kernels::Ggml } else { settings.kernels };
         #[cfg(target_arch = "x86_64")]
-        let tuned = cpu::load(&model, kernels, &pool, &mut info);
+        let tuned = |kernels, info: &mut _| cpu::load(&model, kernels, &pool, info);
         #[cfg(not(target_arch = "x86_64"))]
-        let tuned = None;
-        let backend: Box<dyn Backend> = match (tuned, kernels) {
-            (Some(backend), _) => backend,
-            (None, Kernels::Auto | Kernels::Ggml) => {
-                Box::new(graph::Graphs::load(model.clone(), device, &pool, &mut info)?)
-            }
-            (None, _) => bail!(
-                "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
-            ),
-        };
+        let tuned = |_, _: &mut _| None;
+        let backend = choose_backend(is_gpu, settings.kernels, &mut info, tuned, |info| {
+            Ok(Box::new(graph::Graphs::load(model.clone(), device, &pool, info)?) as Box<dyn Backend>)
+        })?;
         model.file.release_pages();
         let (slots, aligner) = ((0..info.rows).map(|_| None).collect(), Aligner::new(pool.clone()));
         Ok(Self {

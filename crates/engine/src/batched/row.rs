@@ -80,7 +80,7 @@ impl Row {
     pub fn advance(&mut self, fed: usize, scores: &Scores, vocab: &Vocab) -> Result<Next, Fault> {
         self.fed += fed;
         if !(scores.text_total + scores.special[0]).is_finite() {
-            return Err(Fault::Failed("the model's output for this audio is not a number".into()));
+            return Err(Fault::not_a_number());
         }
         if self.fed < self.tokens.len() {
             return Ok(Next::Continue);

@@ -1,6 +1,7 @@
 //! The backends against one another, on a real model.
 
 use super::*;
+use crate::settings::Kernels;
 
 const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
 

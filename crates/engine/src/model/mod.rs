@@ -33,7 +33,6 @@ pub use tensor::Tensor;
 pub use vocab::{Special, TokenId, Vocab};
 
 /// A model of either family, ready for an engine to load.
-#[derive(Clone)]
 pub enum Prepared {
     Whisper(Arc<Model>),
     Parakeet(Arc<parakeet::Model>),
@@ -80,13 +79,6 @@ impl Prepared {
 
     pub fn generated_parakeet(layers: usize) -> Result<Self> {
         Ok(Self::Parakeet(parakeet::Model::generated(layers)?.into()))
-    }
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Whisper(model) => &model.name,
-            Self::Parakeet(model) => &model.name,
-        }
     }
 
     /// Of the file that engines read.

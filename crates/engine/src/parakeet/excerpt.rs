@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use whisperq_protocol::SAMPLE_RATE;
 
+use super::FRAME_SAMPLES;
 use super::search::Emission;
 use crate::Window;
 use crate::model::tensor::dot;
@@ -20,10 +21,8 @@ const SILENT: f32 = 3e-5;
 /// Kept beyond the first and the last sound, and beyond what the detector marks as speech.
 const SOUND_MARGIN: usize = 3 * HOP;
 const SPEECH_MARGIN: usize = 25 * HOP;
-/// Samples in one of the encoder's frames.
-const FRAME: usize = 8 * HOP;
 /// Between the two hearings.
-const PAUSE: usize = 3 * FRAME;
+const PAUSE: usize = 3 * FRAME_SAMPLES;
 
 pub struct Excerpt {
     pub range: Range<usize>,
@@ -41,10 +40,9 @@ impl Excerpt {
         Self { twice: range.len() <= BRIEF, range }
     }
 
-    /// Whether the second differs from the first.
-    pub fn has_second(window: &Window) -> bool {
-        let second = Self::second(window);
-        second.twice || second.range.len() < window.samples.len()
+    /// Whether it is the window as it stands.
+    pub fn is_whole(&self, window: &Window) -> bool {
+        !self.twice && self.range.len() == window.samples.len()
     }
 
     pub fn is_brief(&self) -> bool {
@@ -53,7 +51,7 @@ impl Excerpt {
 
     /// `None` if they are all of the window's.
     pub fn samples(&self, window: &Window) -> Option<Vec<f32>> {
-        if !self.twice && self.range.len() == window.samples.len() {
+        if self.is_whole(window) {
             return None;
         }
         let mut samples = window.samples[self.range.clone()].to_vec();
@@ -72,7 +70,7 @@ impl Excerpt {
         if !self.twice {
             return emissions;
         }
-        let (period, middle) = (self.period() / FRAME, (self.period() - PAUSE) / FRAME);
+        let (period, middle) = (self.period() / FRAME_SAMPLES, (self.period() - PAUSE) / FRAME_SAMPLES);
         let split = emissions.iter().position(|it| it.frame >= middle && it.text.starts_with(' '));
         let mut second = emissions.split_off(split.unwrap_or(emissions.len()));
         second.iter_mut().for_each(|emission| emission.frame = emission.frame.saturating_sub(period));
@@ -83,7 +81,7 @@ impl Excerpt {
     }
 
     fn period(&self) -> usize {
-        self.range.len().next_multiple_of(FRAME) + PAUSE
+        self.range.len().next_multiple_of(FRAME_SAMPLES) + PAUSE
     }
 }
 
@@ -126,7 +124,7 @@ mod tests {
         let word =
             |frame, probability| Emission { token: 0, text: " a".into(), frame, duration: 1, probability };
         let chosen = |emissions| twice.choose(emissions).iter().map(|it| it.frame).collect::<Vec<_>>();
-        let period = twice.period() / FRAME;
+        let period = twice.period() / FRAME_SAMPLES;
         assert_eq!(chosen(vec![word(2, 0.9), word(period + 3, 0.5)]), [2]);
         assert_eq!(chosen(vec![word(2, 0.4), word(period + 3, 0.5)]), [3]);
         assert_eq!(chosen(vec![word(period + 3, 0.1)]), [3]);

@@ -6,11 +6,11 @@ use whatlang::{Detector, Lang};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::seconds;
 
+use super::FRAME_SAMPLES;
 use super::search::Emission;
 use crate::hypothesis::compression_ratio;
 use crate::{DecodeStats, Hypothesis, Segment, Token};
 
-const FRAME_S: f64 = 0.08;
 /// A pause of this many seconds ends a segment, so that any speech in it can be noticed and decoded again.
 const PAUSE_S: f64 = 1.0;
 /// A language that is found with less confidence is a guess.
@@ -34,7 +34,7 @@ pub fn read(emissions: &[Emission], range: Range<usize>, candidates: &[Language]
 }
 
 fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
-    let time = |frame: usize| (extent.start + frame as f64 * FRAME_S).min(extent.end);
+    let time = |frame: usize| (extent.start + frame as f64 * seconds(FRAME_SAMPLES)).min(extent.end);
     let mut segments: Vec<Segment> = Vec::new();
     for emission in emissions.iter().filter(|emission| !emission.text.is_empty()) {
         let spoken = time(emission.frame)..time(emission.frame + emission.duration.max(1));
@@ -58,7 +58,8 @@ fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
     segments
 }
 
-/// There is at least one candidate, and English is the first if it is one. The library knows all of Parakeet's languages but Maltese.
+/// There is at least one candidate, and English is the first if it is one. The library knows all of
+/// Parakeet's languages but Maltese.
 fn language(text: &str, candidates: &[Language]) -> (Language, f32) {
     if let [only] = candidates {
         return (*only, 1.0);

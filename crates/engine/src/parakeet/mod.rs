@@ -1,9 +1,8 @@
 //! NVIDIA's Parakeet TDT: a FastConformer encoder and a token-and-duration transducer.
 //!
-//! `checkpoint`, `layout` and `file` convert it, `excerpt` and `features` make its input, and
-//! `forward` is the encoder.
-//! `transducer` steps the `search` of all encoded windows together, and `hypothesis` reads the result. The
-//! arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
+//! `checkpoint`, `layout` and `file` convert it, `excerpt` and `features` make its input, and `forward` is the
+//! encoder. `transducer` steps the `search` of all encoded windows together, and `hypothesis` reads the result.
+//! The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
 
 mod checkpoint;
 #[cfg(target_arch = "x86_64")]
@@ -29,14 +28,18 @@ mod weights;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rayon::ThreadPool;
 use rayon::prelude::*;
+use whisperq_protocol::language::Language;
 
 use crate::ggml::Device;
-use crate::settings::{Kernels, Settings};
-use crate::spectrogram::{FeatureExtractor, Spectrogram};
-use crate::{Engine, EngineInfo, Fault, Hypothesis, SpeechModel, Turn, Window, WindowId, memory};
+use crate::ops::choose_backend;
+use crate::settings::Settings;
+use crate::spectrogram::{FeatureExtractor, HOP, Spectrogram};
+use crate::{
+    Engine, EngineInfo, Fault, Hypothesis, Outcome, SpeechModel, TokenId, Turn, Window, WindowId, memory,
+};
 pub use checkpoint::Checkpoint;
 use excerpt::Excerpt;
 pub use features::Mel;
@@ -46,6 +49,8 @@ pub use probe::compare_with_cpu;
 use search::Bias;
 use weights::Product;
 
+/// Samples in one of the encoder's frames.
+const FRAME_SAMPLES: usize = 8 * HOP;
 /// The encoder's frames in the longest window, rounded up as the kernels and graphs need it.
 const MAX_FRAMES: usize = 384;
 /// Background windows wait for so many, and then share the transducer's steps.
@@ -85,8 +90,41 @@ fn encoded_frames(spectrogram: &Spectrogram) -> usize {
     features::halved(spectrogram.frames(), 3)
 }
 
-type Running = (WindowId, Arc<Window>);
-type Outcome = (WindowId, Result<Hypothesis, Fault>);
+/// A window, and the part of it that the model is given.
+struct Attempt {
+    id: WindowId,
+    window: Arc<Window>,
+    excerpt: Excerpt,
+}
+
+impl Attempt {
+    fn first((id, window): &(WindowId, Arc<Window>)) -> Self {
+        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window) }
+    }
+
+    /// `None` if it would be the same as the first.
+    fn second(&self) -> Option<Self> {
+        let excerpt = Excerpt::second(&self.window);
+        (!excerpt.is_whole(&self.window)).then(|| Self { id: self.id, window: self.window.clone(), excerpt })
+    }
+
+    fn has_failed(&self, hypothesis: &Hypothesis) -> bool {
+        self.window.fallback.is_some_and(|policy| policy.has_failed(&self.window, hypothesis))
+    }
+
+    fn languages<'a>(&'a self, model: &'a Model) -> &'a [Language] {
+        if self.window.languages.is_empty() {
+            &model.capabilities().languages
+        } else {
+            &self.window.languages
+        }
+    }
+
+    /// A word or two can sound like any language, and the caller may know better.
+    fn suppressed(&self, model: &Model) -> Vec<TokenId> {
+        if self.excerpt.is_brief() { model.vocab.foreign_to(self.languages(model)) } else { Vec::new() }
+    }
+}
 
 pub struct Parakeet {
     info: EngineInfo,
@@ -97,15 +135,15 @@ pub struct Parakeet {
     is_gpu: bool,
     /// A CPU takes several times as long over a full window as over a whole short request, so it encodes
     /// background windows a layer in each step.
-    deferred: VecDeque<Running>,
+    deferred: VecDeque<Attempt>,
     unfinished: Option<Unfinished>,
-    encoded: Vec<(Running, Encoded)>,
+    encoded: Vec<(Attempt, Encoded)>,
 }
 
 /// Deferred windows that are being encoded.
 struct Unfinished {
     /// `None` once it is cancelled.
-    windows: Vec<Option<Running>>,
+    windows: Vec<Option<Attempt>>,
     spectrograms: Vec<Arc<Spectrogram>>,
     next_part: usize,
 }
@@ -128,20 +166,13 @@ impl Parakeet {
             bytes_per_window: 2 * model.config.logits() * size_of::<f32>(),
             bytes_per_position: (model.config.decoder_hidden_size + 8 * mel.bins()) * size_of::<f32>(),
         };
-        let kernels = if is_gpu { Kernels::Ggml } else { settings.kernels };
         #[cfg(target_arch = "x86_64")]
-        let tuned = cpu::load(&model, kernels, &pool, &mut info);
+        let tuned = |kernels, info: &mut _| cpu::load(&model, kernels, &pool, info);
         #[cfg(not(target_arch = "x86_64"))]
-        let tuned = None;
-        let backend: Box<dyn Backend> = match (tuned, kernels) {
-            (Some(backend), _) => backend,
-            (None, Kernels::Auto | Kernels::Ggml) => {
-                Box::new(graph::Graphs::load(model.clone(), device, &pool, &mut info)?)
-            }
-            (None, _) => bail!(
-                "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
-            ),
-        };
+        let tuned = |_, _: &mut _| None;
+        let backend = choose_backend(is_gpu, settings.kernels, &mut info, tuned, |info| {
+            Ok(Box::new(graph::Graphs::load(model.clone(), device, &pool, info)?) as Box<dyn Backend>)
+        })?;
         let (deferred, encoded) = Default::default();
         Ok(Self { info, model, mel, pool, backend, is_gpu, deferred, unfinished: None, encoded })
     }
@@ -159,26 +190,29 @@ impl Parakeet {
     }
 
     /// Takes those that came with the windows, and computes the others.
-    fn spectrograms(&self, windows: &[Running], excerpt: fn(&Window) -> Excerpt) -> Vec<Arc<Spectrogram>> {
+    fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
         let mel = &self.mel;
-        let of = |(_, window): &Running| match (excerpt(window).samples(window), &window.spectrogram) {
+        let of = |Attempt { window, excerpt, .. }: &Attempt| match (
+            excerpt.samples(window),
+            &window.spectrogram,
+        ) {
             (None, Some(whole)) => whole.clone(),
             (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&window.samples)).into(),
         };
-        self.pool.install(|| windows.par_iter().map(of).collect())
+        self.pool.install(|| attempts.par_iter().map(of).collect())
     }
 
     /// Gives the windows that failed, if they did.
     fn encode_deferred(&mut self) -> Vec<Outcome> {
         let mut pass = self.unfinished.take().unwrap_or_else(|| {
             let mut frames = 0;
-            let fitting = self.deferred.iter().take_while(|(_, window)| {
-                frames += self.model.cost(window.samples.len(), None);
+            let fitting = self.deferred.iter().take_while(|attempt| {
+                frames += self.model.cost(attempt.window.samples.len(), None);
                 frames <= MAX_FRAMES
             });
-            let windows: Vec<Running> = self.deferred.drain(..fitting.count().max(1)).collect();
-            let spectrograms = self.spectrograms(&windows, Excerpt::first);
-            Unfinished { windows: windows.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
+            let attempts: Vec<Attempt> = self.deferred.drain(..fitting.count().max(1)).collect();
+            let spectrograms = self.spectrograms(&attempts);
+            Unfinished { windows: attempts.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
         });
         match self.backend.encode_part(&pass.spectrograms, pass.next_part) {
             Ok(None) => {
@@ -187,75 +221,62 @@ impl Parakeet {
             }
             Ok(Some(encoded)) => {
                 let windows = pass.windows.into_iter().zip(encoded);
-                self.encoded.extend(windows.filter_map(|(window, frames)| Some((window?, frames))));
+                self.encoded.extend(windows.filter_map(|(attempt, frames)| Some((attempt?, frames))));
             }
             Err(fault) => {
-                return pass.windows.into_iter().flatten().map(|(id, _)| (id, Err(fault.clone()))).collect();
+                return pass
+                    .windows
+                    .into_iter()
+                    .flatten()
+                    .map(|attempt| (attempt.id, Err(fault.clone())))
+                    .collect();
             }
         }
         Vec::new()
     }
 
     /// Decodes windows, and then encodes and decodes again those for which the model failed.
-    fn finish(&mut self, windows: Vec<(Running, Encoded)>) -> Vec<Outcome> {
-        let (windows, encoded): (Vec<Running>, Vec<Encoded>) = windows.into_iter().unzip();
-        let mut results = self.decode(&windows, &encoded, Excerpt::first);
-        let has_failed = |window: &Window, hypothesis: &Hypothesis| {
-            window.fallback.is_some_and(|policy| policy.has_failed(window, hypothesis))
-        };
-        let failed = windows.iter().zip(&mut results).filter_map(|(running @ (_, window), result)| {
-            let first = result.as_mut().ok().filter(|first| has_failed(window, first))?;
-            Excerpt::has_second(window).then(|| (running.clone(), first))
+    fn finish(&mut self, windows: Vec<(Attempt, Encoded)>) -> Vec<Outcome> {
+        let (attempts, encoded): (Vec<Attempt>, Vec<Encoded>) = windows.into_iter().unzip();
+        let mut results = self.decode(&attempts, &encoded);
+        let failed = attempts.iter().zip(&mut results).filter_map(|(attempt, result)| {
+            let first = result.as_mut().ok().filter(|first| attempt.has_failed(first))?;
+            Some((attempt.second()?, first))
         });
-        let (again, firsts): (Vec<Running>, Vec<&mut Hypothesis>) = failed.unzip();
+        let (again, firsts): (Vec<Attempt>, Vec<&mut Hypothesis>) = failed.unzip();
         // If a second attempt has a fault, the first stands.
-        let encoded = self.backend.encode(&self.spectrograms(&again, Excerpt::second));
-        let seconds =
-            encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded, Excerpt::second));
-        for (((_, window), first), second) in again.iter().zip(firsts).zip(seconds) {
+        let encoded = self.backend.encode(&self.spectrograms(&again));
+        let seconds = encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
+        for ((attempt, first), second) in again.iter().zip(firsts).zip(seconds) {
             if let Some(second) =
-                second.ok().filter(|it| first.segments.is_empty() || !has_failed(window, it))
+                second.ok().filter(|it| first.segments.is_empty() || !attempt.has_failed(it))
             {
                 *first = second;
             }
             first.decode.iter_mut().for_each(|decode| decode.fallbacks = 1);
         }
-        windows.iter().map(|(id, _)| *id).zip(results).collect()
+        attempts.iter().map(|attempt| attempt.id).zip(results).collect()
     }
 
-    fn decode(
-        &mut self,
-        windows: &[Running],
-        encoded: &[Encoded],
-        excerpt: fn(&Window) -> Excerpt,
-    ) -> Vec<Result<Hypothesis, Fault>> {
+    fn decode(&mut self, attempts: &[Attempt], encoded: &[Encoded]) -> Vec<Result<Hypothesis, Fault>> {
         let model = &*self.model;
-        let prepare = |((_, window), frames): (&Running, &Encoded)| {
-            let excerpt = excerpt(window);
-            let languages =
-                if window.languages.is_empty() { &model.capabilities().languages } else { &window.languages };
-            // A word or two can sound like any language, and the caller may know better.
-            let suppressed = if excerpt.is_brief() { model.vocab.foreign_to(languages) } else { Vec::new() };
-            (excerpt, languages.clone(), suppressed, frames.iter().all(|value| value.is_finite()))
+        let suppressed: Vec<_> = attempts.iter().map(|attempt| attempt.suppressed(model)).collect();
+        let biases = attempts.iter().zip(&suppressed);
+        let biases = biases
+            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keywords.as_deref(), suppressed });
+        let inputs: Vec<_> = encoded.iter().map(Vec::as_slice).zip(biases).collect();
+        let emissions = match transducer::decode(model, &mut *self.backend, &self.pool, &inputs) {
+            Ok(emissions) => emissions,
+            Err(fault) => return vec![Err(fault); attempts.len()],
         };
-        let prepared: Vec<_> = windows.iter().zip(encoded).map(prepare).collect();
-        let inputs = windows.iter().zip(encoded).zip(&prepared).map(
-            |(((_, window), frames), (_, _, suppressed, _))| {
-                (&frames[..], Bias { keywords: window.keywords.as_deref(), suppressed })
-            },
-        );
-        let emissions =
-            match transducer::decode(model, &mut *self.backend, &self.pool, &inputs.collect::<Vec<_>>()) {
-                Ok(emissions) => emissions,
-                Err(fault) => return vec![Err(fault); windows.len()],
-            };
-        let read = |((excerpt, languages, _, is_finite), emissions): ((Excerpt, Vec<_>, _, bool), _)| {
-            match is_finite {
-                true => Ok(hypothesis::read(&excerpt.choose(emissions), excerpt.range, &languages)),
-                false => Err(Fault::Failed("the model's output for this audio is not a number".into())),
+        let read = |((attempt, frames), emissions): ((&Attempt, &Encoded), _)| {
+            if !frames.iter().all(|value| value.is_finite()) {
+                return Err(Fault::not_a_number());
             }
+            let excerpt = &attempt.excerpt;
+            Ok(hypothesis::read(&excerpt.choose(emissions), excerpt.range.clone(), attempt.languages(model)))
         };
-        prepared.into_iter().zip(emissions).map(read).collect()
+        attempts.iter().zip(encoded).zip(emissions).map(read).collect()
     }
 }
 
@@ -264,10 +285,10 @@ impl Engine for Parakeet {
         &self.info
     }
 
-    fn start(&mut self, batch: &[Running]) -> Result<(), Fault> {
+    fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
         let (later, now): (Vec<_>, Vec<_>) =
-            batch.iter().cloned().partition(|(_, window)| window.background && !self.is_gpu);
-        let encoded = self.backend.encode(&self.spectrograms(&now, Excerpt::first))?;
+            batch.iter().map(Attempt::first).partition(|attempt| attempt.window.background && !self.is_gpu);
+        let encoded = self.backend.encode(&self.spectrograms(&now))?;
         self.encoded.extend(now.into_iter().zip(encoded));
         self.deferred.extend(later);
         Ok(())
@@ -277,19 +298,19 @@ impl Engine for Parakeet {
     fn step(&mut self, turn: Turn) -> Vec<Outcome> {
         let is_encoding = self.unfinished.is_some() || !self.deferred.is_empty();
         let can_wait = self.encoded.len() < DECODED_TOGETHER
-            && self.encoded.iter().all(|((_, window), _)| window.background);
+            && self.encoded.iter().all(|(attempt, _)| attempt.window.background);
         if turn == Turn::All && is_encoding && can_wait {
             return self.encode_deferred();
         }
-        let due = self.encoded.extract_if(.., |((_, window), _)| turn.includes(window)).collect();
+        let due = self.encoded.extract_if(.., |(attempt, _)| turn.includes(&attempt.window)).collect();
         self.finish(due)
     }
 
     fn cancel(&mut self, id: WindowId) {
-        self.deferred.retain(|(running, _)| *running != id);
-        self.encoded.retain(|((running, _), _)| *running != id);
-        for window in self.unfinished.iter_mut().flat_map(|pass| &mut pass.windows) {
-            window.take_if(|(running, _)| *running == id);
+        self.deferred.retain(|attempt| attempt.id != id);
+        self.encoded.retain(|(attempt, _)| attempt.id != id);
+        for attempt in self.unfinished.iter_mut().flat_map(|pass| &mut pass.windows) {
+            attempt.take_if(|attempt| attempt.id == id);
         }
         self.unfinished.take_if(|pass| pass.windows.iter().all(Option::is_none));
     }

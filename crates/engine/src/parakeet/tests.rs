@@ -8,9 +8,8 @@ use serde_json::{Value, json};
 
 use super::search::{Emission, Search};
 use super::*;
-use crate::TokenId;
 use crate::model::{Freshness, Prepared};
-use crate::settings::ModelSettings;
+use crate::settings::{Kernels, ModelSettings};
 
 /// The generated checkpoint's, with the blank after them.
 const TOKENS: [&str; 20] = [
@@ -130,6 +129,8 @@ fn features_encoder_output_and_tokens_are_those_of_transformers() {
     }
 }
 
+type Running = (WindowId, Arc<Window>);
+
 /// From the shortest to the longest.
 fn windows() -> Vec<Running> {
     let samples = speech().repeat(12);
@@ -167,7 +168,7 @@ fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
 #[test]
 fn padding_on_a_gpu_changes_nothing() {
     let (mut plain, mut padded) = (engine(Kernels::Ggml), as_on_cuda());
-    let spectrograms = plain.spectrograms(&windows(), Excerpt::first);
+    let spectrograms = plain.spectrograms(&windows().iter().map(Attempt::first).collect::<Vec<_>>());
     let [expected, found] =
         [&mut plain, &mut padded].map(|engine| engine.backend.encode(&spectrograms).unwrap());
     for (found, expected) in found.iter().zip(&expected) {

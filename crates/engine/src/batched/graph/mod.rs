@@ -70,9 +70,6 @@ impl Graphs {
                 result => break result?,
             }
         };
-        if !device.is_gpu() {
-            info.device += " (ggml)";
-        }
         let stepper = Stepper::new(&device)?;
         let net = Net { is_cuda: device.is_cuda(), model, device, pads, parameters, caches };
         Ok(Self { net, pass_positions, scratch: None, stepper })

@@ -59,7 +59,6 @@ pub fn rescore<S: Simd>(simd: S, logits: &mut [f32], exact: impl Fn(usize) -> f3
     contenders.into_iter().take(MOST_CONTENDERS).for_each(|index| logits[index] = exact(index));
 }
 
-#[derive(Clone)]
 pub struct Cpu<S> {
     pub simd: S,
     pub spare: Recycler,

@@ -89,9 +89,6 @@ impl Graphs {
             0
         };
         info.memory_budget = info.memory_budget.saturating_sub(pass_frames.max(MAX_FRAMES) * bytes_per_frame);
-        if !device.is_gpu() {
-            info.device += " (ggml)";
-        }
         let weights = Weights::load(&model, &Upload(&device, pool))?;
         let stem = pass::stem_matrix(&device, model.file.tensor("encoder.subsampling.layers.0"))?;
         let net = Net { is_cuda: device.is_cuda(), model, device, weights, stem };
