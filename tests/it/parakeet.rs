@@ -1,7 +1,7 @@
 //! Parakeet with its real weights. They are 2.5 GB, so only `.ci/run` runs these: `scripts/test --test it --
 //! --ignored parakeet::`.
 
-use crate::common::media::{ffmpeg, silence};
+use crate::common::media::{breathless, ffmpeg, silence};
 use crate::common::*;
 
 const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
@@ -60,6 +60,10 @@ async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
     let favoured = with(&weather, json!({"keywords": ["Windey", "Lovelace", "C++"]})).await;
     assert!(favoured["warnings"][0].as_str().unwrap().contains("C++"), "{favoured}");
     assert_eq!(words(&favoured["text"]).replace("windey", "windy"), WEATHER);
+    for (keywords, heard) in [(json!([]), "kept peas"), (json!(["Lovelace", "bees"]), "kept bees")] {
+        let reply = with(&fixture("accuracy/02.opus"), json!({"keywords": keywords})).await;
+        assert!(words(&reply["text"]).contains(heard), "{reply}");
+    }
 
     let sides =
         "[0]apad=pad_dur=3[first];[1]adelay=3000[late];[first][late]join=inputs=2:channel_layout=stereo";
@@ -71,8 +75,8 @@ async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
         [0, 1].map(|side| (json!(side), WEATHER.into()))
     );
 
-    // Over a minute in several windows, as a job.
-    let long = ffmpeg_opus(&wav(&weather_pcm().repeat(30)));
+    // Over a minute without a pause to cut at, as a job.
+    let long = ffmpeg_opus(&wav(&breathless("weather.wav").repeat(30)));
     let result =
         Jobs::new(client.clone()).run("long", json!({"audio": bin(&long), "chunk_length_s": 12})).await;
     assert_eq!(words(&result["text"]), [WEATHER; 30].join(" "));

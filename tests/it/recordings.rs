@@ -2,7 +2,7 @@
 
 use futures_util::{FutureExt, StreamExt};
 
-use crate::common::media::{ffmpeg, pcm, silence, tune};
+use crate::common::media::{breathless, ffmpeg, pcm, silence, tune};
 use crate::common::*;
 
 const BASE: &str = "model.name=openai/whisper-base";
@@ -74,9 +74,7 @@ async fn the_language_comes_from_speech_and_progress_comes_in_order() {
 
 #[tokio::test]
 async fn speech_without_pauses_keeps_every_word_at_the_cuts() {
-    let breathless = "-af silenceremove=start_periods=1:start_threshold=0.003:stop_periods=-1:stop_duration=0.1:stop_threshold=0.005";
-    let speech = ["../../samples/hello.ogg", "weather.wav", "kitchen.opus"]
-        .map(|name| pcm(&format!("-i {name} {breathless}")));
+    let speech = ["../../samples/hello.ogg", "weather.wav", "kitchen.opus"].map(breathless);
     let audio = bin(&wav(&speech.concat()));
     for (engine, lengths) in ENGINES.into_iter().zip([&[6.0, 7.0, 8.3, 9.5][..], &[8.3]]) {
         let nats = Nats::plain().await;

@@ -24,6 +24,12 @@ pub fn pcm(input: &str) -> Vec<u8> {
     ffmpeg(&format!("{input} -ar 16000 -ac 1 -f s16le"))
 }
 
+/// `pcm` of a fixture, with its pauses cut out.
+pub fn breathless(name: &str) -> Vec<u8> {
+    let filter = "silenceremove=start_periods=1:start_threshold=0.003:stop_periods=-1:stop_duration=0.1:stop_threshold=0.005";
+    pcm(&format!("-i {name} -af {filter}"))
+}
+
 pub fn silence(seconds: usize) -> Vec<u8> {
     vec![0; seconds * 32_000]
 }
