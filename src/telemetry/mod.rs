@@ -39,7 +39,7 @@ pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry>
     // whisper.cpp's debug lines hold transcripts and the NATS client's hold credentials, so no
     // setting turns those on. Their errors come back to us, and are logged here.
     let filter = EnvFilter::try_new(format!(
-        "{wanted},whisper_rs=warn,async_nats=off,ureq=warn,symphonia=off,opentelemetry=off"
+        "{wanted},whisper_rs=warn,async_nats=off,reqwest=warn,hyper_util=warn,rustls=warn,symphonia=off,opentelemetry=off"
     ));
     let filter =
         filter.with_context(|| format!("the setting `log.level` is not a valid filter: {wanted:?}"))?;

@@ -4,11 +4,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use anyhow::Context;
 use opentelemetry::KeyValue;
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{MetricExporter, SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use reqwest::{Certificate, Identity};
 
 use super::{INSTANCE, metrics};
 use whisperq_engine::variable;
@@ -52,9 +54,10 @@ fn exporter<T, E: ToString>(
     if !wanted || variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return None;
     }
-    let timeout = Duration::from_millis(setting("TIMEOUT").and_then(|ms| ms.parse().ok()).unwrap_or(10_000));
     let built = match setting("PROTOCOL").as_deref() {
-        None | Some("http/protobuf") => build(Http::new(timeout)).map_err(|error| error.to_string()),
+        None | Some("http/protobuf") => Http::new(setting)
+            .map_err(|error| format!("{error:#}"))
+            .and_then(|http| build(http).map_err(|error| error.to_string())),
         Some(_) => {
             Err("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, which collectors take on port 4318"
                 .into())
@@ -63,24 +66,52 @@ fn exporter<T, E: ToString>(
     built.map_err(|problem| problems.push(problem)).ok()
 }
 
-/// The exporter's own choices would bring in a second HTTP and TLS stack.
+/// The exporter's own client neither reads the certificate variables nor says when it fails.
 #[derive(Debug)]
 struct Http {
-    agent: ureq::Agent,
+    client: reqwest::blocking::Client,
     failing: AtomicBool,
 }
 
 impl Http {
-    fn new(timeout: Duration) -> Self {
-        let config = ureq::Agent::config_builder()
-            .tls_config(whisperq_engine::https::tls())
-            .timeout_global(Some(timeout));
-        Self { agent: config.http_status_as_error(false).build().into(), failing: AtomicBool::new(false) }
+    /// `setting` gives an `OTEL_EXPORTER_OTLP_*` variable by the end of its name.
+    fn new(setting: impl Fn(&str) -> Option<String>) -> anyhow::Result<Self> {
+        let timeout =
+            Duration::from_millis(setting("TIMEOUT").and_then(|ms| ms.parse().ok()).unwrap_or(10_000));
+        let file = |name: &str| {
+            let read = setting(name).map(std::fs::read).transpose();
+            read.with_context(|| format!("cannot read the file that OTEL_EXPORTER_OTLP_{name} names"))
+        };
+        let roots = file("CERTIFICATE")?.map(|pem| {
+            let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+            roots.context("OTEL_EXPORTER_OTLP_CERTIFICATE must name a PEM file")
+        });
+        let roots = roots.transpose()?;
+        let identity = match (file("CLIENT_CERTIFICATE")?, file("CLIENT_KEY")?) {
+            (None, None) => None,
+            (certificate, key) => {
+                let pem = [certificate.unwrap_or_default(), key.unwrap_or_default()].join(&b'\n');
+                let pair = "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY must name PEM files";
+                Some(Identity::from_pem(&pem).context(pair)?)
+            }
+        };
+        let client = whisperq_engine::https::client(|builder| {
+            let builder = roots
+                .iter()
+                .cloned()
+                .fold(builder.timeout(timeout), |builder, roots| builder.tls_certs_only(roots));
+            identity.iter().cloned().fold(builder, |builder, identity| builder.identity(identity))
+        })?;
+        Ok(Self { client, failing: AtomicBool::new(false) })
     }
 
-    fn post(&self, request: Request<Bytes>) -> Result<Response<Bytes>, ureq::Error> {
-        let (head, mut body) = self.agent.run(request.map(Vec::from))?.into_parts();
-        Ok(Response::from_parts(head, body.read_to_vec()?.into()))
+    fn post(&self, request: Request<Bytes>) -> anyhow::Result<Response<Bytes>> {
+        // The endpoint may hold a password.
+        let response = self.client.execute(request.try_into()?).map_err(reqwest::Error::without_url)?;
+        let mut answer = Response::new(Bytes::new());
+        (*answer.status_mut(), *answer.headers_mut()) = (response.status(), response.headers().clone());
+        *answer.body_mut() = response.bytes()?;
+        Ok(answer)
     }
 }
 
@@ -90,7 +121,7 @@ impl HttpClient for Http {
         let response = self.post(request);
         let fault = match &response {
             Ok(response) => (!response.status().is_success()).then(|| response.status().to_string()),
-            Err(error) => Some(error.to_string()),
+            Err(error) => Some(format!("{error:#}")),
         };
         if !self.failing.swap(fault.is_some(), Ordering::Relaxed)
             && let Some(cause) = fault

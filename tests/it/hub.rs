@@ -10,8 +10,19 @@ use tempfile::TempDir;
 use crate::common::checkpoint::{self, BASE, Shape};
 use crate::common::*;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mood {
+    Usual,
+    Corrupt,
+    /// It refuses two requests of three.
+    Overloaded,
+    /// It lies under `/mirror`, and first sends each request on by a relative address.
+    Moved,
+    Gated,
+}
+
 /// Wants a token, redirects weights to a store, and hangs up half-way through each of them.
-fn respond(mut socket: TcpStream, folder: &Path, corrupt: bool) {
+fn respond(mut socket: TcpStream, folder: &Path, mood: Mood, count: usize) {
     let lines: Vec<String> =
         BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let header =
@@ -28,12 +39,28 @@ fn respond(mut socket: TcpStream, folder: &Path, corrupt: bool) {
             .concat(),
         );
     };
+    let empty = |headers: &str| format!("{headers}\r\ncontent-length: 0\r\n");
+    match (mood, count % 3) {
+        (Mood::Overloaded, 0) => {
+            return send("429 Too Many Requests", empty("ratelimit: \"api\";r=0;t=0"), &[]);
+        }
+        (Mood::Overloaded, 1) => return send("503 Service Unavailable", empty("retry-after: 0"), &[]),
+        (Mood::Moved, _) if path.starts_with("/mirror/someone") => {
+            return send("307 Temporary Redirect", empty(&format!("location: ../../../../old/{name}")), &[]);
+        }
+        (Mood::Moved, _) if path.starts_with("/mirror/old/") => {
+            return send("307 Temporary Redirect", empty(&format!("location: /new/{name}")), &[]);
+        }
+        (Mood::Moved, _) if path.starts_with("/mirror") => return send("404 Not Found", empty("x: y"), &[]),
+        (Mood::Gated, _) => return send("403 Forbidden", empty("x-error-code: GatedRepo"), &[]),
+        _ => {}
+    }
     let Ok(mut file) = std::fs::read(folder.join(name)) else {
         return send("404 Not Found", "content-length: 0\r\n".into(), &[]);
     };
     let (etag, size) = (format!("{:x}", Sha256::digest(&file)), file.len());
     if path.starts_with("/store/") {
-        file[size - 1] ^= u8::from(corrupt);
+        file[size - 1] ^= u8::from(mood == Mood::Corrupt);
         match header("range: bytes=").map(|range| range.trim_end_matches('-').parse::<usize>().unwrap()) {
             Some(from) => {
                 send("206 Partial Content", format!("content-length: {}\r\n", size - from), &file[from..])
@@ -58,11 +85,14 @@ fn respond(mut socket: TcpStream, folder: &Path, corrupt: bool) {
     }
 }
 
-fn hub(folder: PathBuf, corrupt: bool) -> String {
+fn hub(folder: PathBuf, mood: Mood) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        listener.incoming().for_each(|socket| respond(socket.unwrap(), &folder, corrupt))
+        listener
+            .incoming()
+            .enumerate()
+            .for_each(|(count, socket)| respond(socket.unwrap(), &folder, mood, count))
     });
     url
 }
@@ -83,8 +113,11 @@ async fn a_download_resumes_is_verified_and_is_not_needed_again() {
     };
     let pull =
         |endpoint: &str, variables: &[(&str, &str)]| run(with(endpoint, variables).args(["model", "pull"]));
-    let (good, bad, token) =
-        (hub(source.path().into(), false), hub(source.path().into(), true), [("HF_TOKEN", "secret")]);
+    let (good, bad, token) = (
+        hub(source.path().into(), Mood::Usual),
+        hub(source.path().into(), Mood::Corrupt),
+        [("HF_TOKEN", "secret")],
+    );
     assert!(pull(&good, &[("HF_HUB_OFFLINE", "1")]).2.contains("HF_HUB_OFFLINE"));
     assert!(pull(&good, &[]).2.contains("HF_TOKEN"));
     assert!(pull(&bad, &token).2.contains("arrived damaged"));
@@ -121,7 +154,7 @@ fn a_repository_of_another_runtime_is_refused_with_the_remedy() {
         let mut command = command(&["model.name=someone/other"]);
         command.env_clear().env("HF_HOME", home.path()).env("HF_TOKEN", "secret");
         let (worked, _, errors) =
-            run(command.env("HF_ENDPOINT", hub(source.path().into(), false)).args(["model", "pull"]));
+            run(command.env("HF_ENDPOINT", hub(source.path().into(), Mood::Usual)).args(["model", "pull"]));
         assert!(!worked && errors.contains(remedy) && !errors.contains("downloading"), "{errors}");
     }
 }
@@ -139,7 +172,63 @@ fn pulling_fetches_the_voice_model_too() {
         .env("XDG_CACHE_HOME", home.path())
         .env("HF_TOKEN", "secret");
     let (worked, _, log) =
-        run(command.env("HF_ENDPOINT", hub(source.path().into(), false)).args(["model", "pull"]));
+        run(command.env("HF_ENDPOINT", hub(source.path().into(), Mood::Usual)).args(["model", "pull"]));
     assert!(worked && !log.contains("warning"), "{log}");
     assert!(home.path().join("hub/models--someone--detector/snapshots/abc").join(name).is_file());
+}
+
+/// `whisperq model pull`, with the cache in `~/cache`.
+fn pull_into(home: &TempDir, endpoint: &str) -> std::process::Command {
+    let mut command = command(&["model.name=someone/tuned"]);
+    command.env_clear().current_dir(home).env("HOME", home.path()).env("HF_HOME", "~/cache");
+    command.env("HF_TOKEN", "secret").env("HF_ENDPOINT", endpoint).args(["model", "pull"]);
+    command
+}
+
+#[test]
+fn a_hub_that_is_overloaded_or_has_moved_is_followed_and_a_gated_model_is_named() {
+    let source = TempDir::new().unwrap();
+    checkpoint::write(source.path(), BASE);
+    for (mood, path) in [(Mood::Usual, ""), (Mood::Overloaded, ""), (Mood::Moved, "/mirror")] {
+        let home = TempDir::new().unwrap();
+        let (worked, _, log) = run(&mut pull_into(&home, &(hub(source.path().into(), mood) + path)));
+        assert!(worked && home.path().join("cache/hub/models--someone--tuned/refs/main").exists(), "{log}");
+    }
+    let errors = run(&mut pull_into(&TempDir::new().unwrap(), &hub(source.path().into(), Mood::Gated))).2;
+    assert!(
+        errors.contains("gated") && errors.contains("/someone/tuned") && errors.contains("HF_TOKEN"),
+        "{errors}"
+    );
+}
+
+#[tokio::test]
+async fn a_download_waits_for_pythons_lock_and_mends_what_was_left() {
+    let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    checkpoint::write(source.path(), BASE);
+    let (weights, endpoint) = (
+        std::fs::read(source.path().join("model.safetensors")).unwrap(),
+        hub(source.path().into(), Mood::Usual),
+    );
+    let (etag, cache) = (format!("{:x}", Sha256::digest(&weights)), home.path().join("cache/hub"));
+    let (locks, blobs) =
+        (cache.join(".locks/models--someone--tuned"), cache.join("models--someone--tuned/blobs"));
+    [&locks, &blobs].iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    std::fs::write(blobs.join(format!("{etag}.incomplete")), b"not the beginning").unwrap();
+    let path = locks.join(format!("{etag}.lock"));
+    let take = || std::fs::File::create(&path).inspect(|lock| lock.lock().unwrap()).unwrap();
+
+    let (first, mut pull) = (take(), Process::spawn(&mut pull_into(&home, &endpoint)));
+    pull.logs("waiting for another process").await;
+    // The holder deletes the file as it lets go, and a third process takes a new one.
+    std::fs::remove_file(&path).unwrap();
+    let second = take();
+    drop(first);
+    until("a second wait", async || pull.log().matches("waiting for another").count() == 2).await;
+    assert!(!blobs.join(&etag).exists());
+    drop(second);
+    assert!(pull.ended().await.success() && std::fs::read(blobs.join(&etag)).unwrap() == weights);
+
+    std::fs::remove_dir_all(home.path().join(".cache")).unwrap();
+    std::fs::write(blobs.join(&etag), [&weights[..weights.len() - 2], &[1, 2]].concat()).unwrap();
+    assert!(run(&mut pull_into(&home, &endpoint)).2.contains("is damaged; delete it"));
 }

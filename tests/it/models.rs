@@ -105,6 +105,31 @@ fn replicas_that_start_together_convert_once_and_a_change_converts_again() {
 }
 
 #[test]
+fn damage_inside_a_converted_model_is_noticed_although_its_size_and_date_are_unchanged() {
+    use std::os::unix::fs::FileExt;
+    let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    checkpoint::write(folder.path(), BASE);
+    let path = std::path::PathBuf::from(pull(folder.path(), &cache).1.trim());
+    let whole = std::fs::read(&path).unwrap();
+    // The second time it is as the first release left it, without a checksum.
+    for has_checksum in [true, false] {
+        let file = std::fs::File::options().write(true).open(&path).unwrap();
+        let modified = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(&[7; 4096], whole.len() as u64 / 2).unwrap();
+        file.set_modified(modified).unwrap();
+        if !has_checksum {
+            let _ = std::fs::remove_file(path.with_extension("crc32"));
+        }
+        let (worked, _, log) = pull(folder.path(), &cache);
+        assert!(
+            worked && std::fs::read(&path).unwrap() == whole && log.contains("damaged") == has_checksum,
+            "{log}"
+        );
+    }
+    assert!(!pull(folder.path(), &cache).2.contains("converting"));
+}
+
+#[test]
 fn a_broken_checkpoint_is_refused_by_name() {
     let edit = |change: fn(Vec<u8>) -> Option<Vec<u8>>, file: &str, cause: &str| {
         let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());

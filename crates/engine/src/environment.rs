@@ -7,7 +7,17 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// With `~` and `$NAME` expanded, as Python's libraries do. No shell has, if a service's file sets it.
+pub fn expanded(path: &str) -> PathBuf {
+    let home = || std::env::home_dir()?.into_os_string().into_string().ok();
+    shellexpand::full_with_context_no_errors(path, home, variable).into_owned().into()
+}
+
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    variable(name).as_deref().map(expanded)
+}
+
 pub fn user_cache_dir() -> PathBuf {
     let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
-    variable("XDG_CACHE_HOME").map_or_else(home, PathBuf::from)
+    path_variable("XDG_CACHE_HOME").unwrap_or_else(home)
 }

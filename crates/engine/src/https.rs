@@ -1,13 +1,14 @@
-//! What the HTTP clients have in common.
+//! What the HTTP clients have in common. They follow `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`,
+//! and trust the system's certificates, or `SSL_CERT_FILE` and `SSL_CERT_DIR`.
 
-use ureq::tls::{RootCerts, TlsConfig};
+use reqwest::blocking::{Client, ClientBuilder};
 
-pub fn tls() -> TlsConfig {
+/// It blocks, so it must not be made or used on an async thread.
+pub fn client(configure: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     // The NATS client brings ring already, and a second provider would double the C to compile.
     #[allow(deprecated)]
-    let provider = rustls::crypto::ring::default_provider();
-    TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(provider.into())
-        .build()
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = || configure(Client::builder().user_agent(concat!("whisperq/", env!("CARGO_PKG_VERSION"))));
+    // A system without any certificates can still use plain HTTP.
+    builder().build().or_else(|_| builder().tls_certs_only([]).build())
 }

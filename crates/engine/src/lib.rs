@@ -33,7 +33,7 @@ use std::sync::Arc;
 
 pub use capabilities::{Capabilities, SpeechModel, Translation};
 pub use check::report_verdict;
-pub use environment::{user_cache_dir, variable};
+pub use environment::{expanded, user_cache_dir, variable};
 pub use fallback::{Fallback, FallbackPolicy};
 pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};
 pub use load::load;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +13,7 @@ use safetensors::{Dtype, SafeTensors};
 use sha2::{Digest, Sha256};
 
 use super::tensor::map;
+use super::{hub, lock};
 use crate::ggml::Type;
 
 /// By name, without any leading `model.`.
@@ -28,7 +29,7 @@ pub struct Conversion<'a> {
 }
 
 impl Conversion<'_> {
-    /// Calls `write` only if `open` fails on what the cache holds.
+    /// Calls `write` only if the cache holds nothing that is intact and that `open` takes.
     pub fn cached<T>(
         &self,
         cache_dir: &Path,
@@ -38,21 +39,49 @@ impl Conversion<'_> {
         let folder = cache_dir.join("models");
         let label = Path::new(self.name).file_name().map_or("model".into(), |name| name.to_string_lossy());
         let path = folder.join(format!("{label}-{}.bin", self.fingerprint()?));
-        if let Ok(file) = open(&path) {
+        let record = path.with_extension("crc32");
+        let intact = || {
+            ensure!(fs::read_to_string(&record)?.trim() == checksum(&path)?, "its checksum is wrong");
+            open(&path)
+        };
+        if let Ok(file) = intact() {
             return Ok(file);
         }
-        let lock = fs::create_dir_all(&folder).and_then(|()| File::create(path.with_extension("lock")));
-        let lock = lock.with_context(|| {
-            format!("cannot write to {}; set model.cache_dir to a writable folder", folder.display())
-        })?;
-        lock.lock()?;
-        if let Ok(file) = open(&path) {
-            return Ok(file);
+        let lock = fs::create_dir_all(&folder).and_then(|()| lock::acquire(&path.with_extension("lock")));
+        let lock = lock.and_then(|lock| tempfile::tempfile_in(&folder).map(|_| lock));
+        let _lock = match lock {
+            Ok(lock) => lock,
+            // The first release wrote no checksums, and its caches may have been built into read-only images.
+            Err(_) if path.exists() && !record.exists() => {
+                tracing::warn!(file = %path.display(), "the converted model has no checksum, and cannot be given one");
+                return open(&path);
+            }
+            Err(error) => {
+                let damage = if path.exists() {
+                    format!("{} is damaged, and whisperq ", path.display())
+                } else {
+                    String::new()
+                };
+                bail!(
+                    "{damage}cannot write to {}; set model.cache_dir to a writable folder: {error}",
+                    folder.display()
+                )
+            }
+        };
+        match intact() {
+            Ok(file) => return Ok(file),
+            Err(error) if path.exists() && record.exists() => {
+                tracing::warn!(file = %path.display(), cause = format!("{error:#}"), "the converted model is damaged")
+            }
+            Err(_) => {}
         }
         tracing::info!(to = %path.display(), "converting the model");
         // The lock makes this name ours, and a later start overwrites what a killed one left.
         let partial = path.with_extension("partial");
-        let written = self.write(&partial, write).and_then(|()| Ok(fs::rename(&partial, &path)?));
+        let written = self.write(&partial, write).and_then(|()| {
+            fs::write(&record, checksum(&partial)?)?;
+            Ok(fs::rename(&partial, &path)?)
+        });
         if written.is_err() {
             let _ = fs::remove_file(&partial);
         }
@@ -81,6 +110,7 @@ impl Conversion<'_> {
         path: &Path,
         write: impl FnOnce(Tensors, &mut BufWriter<File>) -> Result<()>,
     ) -> Result<()> {
+        self.weights.iter().try_for_each(|path| hub::check_blob(path))?;
         let maps = self.weights.iter().map(|path| map(path)).collect::<Result<Vec<_>>>()?;
         let mut tensors = HashMap::new();
         for (map, path) in maps.iter().zip(self.weights) {
@@ -93,6 +123,18 @@ impl Conversion<'_> {
         write(tensors, &mut out)?;
         Ok(out.into_inner()?.sync_all()?)
     }
+}
+
+/// It is read, not mapped, so that the file does not count as this process's memory.
+fn checksum(path: &Path) -> std::io::Result<String> {
+    let (mut file, mut sum) =
+        (BufReader::with_capacity(256 << 10, File::open(path)?), crc32fast::Hasher::new());
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        sum.update(bytes);
+        let count = bytes.len();
+        file.consume(count);
+    }
+    Ok(format!("{:08x}", sum.finalize()))
 }
 
 /// Dimensions of 1 do not count.

@@ -13,6 +13,7 @@ mod foreign;
 mod generated;
 mod hub;
 mod layout;
+mod lock;
 mod mel_filters;
 pub mod tensor;
 mod vocab;
