@@ -29,6 +29,8 @@ pub enum Fallback {
     WithTimestamps,
     /// If this attempt is kept, its tokens are timed by alignment.
     WithoutTimestamps,
+    /// For this attempt and all after it.
+    WithoutPrompt,
     /// Encode the window again without folding its padding.
     Unfolded,
     Temperature(f32),

@@ -34,6 +34,8 @@ pub struct DecodeStats {
     pub timestamps: bool,
     /// The window's padding was folded.
     pub folded: bool,
+    /// The window has a prompt, and this decode went without it.
+    pub prompt_dropped: bool,
     /// The window's decodes beyond the first.
     pub fallbacks: usize,
 }

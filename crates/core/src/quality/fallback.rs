@@ -1,4 +1,5 @@
-//! When the engine decodes a window again: with or without timestamps, then unfolded, then at rising temperatures.
+//! When the engine decodes a window again: with or without timestamps, without its prompt, then unfolded, then at
+//! rising temperatures.
 
 use whisperq_engine::{DecodeStats, Fallback, FallbackPolicy, Hypothesis, Window};
 
@@ -7,6 +8,7 @@ use super::{SENTENCE, has_no_speech, is_sparse, logprob, rate, text_logprob};
 // Whisper's own values.
 const LOOPING_RATIO: f32 = 2.4;
 const TEMPERATURE_STEP: f32 = 0.2;
+const HOTTEST_WITH_PROMPT: f32 = 0.5;
 const USUAL_TOKEN_LIMIT: usize = 224;
 
 /// The end token's log probability, below which the model hesitated.
@@ -27,9 +29,10 @@ impl FallbackPolicy for Ladder {
         let stats = |index: usize| attempts[index].decode.unwrap_or_default();
         let last = attempts.len() - 1;
         let decode = stats(last);
+        let is_prompted = |decode: &DecodeStats| !window.prompt.is_empty() && !decode.prompt_dropped;
         let is_repetitive = |decode: &DecodeStats| {
             let can_be_said = decode.tokens as f64 <= rate::FAST_SPEECH * window.seconds();
-            !decode.folded
+            !(decode.folded || is_prompted(decode))
                 && decode.end_logprob.is_some()
                 && decode.avg_logprob >= logprob::UNSURE
                 && loops(decode)
@@ -48,6 +51,11 @@ impl FallbackPolicy for Ladder {
             Fallback::WithTimestamps
         } else if has_no_speech(&attempts[last]) || is_good {
             Fallback::Keep(last)
+        } else if is_prompted(&decode)
+            && (loops(&decode) || decode.temperature + TEMPERATURE_STEP > HOTTEST_WITH_PROMPT)
+        {
+            // A prompt can set off a loop that no temperature ends.
+            Fallback::WithoutPrompt
         } else if let Some(first) = (0..last).find(|at| is_repetitive(&stats(*at)) && is_repetitive(&decode))
         {
             // People repeat themselves too, and then a second attempt agrees.

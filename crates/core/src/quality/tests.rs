@@ -13,6 +13,7 @@ const GOOD: DecodeStats = DecodeStats {
     temperature: 0.0,
     timestamps: false,
     folded: true,
+    prompt_dropped: false,
     fallbacks: 0,
 };
 
@@ -35,16 +36,22 @@ fn ten_seconds() -> Window {
 
 /// The steps that the ladder takes when each attempt goes as `script` says.
 fn climb(no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fallback> {
+    climb_with(&ten_seconds(), no_speech_prob, script)
+}
+
+fn climb_with(window: &Window, no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fallback> {
     let (mut attempts, mut steps, mut state) = (Vec::new(), Vec::new(), GOOD);
     loop {
-        let DecodeStats { temperature, timestamps, folded, .. } = state;
-        let decode = Some(DecodeStats { temperature, timestamps, folded, ..script(attempts.len()) });
+        let DecodeStats { temperature, timestamps, folded, prompt_dropped, .. } = state;
+        let decode =
+            Some(DecodeStats { temperature, timestamps, folded, prompt_dropped, ..script(attempts.len()) });
         attempts.push(Hypothesis { decode, no_speech_prob: Some(no_speech_prob), ..hypothesis(&[], 0.0) });
-        steps.push(Ladder.after(&ten_seconds(), &attempts));
+        steps.push(Ladder.after(window, &attempts));
         match steps[steps.len() - 1] {
             Fallback::Keep(_) => return steps,
             Fallback::WithTimestamps => state.timestamps = true,
             Fallback::WithoutTimestamps => state.timestamps = false,
+            Fallback::WithoutPrompt => state.prompt_dropped = true,
             Fallback::Unfolded => state.folded = false,
             Fallback::Temperature(temperature) => state.temperature = temperature,
         }
@@ -62,6 +69,15 @@ fn a_loop_is_retried_unfolded_and_then_warmer() {
         steps,
         [Fallback::Unfolded, Fallback::Temperature(0.2), Fallback::Temperature(0.4), Fallback::Keep(3)]
     );
+}
+
+#[test]
+fn a_prompt_goes_at_the_first_loop_or_before_the_high_temperatures() {
+    let window = Window { prompt: vec![7], ..ten_seconds() };
+    let looping = |attempt| DecodeStats { compression_ratio: if attempt == 0 { 9.0 } else { 1.0 }, ..GOOD };
+    assert_eq!(climb_with(&window, 0.0, looping), [Fallback::WithoutPrompt, Fallback::Keep(1)]);
+    let steps = climb_with(&window, 0.0, |_| DecodeStats { avg_logprob: -3.0, ..GOOD });
+    assert_eq!((steps.len(), steps[2], steps[3]), (8, Fallback::Temperature(0.4), Fallback::WithoutPrompt));
 }
 
 #[test]

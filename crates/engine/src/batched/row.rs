@@ -22,6 +22,7 @@ pub enum Next {
 pub struct Row {
     pub window: Arc<Window>,
     folded: bool,
+    prompt_dropped: bool,
     timestamps: bool,
     temperature: f32,
     context: usize,
@@ -52,6 +53,7 @@ impl Row {
     pub fn new(window: Arc<Window>, folded: bool, model: &Model) -> Self {
         Self {
             folded,
+            prompt_dropped: false,
             timestamps: window.timestamps,
             temperature: window.temperature,
             context: model.dims().context,
@@ -114,7 +116,7 @@ impl Row {
         let total = log_sum_exp(&[scores.text_total, log_sum_exp(&scores.special)]);
         let (language, language_probability) =
             window.likeliest(|language| special.language(language).map(logit));
-        if !window.prompt.is_empty() {
+        if !window.prompt.is_empty() && !self.prompt_dropped {
             self.tokens = [&[special.previous][..], &window.prompt, &[special.start]].concat();
             self.fed = 0;
         }
@@ -157,6 +159,11 @@ impl Row {
                 self.restart(vocab);
                 Next::Continue
             }
+            Fallback::WithoutPrompt => {
+                self.prompt_dropped = true;
+                self.restart(vocab);
+                Next::Continue
+            }
             Fallback::Unfolded => {
                 self.folded = false;
                 self.restart(vocab);
@@ -184,6 +191,7 @@ impl Row {
             temperature: self.temperature,
             timestamps: self.timestamps,
             folded: self.folded,
+            prompt_dropped: self.prompt_dropped,
             fallbacks: self.attempts.len(),
         };
         Hypothesis {
