@@ -30,7 +30,7 @@ x-environment: &environment
 
 services:
   nats:
-    image: ${NATS_IMAGE:-nats:2.10.27-alpine}
+    image: ${NATS_IMAGE:-nats:2.15.1-alpine}
     command: [nats-server, --jetstream, --store_dir=/data, --http_port=8222]
     restart: unless-stopped
     ports: ["127.0.0.1:${NATS_PORT:-4222}:4222"]

@@ -9,3 +9,9 @@ scrape_configs:
         type: A
         port: 9090
         refresh_interval: 5s
+  - job_name: whisperq-gateway
+    dns_sd_configs:
+      - names: [gateway]
+        type: A
+        port: 8000
+        refresh_interval: 5s

@@ -8,10 +8,12 @@
 
 mod cli;
 mod gateway;
+mod http;
 mod nats;
 mod pipeline;
 mod settings;
 mod telemetry;
+mod temporary;
 
 pub use cli::run;
 
@@ -23,7 +25,7 @@ pub mod client {
 /// What travels between callers and workers. `docs/protocol.md` describes the same on the wire.
 pub mod protocol {
     pub use whisperq_protocol::{
-        Channels, Chunk, Error, ErrorCode, Progress, Reply, SkipReason, Skipped, Statistics, SubtitleOptions,
-        Subtitles, Task, Timings, Word,
+        Channels, Chunk, Error, ErrorCode, Priority, Progress, Reply, SkipReason, Skipped, Statistics,
+        SubtitleOptions, Subtitles, Task, Timings, Word,
     };
 }

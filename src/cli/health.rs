@@ -3,17 +3,19 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
 use axum::routing::get;
 use tokio_util::sync::CancellationToken;
 
+use crate::http::{self, verdict};
 use crate::nats::Connection;
-use crate::telemetry::METRICS;
+use crate::temporary;
+
+const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Health {
     connection: Connection,
@@ -35,13 +37,21 @@ impl Health {
         self.broken.get_or_init(|| cause);
     }
 
-    fn why_not_ready(&self) -> Option<&'static str> {
+    async fn why_not_ready(&self) -> Option<String> {
         let causes = [
             (self.stop.is_cancelled(), "stopping"),
             (!self.connection.is_up(), "not connected to NATS"),
             (!self.ready.load(Ordering::Relaxed), "starting"),
         ];
-        self.broken.get().copied().or(causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause)))
+        match self
+            .broken
+            .get()
+            .copied()
+            .or(causes.into_iter().find_map(|(holds, cause)| holds.then_some(cause)))
+        {
+            Some(cause) => Some(cause.to_owned()),
+            None => temporary::fault().await,
+        }
     }
 }
 
@@ -53,22 +63,16 @@ pub async fn listen(address: SocketAddr, health: Arc<Health>) -> Result<()> {
     let routes = Router::new()
         .route(
             "/healthz",
-            get(async |State(health): State<Arc<Health>>| verdict(health.broken.get().copied())),
+            get(async |State(health): State<Arc<Health>>| {
+                verdict(health.broken.get().map(|cause| cause.to_string()))
+            }),
         )
-        .route("/readyz", get(async |State(health): State<Arc<Health>>| verdict(health.why_not_ready())))
-        .route("/metrics", get(metrics));
-    tokio::spawn(axum::serve(listener, routes.with_state(health)).into_future());
+        .route(
+            "/readyz",
+            get(async |State(health): State<Arc<Health>>| verdict(health.why_not_ready().await)),
+        )
+        .route("/metrics", get(http::metrics));
+    let never = CancellationToken::new();
+    tokio::spawn(http::serve(listener, routes.with_state(health), HEADER_TIMEOUT, never.clone(), never));
     Ok(())
-}
-
-fn verdict(fault: Option<&str>) -> (StatusCode, String) {
-    (
-        fault.map_or(StatusCode::OK, |_| StatusCode::SERVICE_UNAVAILABLE),
-        format!("{}\n", fault.unwrap_or("ok")),
-    )
-}
-
-async fn metrics() -> Result<impl IntoResponse, StatusCode> {
-    let text = METRICS.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text))
 }

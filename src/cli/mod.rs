@@ -7,6 +7,7 @@ mod inputs;
 mod output;
 mod score;
 mod serve;
+mod signals;
 mod status;
 mod timing;
 mod transcribe;
@@ -18,8 +19,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use crate::settings::Settings;
 use crate::{gateway, telemetry};
@@ -134,7 +133,10 @@ pub fn run() -> ExitCode {
         }
         Err(error) => {
             eprintln!("whisperq: {error:#}");
-            ExitCode::FAILURE
+            // As a shell reports a signal.
+            error
+                .downcast_ref()
+                .map_or(ExitCode::FAILURE, |signals::Interrupted(number)| (128 + *number as u8).into())
         }
     }
 }
@@ -154,12 +156,12 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
     let _telemetry = telemetry::start(&settings.log, service)?;
     match command {
         Command::Serve => block_on(async {
-            let (stop, abandon) = signals()?;
+            let (stop, abandon) = signals::stop_and_abandon()?;
             serve::keep_audio_off_the_heap();
             serve::serve(settings, stop, abandon, || {}).await
         }),
         Command::Gateway { .. } => block_on(async {
-            let (stop, abandon) = signals()?;
+            let (stop, abandon) = signals::stop_and_abandon()?;
             gateway::serve(&settings, stop, abandon).await
         }),
         Command::Transcribe(arguments) => block_on(transcribe::run(arguments, named_model, &settings)),
@@ -188,22 +190,6 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         Command::TimeEngine(arguments) => timing::run(arguments, &settings.engine),
         Command::CheckEngines => check::run(&settings.engine),
     }
-}
-
-/// The first SIGTERM or Ctrl-C cancels the first token, to stop; the next cuts the grace period short.
-fn signals() -> Result<(CancellationToken, CancellationToken)> {
-    let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let tokens = [stop.clone(), abandon.clone()];
-    tokio::spawn(async move {
-        for token in tokens {
-            tokio::select! {
-                _ = terminate.recv() => token.cancel(),
-                _ = interrupt.recv() => token.cancel(),
-            }
-        }
-    });
-    Ok((stop, abandon))
 }
 
 /// One thread is enough for what is left once decoding and inference are elsewhere. It also means

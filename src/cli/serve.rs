@@ -32,6 +32,10 @@ pub async fn serve(
         health::listen(address, health.clone()).await?;
     }
 
+    if let Some(fault) = crate::temporary::fault().await {
+        tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
+    }
+
     let load = {
         let settings = settings.clone();
         move || {

@@ -9,8 +9,10 @@ use futures_util::{StreamExt, stream};
 
 use super::inputs::{self, Input};
 use super::output::{Output, STEPS, progress_bar};
+use super::signals;
 use crate::settings::Settings;
 use whisperq_client::{Client, Job, Options};
+use whisperq_protocol::value::Value;
 use whisperq_protocol::{Channels, Progress, Task};
 
 /// Enough to fill a worker's batches.
@@ -46,6 +48,9 @@ pub struct Arguments {
     /// Transcribe each channel apart, as for the two sides of a call
     #[arg(long)]
     split_channels: bool,
+    /// Go before other callers' work, or after it [default: the pool's]
+    #[arg(long, ignore_case = true, value_parser = ["high", "normal", "low"])]
+    priority: Option<String>,
     /// Queue durable jobs and print their ids, for `whisperq collect`
     #[arg(long, conflicts_with = "output_dir")]
     submit: bool,
@@ -80,12 +85,26 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
     options.prompt = arguments.prompt;
     options.keywords = Some(arguments.keywords).filter(|keywords| !keywords.is_empty());
     options.model = model;
+    if let Some(priority) = arguments.priority {
+        options.set("priority", &Value::Text(priority))?;
+    }
     options.word_timestamps = arguments.words.then_some(true);
     options.channels = arguments.split_channels.then_some(Channels::Split);
     options.subtitles = arguments.output.subtitles();
-    if arguments.submit {
-        return submit(&client, &inputs, &options).await;
-    }
+    let work = async {
+        if arguments.submit {
+            submit(&client, &inputs, &options).await
+        } else {
+            transcribe(&client, &inputs, &options, &arguments.output).await
+        }
+    };
+    // Dropping the work cancels its requests and removes its uploads. Jobs that are queued stay.
+    let outcome = signals::interruptible(work).await;
+    client.finish().await;
+    outcome
+}
+
+async fn transcribe(client: &Client, inputs: &[Input], options: &Options, output: &Output) -> Result<()> {
     let bar = progress_bar(inputs.len());
     let send = async |(index, input): (usize, &Input)| {
         let mut shown = 0;
@@ -93,7 +112,7 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
         let on_progress =
             |news: Progress| show(news.duration.map_or(0.0, |all| news.done_s / all * STEPS as f64) as u64);
         let reply =
-            async { Ok(client.transcribe_with_progress(input.open().await?, &options, on_progress).await?) }
+            async { Ok(client.transcribe_with_progress(input.open().await?, options, on_progress).await?) }
                 .await;
         show(STEPS);
         (index, reply)
@@ -109,7 +128,7 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
             )
         },
     );
-    arguments.output.write_all(&inputs, replies, &bar).await
+    output.write_all(inputs, replies, &bar).await
 }
 
 /// Prints a line for each job: its id, a tab, and the name that its transcript should get.

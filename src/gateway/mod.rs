@@ -2,6 +2,7 @@
 
 mod failure;
 mod hugging_face;
+mod observe;
 mod openai;
 mod upload;
 
@@ -20,16 +21,20 @@ use sha2::{Digest, Sha256};
 use tokio::io::AsyncRead;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, Span, info_span};
+use tracing::{Instrument, info_span};
 
 use crate::settings::{self, Settings};
 use crate::telemetry::trace;
+use crate::{http, temporary};
 use failure::Failure;
+use observe::Observation;
 use whisperq_client::{Client, Options};
-use whisperq_protocol::{self as protocol, Reply};
+use whisperq_protocol::{self as protocol, Reply, names};
 
 struct Gateway {
     client: Client,
+    /// That of requests to the pool.
+    subject: String,
     settings: settings::Gateway,
     permits: Semaphore,
 }
@@ -42,8 +47,10 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
         listener.with_context(|| format!("cannot listen on {address}; choose another with --listen"))?;
     // HTTP callers are told of `busy`, and retry by themselves.
     let client = Client::with_settings(&settings.pool, true).await?.retry_busy_for(Duration::ZERO);
+    let subject = names::transcribe(&settings.pool.nats.prefix);
     let permits = Semaphore::new(settings.gateway.max_requests);
-    let gateway = Arc::new(Gateway { client, settings: settings.gateway.clone(), permits });
+    let gateway =
+        Arc::new(Gateway { client: client.clone(), subject, settings: settings.gateway.clone(), permits });
     let routes = Router::new()
         .route("/v1/audio/transcriptions", post(openai::transcribe))
         .route("/v1/audio/translations", post(openai::translate))
@@ -69,34 +76,36 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
         .layer(middleware::from_fn_with_state(gateway.clone(), guard))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .route("/metrics", get(http::metrics))
         .with_state(gateway);
     if !address.ip().is_loopback() && settings.gateway.key.is_none() {
         tracing::warn!("listening beyond loopback without gateway.key");
     }
     tracing::info!(address = %listener.local_addr()?, "listening for HTTP");
-    let grace = async {
-        stop.cancelled().await;
-        abandon.run_until_cancelled(tokio::time::sleep(settings.shutdown_grace)).await
-    };
-    tokio::select! {
-        served = axum::serve(listener, routes).with_graceful_shutdown(stop.clone().cancelled_owned()) => Ok(served?),
-        _ = grace => Ok(()),
-    }
+    let (grace, stopping, late) = (settings.shutdown_grace, stop.clone(), abandon.clone());
+    tokio::spawn(async move {
+        stopping.cancelled().await;
+        tokio::time::sleep(grace).await;
+        late.cancel();
+    });
+    http::serve(listener, routes, settings.gateway.header_timeout, stop, abandon).await;
+    client.finish().await;
+    Ok(())
 }
 
 async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, String) {
-    match gateway.client.check_connection() {
-        Ok(()) => (StatusCode::OK, "ok\n".into()),
-        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
-    }
+    http::verdict(match gateway.client.check_connection() {
+        Ok(()) => temporary::fault().await,
+        Err(error) => Some(error.to_string()),
+    })
 }
 
 /// What all routes share: the key, the limits, the span and the shape of errors.
 async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
     let is_hugging_face = route == "/" || route.starts_with("/models/");
-    let span = info_span!(parent: None, "http", otel.name = route, otel.kind = "server", http.route = route);
-    let span = trace::resume(span, |name| request.headers().get(name)?.to_str().ok());
+    let mut observation = Observation::begin(&request, &route);
+    let span = observation.span.clone();
     let mut response = match (gateway.check(request.headers()), gateway.permits.try_acquire()) {
         (Ok(()), Ok(_permit)) => next.run(request).instrument(span.clone()).await,
         (Err(failure), _) => upload::refuse(request, failure),
@@ -106,10 +115,10 @@ async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next
             upload::refuse(request, busy.into())
         }
     };
-    trace::note(&span, "http.response.status_code", i64::from(response.status().as_u16()));
+    observation.status = response.status().as_u16();
     let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
     if response.status().is_server_error() {
-        trace::fail(&span, failure.code);
+        observation.error = Some(failure.code);
         tracing::warn!(route, code = failure.code, cause = ?failure.message, "failed");
     }
     let body = if is_hugging_face { hugging_face::error(&failure) } else { openai::error(&failure) };
@@ -140,15 +149,23 @@ impl Gateway {
         mut options: Options,
         headers: &HeaderMap,
     ) -> Result<Reply, Failure> {
-        options.headers = trace::headers(&Span::current()).into_iter().collect();
+        let name = format!("send {}", self.subject);
+        let span = info_span!(
+            "send",
+            otel.name = name,
+            otel.kind = "client",
+            messaging.destination.name = self.subject
+        );
+        let span = trace::sending(span, "send");
+        options.headers = trace::headers(&span).into_iter().collect();
         if options.headers.is_empty() {
             let given = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
             options.headers = trace::HEADERS.into_iter().filter_map(given).collect();
         }
         let reply = tokio::time::timeout(self.settings.timeout, self.client.transcribe(file, &options)).await;
-        Ok(reply.map_err(|_| {
-            Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", "gateway.timeout_s has passed")
-        })??)
+        let late = || Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", "gateway.timeout_s has passed");
+        let reply = reply.map_or_else(|_| Err(late()), |reply| Ok(reply?));
+        reply.inspect_err(|failure| trace::fail(&span, failure.code))
     }
 }
 

@@ -18,7 +18,7 @@ use whisperq_protocol::{MAX_KEYWORDS, Reply, Subtitles, Task, quoted};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
 /// The worker judges these. All but the first four are whisperq's own.
-const PASSED_ON: [&str; 10] = [
+const PASSED_ON: [&str; 11] = [
     "model",
     "language",
     "prompt",
@@ -29,6 +29,7 @@ const PASSED_ON: [&str; 10] = [
     "track",
     "detect_voice",
     "subtitle_options",
+    "priority",
 ];
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -2,11 +2,12 @@
 
 use async_nats::{HeaderMap, Message};
 use bytes::Bytes;
+use whisperq_client::nats::{body_room, servers};
 use whisperq_client::settings::Nats;
-use whisperq_protocol::{Encoding, Error, header_line, names, quoted};
+use whisperq_protocol::{Answer, Encoding, Error, header_line, names, quoted};
 
 use super::Connection;
-use super::message::header;
+use super::message::{encoding, header};
 use crate::telemetry::METRICS;
 
 pub struct Bus {
@@ -14,13 +15,20 @@ pub struct Bus {
     pub prefix: String,
     /// This worker's name.
     pub worker: String,
+    /// The host and port in `nats.url`, if that names only one.
+    pub server: Option<(String, u16)>,
     reply_prefixes: Vec<String>,
 }
 
 impl Bus {
     pub fn new(connection: Connection, settings: &Nats, worker: &str) -> Self {
-        let (prefix, reply_prefixes) = (settings.prefix.clone(), settings.reply_prefixes.clone());
-        Self { connection, prefix, worker: worker.to_owned(), reply_prefixes }
+        let (prefix, mut reply_prefixes) = (settings.prefix.clone(), settings.reply_prefixes.clone());
+        reply_prefixes.extend(settings.inbox_prefix.iter().map(|inboxes| format!("{inboxes}.")));
+        let server = match &servers(settings).unwrap_or_default()[..] {
+            [server] => Some((server.host().to_owned(), server.port())),
+            _ => None,
+        };
+        Self { connection, prefix, worker: worker.to_owned(), server, reply_prefixes }
     }
 
     /// A subject that only workers use.
@@ -30,7 +38,7 @@ impl Bus {
 
     /// The most bytes that a reply may have.
     pub fn body_room(&self) -> usize {
-        whisperq_client::nats::body_room(self.connection.client.max_payload())
+        body_room(self.connection.client.max_payload())
     }
 
     /// The subject that a header names. One that is not allowed is named in `warnings`.
@@ -53,6 +61,7 @@ impl Bus {
     pub fn may_publish_to(&self, subject: &str) -> bool {
         let allowed = names::is_literal(subject)
             && !subject.starts_with(&self.internal(""))
+            && !self.connection.is_own_inbox(subject)
             && self.reply_prefixes.iter().any(|prefix| subject.starts_with(prefix));
         if !allowed {
             METRICS.refused_subjects.add(1, &[]);
@@ -87,6 +96,19 @@ impl Bus {
         {
             tracing::warn!(%error, "cannot publish a reply");
         }
+    }
+
+    /// Answers a question about an id, in the encoding that it asks for.
+    pub async fn answer(&self, question: &Message, id: &str, answer: Result<serde_json::Value, Error>) {
+        let Some(reply) = question.reply.as_deref().filter(|subject| self.may_publish_to(subject)) else {
+            return;
+        };
+        let encoding = encoding(question.headers.as_ref());
+        let body = match &answer {
+            Ok(fields) => encoding.encode(fields),
+            Err(error) => encoding.encode(&Answer::failure(id, error.clone())),
+        };
+        self.publish(reply, body, answer.err().as_ref(), encoding).await;
     }
 
     /// An empty answer means no.

@@ -1,15 +1,17 @@
 //! A worker's connection to NATS.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{Client, Event, Message, Subscriber};
+use async_nats::{Client, Event, Message, Request, ServerError, Subscriber};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Notify;
 
+use super::lock;
 use crate::telemetry::METRICS;
-use whisperq_client::nats::{self, addresses, connect_options, is_up};
+use whisperq_client::nats::{self, addresses, connect_options, connections_made, is_up};
 use whisperq_client::settings::Nats;
 use whisperq_protocol::names;
 
@@ -17,10 +19,15 @@ use whisperq_protocol::names;
 pub const PATIENCE: Duration = Duration::from_secs(2);
 /// A connection that is cut off is noticed after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// A permission may be granted without a reconnection, so a refusal is remembered only for this long.
+const REFUSAL_KEPT: Duration = Duration::from_secs(600);
+const MOST_REFUSALS: usize = 64;
 
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
+    /// With this worker's own inbox prefix.
+    settings: Arc<Nats>,
     events: Arc<Events>,
 }
 
@@ -29,28 +36,53 @@ struct Events {
     lame_duck: Notify,
     /// A server that is down gives the same error at every attempt.
     last_logged: Mutex<String>,
+    /// The subjects for which the server has lately refused permission.
+    refused: Mutex<HashMap<String, Instant>>,
 }
 
 impl Connection {
     /// Does not wait for the server, and reconnects for ever.
     pub async fn open(settings: &Nats, worker: &str) -> Result<Self> {
+        // Callers choose where replies go, and must not be able to aim one at our own inboxes.
+        let own = settings.inbox_prefix.as_ref().map(|prefix| format!("{prefix}.{worker}"));
+        let settings =
+            Nats { inbox_prefix: Some(own.unwrap_or_else(|| peer_inboxes(settings))), ..settings.clone() };
         let events = Arc::new(Events::default());
-        let (observer, servers) = (events.clone(), addresses(settings));
-        let options = connect_options(settings)?
+        let (observer, settings) = (events.clone(), Arc::new(settings));
+        let observed = settings.clone();
+        let options = nats::persistent(connect_options(&settings)?, PING_INTERVAL)
             .name(format!("whisperq {worker}"))
-            // Callers choose where replies go, and must not be able to aim one at our own inboxes.
-            .custom_inbox_prefix(names::internal(&settings.prefix, "inbox"))
-            .retry_on_initial_connect()
-            .max_reconnects(None)
-            .reconnect_delay_callback(|attempt| {
-                Duration::from_millis((attempt.saturating_sub(1) as u64 * 50).min(1000))
-            })
-            .ping_interval(PING_INTERVAL)
             .event_callback(move |event| {
-                observer.observe(event, &servers);
+                observer.observe(event, &observed);
                 std::future::ready(())
             });
-        Ok(Self { client: options.connect(nats::servers(settings)?).await?, events })
+        Ok(Self { client: options.connect(nats::servers(&settings)?).await?, settings, events })
+    }
+
+    pub fn is_own_inbox(&self, subject: &str) -> bool {
+        self.settings.inbox_prefix.as_ref().is_some_and(|prefix| subject.starts_with(prefix))
+    }
+
+    /// One that workers may publish to, whatever `nats.inbox_prefix` is.
+    pub fn peer_inbox(&self) -> String {
+        format!("{}.{}", peer_inboxes(&self.settings), names::new_id())
+    }
+
+    /// A question to another worker.
+    pub fn peer_request(&self, body: bytes::Bytes, patience: Duration) -> Request {
+        let request = Request::new().payload(body).timeout(Some(patience));
+        if self.is_own_inbox(&peer_inboxes(&self.settings)) {
+            request
+        } else {
+            request.inbox(self.peer_inbox())
+        }
+    }
+
+    /// Whether the server has lately refused a subject that ends like this. A request to it would only time out.
+    pub fn is_refused(&self, ending: &str) -> bool {
+        lock(&self.events.refused)
+            .iter()
+            .any(|(subject, at)| subject.ends_with(ending) && at.elapsed() < REFUSAL_KEPT)
     }
 
     pub fn is_up(&self) -> bool {
@@ -60,7 +92,7 @@ impl Connection {
     /// Whether the server has seen all that was sent before. The client's `flush` does not tell.
     pub async fn confirm(&self) -> bool {
         let round_trip = async {
-            let inbox = self.client.new_inbox();
+            let inbox = self.peer_inbox();
             let mut echo = self.client.subscribe(inbox.clone()).await.ok()?;
             self.client.publish(inbox, "".into()).await.ok()?;
             echo.next().await
@@ -85,24 +117,41 @@ impl Connection {
             .collect()
     }
 
-    /// Returns when the server says that it will shut down, if there is another to go to.
+    /// Returns when the server has said that it will shut down, and there is another to go to. Until there is,
+    /// leaving would only lose the replies that this one can still deliver.
     pub async fn asked_to_move(&self) {
         loop {
             self.events.lame_duck.notified().await;
-            if self.client.server_pool().await.is_ok_and(|pool| pool.len() > 1) {
-                return;
+            let connections = connections_made(&self.client);
+            while self.client.server_info().lame_duck_mode && connections_made(&self.client) == connections {
+                if self.reaches_another_server().await {
+                    return;
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
             }
         }
+    }
+
+    /// One address may stand for several servers, as that of a load balancer does.
+    async fn reaches_another_server(&self) -> bool {
+        let probe = async {
+            let known: Vec<_> =
+                self.client.server_pool().await.ok()?.into_iter().map(|server| server.addr).collect();
+            let other =
+                connect_options(&self.settings).ok()?.name("whisperq probe").connect(known).await.ok()?;
+            Some(other.server_info())
+        };
+        let found = tokio::time::timeout(2 * PATIENCE, probe).await.ok().flatten();
+        found.is_some_and(|other| {
+            !other.lame_duck_mode && other.server_id != self.client.server_info().server_id
+        })
     }
 }
 
 impl Events {
-    fn observe(&self, event: Event, servers: &str) {
+    fn observe(&self, event: Event, settings: &Arc<Nats>) {
         let text = event.to_string();
-        let is_new = std::mem::replace(
-            &mut *self.last_logged.lock().unwrap_or_else(PoisonError::into_inner),
-            text.clone(),
-        ) != text;
+        let is_new = std::mem::replace(&mut *lock(&self.last_logged), text.clone()) != text;
         match event {
             Event::Connected => tracing::info!("connected to NATS"),
             Event::LameDuckMode => {
@@ -113,10 +162,40 @@ impl Events {
                 METRICS.dropped.add(1, &[]);
                 tracing::error!("messages arrived faster than they could be refused, and some were dropped");
             }
+            Event::ServerError(ServerError::Other(error)) if error.starts_with("Permissions Violation") => {
+                self.note_refusal(error.split('"').nth(1).unwrap_or(&error));
+            }
             Event::Disconnected | Event::ServerError(_) | Event::ClientError(_) if is_new => {
-                tracing::warn!(event = ?text, servers, "trouble with NATS");
+                tracing::warn!(event = ?text, servers = addresses(settings), "trouble with NATS");
+                if matches!(event, Event::ClientError(_)) {
+                    tokio::spawn(explain_failure(settings.clone()));
+                }
             }
             _ => {}
         }
     }
+
+    fn note_refusal(&self, subject: &str) {
+        let mut refused = lock(&self.refused);
+        refused.retain(|_, at| at.elapsed() < REFUSAL_KEPT);
+        if refused.len() < MOST_REFUSALS && !refused.contains_key(subject) {
+            refused.insert(subject.to_owned(), Instant::now());
+            tracing::warn!(
+                subject,
+                "the NATS user lacks a permission, and what needs it is off; see config/nats-server.conf"
+            );
+        }
+    }
+}
+
+/// While it reconnects, the client calls a wrong certificate an "IO error". A single attempt gives the cause.
+async fn explain_failure(settings: Arc<Nats>) -> Result<()> {
+    if let Err(error) = connect_options(&settings)?.connect(nats::servers(&settings)?).await {
+        tracing::warn!(cause = ?error.to_string(), "cannot connect to NATS");
+    }
+    Ok(())
+}
+
+fn peer_inboxes(settings: &Nats) -> String {
+    names::internal(&settings.prefix, "inbox")
 }

@@ -1,25 +1,29 @@
 //! Runs a request or a job through the pipeline, and counts the answers.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::HeaderMap;
 use futures_util::FutureExt;
 use opentelemetry::KeyValue;
 use tracing::Instrument;
-use whisperq_client::objects::ObjectStores;
+use whisperq_client::jetstream::JetStream;
+use whisperq_core::schedule::Class;
 use whisperq_protocol::{Answer, names};
 
+use super::cancellable::Cancellable;
 use super::objects::Stores;
-use super::{Bus, Shutdown, message};
+use super::{Bus, Shutdown, lock, message};
 use crate::pipeline::{Admission, Answered, Call, Pipeline};
 use crate::telemetry::{METRICS, label, trace};
 
 pub struct Executor {
     pub bus: Arc<Bus>,
     pub pipeline: Arc<Pipeline>,
+    pub jetstream: JetStream,
     pub objects: Stores,
+    pub cancellable: Cancellable,
     pub shutdown: Shutdown,
     totals: Mutex<Totals>,
 }
@@ -46,8 +50,17 @@ impl Executor {
         pool: &whisperq_client::settings::Settings,
         shutdown: Shutdown,
     ) -> Self {
-        let objects = Stores::new(ObjectStores::new(bus.connection.client.clone(), pool));
-        Self { bus, pipeline, objects, shutdown, totals: Mutex::default() }
+        let jetstream = JetStream::new(bus.connection.client.clone(), &pool.nats);
+        let objects = Stores::new(&jetstream, pool);
+        Self {
+            bus,
+            pipeline,
+            jetstream,
+            objects,
+            cancellable: Cancellable::default(),
+            shutdown,
+            totals: Mutex::default(),
+        }
     }
 
     pub async fn answer(
@@ -60,8 +73,8 @@ impl Executor {
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
         call.progress = subject.as_ref().map(|_| sender);
         let work = async move {
-            let answering =
-                self.pipeline.answer(admission, &call, &self.objects).instrument(call.span.clone());
+            let objects = self.objects.for_class(call.class);
+            let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await
         };
         // It ends with the call, so all progress is out before the reply.
@@ -82,13 +95,22 @@ impl Executor {
     }
 
     /// Counts and logs an answer, without its content.
-    pub fn record(&self, answer: &Answer, Call { arrived, span, .. }: &Call) {
+    pub fn record(&self, answer: &Answer, Call { arrived, span, class, .. }: &Call) {
+        let (destination, group) = message::destination(&self.bus.prefix, *class);
+        let key = if *class == Class::Job {
+            "messaging.destination.template"
+        } else {
+            "messaging.destination.name"
+        };
         let mut labels = vec![
             KeyValue::new("messaging.system", "nats"),
             KeyValue::new("messaging.operation.name", "process"),
+            KeyValue::new("messaging.consumer.group.name", group),
+            KeyValue::new(key, destination),
         ];
         labels.extend(answer.error().map(|error| KeyValue::new("error.type", error.code.name())));
         METRICS.duration.record(arrived.elapsed().as_secs_f64(), &labels);
+        METRICS.consumed.add(1, &labels);
         trace::note(span, "messaging.message.id", answer.id().to_owned());
         trace::note(span, "whisperq.audio_s", answer.audio_seconds());
         answer.error().into_iter().for_each(|error| trace::fail(span, error.code.name()));
@@ -110,11 +132,11 @@ impl Executor {
     }
 
     pub fn totals(&self) -> Totals {
-        self.totals.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.totals).clone()
     }
 
     fn add_to_totals(&self, answer: &Answer, took: Duration) {
-        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = lock(&self.totals);
         totals.requests += 1;
         totals.time += took;
         totals.audio_seconds += answer.audio_seconds();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{HeaderMap, Message, Request, RequestErrorKind};
+use async_nats::{HeaderMap, Message, RequestErrorKind};
 use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{Span, info_span};
@@ -16,10 +16,9 @@ use tracing::{Span, info_span};
 use super::connection::PATIENCE;
 use super::requests::Incoming;
 use super::room::{Need, Offer, Room};
-use super::{Bus, Executor, message};
+use super::{Bus, Executor};
 use crate::telemetry::{METRICS, label, trace};
 use whisperq_client::nats::headers_size;
-use whisperq_protocol::names;
 
 const PEERS_ASKED: usize = 3;
 /// The bytes of requests that may be waiting for a peer.
@@ -30,15 +29,17 @@ const LEAST_BYTES: usize = 16 << 10;
 pub struct Handoff {
     pub room: Arc<Room>,
     bus: Arc<Bus>,
+    executor: Arc<Executor>,
     /// Bytes for requests on their way to peers.
     leaving: Arc<Semaphore>,
 }
 
 impl Handoff {
-    pub fn new(executor: &Executor) -> Self {
+    pub fn new(executor: &Arc<Executor>) -> Self {
         Self {
             room: Room::new(executor).into(),
             bus: executor.bus.clone(),
+            executor: executor.clone(),
             leaving: Semaphore::new(MOST_BYTES).into(),
         }
     }
@@ -51,7 +52,11 @@ impl Handoff {
 
     /// Whether a peer has taken the request, which must begin within `patience` of its arrival.
     pub async fn hand_off(&self, incoming: &Incoming, patience: Option<Duration>) -> bool {
-        let span = info_span!(parent: &incoming.call.span, "hand-off", otel.kind = "producer", messaging.system = "nats");
+        let span = trace::sending(
+            info_span!(parent: &incoming.call.span, "hand-off", otel.kind = "producer"),
+            "hand-off",
+        );
+        trace::note(&span, "messaging.destination.anonymous", true);
         let taken = self.find_taker(incoming, patience, &span).await;
         trace::note(&span, "whisperq.taken", taken);
         METRICS.handoffs.add(1, &label("outcome", if taken { "taken" } else { "no_room" }));
@@ -63,6 +68,7 @@ impl Handoff {
         let need = Need {
             bytes: incoming.call.body.len() as u32,
             wait_ms: wait.map(|wait| wait.as_millis() as u64),
+            priority: self.executor.pipeline.priority(&incoming.call),
         };
         for _ in 0..PEERS_ASKED {
             let peer = match self.room.find(&need).await {
@@ -73,7 +79,7 @@ impl Handoff {
             // What the peer needs to know goes in the subject, as the message may be full already.
             let age_ms = incoming.call.arrived.elapsed().as_millis();
             let subject = self.bus.internal(&format!("take.{peer}.{age_ms}.{}", incoming.reply));
-            let mut request = Request::new().payload(incoming.call.body.clone()).timeout(Some(PATIENCE));
+            let mut request = self.bus.connection.peer_request(incoming.call.body.clone(), PATIENCE);
             request.headers = self.onward_headers(incoming, span);
             match self.bus.connection.client.send_request(subject, request).await {
                 Ok(verdict) if !verdict.payload.is_empty() => return true,
@@ -103,13 +109,13 @@ impl Handoff {
     /// Offers this worker's room, and gives what peers hand it to `take`, which says whether it was admitted.
     pub async fn start(&self, take: impl Fn(Incoming) -> bool + Send + 'static) -> Result<()> {
         let own = self.bus.internal(&format!("take.{}.", self.bus.worker));
-        let (bus, mut handed) =
-            (self.bus.clone(), self.bus.connection.client.subscribe(format!("{own}>")).await?);
+        let (executor, mut handed) =
+            (self.executor.clone(), self.bus.connection.client.subscribe(format!("{own}>")).await?);
         // It is not waited for: it must go on saying no while the worker drains.
         tokio::spawn(async move {
             while let Some(message) = handed.next().await {
-                let taken = read(&bus, &message.subject[own.len()..], &message).is_some_and(&take);
-                bus.tell_peer(&message, if taken { "taken" } else { "" }).await;
+                let taken = read(&executor, &message.subject[own.len()..], &message).is_some_and(&take);
+                executor.bus.tell_peer(&message, if taken { "taken" } else { "" }).await;
             }
         });
         self.room.start_offers().await;
@@ -117,13 +123,8 @@ impl Handoff {
     }
 }
 
-fn read(bus: &Bus, details: &str, message: &Message) -> Option<Incoming> {
-    let (age_ms, reply) = details.split_once('.').filter(|(_, reply)| bus.may_publish_to(reply))?;
+fn read(executor: &Executor, details: &str, message: &Message) -> Option<Incoming> {
+    let (age_ms, reply) = details.split_once('.').filter(|(_, reply)| executor.bus.may_publish_to(reply))?;
     let arrived = Instant::now().checked_sub(Duration::from_millis(age_ms.parse().ok()?))?;
-    Some(Incoming {
-        call: message::call(&bus.worker, message, &names::transcribe(&bus.prefix), arrived),
-        headers: message.headers.clone(),
-        reply: reply.to_owned(),
-        handed: true,
-    })
+    Some(Incoming { handed: true, ..Incoming::new(executor, message, reply.to_owned(), arrived) })
 }

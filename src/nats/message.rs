@@ -3,9 +3,14 @@
 use std::time::Instant;
 
 use async_nats::HeaderMap;
+use bytes::Bytes;
 use tracing::info_span;
-use whisperq_protocol::{Encoding, Error, names};
+use whisperq_core::schedule::Class;
+use whisperq_protocol::peek::peek;
+use whisperq_protocol::request::{Envelope, Object};
+use whisperq_protocol::{Encoding, Error, Options, names};
 
+use super::Bus;
 use crate::pipeline::Call;
 use crate::telemetry::trace;
 
@@ -26,9 +31,12 @@ pub fn too_large(bytes: usize, room: usize) -> Error {
     ))
 }
 
-/// `destination` is the subject that callers sent it to, with `{id}` for a job's id.
-pub fn call(worker: &str, message: &async_nats::Message, destination: &str, arrived: Instant) -> Call {
-    let headers = message.headers.as_ref();
+/// `job` is the id of a durable job.
+pub fn call(bus: &Bus, message: &async_nats::Message, job: Option<&str>, arrived: Instant) -> Call {
+    let (headers, class) =
+        (message.headers.as_ref(), if job.is_some() { Class::Job } else { Class::Request });
+    let (destination, group) = destination(&bus.prefix, class);
+    let server = bus.server.as_ref();
     let span = info_span!(
         parent: None,
         "process",
@@ -37,19 +45,40 @@ pub fn call(worker: &str, message: &async_nats::Message, destination: &str, arri
         messaging.system = "nats",
         messaging.operation.name = "process",
         messaging.operation.type = "process",
-        messaging.destination.name = message.subject.as_str(),
-        messaging.destination.template = destination,
-        messaging.consumer.group.name = names::QUEUE_GROUP,
-        messaging.client.id = worker,
+        // A request that was handed on came to a private subject, which has the caller's inbox in it.
+        messaging.destination.name = if job.is_some() { message.subject.as_str() } else { &destination },
+        messaging.destination.template = job.map(|_| destination.as_str()),
+        messaging.consumer.group.name = group,
+        messaging.client.id = bus.worker,
+        server.address = server.map(|(host, _)| host.as_str()),
+        server.port = server.map(|(_, port)| i64::from(*port)),
         messaging.message.body.size = message.payload.len() as i64,
     );
+    let options_header = header(headers, names::OPTIONS);
+    let found = peek(&message.payload, options_header);
     Call {
         body: message.payload.clone(),
-        options_header: header(headers, names::OPTIONS).map(str::to_owned),
+        options_header: options_header.map(str::to_owned),
         arrived,
-        job: None,
+        id: job.map(str::to_owned).or(found.id),
+        class,
+        priority: found.priority,
         warnings: Vec::new(),
         progress: None,
-        span: trace::resume(span, |name| header(headers, name)),
+        span: trace::resume_message(span, |name| header(headers, name)),
     }
+}
+
+/// The subject that callers send to, with `{id}` for a job's id, and the group that takes its messages.
+pub fn destination(prefix: &str, class: Class) -> (String, &'static str) {
+    match class {
+        Class::Request => (names::transcribe(prefix), names::QUEUE_GROUP),
+        Class::Job => (names::jobs(prefix) + "{id}", names::CONSUMER),
+    }
+}
+
+/// The audio objects that a request names. It reads the whole body, so it blocks.
+pub fn objects_named(body: Bytes, options_header: Option<&str>) -> Vec<Object> {
+    let request = Envelope::open(body, options_header).read(&Options::default());
+    request.iter().flat_map(|request| request.objects()).cloned().collect()
 }

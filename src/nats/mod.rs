@@ -1,9 +1,11 @@
 //! The worker's side of NATS. It knows nothing of audio or models.
 //!
-//! `requests`, `handoff`, `jobs` and `discovery` each own their subjects and their state. They share a
+//! `requests`, `handoff`, `jobs`, `cancel` and `discovery` each own their subjects and their state. They share a
 //! `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.
 
 mod bus;
+mod cancel;
+mod cancellable;
 mod connection;
 mod discovery;
 mod executor;
@@ -16,7 +18,7 @@ mod room;
 mod shutdown;
 mod storage;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -24,6 +26,7 @@ use anyhow::Result;
 use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 use bus::Bus;
+use cancel::Canceller;
 pub use connection::Connection;
 use discovery::Discovery;
 use executor::{Executor, Interrupted};
@@ -60,7 +63,9 @@ pub async fn serve(
 async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
     let (connection, max_depth) = (&executor.bus.connection, settings.schedule.max_depth);
     connection.until_confirmed().await;
-    let storage = Storage::start(executor.clone(), &settings.jobs, max_depth);
+    let jobs = Arc::new(OnceLock::new());
+    Canceller::start(executor.clone(), jobs.clone()).await?;
+    let storage = Storage::start(executor.clone(), &settings.jobs, max_depth, jobs);
     if settings.jobs.enabled == Some(true) {
         storage.await.unwrap_or(Ok(()))?;
     } else {
@@ -70,4 +75,8 @@ async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
     Discovery::start(executor.clone(), max_depth).await?;
     connection.until_confirmed().await;
     Ok(())
+}
+
+fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
 }

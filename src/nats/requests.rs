@@ -9,9 +9,10 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use tracing::info_span;
 
+use super::cancellable::Entry;
 use super::{Bus, Executor, Handoff, Interrupted, Shutdown, message};
 use crate::pipeline::{Admission, Answered, Call};
-use whisperq_protocol::request::peek_id;
+use crate::telemetry::trace;
 use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names};
 
 /// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
@@ -25,11 +26,19 @@ pub struct Incoming {
     pub reply: String,
     /// It came from a peer, and goes no further.
     pub handed: bool,
+    pub cancellable: Entry,
 }
 
 impl Incoming {
+    pub fn new(executor: &Executor, message: &Message, reply: String, arrived: Instant) -> Self {
+        let (call, headers) = (message::call(&executor.bus, message, None, arrived), message.headers.clone());
+        let token = message::header(headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
+        let cancellable = executor.cancellable.enter_request(call.id.as_deref(), token, arrived);
+        Self { call, headers, reply, handed: false, cancellable }
+    }
+
     fn id(&self) -> String {
-        peek_id(&self.call.body, self.call.options_header.as_deref()).unwrap_or_else(names::new_id)
+        self.call.id.clone().unwrap_or_else(names::new_id)
     }
 }
 
@@ -89,12 +98,8 @@ impl Requests {
 
     async fn take(self: &Arc<Self>, message: Message) {
         let Some(reply) = self.bus.reply_subject(&message) else { return };
-        let incoming = Incoming {
-            call: message::call(&self.bus.worker, &message, &message.subject, Instant::now()),
-            headers: message.headers,
-            reply,
-            handed: false,
-        };
+        let incoming = Incoming::new(&self.executor, &message, reply, Instant::now());
+        drop(message);
         match self.executor.pipeline.admit(&incoming.call) {
             Ok(admission) => self.spawn_request(admission, incoming),
             Err(busy) => self.refuse(incoming, busy, None).await,
@@ -116,7 +121,12 @@ impl Requests {
     }
 
     async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
-        match self.executor.answer(admission, &incoming.call, incoming.headers.as_ref()).await {
+        let answering = self.executor.answer(admission, &incoming.call, incoming.headers.as_ref());
+        let Some(outcome) = incoming.cancellable.run(answering).await else {
+            self.fail(&incoming, Error::cancelled()).await;
+            return self.executor.objects.delete_named(&incoming.call).await;
+        };
+        match outcome {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
                 Some(busy) => self.refuse(incoming, busy.clone(), answered.patience).await,
                 None => self.respond(&incoming, answered).await,
@@ -164,21 +174,16 @@ impl Requests {
         incoming: &Incoming,
         Answered { mut answer, accept_object, objects, .. }: Answered,
     ) {
-        let _span = info_span!(
-            parent: &incoming.call.span,
-            "send",
-            otel.kind = "producer",
-            messaging.system = "nats",
-            messaging.operation.name = "send",
-            messaging.operation.type = "send",
-            messaging.destination.temporary = true,
-        );
+        incoming.cancellable.leave();
+        let span =
+            trace::sending(info_span!(parent: &incoming.call.span, "send", otel.kind = "producer"), "send");
+        trace::note(&span, "messaging.destination.temporary", true);
         let encoding = message::encoding(incoming.headers.as_ref());
         let mut body = encoding.encode(&answer);
         let room = self.bus.body_room();
         if body.len() > room {
             let stored = if accept_object {
-                self.executor.objects.pool.put_reply(&body).await
+                self.executor.objects.put_reply(&body).await
             } else {
                 Err(message::too_large(body.len(), room))
             };

@@ -5,17 +5,17 @@
 //! After that answer the worker listens for a vacancy instead of asking for every request.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use async_nats::{Message, Request, RequestError, RequestErrorKind, Subscriber};
+use async_nats::{Message, RequestError, RequestErrorKind, Subscriber};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use super::{Bus, Executor, Shutdown};
+use super::{Bus, Executor, Shutdown, lock};
 use crate::pipeline::Pipeline;
-use whisperq_protocol::{Encoding, names};
+use whisperq_protocol::{Encoding, Priority, names};
 
 const OFFER_PATIENCE: Duration = Duration::from_millis(30);
 /// After a refusal a worker makes no offers for this long, since its own callers will fill it again.
@@ -31,6 +31,8 @@ pub struct Need {
     pub bytes: u32,
     /// How long the request can wait to begin, if it has been read.
     pub wait_ms: Option<u64>,
+    #[serde(default)]
+    pub priority: Priority,
 }
 
 pub enum Offer {
@@ -96,7 +98,7 @@ impl Room {
 
     async fn ask_for_room(&self, need: &Need) -> Result<Message, RequestError> {
         let question =
-            Request::new().payload(Encoding::MessagePack.encode(need).into()).timeout(Some(OFFER_PATIENCE));
+            self.bus.connection.peer_request(Encoding::MessagePack.encode(need).into(), OFFER_PATIENCE);
         self.bus.connection.client.send_request(self.bus.internal("room"), question).await
     }
 
@@ -156,26 +158,24 @@ impl Room {
 
     /// How long until this worker makes offers. `None` while it is full.
     fn rest_left(&self) -> Option<Duration> {
-        if !self.pipeline.has_room(0) {
+        if !self.pipeline.has_room(Priority::Normal, 0) {
             return None;
         }
         let Some((at, patience)) = *lock(&self.refusal) else { return Some(Duration::ZERO) };
-        let lacks_time =
-            at.elapsed() < LONG_REST && patience.is_some_and(|patience| !self.pipeline.has_time(patience));
+        let lacks_time = at.elapsed() < LONG_REST
+            && patience.is_some_and(|patience| !self.pipeline.has_time(Priority::Normal, patience));
         Some(if lacks_time { LONG_REST } else { REST }.saturating_sub(at.elapsed()))
     }
 
     async fn offer(&self, question: &Message) {
         let is_met = |need: Need| {
-            self.pipeline.has_room(need.bytes as usize)
-                && need.wait_ms.is_none_or(|ms| self.pipeline.has_time(Duration::from_millis(ms)))
+            self.pipeline.has_room(need.priority, need.bytes as usize)
+                && need
+                    .wait_ms
+                    .is_none_or(|ms| self.pipeline.has_time(need.priority, Duration::from_millis(ms)))
         };
         let has_room = self.rest_left() == Some(Duration::ZERO)
             && rmp_serde::from_slice(&question.payload).is_ok_and(is_met);
         self.bus.tell_peer(question, if has_room { &self.bus.worker } else { "" }).await;
     }
-}
-
-fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,22 +1,22 @@
 //! Creates the streams and buckets that are missing, and keeps what depends on them going.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Result, anyhow};
 use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
-use async_nats::jetstream::{Context, object_store};
+use async_nats::jetstream::{ErrorCode, context};
 use tokio::sync::oneshot;
 
 use super::Executor;
 use super::jobs::Jobs;
 use crate::settings;
-use whisperq_client::nats::lacks_jetstream;
+use whisperq_client::objects::Store;
 use whisperq_protocol::names;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// How often a server without JetStream is asked again.
+/// How often the streams and buckets are checked, and a server without JetStream is asked again.
 const RECHECK: Duration = Duration::from_secs(10);
 
 /// The job stream and its buckets, as they really are.
@@ -28,9 +28,10 @@ pub struct Queue {
 
 pub struct Storage {
     executor: Arc<Executor>,
-    jetstream: Context,
     settings: settings::Jobs,
     max_depth: usize,
+    /// Set once there is a stream.
+    jobs: Arc<OnceLock<Arc<Jobs>>>,
 }
 
 impl Storage {
@@ -39,46 +40,49 @@ impl Storage {
         executor: Arc<Executor>,
         settings: &settings::Jobs,
         max_depth: usize,
+        jobs: Arc<OnceLock<Arc<Jobs>>>,
     ) -> oneshot::Receiver<Result<()>> {
-        let (tasks, jetstream) = (executor.shutdown.tasks.clone(), executor.objects.pool.jetstream.clone());
+        let tasks = executor.shutdown.tasks.clone();
         let (settled, outcome) = oneshot::channel();
-        tasks.spawn(Self { executor, jetstream, settings: settings.clone(), max_depth }.keep(Some(settled)));
+        tasks.spawn(Self { executor, settings: settings.clone(), max_depth, jobs }.keep(Some(settled)));
         outcome
     }
 
     async fn keep(self, mut settled: Option<oneshot::Sender<Result<()>>>) {
         let stop = &self.executor.shutdown.stop;
         let mut settle = |outcome: Result<()>| settled.take().map(|settled| settled.send(outcome));
-        let mut jobs = None;
         let mut complaint = String::new();
-        while let Some(prepared) = stop.run_until_cancelled(self.prepare(jobs.is_none())).await {
+        while let Some(prepared) = stop.run_until_cancelled(self.prepare()).await {
             let mut pause = RETRY;
             match prepared {
                 Ok(Some(queue)) => {
                     complaint.clear();
-                    if jobs.is_none() {
-                        jobs = Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await.ok();
+                    if self.jobs.get().is_none()
+                        && let Ok(jobs) =
+                            Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await
+                    {
+                        self.jobs.get_or_init(|| jobs);
                     }
                     settle(Ok(()));
-                    if let Some(jobs) = &jobs {
-                        // Returns on any trouble, such as a server that has lost its streams.
-                        jobs.pull(&queue).await;
-                        pause = RETRY / 10;
+                    if let Some(jobs) = self.jobs.get() {
+                        pause = if jobs.pull(&queue, RECHECK).await { Duration::ZERO } else { RETRY / 10 };
                     }
                 }
                 Ok(None) => {
+                    complaint.clear();
                     settle(Ok(()));
-                    return;
+                    pause = RECHECK;
                 }
                 Err(Unprepared::Absent) => {
-                    let text = "the NATS server has no JetStream, so durable jobs and objects are off";
+                    let text = "the NATS server has no JetStream, so durable jobs and objects are off; \
+                        start it with -js, or on a leaf node check nats.jetstream_domain";
                     if std::mem::replace(&mut complaint, text.into()) != text {
                         tracing::warn!("{text}");
                     }
                     settle(Err(anyhow!(
-                        "jobs.enabled is true, but the NATS server has no JetStream; start it with -js"
+                        "jobs.enabled is true, but the NATS server has no JetStream; start it with -js, or on a leaf node check nats.jetstream_domain"
                     )));
-                    pause = if jobs.is_some() { RETRY } else { RECHECK };
+                    pause = if self.jobs.get().is_some() { RETRY } else { RECHECK };
                 }
                 Err(Unprepared::Failed(error)) => {
                     let text = format!("{error:#}");
@@ -92,9 +96,9 @@ impl Storage {
     }
 
     /// `None` if jobs are turned off.
-    async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
+    async fn prepare(&self) -> Result<Option<Queue>, Unprepared> {
         self.executor.bus.connection.until_confirmed().await;
-        if lacks_jetstream(&self.jetstream).await {
+        if self.executor.jetstream.is_absent().await {
             return Err(Unprepared::Absent);
         }
         if self.settings.enabled == Some(false) {
@@ -102,26 +106,39 @@ impl Storage {
             self.object_stores(self.settings.audio_ttl).await.map_err(Unprepared::Failed)?;
             return Ok(None);
         }
-        self.queue(first_time).await.map(Some).map_err(Unprepared::Failed)
+        self.queue().await.map(Some).map_err(Unprepared::Failed)
     }
 
-    async fn object_stores(&self, audio_age: Duration) -> Result<()> {
-        let (jetstream, prefix, jobs) = (&self.jetstream, &self.executor.bus.prefix, &self.settings);
-        for (bucket, max_age) in
-            [(names::audio_bucket(prefix), audio_age), (names::replies_bucket(prefix), jobs.results_ttl)]
-        {
-            if jetstream.get_object_store(&bucket).await.is_err() {
-                let config = object_store::Config {
-                    bucket: bucket.clone(),
-                    max_age,
-                    max_bytes: limit(jobs.objects_max_bytes),
-                    num_replicas: jobs.replicas,
-                    ..Default::default()
-                };
-                jetstream.create_object_store(config).await.context(bucket)?;
-            }
-        }
-        Ok(())
+    /// `size` names the setting that gives its `max_bytes`.
+    async fn ensure(&self, config: stream::Config, size: &str) -> Result<stream::Stream> {
+        let (name, num_replicas) = (config.name.clone(), self.settings.replicas);
+        let config =
+            stream::Config { discard: DiscardPolicy::New, allow_direct: true, num_replicas, ..config };
+        self.executor.jetstream.context.get_or_create_stream(config).await.map_err(|error| {
+            let code = match error.kind() {
+                context::CreateStreamErrorKind::JetStream(error) => Some(error.error_code()),
+                _ => None,
+            };
+            anyhow!("{name}: {error}{}", remedy(code, size))
+        })
+    }
+
+    /// Returns that for audio.
+    async fn object_stores(&self, audio_age: Duration) -> Result<stream::Stream> {
+        let stores = &self.executor.objects.pool;
+        let ensure = |store: &Store, max_age: Duration| {
+            let config = stream::Config {
+                name: store.stream(),
+                subjects: vec![store.chunks(">"), store.entries()],
+                allow_rollup: true,
+                max_age,
+                max_bytes: limit(self.settings.objects_max_bytes),
+                ..Default::default()
+            };
+            self.ensure(config, "jobs.objects_max_bytes")
+        };
+        let audio = ensure(&stores.audio, audio_age).await?;
+        ensure(&stores.replies, self.settings.results_ttl).await.map(|_| audio)
     }
 
     /// The client's own call first reads the account's limits, and cannot parse those of server 2.9.
@@ -130,44 +147,41 @@ impl Storage {
         bucket: String,
         max_age: Duration,
         max_bytes: Option<usize>,
-    ) -> Result<stream::Config> {
-        let stream = self.jetstream.get_or_create_stream(stream::Config {
+    ) -> Result<stream::Stream> {
+        let config = stream::Config {
             name: format!("KV_{bucket}"),
             subjects: vec![format!("$KV.{bucket}.>")],
             max_messages_per_subject: 1,
-            discard: DiscardPolicy::New,
             allow_rollup: true,
-            allow_direct: true,
             deny_delete: true,
             max_age,
             max_bytes: limit(max_bytes),
-            num_replicas: self.settings.replicas,
             ..Default::default()
-        });
-        Ok(stream.await.context(bucket)?.cached_info().config.clone())
+        };
+        self.ensure(config, "jobs.results_max_bytes").await
     }
 
     /// The stream comes last, so that no job is accepted before its result has a place.
-    async fn queue(&self, first_time: bool) -> Result<Queue> {
-        let (jetstream, prefix, jobs) = (&self.jetstream, &self.executor.bus.prefix, &self.settings);
-        self.object_stores(Duration::ZERO).await?;
+    async fn queue(&self) -> Result<Queue> {
+        let (jetstream, prefix, jobs) = (&self.executor.jetstream, &self.executor.bus.prefix, &self.settings);
+        let audio = self.object_stores(Duration::ZERO).await?;
         let results =
             self.key_value(names::results_bucket(prefix), jobs.results_ttl, jobs.results_max_bytes).await?;
-        self.key_value(names::attempts_bucket(prefix), ATTEMPTS_KEPT, jobs.results_max_bytes).await?;
-        let stream = jetstream.get_or_create_stream(stream::Config {
+        let attempts_bytes = jobs.results_max_bytes.map(|bytes| bytes.min(ATTEMPTS_BYTES));
+        self.key_value(names::attempts_bucket(prefix), ATTEMPTS_KEPT, attempts_bytes).await?;
+        let config = stream::Config {
             name: names::jobs_stream(prefix),
             subjects: vec![names::jobs(prefix) + ">"],
             retention: RetentionPolicy::WorkQueue,
-            discard: DiscardPolicy::New,
             // An id that is still queued is refused.
             max_messages_per_subject: 1,
             discard_new_per_subject: true,
             max_bytes: limit(jobs.max_bytes),
             max_messages: limit(jobs.max_count),
-            num_replicas: jobs.replicas,
+            max_message_size: if jetstream.has_domain() { jetstream.max_message() as i32 } else { -1 },
             ..Default::default()
-        });
-        let stream = stream.await.context(names::jobs_stream(prefix))?;
+        };
+        let stream = self.ensure(config, "jobs.max_bytes").await?;
         // Every NAK uses up a delivery, and a job past the last would stay queued for ever.
         let config = pull::Config {
             durable_name: Some(names::CONSUMER.into()),
@@ -176,24 +190,56 @@ impl Storage {
             max_ack_pending: -1,
             ..Default::default()
         };
-        let consumer =
-            stream.get_or_create_consumer(names::CONSUMER, config).await.context("the consumer of jobs")?;
-        if first_time {
-            let audio = jetstream.get_stream(format!("OBJ_{}", names::audio_bucket(prefix))).await?;
-            warn_of_risks(&stream.cached_info().config, &audio.cached_info().config, &consumer);
+        let consumer = stream.get_or_create_consumer(names::CONSUMER, config).await.map_err(|error| {
+            let code = match error.kind() {
+                stream::ConsumerErrorKind::JetStream(error) => Some(error.error_code()),
+                _ => None,
+            };
+            anyhow!("the consumer of jobs: {error}{}", remedy(code, "jobs.max_bytes"))
+        })?;
+        let stream = &stream.cached_info().config;
+        if self.jobs.get().is_none() {
+            warn_of_risks(stream, &audio.cached_info().config, &consumer);
+            if jetstream.has_domain() && !stream.allow_direct {
+                tracing::warn!(
+                    "the job stream lacks allow_direct, so reading a large job can break a leaf node's link"
+                );
+            }
         }
-        Ok(Queue {
-            consumer,
-            result_limit: usize::try_from(results.max_message_size)
-                .ok()
-                .filter(|size| *size > 0)
-                .unwrap_or(usize::MAX),
-        })
+        let result_limit =
+            usize::try_from(results.cached_info().config.max_message_size).ok().filter(|size| *size > 0);
+        Ok(Queue { consumer, result_limit: result_limit.unwrap_or(usize::MAX).min(jetstream.max_message()) })
     }
 }
 
 /// Longer than any job runs.
 const ATTEMPTS_KEPT: Duration = Duration::from_secs(7 * 86_400);
+/// Only running jobs need a record, and an account reserves the whole size.
+const ATTEMPTS_BYTES: usize = 16 << 20;
+
+/// What to change when the server refuses to make a stream or a consumer.
+fn remedy(code: Option<ErrorCode>, size: &str) -> String {
+    match code {
+        Some(ErrorCode::STREAM_MAX_BYTES_REQUIRED) => {
+            "; give jobs.max_bytes, jobs.results_max_bytes and jobs.objects_max_bytes each a size".into()
+        }
+        Some(
+            ErrorCode::STREAM_MAX_STREAM_BYTES_EXCEEDED
+            | ErrorCode::STORAGE_RESOURCES_EXCEEDED
+            | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
+        ) => format!("; lower {size}, or give the account more storage"),
+        Some(ErrorCode::MAXIMUM_STREAMS_LIMIT) => {
+            "; a pool needs five, so raise the account's max_streams".into()
+        }
+        Some(ErrorCode::MAXIMUM_CONSUMERS_LIMIT) => {
+            "; a pool needs one, so raise the account's max_consumers".into()
+        }
+        Some(
+            ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::CLUSTER_NO_PEERS | ErrorCode::NO_LIMITS,
+        ) => "; check jobs.replicas".into(),
+        _ => String::new(),
+    }
+}
 
 enum Unprepared {
     Absent,

@@ -1,7 +1,6 @@
 //! Connects a `Session` to its audio, to the engine, and to whoever takes its events.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, mpsc};
 use tracing::{Instrument, info_span};
@@ -10,13 +9,19 @@ use whisperq_core::session::{self, Action, Event, Routes, Session};
 use whisperq_protocol::Error;
 use whisperq_protocol::language::Language;
 
-use super::{Admission, in_turn};
+use super::turns::Share;
+use super::{Admission, demand};
+
+/// A turn at decoding ends after about this long, so that costly audio neither holds up others nor outlives its request.
+const DECODING_TURN: Duration = Duration::from_millis(25);
 
 /// It serves all the recordings of one request.
 pub struct Driver<'a> {
     settings: session::Settings,
     admission: &'a Admission,
-    decoders: &'a Arc<Semaphore>,
+    decoders: &'a Share,
+    /// For the recordings that are being read, and how much there is in all. Both are in KiB.
+    memory: (Semaphore, u32),
     /// One for each span that is decoded and not yet transcribed, so that many recordings together take
     /// no more memory than one.
     permits: Semaphore,
@@ -32,8 +37,14 @@ pub struct Summary {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(settings: session::Settings, admission: &'a Admission, decoders: &'a Arc<Semaphore>) -> Self {
-        Self { permits: Semaphore::new(settings.ahead), settings, admission, decoders }
+    pub fn new(
+        settings: session::Settings,
+        admission: &'a Admission,
+        decoders: &'a Share,
+        reading_bytes: usize,
+    ) -> Self {
+        let memory = (Semaphore::new(kibibytes(reading_bytes) as usize), kibibytes(reading_bytes));
+        Self { permits: Semaphore::new(settings.ahead), settings, admission, decoders, memory }
     }
 
     pub fn routes(&self) -> &Routes {
@@ -46,6 +57,8 @@ impl<'a> Driver<'a> {
         mut recording: Recording,
         mut emit: impl FnMut(Event, f64),
     ) -> Result<Summary, Error> {
+        let needed = kibibytes(demand::reading_bytes(&recording, &self.settings));
+        let _memory = self.memory.0.acquire_many(needed.min(self.memory.1)).await;
         let (mut session, estimate) = (Session::new(self.settings.clone()), recording.duration());
         let (sender, mut results) = mpsc::unbounded_channel();
         let (mut permits, mut entered) = (Vec::new(), None);
@@ -74,7 +87,7 @@ impl<'a> Driver<'a> {
                         }
                         Ok(permit) = self.permits.acquire(), if idle.is_some() => {
                             permits.push(permit);
-                            let decoding = in_turn(self.decoders, move || feed(session, recording));
+                            let decoding = self.decoders.run(move || feed(session, recording));
                             (session, recording) = decoding.instrument(info_span!("decode")).await?;
                         }
                     }
@@ -84,9 +97,14 @@ impl<'a> Driver<'a> {
     }
 }
 
-/// Decodes only up to the next span, so that hours of silence cannot hold a thread.
+fn kibibytes(bytes: usize) -> u32 {
+    bytes.div_ceil(1024).min(1 << 28) as u32
+}
+
+/// Decodes up to the next span, or until the turn is over.
 fn feed(mut session: Session, mut recording: Recording) -> Result<(Session, Recording), Error> {
-    while !session.cut() {
+    let began = Instant::now();
+    while !session.cut() && began.elapsed() < DECODING_TURN {
         let Some(channels) = recording.read()? else {
             session.end();
             session.cut();

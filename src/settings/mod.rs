@@ -20,6 +20,7 @@ pub struct Settings {
     pub engine_hang: Duration,
     pub schedule: schedule::Settings,
     pub audio: Audio,
+    pub max_temp_bytes: usize,
     pub max_items: usize,
     pub jobs: Jobs,
     pub shutdown_grace: Duration,
@@ -57,6 +58,7 @@ pub struct Gateway {
     pub key: Option<String>,
     pub max_upload_bytes: usize,
     pub max_requests: usize,
+    pub header_timeout: Duration,
     pub upload_timeout: Duration,
     pub timeout: Duration,
 }
@@ -95,6 +97,7 @@ impl Settings {
                 max_bytes: read.size("queue.max_bytes")?,
             },
             audio: Audio::read(read, &pool)?,
+            max_temp_bytes: read.size("queue.max_temp_bytes")?,
             max_items: read.whole("limits.max_items", 1..=10_000)?,
             jobs: Jobs::read(read)?,
             shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
@@ -104,6 +107,7 @@ impl Settings {
                 key: secret(read, "gateway.key")?,
                 max_upload_bytes: read.size("gateway.max_upload_bytes")?,
                 max_requests: read.whole("gateway.max_requests", 1..=100_000)?,
+                header_timeout: read.duration("gateway.header_timeout_s", 0.001)?,
                 upload_timeout: read.duration("gateway.upload_timeout_s", 0.001)?,
                 timeout: read.duration("gateway.timeout_s", 0.001)?,
             },
@@ -142,7 +146,7 @@ fn read_engine(read: &mut Reader) -> Result<engine::Settings> {
             revision: read.text("model.revision")?,
             cache_dir: match read.text("model.cache_dir")?.as_str() {
                 "" => user_cache_dir().join("whisperq"),
-                path => path.into(),
+                path => engine::expanded(path),
             },
         },
         kind: read.choice(

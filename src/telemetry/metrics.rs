@@ -16,6 +16,7 @@ static READERS: OnceLock<(SdkMeterProvider, Registry)> = OnceLock::new();
 pub struct Metrics {
     pub requests: Counter<u64>,
     pub duration: Histogram<f64>,
+    pub consumed: Counter<u64>,
     pub audio: Counter<f64>,
     pub queue_depth: UpDownCounter<i64>,
     pub queue_wait: Histogram<f64>,
@@ -31,6 +32,8 @@ pub struct Metrics {
     pub handoffs: Counter<u64>,
     pub naks: Counter<u64>,
     pub redeliveries: Counter<u64>,
+    pub http_duration: Histogram<f64>,
+    pub http_active: UpDownCounter<i64>,
 }
 
 pub fn label(key: &'static str, value: &'static str) -> [KeyValue; 1] {
@@ -66,14 +69,18 @@ impl Metrics {
         let seconds = |name: &'static str, help: &'static str| {
             meter.f64_counter(name).with_unit("s").with_description(help).build()
         };
-        Self {
-            requests: count("whisperq.requests", "Answers, by outcome"),
-            duration: meter
-                .f64_histogram("messaging.process.duration")
+        let durations = |name: &'static str| {
+            meter
+                .f64_histogram(name)
                 .with_unit("s")
                 .with_description("From a request's arrival to its answer")
                 .with_boundaries(vec![0.01, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0])
-                .build(),
+                .build()
+        };
+        Self {
+            requests: count("whisperq.requests", "Answers, by outcome"),
+            duration: durations("messaging.process.duration"),
+            consumed: count("messaging.client.consumed.messages", "Requests and jobs that were answered"),
             audio: seconds("whisperq.audio", "Audio transcribed"),
             queue_depth: meter
                 .i64_up_down_counter("whisperq.queue.depth")
@@ -113,6 +120,11 @@ impl Metrics {
             ),
             naks: count("whisperq.naks", "Jobs given back to the stream"),
             redeliveries: count("whisperq.redeliveries", "Jobs that had been delivered before"),
+            http_duration: durations("http.server.request.duration"),
+            http_active: meter
+                .i64_up_down_counter("http.server.active_requests")
+                .with_description("The gateway's requests in progress")
+                .build(),
         }
     }
 
@@ -130,7 +142,8 @@ impl Metrics {
         }
         self.audio.add(0.0, &[]);
         self.queue_depth.add(0, &[]);
-        let outcomes = ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout"];
+        let outcomes =
+            ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout", "cancelled"];
         for (counter, key, values) in [
             (&self.requests, "outcome", &outcomes[..]),
             (&self.batches, "reason", &["size", "deadline", "memory"]),

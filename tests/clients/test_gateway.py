@@ -2,6 +2,7 @@ import base64
 import http.client
 import json
 import socket
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -108,3 +109,24 @@ def test_hugging_face(pool):
         connection.request("POST", "/models/openai/whisper-tiny", json.dumps(body), {"Authorization": "bearer sesame"})
         response = connection.getresponse()
         assert response.status == 400 and "`inputs`" in json.load(response)["error"]
+
+
+def test_a_caller_who_leaves_cancels_its_request_and_shows_in_the_metrics(pool):
+    worker, gateway = pool.worker("batch.max_wait_ms=600000"), pool.gateway()
+    api = openai.OpenAI(base_url=gateway.url + "/v1", api_key="any", timeout=1)
+    with pytest.raises(openai.APITimeoutError):
+        transcribe(api, LARGE)
+    # Its client has tried three times.
+    eventually(lambda: worker.metric('requests_total{outcome="cancelled"}') == 3)
+    assert worker.metric("queue_depth") == 0
+    lines = urllib.request.urlopen(gateway.url + "/metrics").read().decode().splitlines()
+    (count,) = (line for line in lines if line.startswith("http_server_request_duration_seconds_count"))
+    assert 'status_code="499"' in count and 'route="/v1/audio/transcriptions"' in count and count.endswith(" 3")
+
+
+def test_a_connection_without_complete_headers_is_closed(pool):
+    port = int(pool.gateway("gateway.header_timeout_s=0.5").url.rsplit(":", 1)[1])
+    for sent in (b"", b"POST / HTTP/1.1\r\nHost:"):
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as raw:
+            raw.sendall(sent)
+            assert b" 200 " not in raw.makefile("rb").read()

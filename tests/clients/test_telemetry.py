@@ -2,6 +2,8 @@ import gzip
 import json
 import re
 import socket
+import ssl
+import subprocess
 import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -24,7 +26,8 @@ class Receiver(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
         self.server.raw.append(body + str(self.headers).encode())
-        if self.path == "/v1/traces":
+        self.server.targets.add(self.path)
+        if self.path.endswith("/v1/traces"):
             for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
                 self.server.services.add(attributes(resource.resource)["service.name"])
                 self.server.spans.extend(span for scope in resource.scope_spans for span in scope.spans)
@@ -34,6 +37,7 @@ class Receiver(BaseHTTPRequestHandler):
                     (each.name, each) for scope in resource.scope_metrics for each in scope.metrics
                 )
         self.send_response(200)
+        self.send_header("Content-Length", "0")
         self.end_headers()
 
 
@@ -44,7 +48,7 @@ def attributes(holder):
 @pytest.fixture
 def otlp():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Receiver)
-    server.spans, server.metrics, server.raw, server.services = [], {}, [], set()
+    server.spans, server.metrics, server.raw, server.services, server.targets = [], {}, [], set(), set()
     server.variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
     threading.Thread(target=server.serve_forever).start()
     yield server
@@ -77,7 +81,8 @@ def test_a_trace_runs_from_the_caller_through_every_stage(pool, otlp):
     assert times == sorted(times) and found[root].trace_state == "vendor=7"
     assert found[root].kind == found[root].SPAN_KIND_CONSUMER
     expected = {"messaging.system": "nats", "messaging.operation.type": "process", "messaging.message.id": "a"}
-    assert attributes(found[root]).items() >= expected.items()
+    assert attributes(found[root]).items() >= (expected | {"server.address": "127.0.0.1"}).items()
+    assert [link.span_id.hex() for link in found[root].links] == [CALLER]
     (batch,) = (span for span in otlp.spans if span.name == "batch")
     assert [link.span_id for link in batch.links] == [found[root].span_id]
     (failed,) = (span for span in otlp.spans if span.status.code == span.status.STATUS_CODE_ERROR)
@@ -109,10 +114,63 @@ def test_a_trace_runs_through_the_gateway_a_hand_off_and_a_job(pool, otlp):
         process.stop()
 
     process = "process whisperq.transcribe"
-    assert {f"/ > {process} > hand-off > {process} > inference", "process whisperq.jobs.{id} > store"} <= set(
-        paths(otlp.spans)
-    )
+    sent, job, found = "POST / > send whisperq.transcribe", "process whisperq.jobs.{id}", paths(otlp.spans)
+    assert {f"{sent} > {process} > hand-off > {process} > inference", f"{job} > store"} <= set(found)
+    assert attributes(found["POST /"]).items() >= {"http.request.method": "POST", "http.route": "/"}.items()
+    assert attributes(found[job])["messaging.consumer.group.name"] == "workers"
+    for span in otlp.spans:
+        given = attributes(span)
+        if any(key.startswith("messaging.") for key in given):
+            destination = given.get("messaging.destination.template") or given.get("messaging.destination.name", "")
+            assert span.name == f"{given['messaging.operation.name']} {destination}".strip()
+            assert given["messaging.system"] == "nats" and "internal" not in destination
+            assert (span.kind == span.SPAN_KIND_CONSUMER) == (given["messaging.operation.type"] == "process")
     assert otlp.services == {"whisperq", "whisperq-gateway"}
+
+
+def export(pool, **variables):
+    worker = pool.worker(**variables)
+    pool.request("whisperq.transcribe", b"no")
+    worker.stop()
+    return worker.log.read_text()
+
+
+def test_the_exporter_takes_the_proxy_for_its_scheme_unless_told_not_to(pool, otlp):
+    own, unused = otlp.variables["OTEL_EXPORTER_OTLP_ENDPOINT"], "http://127.0.0.1:1"
+    export(pool, OTEL_EXPORTER_OTLP_ENDPOINT="http://127.0.0.1:2", HTTP_PROXY=own, HTTPS_PROXY=unused)
+    assert otlp.targets == {"http://127.0.0.1:2/v1/traces", "http://127.0.0.1:2/v1/metrics"}
+    for proxies in ({"HTTPS_PROXY": unused}, {"http_proxy": unused, "NO_PROXY": "other,127.0.0.0/8"}):
+        otlp.targets.clear()
+        export(pool, **otlp.variables, **proxies)
+        assert otlp.targets == {"/v1/traces", "/v1/metrics"}
+
+
+def test_the_exporter_takes_its_certificates_from_the_variables(pool, otlp, tmp_path):
+    leaf = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+    for name, extra in (("ca", ""), ("leaf", leaf)):
+        request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {extra}"
+        subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tmp_path / "ca.pem")
+    context.load_cert_chain(tmp_path / "leaf.pem", tmp_path / "leaf.key")
+    context.verify_mode = ssl.CERT_REQUIRED
+    accept = otlp.get_request
+
+    def accept_securely():
+        connection, address = accept()
+        return context.wrap_socket(connection, server_side=True), address
+
+    otlp.get_request = accept_securely
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"https://127.0.0.1:{otlp.server_port}",
+        "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(tmp_path / "leaf.pem"),
+        "OTEL_EXPORTER_OTLP_CLIENT_KEY": str(tmp_path / "leaf.key"),
+    }
+    assert "certificate" in export(pool, **variables) and not otlp.targets
+    assert "OTLP_CERTIFICATE" in export(pool, **variables, OTEL_EXPORTER_OTLP_CERTIFICATE=str(tmp_path / "none"))
+    export(pool, **variables, OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE=str(tmp_path / "ca.pem"))
+    assert otlp.targets == {"/v1/traces"}
+    export(pool, **variables, OTEL_EXPORTER_OTLP_CERTIFICATE=str(tmp_path / "ca.pem"))
+    assert otlp.targets == {"/v1/traces", "/v1/metrics"}
 
 
 def test_a_collector_that_never_answers_holds_up_no_request_and_no_exit(pool):

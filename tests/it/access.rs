@@ -1,7 +1,5 @@
 //! Credentials, TLS, reply subjects and the shipped permissions.
 
-use std::process::Command;
-
 use async_nats::{ConnectOptions, Event};
 use base64::prelude::*;
 use futures_util::StreamExt;
@@ -112,18 +110,8 @@ async fn a_creds_file_gets_in() {
 
 #[tokio::test]
 async fn tls_checks_both_sides() {
-    let folder = TempDir::new().unwrap();
+    let folder = certificates();
     let path = |name: &str| folder.path().join(name).display().to_string();
-    let leaf =
-        "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
-    for (name, extra) in [("ca", ""), ("stranger", ""), ("server", leaf), ("client", leaf)] {
-        let arguments = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {extra}"
-        );
-        let (worked, _, errors) =
-            run(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&folder));
-        assert!(worked, "{errors}");
-    }
     let files = format!(
         "cert_file: {:?}, key_file: {:?}, ca_file: {:?}",
         path("server.pem"),
@@ -136,7 +124,12 @@ async fn tls_checks_both_sides() {
             .map(|(key, name)| format!("nats.tls_{key}={}", path(name)));
     check_login(&nats, &[&ca, &certificate, &key], &[&stranger, &certificate, &key], "certificate", &[])
         .await;
-    check_login(&nats, &[&ca, &certificate, &key], &[&ca], "error", &[]).await;
+    check_login(&nats, &[&ca, &certificate, &key], &[&ca], "cannot connect", &[]).await;
+
+    if nats.is_at_least((2, 10)) {
+        let nats = Nats::start(&format!("tls {{ {files}, handshake_first: true }}")).await;
+        check_login(&nats, &[&ca, "nats.tls_first=true"], &[&ca], "timed out", &[]).await;
+    }
 }
 
 #[tokio::test]
@@ -173,23 +166,24 @@ async fn a_worker_publishes_only_under_the_reply_prefixes() {
 }
 
 async fn guarded() -> Nats {
-    Nats::start(&format!(
-        "WORKER_PASSWORD: w\nCALLER_PASSWORD: c\nmax_payload: 20000\n{}",
-        include_str!("../../config/nats-server.conf")
-    ))
-    .await
+    Nats::guarded(&format!("max_payload: 20000\n{PERMISSIONS}")).await
 }
 
 #[tokio::test]
 async fn the_shipped_permissions_are_enough() {
     let nats = guarded().await;
+    let has_newer_subjects = nats.is_at_least((2, 14));
+    check_permissions(nats).await;
+    for is_on in [true, false].into_iter().filter(|_| has_newer_subjects) {
+        let flags = format!("feature_flags {{ js_ack_fc_v2: {is_on} }}");
+        check_permissions(Nats::guarded(&format!("max_payload: 20000\n{flags}\n{PERMISSIONS}")).await).await;
+    }
+}
+
+async fn check_permissions(nats: Nats) {
     let login = ["nats.user=worker", "nats.password=w", "jobs.audio_ttl_s=8", "jobs.enabled=true"];
     let full = Worker::fake(&nats, 0, &[&login[..], &["queue.max_depth=1"]].concat()).await;
-    let client = ConnectOptions::with_user_and_password("caller".into(), "c".into())
-        .request_timeout(Some(PATIENCE))
-        .connect(nats.url())
-        .await
-        .unwrap();
+    let client = nats.caller().await;
     let jobs = Jobs::new(client.clone());
     let _blocker = ask_later(&client, hum_request(HANGS));
     full.holds(1).await;
@@ -217,6 +211,11 @@ async fn the_shipped_permissions_are_enough() {
         .await;
     jobs.submit("slow", hum_request(HANGS)).await;
     jobs.reaches("slow", "running").await;
+    jobs.submit("unwanted", hum_request(2000)).await;
+    for id in ["unwanted", "slow"] {
+        assert_eq!(cancel(&client, id).await["cancelled"], true);
+        jobs.reaches(id, "failed").await;
+    }
     assert!(!nats.process.log().contains("Violation"), "{}", nats.process.log());
 }
 
@@ -237,6 +236,8 @@ async fn the_shipped_permissions_are_tight() {
         "$O.whisperq-replies.M.a",
         "whisperq.internal.v1.room",
         "$JS.ACK.whisperq-jobs.workers.1",
+        "$JS.ACK._.account.whisperq-jobs.workers.1",
+        "$JS.API.STREAM.MSG.DELETE.whisperq-jobs",
         "$JS.API.CONSUMER.MSG.NEXT.whisperq-jobs.workers",
         "_INBOX.a",
     ];

@@ -2,9 +2,6 @@
 
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-
 use crate::common::*;
 
 const SETTINGS: [&str; 2] = ["jobs.ack_wait_s=1", "batch.max_size=2"];
@@ -74,6 +71,51 @@ async fn jobs_survive_killed_and_frozen_workers_and_server_restarts() {
 }
 
 #[tokio::test]
+async fn jobs_acknowledged_after_streams_are_deleted_or_the_store_is_wiped_have_their_results() {
+    let mut nats = Nats::jetstream().await;
+    let mut workers = [Worker::fake(&nats, 40, &SETTINGS).await, Worker::fake(&nats, 40, &SETTINGS).await];
+    let jobs = Jobs::new(nats.client().await);
+    let [stream, results, attempts, audio, replies] = Jobs::STREAMS;
+    let losses: [&[&str]; 5] = [&[], &[stream], &[results, audio], &[attempts, replies], &Jobs::STREAMS];
+    for (round, lost) in losses.into_iter().cycle().take(scaled(3, 20)).enumerate() {
+        let (first, slow) = (2000 + 50 * round, format!("slow-{round}"));
+        // These hold low sequences on the workers while the stream starts again from 1.
+        jobs.submit(&slow, long_hum_request(40)).await;
+        produce(&jobs, first..first + 25).await;
+        jobs.upload("sound", &wav(&[9; 4000])).await;
+        jobs.submit("last", json!({"audio": {"object": "sound"}, "prompt": round.to_string()})).await;
+        working(&workers[round % 2]).await;
+        if lost.is_empty() {
+            nats.restart_with(None).await;
+        }
+        for name in lost {
+            jobs.jetstream.delete_stream(name).await.unwrap();
+        }
+        let was_queued = jobs
+            .jetstream
+            .get_stream(stream)
+            .await
+            .ok()
+            .filter(|_| !lost.is_empty() && !lost.contains(&stream));
+        let was_queued =
+            async { was_queued?.get_last_raw_message_by_subject("whisperq.jobs.last").await.ok() }.await;
+        if round % 4 == 3 {
+            workers[0].kill();
+            workers[0] = Worker::fake(&nats, 40, &SETTINGS).await;
+        }
+        produce(&jobs, first + 25..first + 50).await;
+        check(&jobs, first + 25..first + 50).await;
+        if let Some(job) = was_queued {
+            let result = jobs.result("last", job.sequence).await;
+            assert!(result["text"] == "2000" || result["error"]["retryable"] == false, "{result}");
+        }
+        for name in Jobs::STREAMS {
+            until(name, async || jobs.messages(name).await.is_some()).await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_job_that_crashes_the_engine_gets_one_error_and_harms_no_other() {
     let nats = Nats::jetstream().await;
     let settings = ["jobs.ack_wait_s=1", "batch.max_wait_ms=200", "jobs.max_attempts=3"];
@@ -101,34 +143,13 @@ async fn a_job_that_crashes_the_engine_gets_one_error_and_harms_no_other() {
     assert_eq!(jobs.result(&FAILS.to_string(), 0).await["error"]["message"], "a scripted fault");
 }
 
-/// Forwards to a port while the switch is on, and otherwise goes silent like a cut cable.
-async fn link(to: u16) -> (String, watch::Sender<bool>) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, (switch, state)) = (format!("nats://{}", listener.local_addr().unwrap()), watch::channel(true));
-    tokio::spawn(async move {
-        while let Ok((mut near, _)) = listener.accept().await {
-            let mut state = state.clone();
-            tokio::spawn(async move {
-                state.wait_for(|on| *on).await.ok()?;
-                let mut far = TcpStream::connect(("127.0.0.1", to)).await.ok()?;
-                tokio::select! {
-                    _ = tokio::io::copy_bidirectional(&mut near, &mut far) => return None,
-                    _ = state.wait_for(|on| !*on) => {}
-                }
-                state.wait_for(|on| *on).await.ok().map(drop)
-            });
-        }
-    });
-    (url, switch)
-}
-
 #[tokio::test]
 async fn jobs_survive_a_lost_leader_and_a_worker_that_is_cut_off() {
     let mut nodes = Nats::cluster("no_advertise: true").await;
     let urls: Vec<String> = nodes.iter().map(Nats::url).collect();
     let settings = [SETTINGS[0], SETTINGS[1], "jobs.replicas=3", "jobs.enabled=true"];
     let _steady = Worker::spawn_fake(&urls.join(","), 40, &settings).await.ready().await;
-    let (url, switch) = link(nodes[0].port).await;
+    let (url, switch) = link(vec![nodes[0].port]).await;
     let remote = Worker::spawn_fake(&url, 40, &settings).await.ready().await;
     let options = async_nats::ConnectOptions::new().reconnect_delay_callback(|_| Duration::from_millis(50));
     let jobs = Jobs::new(

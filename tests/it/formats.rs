@@ -232,3 +232,25 @@ async fn limits_hold_for_small_files_that_decode_to_much() {
     let (_nats, _worker, client) = pool(&["audio.ffmpeg_timeout_s=0.001"]).await;
     assert!(refuses(&hear(&client, &amr(100_000)).await, "too_large", "ffmpeg_timeout_s"));
 }
+
+#[tokio::test]
+async fn any_exit_code_of_ffmpeg_means_bad_audio_unless_it_was_stopped() {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = tempfile::TempDir::new().unwrap();
+    let program = folder.path().join("ffmpeg");
+    let (_nats, _worker, client) = pool(&[&format!("audio.ffmpeg={}", program.display())]).await;
+    let stopped =
+        "yes noise | head -c 900000 >&2; echo 'Exiting normally, received signal 15.' >&2; exit 255";
+    for (script, code) in [
+        ("exit 255", "bad_audio"),
+        ("exit 183", "bad_audio"),
+        ("kill -SEGV $$", "bad_audio"),
+        ("echo '    title : Exiting normally, received signal' >&2; exit 255", "bad_audio"),
+        (stopped, "internal"),
+        ("kill -KILL $$", "internal"),
+    ] {
+        std::fs::write(&program, format!("#!/bin/sh\n{script}\n")).unwrap();
+        std::fs::set_permissions(&program, std::fs::Permissions::from_mode(0o755)).unwrap();
+        assert_eq!(hear(&client, &amr(50)).await["error"]["code"], code, "{script}");
+    }
+}

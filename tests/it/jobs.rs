@@ -5,12 +5,6 @@ use futures_util::StreamExt;
 
 use crate::common::*;
 
-async fn pool(ms: usize, settings: &[&str]) -> (Nats, Worker, Jobs) {
-    let nats = Nats::jetstream().await;
-    let (worker, client) = (Worker::fake(&nats, ms, settings).await, nats.client().await);
-    (nats, worker, Jobs::new(client))
-}
-
 #[tokio::test]
 async fn a_job_is_transcribed_stored_and_announced() {
     let nats = Nats::jetstream().await;

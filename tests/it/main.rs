@@ -1,11 +1,14 @@
 //! The real binary against a real `nats-server`, which each test starts for itself.
 //! `NATS_SERVER` names another server binary, and `WHISPERQ_LONG=1` runs the long forms.
+//! `WHISPERQ_BINARY` names another build to test, such as the one from `scripts/released-binary`.
 
 mod access;
 mod accuracy;
+mod cancel;
 mod chaos;
 mod commands;
 mod common;
+mod costs;
 mod formats;
 mod hub;
 mod jobs;
@@ -15,9 +18,13 @@ mod models;
 mod objects;
 mod overload;
 mod parakeet;
+mod priority;
 mod recordings;
+mod recovery;
 mod released;
 mod requests;
 mod several_models;
 mod skipped;
 mod timeline;
+mod topology;
+mod upgrade;

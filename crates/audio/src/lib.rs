@@ -25,7 +25,7 @@ use resample::Tracks;
 pub struct Limits {
     pub min_audio: Duration,
     pub max_audio: Duration,
-    /// Of what ffmpeg may write.
+    /// Of all that ffmpeg may write for one request.
     pub max_object_bytes: usize,
 }
 
@@ -72,6 +72,19 @@ impl Recording {
     /// How many channels `read` gives at first.
     pub fn channels(&self) -> usize {
         if self.mixer.is_none() { self.blocks.channels } else { 1 }
+    }
+
+    /// About the most that it holds while it is read: the resampler's buffers, and the mixer's.
+    pub fn working_bytes(&self) -> usize {
+        let mixed = if self.mixer.is_some() && self.blocks.channels > 1 { mix::MOST_HELD } else { 0 };
+        self.blocks.channels
+            * (mixed.min(2 * whisperq_protocol::samples(self.duration())) + (8 << 10))
+            * size_of::<f32>()
+    }
+
+    /// For one that must wait its turn: frees its decoder until the first `read`.
+    pub fn set_aside(&mut self) {
+        self.blocks.close();
     }
 
     pub fn warnings(&self) -> &[String] {

@@ -6,6 +6,8 @@ use crate::vad::{Activity, HOP, levels};
 use whisperq_protocol::SAMPLE_RATE;
 
 const SEGMENT: usize = 10 * SAMPLE_RATE;
+/// The samples of each channel that wait for a segment, and then its copy of them.
+pub const MOST_HELD: usize = SEGMENT * 9 / 4;
 /// A channel without a voice stays under this share of the voice's amplitude.
 const BACKGROUND: f32 = 0.05;
 const MOST_GAIN: f32 = 300.0;

@@ -1,15 +1,20 @@
 //! To 16 kHz, as a stream, with length and timing kept.
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
-use rubato::{Fft, FixedSync, Resampler as _};
+use rubato::{Async, Fft, FixedAsync, FixedSync, SincInterpolationParameters, WindowFunction};
 
 use super::decode::Block;
 use whisperq_protocol::SAMPLE_RATE;
 
+const CHUNK: usize = 1024;
+/// A transform is as long as the period in which both rates have whole samples. The usual rates have one of
+/// 40 ms at most; 383,999 Hz has one of a second, and would take 13 MB for each channel.
+const PERIODS_A_SECOND: usize = 25;
+
 /// All channels of audio whose rate and number of channels may change part-way.
 #[derive(Default)]
 pub struct Tracks {
-    resamplers: Vec<Resampler>,
+    resampler: Option<Resampler>,
     most: usize,
 }
 
@@ -23,14 +28,16 @@ impl Tracks {
             let length = out.first().map_or(0, Vec::len);
             out.iter_mut().for_each(|samples| samples.resize(length, 0.0));
         };
-        if self.resamplers.len() != channels.len() || self.resamplers.iter().any(|old| old.rate != rate) {
-            let new = channels.iter().map(|_| Resampler::new(rate)).collect();
-            let old = std::mem::replace(&mut self.resamplers, new);
-            old.into_iter().zip(&mut out).for_each(|(old, out)| old.finish(out));
+        if let Some(old) = self.resampler.take_if(|old| (old.rate, old.channels) != (rate, channels.len())) {
+            old.finish(&mut out);
             level(&mut out);
         }
-        for ((resampler, samples), out) in self.resamplers.iter_mut().zip(&channels).zip(&mut out) {
-            resampler.push(samples, out);
+        if rate == SAMPLE_RATE {
+            out.iter_mut().zip(channels).for_each(|(out, samples)| out.extend(samples));
+        } else if !channels.is_empty() {
+            self.resampler
+                .get_or_insert_with(|| Resampler::new(rate, channels.len()))
+                .push(&channels, &mut out);
         }
         level(&mut out);
         out
@@ -39,8 +46,9 @@ impl Tracks {
 
 struct Resampler {
     rate: usize,
-    /// `None` when the rate is right already.
-    filter: Option<Fft<f32>>,
+    channels: usize,
+    filter: Box<dyn rubato::Resampler<f32>>,
+    /// Interleaved.
     pending: Vec<f32>,
     taken: usize,
     /// Counts from the filter's first output, which is early by its delay.
@@ -48,20 +56,37 @@ struct Resampler {
 }
 
 impl Resampler {
-    fn new(rate: usize) -> Self {
-        let filter = (rate != SAMPLE_RATE)
-            .then(|| Fft::new(rate, SAMPLE_RATE, 1024, 1, FixedSync::Input).expect("the rate was checked"));
-        Self { rate, filter, pending: Vec::new(), taken: 0, produced: 0 }
+    fn new(rate: usize, channels: usize) -> Self {
+        const CHECKED: &str = "the rate was checked";
+        let has_short_period = (PERIODS_A_SECOND..=rate)
+            .any(|count| rate.is_multiple_of(count) && SAMPLE_RATE.is_multiple_of(count));
+        let filter: Box<dyn rubato::Resampler<f32>> = if has_short_period {
+            Box::new(Fft::new(rate, SAMPLE_RATE, CHUNK, channels, FixedSync::Input).expect(CHECKED))
+        } else {
+            let taps = 64 * rate.div_ceil(SAMPLE_RATE);
+            let sinc = SincInterpolationParameters::new(taps, WindowFunction::BlackmanHarris2);
+            let sinc = SincInterpolationParameters { oversampling_factor: 16, ..sinc };
+            let ratio = SAMPLE_RATE as f64 / rate as f64;
+            Box::new(Async::new_sinc(ratio, 1.0, &sinc, CHUNK, channels, FixedAsync::Input).expect(CHECKED))
+        };
+        Self { rate, channels, filter, pending: Vec::new(), taken: 0, produced: 0 }
     }
 
-    fn push(&mut self, samples: &[f32], out: &mut Vec<f32>) {
-        self.taken += samples.len();
-        self.filter(samples, out);
+    fn push(&mut self, channels: &[Vec<f32>], out: &mut [Vec<f32>]) {
+        let (held, frames) = (self.pending.len(), channels[0].len());
+        self.taken += frames;
+        self.pending.resize(held + frames * self.channels, 0.0);
+        for (index, samples) in channels.iter().enumerate() {
+            let frames = self.pending[held..].chunks_exact_mut(self.channels);
+            frames.zip(samples).for_each(|(frame, sample)| frame[index] = *sample);
+        }
+        self.filter(out);
     }
 
-    fn finish(mut self, out: &mut Vec<f32>) {
-        while self.filter.as_ref().is_some_and(|filter| self.produced < filter.output_delay() + self.due()) {
-            self.filter(&[0.0; 1024], out);
+    fn finish(mut self, out: &mut [Vec<f32>]) {
+        while self.produced < self.filter.output_delay() + self.due() {
+            self.pending.resize(CHUNK * self.channels, 0.0);
+            self.filter(out);
         }
     }
 
@@ -69,23 +94,20 @@ impl Resampler {
         (self.taken * SAMPLE_RATE).div_ceil(self.rate)
     }
 
-    fn filter(&mut self, samples: &[f32], out: &mut Vec<f32>) {
+    fn filter(&mut self, out: &mut [Vec<f32>]) {
         const FITS: &str = "the buffers have the sizes that the filter asks for";
-        let due = self.due();
-        let Some(filter) = &mut self.filter else { return out.extend_from_slice(samples) };
-        self.pending.extend_from_slice(samples);
-        let (chunk, delay) = (filter.input_frames_next(), filter.output_delay());
+        let (due, delay, chunk) = (self.due(), self.filter.output_delay(), CHUNK * self.channels);
         for input in self.pending.chunks_exact(chunk) {
-            let output = filter
-                .process(&InterleavedSlice::new(input, 1, chunk).expect(FITS), None)
-                .expect(FITS)
-                .take_data();
-            let wanted = output
-                .iter()
+            let input = InterleavedSlice::new(input, self.channels, CHUNK).expect(FITS);
+            let output = self.filter.process(&input, None).expect(FITS).take_data();
+            let frames = output.chunks_exact(self.channels);
+            let wanted = frames
                 .take((delay + due).saturating_sub(self.produced))
                 .skip(delay.saturating_sub(self.produced));
-            out.extend(wanted);
-            self.produced += output.len();
+            for (index, out) in out.iter_mut().take(self.channels).enumerate() {
+                out.extend(wanted.clone().map(|frame| frame[index]));
+            }
+            self.produced += output.len() / self.channels;
         }
         self.pending.drain(..self.pending.len() / chunk * chunk);
     }
@@ -100,15 +122,18 @@ mod tests {
         let tone = |hz: f64, rate: usize, at: usize| {
             (at as f64 * hz * std::f64::consts::TAU / rate as f64).sin() as f32
         };
-        for rate in [8000, 11_025, 16_000, 22_050, 44_100, 44_101, 48_000] {
+        for rate in [1001, 8000, 11_025, 11_127, 16_000, 22_050, 44_100, 44_101, 48_000, 383_999] {
             let high = if rate > 20_000 { 1.0 } else { 0.0 };
             let input: Vec<f32> =
-                (0..rate).map(|at| tone(100.0, rate, at) + high * tone(9000.0, rate, at)).collect();
-            let (mut resampler, mut out) = (Resampler::new(rate), Vec::new());
-            input.chunks(777).for_each(|part| resampler.push(part, &mut out));
-            resampler.finish(&mut out);
-            assert_eq!(out.len(), SAMPLE_RATE);
-            assert!((500..15_500).all(|at| (out[at] - tone(100.0, SAMPLE_RATE, at)).abs() < 0.04), "{rate}");
+                (0..rate).map(|at| tone(30.0, rate, at) + high * tone(9000.0, rate, at)).collect();
+            let block = |part: &[f32]| Block::new(rate, vec![vec![0.0; part.len()], part.to_vec()]);
+            let mut tracks = Tracks::default();
+            let parts: Vec<_> =
+                input.chunks(777).map(block).map(Some).chain([None]).map(|it| tracks.push(it)).collect();
+            let [silent, out] =
+                [0, 1].map(|index| parts.iter().flat_map(|part| part[index].clone()).collect::<Vec<_>>());
+            assert!(out.len() == SAMPLE_RATE && silent == [0.0; SAMPLE_RATE], "{rate}");
+            assert!((900..15_100).all(|at| (out[at] - tone(30.0, SAMPLE_RATE, at)).abs() < 0.02), "{rate}");
         }
     }
 }

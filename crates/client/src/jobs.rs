@@ -8,7 +8,9 @@ use serde::Deserialize;
 use tokio::io::AsyncRead;
 
 use super::{Client, Error, Options, invalid, unavailable};
-use crate::nats::last_message;
+use crate::jetstream::refusal;
+use crate::objects::Upload;
+use crate::request::Prepared;
 use whisperq_protocol::{Reply, names, quoted};
 
 /// How often `wait` makes sure that a job has not been deleted from the stream.
@@ -45,22 +47,28 @@ impl Mark {
 }
 
 impl Client {
-    /// Queues a file as a durable job. Once this returns, no crash of a worker loses it.
+    /// Queues a file as a durable job. Once this returns, no crash of a worker loses it, and dropping
+    /// [`wait`](Self::wait) does not cancel it.
     pub async fn submit(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Job, Error> {
         let id = options.id.clone().unwrap_or_else(names::new_id);
         let subject = names::jobs(&self.settings.nats.prefix) + checked(&id)?;
-        let prepared = self.prepare(file, options, None).await?;
-        let (headers, body) = (prepared.headers.clone(), prepared.body.clone());
-        let sent = async { self.objects.jetstream.publish_with_headers(subject, headers, body).await?.await };
-        match sent.await {
-            Ok(ack) => Ok(Job { id, seq: ack.sequence }),
-            Err(error) if error.kind() == PublishErrorKind::StreamNotFound => {
-                self.discard(&prepared).await;
-                Err(no_jobs())
-            }
-            // It may be queued after all, so its audio stays.
-            Err(error) => Err(unavailable(format!("the server did not acknowledge the job {id}: {error}"))),
+        let Prepared { headers, body, object } = self.prepare(file, options, &[]).await?;
+        // Unless the server refuses the job it may be queued, and then it needs its audio.
+        let object = object.map(Upload::detach);
+        let sent = async { self.jetstream.context.publish_with_headers(subject, headers, body).await?.await };
+        let error = match sent.await {
+            Ok(ack) => return Ok(Job { id, seq: ack.sequence }),
+            Err(error) => error,
+        };
+        let has_no_stream = error.kind() == PublishErrorKind::StreamNotFound;
+        if let Some(object) = object.filter(|_| has_no_stream || refusal(&error).is_some()) {
+            object().discard().await;
         }
+        Err(if has_no_stream {
+            no_jobs()
+        } else {
+            unavailable(format!("the server did not acknowledge the job {id}: {error}"))
+        })
     }
 
     /// The job's transcript, or `None` while it is queued or running.
@@ -127,9 +135,7 @@ impl Client {
     async fn stored(&self, id: &str) -> Result<Option<StreamMessage>, Error> {
         self.check_connection()?;
         let bucket = names::results_bucket(&self.settings.nats.prefix);
-        let results =
-            self.objects.jetstream.get_stream_no_info(format!("KV_{bucket}")).await.map_err(unavailable)?;
-        let stored = last_message(&results, &format!("$KV.{bucket}.{id}")).await;
+        let stored = self.jetstream.last(&format!("KV_{bucket}"), &format!("$KV.{bucket}.{id}")).await;
         stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {}", no_jobs())))
     }
 }

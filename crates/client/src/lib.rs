@@ -15,6 +15,10 @@
 
 #![warn(missing_docs)]
 
+#[doc(hidden)]
+pub mod cleanup;
+#[doc(hidden)]
+pub mod jetstream;
 mod jobs;
 #[doc(hidden)]
 pub mod nats;
@@ -31,6 +35,8 @@ use std::time::Duration;
 
 pub use whisperq_protocol::{self as protocol, Options};
 
+use cleanup::Cleanup;
+use jetstream::JetStream;
 pub use jobs::Job;
 use objects::ObjectStores;
 use settings::{Reader, Settings};
@@ -41,9 +47,12 @@ pub use workers::WorkerStatus;
 #[derive(Clone)]
 pub struct Client {
     nats: async_nats::Client,
+    jetstream: JetStream,
     objects: Arc<ObjectStores>,
+    cleanup: Cleanup,
     settings: Arc<Settings>,
     retry_for: Duration,
+    is_service: bool,
 }
 
 /// Why a call gave no transcript.
@@ -87,23 +96,34 @@ impl Client {
         Self { retry_for: patience, ..self }
     }
 
-    /// If `patient`, the server may come later.
+    /// A service's server may come later. It watches its connection closely, and gives up a request that may
+    /// have been lost with it.
     #[doc(hidden)]
-    pub async fn with_settings(settings: &Settings, patient: bool) -> Result<Self, Error> {
+    pub async fn with_settings(settings: &Settings, is_service: bool) -> Result<Self, Error> {
         let options = nats::connect_options(&settings.nats).map_err(unavailable)?.name("whisperq client");
-        let options = if patient { options.retry_on_initial_connect() } else { options };
+        let options = if is_service { nats::persistent(options, Duration::from_secs(2)) } else { options };
         let nats = options.connect(nats::servers(&settings.nats).map_err(unavailable)?).await.map_err(|error| {
             unavailable(format!(
                 "cannot connect to the NATS server at {} ({error}); start one with `nats-server -js`, or check --nats-url",
                 nats::addresses(&settings.nats)
             ))
         })?;
+        let (jetstream, cleanup) = (JetStream::new(nats.clone(), &settings.nats), Cleanup::default());
         Ok(Self {
-            objects: ObjectStores::new(nats.clone(), settings).into(),
+            objects: ObjectStores::new(&jetstream, settings, &cleanup).into(),
+            jetstream,
+            cleanup,
+            is_service,
             settings: settings.clone().into(),
             retry_for: Duration::from_secs(600),
             nats,
         })
+    }
+
+    /// Before the process ends: lets dropped calls cancel their requests and remove their uploads.
+    #[doc(hidden)]
+    pub async fn finish(&self) {
+        self.cleanup.finish().await;
     }
 
     /// The NATS client would hold a message until the server is back.
@@ -123,6 +143,15 @@ impl Client {
 impl std::fmt::Debug for Client {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.debug_struct("Client").field("prefix", &self.settings.nats.prefix).finish_non_exhaustive()
+    }
+}
+
+impl From<objects::Fault> for Error {
+    fn from(fault: objects::Fault) -> Self {
+        match fault {
+            objects::Fault::Io(error) => Self::Io(error),
+            other => Self::Refused(other.into()),
+        }
     }
 }
 

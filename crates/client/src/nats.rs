@@ -1,11 +1,9 @@
 //! What callers and workers both need of NATS.
 
+use std::time::Duration;
+
 use anyhow::{Context as _, Result};
 use async_nats::connection::State;
-use async_nats::jetstream::context::AccountErrorKind;
-use async_nats::jetstream::message::StreamMessage;
-use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
-use async_nats::jetstream::{Context, ErrorCode};
 use async_nats::{Client, ConnectOptions, HeaderMap, ServerAddr};
 
 use crate::settings::{Login, Nats};
@@ -30,7 +28,26 @@ pub fn connect_options(settings: &Nats) -> Result<ConnectOptions> {
     if let Some((certificate, key)) = &settings.access.identity {
         options = options.add_client_certificate(certificate.clone(), key.clone()).require_tls(true);
     }
-    Ok(options)
+    if let Some(prefix) = &settings.inbox_prefix {
+        options = options.custom_inbox_prefix(prefix);
+    }
+    Ok(if settings.access.tls_first { options.tls_first() } else { options })
+}
+
+/// For a service: it does not wait for the server, reconnects for ever, and notices a connection that has been cut
+/// off after three `ping_interval`s.
+pub fn persistent(options: ConnectOptions, ping_interval: Duration) -> ConnectOptions {
+    let delay = |attempt: usize| Duration::from_millis((attempt.saturating_sub(1) as u64 * 50).min(1000));
+    options
+        .retry_on_initial_connect()
+        .max_reconnects(None)
+        .reconnect_delay_callback(delay)
+        .ping_interval(ping_interval)
+}
+
+/// It changes whenever the client has reconnected.
+pub fn connections_made(client: &Client) -> u64 {
+    client.statistics().connects.load(std::sync::atomic::Ordering::Relaxed)
 }
 
 /// The client ignores these, though every other NATS client reads them.
@@ -73,24 +90,4 @@ pub fn headers_size(headers: &HeaderMap) -> usize {
 /// The most bytes that the body of a message of `limit` bytes may have.
 pub fn body_room(limit: usize) -> usize {
     limit.saturating_sub(HEADER_ROOM)
-}
-
-/// True only if JetStream is certainly not there; a cluster without a leader may yet have it.
-pub async fn lacks_jetstream(jetstream: &Context) -> bool {
-    jetstream.query_account().await.is_err_and(|error| match error.kind() {
-        AccountErrorKind::JetStreamUnavailable => true,
-        AccountErrorKind::JetStream(error) => {
-            [ErrorCode::JETSTREAM_NOT_ENABLED, ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT]
-                .contains(&error.error_code())
-        }
-        _ => false,
-    })
-}
-
-pub async fn last_message(stream: &Stream<()>, subject: &str) -> Result<Option<StreamMessage>> {
-    match stream.get_last_raw_message_by_subject(subject).await {
-        Ok(message) => Ok(Some(message)),
-        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
-        Err(error) => Err(error.into()),
-    }
 }

@@ -10,24 +10,42 @@ use tokio::time::Instant;
 use whisperq_protocol::wire::{self, Audio, Input};
 
 use super::{Client, Error, Options, invalid, unavailable};
-use crate::nats::headers_size;
+use crate::nats::{connections_made, headers_size, is_up};
+use crate::objects::{Fault, Upload};
 use whisperq_protocol::{
     self as protocol, Answer, Encoding, ErrorCode, Pointer, Progress, Reply, names, quoted,
 };
 
 /// Left free in a message for the length of the audio.
 const FRAMING: usize = 8;
+/// After a break in its connection, a service waits this long for word from the worker.
+const AFTER_A_BREAK: Duration = Duration::from_secs(3);
 
 pub(super) struct Prepared {
     pub headers: HeaderMap,
     pub body: Bytes,
     /// The worker deletes it after a success.
-    object: Option<String>,
+    pub object: Option<Upload>,
+}
+
+/// A request that a worker may be running. Dropping it cancels that.
+struct Unanswered<'a> {
+    client: &'a Client,
+    token: &'a str,
+}
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        let (nats, subject) =
+            (self.client.nats.clone(), names::cancel(&self.client.settings.nats.prefix) + self.token);
+        let request = async_nats::Request::new().inbox(nats.new_inbox()).payload(Bytes::new());
+        self.client.cleanup.spawn(async move { drop(nats.send_request(subject, request).await) });
+    }
 }
 
 impl Client {
     /// Transcribes a file, which goes through the Object Store if it does not fit a message.
-    /// `busy` is retried, with jitter.
+    /// `busy` is retried, with jitter. Dropping the future cancels the request and removes its upload.
     pub async fn transcribe(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Reply, Error> {
         self.transcribe_with_progress(file, options, drop).await
     }
@@ -39,36 +57,48 @@ impl Client {
         options: &Options,
         mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        let inbox = self.nats.new_inbox();
-        let prepared = self.prepare(file, options, Some(&inbox)).await?;
+        // Ids need not be unique, and a job may have the same, so the request is cancelled by a token.
+        let (inbox, token) = (self.nats.new_inbox(), names::new_id());
+        let prepared = self
+            .prepare(file, options, &[(names::PROGRESS_TO, &inbox), (names::CANCEL_TOKEN, &token)])
+            .await?;
         let began = Instant::now();
-        loop {
-            let outcome = self.request(&prepared, options, &inbox, &mut on_progress).await;
-            match &outcome {
-                Ok(_) => return outcome,
+        let outcome = loop {
+            let unanswered = Unanswered { client: self, token: &token };
+            let outcome = match self.request(&prepared, options, &inbox, &mut on_progress).await {
+                Ok(answer) => {
+                    std::mem::forget(unanswered);
+                    self.read_answer(&answer).await
+                }
+                Err(error) => Err(error),
+            };
+            match outcome {
                 Err(Error::Refused(protocol::Error { retry_after_ms: Some(ms), .. }))
                     if began.elapsed() < self.retry_for =>
                 {
-                    tokio::time::sleep(Duration::from_millis(*ms).mul_f64(1.0 + fastrand::f64() / 2.0)).await
+                    tokio::time::sleep(Duration::from_millis(ms).mul_f64(1.0 + fastrand::f64() / 2.0)).await
                 }
-                Err(_) => {
-                    self.discard(&prepared).await;
-                    return outcome;
-                }
+                outcome => break outcome,
             }
+        };
+        match prepared.object {
+            Some(object) if outcome.is_ok() => drop(object.keep()),
+            Some(object) if is_up(&self.nats) => object.discard().await,
+            _ => {}
         }
+        outcome
     }
 
     pub(super) async fn prepare(
         &self,
         mut file: impl AsyncRead + Unpin,
         options: &Options,
-        progress_to: Option<&str>,
+        own_headers: &[(&str, &str)],
     ) -> Result<Prepared, Error> {
         self.check_connection()?;
         let mut headers = HeaderMap::new();
         let given = options.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        for (name, value) in given.chain(progress_to.map(|subject| (names::PROGRESS_TO, subject))) {
+        for (name, value) in given.chain(own_headers.iter().copied()) {
             let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
             let (name, value) =
                 header.ok_or_else(|| invalid(format!("the header {} cannot be sent", quoted(name))))?;
@@ -80,7 +110,7 @@ impl Client {
             Bytes::from(Encoding::MessagePack.encode(&request))
         };
         let others = encode(Audio::File(Bytes::new())).len() + headers_size(&headers) + FRAMING;
-        let room = self.nats.max_payload().checked_sub(others + 128).map(|room| room + 128);
+        let room = self.jetstream.max_message().checked_sub(others + 128).map(|room| room + 128);
         let room = room.ok_or_else(|| protocol::Error::too_large("the options do not fit a message"))?;
 
         let mut start = Vec::new();
@@ -88,26 +118,19 @@ impl Client {
         if start.len() <= room {
             return Ok(Prepared { headers, body: encode(Audio::File(start.into())), object: None });
         }
-        let object = match self.objects.put_audio(&mut start.as_slice().chain(file)).await {
+        let object = match self.objects.audio.upload(start.as_slice().chain(file)).await {
             Ok(object) => object,
-            Err(error) if error.code == ErrorCode::BadRequest => {
+            Err(Fault::Refused(error)) if error.code == ErrorCode::BadRequest => {
                 let message =
                     format!("the file is larger than the server's max_payload, and {}", error.message);
                 return Err(protocol::Error::too_large(message).into());
             }
             // Workers create the store.
-            Err(_) if self.workers().await?.is_empty() => return Err(self.no_worker()),
-            Err(error) => return Err(error.into()),
+            Err(Fault::Unreachable(_)) if self.workers().await?.is_empty() => return Err(self.no_worker()),
+            Err(fault) => return Err(fault.into()),
         };
-        let body = encode(Audio::Object { object: object.clone(), delete_after: Some(true) });
+        let body = encode(Audio::Object { object: object.name.clone(), delete_after: Some(true) });
         Ok(Prepared { headers, body, object: Some(object) })
-    }
-
-    /// If this fails, the object expires.
-    pub(super) async fn discard(&self, prepared: &Prepared) {
-        if let Some(object) = &prepared.object {
-            let _ = self.objects.delete_audio(object).await;
-        }
     }
 
     /// A worker that dies says nothing, so the wait ends soon after the request's deadline. That
@@ -118,7 +141,7 @@ impl Client {
         options: &Options,
         inbox: &str,
         on_progress: &mut impl FnMut(Progress),
-    ) -> Result<Reply, Error> {
+    ) -> Result<Bytes, Error> {
         let (client, settings, sent) = (&self.nats, &self.settings, Instant::now());
         let deadline = |audio: Duration| {
             let allowed = options.timeout().map(|timeout| timeout.min(Duration::from_secs(1 << 30)));
@@ -143,21 +166,33 @@ impl Client {
                     on_progress(progress);
                 },
                 reply = &mut reply => break reply,
+                () = self.broken(), if self.is_service => {
+                    return Err(unavailable("the connection to the NATS server broke; send the request again"));
+                }
                 () = tokio::time::sleep_until(until) => {
                     return Err(unavailable("the worker did not answer in time and may have died; send it again, or as a job"));
                 }
             }
         };
         match reply {
-            Ok(message) => self.read_answer(&message.payload).await,
+            Ok(message) => Ok(message.payload),
             Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(self.no_worker()),
             Err(error) => Err(unavailable(error)),
         }
     }
 
+    /// Returns some time after the connection has broken, even if it is back: the reply may have been lost.
+    async fn broken(&self) {
+        let connections = connections_made(&self.nats);
+        while is_up(&self.nats) && connections_made(&self.nats) == connections {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        tokio::time::sleep(AFTER_A_BREAK).await;
+    }
+
     pub(super) async fn read_answer(&self, body: &[u8]) -> Result<Reply, Error> {
         let answer = match rmp_serde::from_slice(body) {
-            Ok(Pointer { object, .. }) => rmp_serde::from_slice(&self.objects.get_reply(&object).await?),
+            Ok(Pointer { object, .. }) => rmp_serde::from_slice(&self.objects.replies.read(&object).await?),
             Err(_) => rmp_serde::from_slice(body),
         };
         match answer {

@@ -34,9 +34,11 @@ pub enum ErrorCode {
     Busy,
     /// The deadline passed.
     Timeout,
+    /// Someone asked for the work to stop.
+    Cancelled = 6,
     /// The worker's fault. Codes that this release does not know are read as this one.
     #[serde(other)]
-    Internal,
+    Internal = 5,
 }
 
 #[doc(hidden)]
@@ -49,6 +51,7 @@ impl ErrorCode {
             Self::Busy => "busy",
             Self::Internal => "internal",
             Self::Timeout => "timeout",
+            Self::Cancelled => "cancelled",
         }
     }
 
@@ -58,6 +61,7 @@ impl ErrorCode {
             Self::TooLarge => 413,
             Self::BadAudio => 422,
             Self::Busy => 429,
+            Self::Cancelled => 499,
             Self::Internal => 500,
             Self::Timeout => 504,
         }
@@ -85,6 +89,18 @@ impl Error {
 
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Internal, message)
+    }
+
+    pub fn cancelled() -> Self {
+        Self::new(ErrorCode::Cancelled, "the work was cancelled")
+    }
+
+    /// Another worker may have room in its folder, and this one may have later.
+    pub fn no_temporary_space(cause: impl std::fmt::Display) -> Self {
+        Self::busy(
+            format!("the worker cannot write to its temporary folder: {cause}"),
+            Duration::from_secs(2),
+        )
     }
 
     pub fn busy(message: impl Into<String>, retry_after: Duration) -> Self {

@@ -10,6 +10,8 @@ pub mod language;
 #[doc(hidden)]
 pub mod names;
 mod options;
+#[doc(hidden)]
+pub mod peek;
 mod reply;
 #[doc(hidden)]
 pub mod request;
@@ -25,7 +27,7 @@ pub use error::{Error, ErrorCode};
 pub use error::{header_line, quoted};
 #[doc(hidden)]
 pub use options::MAX_KEYWORDS;
-pub use options::{Channels, Options, SubtitleOptions, Subtitles, Task};
+pub use options::{Channels, Options, Priority, SubtitleOptions, Subtitles, Task};
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Pointer, Results, rounded};
 pub use reply::{Chunk, Progress, Reply, SkipReason, Skipped, Statistics, Timings, Word};

@@ -13,6 +13,7 @@ pub const CONTENT_TYPE: &str = "Content-Type";
 pub const OPTIONS: &str = "Whisperq-Options";
 pub const REPLY_TO: &str = "Whisperq-Reply-To";
 pub const PROGRESS_TO: &str = "Whisperq-Progress-To";
+pub const CANCEL_TOKEN: &str = "Whisperq-Cancel-Token";
 pub const VERSION: &str = "Whisperq-Version";
 pub const ERROR: &str = "Nats-Service-Error";
 pub const ERROR_CODE: &str = "Nats-Service-Error-Code";
@@ -29,6 +30,11 @@ pub fn jobs(prefix: &str) -> String {
 /// A status request's subject is this and the job's id.
 pub fn status(prefix: &str) -> String {
     format!("{prefix}.status.")
+}
+
+/// A cancellation's subject is this and an id or a token.
+pub fn cancel(prefix: &str) -> String {
+    format!("{prefix}.cancel.")
 }
 
 pub fn internal(prefix: &str, rest: &str) -> String {

@@ -94,6 +94,9 @@ options! {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, schemars(length(max = 200)))]
     keywords: Vec<String> = keywords(MAX_KEYWORDS, 100),
+    /// Its place among the worker's other work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    priority: Priority = choice(&[("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)]),
 }
 
 #[doc(hidden)]
@@ -149,6 +152,23 @@ pub enum Task {
     Transcribe,
     /// Write it down in English.
     Translate,
+}
+
+/// Which work goes first. The lesser does.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Priority {
+    /// Before all other work.
+    High,
+    /// After high and before low.
+    #[default]
+    Normal,
+    /// In the background, and in at most three quarters of the queue.
+    Low,
 }
 
 /// What to do with several channels.

@@ -10,6 +10,8 @@ use super::{Error, Options, SAMPLE_RATE, names, quoted};
 
 const MAX_OBJECT_NAME_BYTES: usize = 1024;
 const MAX_UNKNOWN_FIELDS_NAMED: usize = 16;
+/// The maps in which Hugging Face's endpoints take options.
+pub(crate) const NESTED: [&str; 3] = ["parameters", "generate_kwargs", "generation_parameters"];
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Debug)]
@@ -156,25 +158,6 @@ impl Request {
     }
 }
 
-/// Finds the id without copying the audio, for a refusal.
-pub fn peek_id(body: &[u8], options_header: Option<&str>) -> Option<String> {
-    #[derive(serde::Deserialize)]
-    struct OnlyId {
-        id: Value,
-    }
-    let found = match without_mark(body) {
-        [0x80..=0x8f | 0xde | 0xdf, ..] => {
-            let mut reader = rmp_serde::Deserializer::from_read_ref(body);
-            reader.set_max_depth(32);
-            serde::Deserialize::deserialize(&mut reader).ok()
-        }
-        text @ [b'{', ..] => serde_json::from_slice(text).ok(),
-        _ => None,
-    };
-    let OnlyId { id } = found.or_else(|| serde_json::from_str(options_header?).ok())?;
-    Field { name: "id", value: &id }.id().ok()
-}
-
 /// Text without a byte-order mark or leading spaces.
 pub fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start()
@@ -241,9 +224,7 @@ fn flatten(fields: Vec<(String, Value)>) -> Vec<(String, Value)> {
     for (name, value) in fields {
         match (name.as_str(), value) {
             (_, Value::Nil) => {}
-            ("parameters" | "generate_kwargs" | "generation_parameters", Value::Map(inner)) => {
-                nested.extend(flatten(inner))
-            }
+            (name, Value::Map(inner)) if NESTED.contains(&name) => nested.extend(flatten(inner)),
             (_, value) => own.push((name, value)),
         }
     }

@@ -4,7 +4,7 @@ use schemars::{JsonSchema, schema_for};
 
 use crate::request::Envelope;
 use crate::wire::{Audio, Input, Request};
-use crate::{Answer, Channels, Options, Pointer, Progress, Subtitles, Task};
+use crate::{Answer, Channels, Options, Pointer, Priority, Progress, Subtitles, Task};
 
 /// What a request is answered with. A stored result has `v` and `seq` too.
 #[derive(JsonSchema)]
@@ -55,6 +55,7 @@ fn the_worker_reads_all_that_the_schema_describes() {
         statistics: Some(true),
         model: Some("c".into()),
         keywords: Some(vec!["d".into()]),
+        priority: Some(Priority::Low),
         accept_object: Some(true),
         headers: Vec::new(),
         parameters: None,

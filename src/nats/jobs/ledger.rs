@@ -1,24 +1,27 @@
 //! What is stored about jobs: results and attempts. `docs/guarantees.md` gives the formats.
 //!
-//! Reads go to the stream's leader, since a follower may lag. Every write names the revision that it
-//! replaces, so a worker that was paused cannot undo what others have done since.
+//! Every write names the revision that it replaces, so a worker that was paused cannot undo what others have
+//! done since.
 
 use anyhow::Result;
-use async_nats::jetstream::Context;
-use async_nats::jetstream::message::PublishMessage;
-use async_nats::jetstream::stream::Stream;
+use async_nats::HeaderMap;
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::message::{PublishMessage, StreamMessage};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::nats::Connection;
 use crate::pipeline::UsedObject;
-use whisperq_client::nats::last_message;
+use whisperq_client::jetstream::{JetStream, refusal};
 use whisperq_protocol::{Encoding, names};
 
 pub const VERSION: u32 = 1;
+/// In the attempts bucket, it holds the time of the last sweep. No job's key has this form.
+pub const SWEEP_KEY: &str = "sweep=audio";
 
 /// Which publication of an id is meant. The time tells them apart if the stream is made anew.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark {
     pub seq: u64,
     #[serde(default)]
@@ -64,43 +67,116 @@ pub struct Attempts {
 }
 
 pub struct Ledger {
-    pub jobs: Stream<()>,
+    jetstream: JetStream,
+    connection: Connection,
+    prefix: String,
     pub results: Bucket,
     pub attempts: Bucket,
 }
 
 pub struct Bucket {
-    jetstream: Context,
-    stream: Stream<()>,
-    subjects: String,
+    jetstream: JetStream,
+    name: String,
+    has_large_values: bool,
 }
 
 impl Ledger {
-    pub async fn open(jetstream: &Context, prefix: &str) -> Result<Self> {
-        Ok(Self {
-            jobs: jetstream.get_stream_no_info(names::jobs_stream(prefix)).await?,
-            results: Bucket::open(jetstream, names::results_bucket(prefix)).await?,
-            attempts: Bucket::open(jetstream, names::attempts_bucket(prefix)).await?,
-        })
+    pub fn new(jetstream: &JetStream, connection: &Connection, prefix: &str) -> Self {
+        let bucket = |name, has_large_values| Bucket { jetstream: jetstream.clone(), name, has_large_values };
+        Self {
+            jetstream: jetstream.clone(),
+            connection: connection.clone(),
+            prefix: prefix.to_owned(),
+            results: bucket(names::results_bucket(prefix), true),
+            attempts: bucket(names::attempts_bucket(prefix), false),
+        }
+    }
+
+    /// The job of that id that is in the stream.
+    pub async fn queued(&self, id: &str) -> Result<Option<(Mark, StreamMessage)>> {
+        let subject = names::jobs(&self.prefix) + id;
+        if !names::is_literal(&subject) {
+            return Ok(None);
+        }
+        let job = self.jetstream.last(&names::jobs_stream(&self.prefix), &subject).await?;
+        Ok(job.map(|job| (Mark::new(job.sequence, job.time), job)))
+    }
+
+    /// Whether the stream is still the one that the job was queued in. In one that was made anew, its sequence is
+    /// another job's. The second test is for a restored stream, and for servers whose clocks differ.
+    pub async fn is_current(&self, job: Mark) -> Result<bool> {
+        let info = self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.get_info().await?;
+        let is_before = |time| (1..=job.queued_at_us).contains(&Mark::new(0, time).queued_at_us);
+        Ok(is_before(info.created) || (info.state.messages > 0 && is_before(info.state.first_timestamp)))
+    }
+
+    /// Takes a job that has its result out of the stream. Without permission, it leaves when it is delivered.
+    pub async fn remove(&self, job: Mark) -> Result<()> {
+        let stream = names::jobs_stream(&self.prefix);
+        if !self.connection.is_refused(&format!(".MSG.DELETE.{stream}")) && self.is_current(job).await? {
+            self.jetstream.stream(&stream).await?.delete_message(job.seq).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the new revision. A bucket that is full has mostly records of finished jobs, which nobody was
+    /// permitted to remove. It is emptied, which only resets the counts of those that run.
+    pub async fn record_attempts(&self, key: &str, attempts: &Attempts, revision: u64) -> Result<u64> {
+        match self.attempts.put(key, attempts, revision).await {
+            Err(error) if refusal(&*error) == Some(ErrorCode::STREAM_STORE_FAILED) => {
+                tracing::warn!("the attempts bucket is full; emptying it");
+                let mut headers = HeaderMap::new();
+                headers.insert(async_nats::header::NATS_ROLLUP, "all");
+                self.attempts.publish(SWEEP_KEY, PublishMessage::build().headers(headers)).await?;
+                self.attempts.put(key, attempts, 0).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// For a job that has its result.
+    pub async fn forget_attempts(&self, key: &str, job: Mark) -> Result<()> {
+        let stream = self.attempts.stream();
+        if !self.connection.is_refused(&format!(".PURGE.{stream}"))
+            && let (Some(attempts), revision) = self.attempts.get::<Attempts>(key).await?
+            && attempts.mark == job
+        {
+            let stream = self.jetstream.stream(&stream).await?;
+            stream.purge().filter(self.attempts.subject(key)).sequence(revision + 1).await?;
+        }
+        Ok(())
     }
 }
 
 impl Bucket {
-    async fn open(jetstream: &Context, name: String) -> Result<Self> {
-        let stream = jetstream.get_stream_no_info(format!("KV_{name}")).await?;
-        Ok(Self { jetstream: jetstream.clone(), stream, subjects: format!("$KV.{name}.") })
+    fn stream(&self) -> String {
+        format!("KV_{}", self.name)
+    }
+
+    fn subject(&self, key: &str) -> String {
+        format!("$KV.{}.{key}", self.name)
     }
 
     /// The value, unless it is deleted or is not ours, and the revision to give `put`.
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<(Option<T>, u64)> {
-        let last = last_message(&self.stream, &format!("{}{key}", self.subjects)).await?;
+        let (stream, subject) = (self.stream(), self.subject(key));
+        let last = if self.has_large_values {
+            self.jetstream.last(&stream, &subject).await?
+        } else {
+            self.jetstream.last_small(&stream, &subject).await?
+        };
         Ok(last.map_or((None, 0), |message| (rmp_serde::from_slice(&message.payload).ok(), message.sequence)))
     }
 
     /// Returns the new revision.
     pub async fn put(&self, key: &str, value: &impl Serialize, revision: u64) -> Result<u64> {
         let body = Bytes::from(Encoding::MessagePack.encode(value));
-        let message = PublishMessage::build().payload(body).expected_last_subject_sequence(revision);
-        Ok(self.jetstream.send_publish(format!("{}{key}", self.subjects), message).await?.await?.sequence)
+        self.publish(key, PublishMessage::build().payload(body).expected_last_subject_sequence(revision))
+            .await
+    }
+
+    async fn publish(&self, key: &str, message: PublishMessage) -> Result<u64> {
+        let subject = self.jetstream.key_value_subject(&self.subject(key));
+        Ok(self.jetstream.context.send_publish(subject, message).await?.await?.sequence)
     }
 }

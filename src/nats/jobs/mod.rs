@@ -1,29 +1,35 @@
 //! Durable jobs: pulled while there is room, run, stored, and only then acknowledged.
 
+mod cancel;
+mod job;
 mod ledger;
+mod results;
 mod run;
 mod status;
 mod sweep;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::jetstream::{AckKind, Message};
 use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
+use tokio::time::{Instant, timeout_at};
 
 use super::connection::PATIENCE;
 use super::storage::Queue;
-use super::{Bus, Executor, Shutdown};
+use super::{Bus, Executor, Shutdown, lock};
 use crate::settings;
 use crate::telemetry::METRICS;
-use ledger::Ledger;
-use run::Job;
+use job::Job;
+use ledger::{Ledger, Mark};
+use whisperq_protocol::Priority;
 
 /// Stopping waits for the last pull, so that no job is sent to a worker that has gone.
 const PULL_LIFE: Duration = Duration::from_secs(1);
+const LOOKUPS: usize = 16;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Jobs {
@@ -34,8 +40,10 @@ pub struct Jobs {
     max_depth: usize,
     ledger: Ledger,
     permits: Arc<Semaphore>,
-    /// The jobs that this worker holds, by sequence, and whether each has begun to run.
-    held: Mutex<HashMap<u64, bool>>,
+    /// The jobs that this worker holds, and whether each has begun to run.
+    held: Mutex<HashMap<Mark, bool>>,
+    /// For reading a whole job from the stream, as a status or a cancellation does.
+    lookups: Semaphore,
     /// Shared by ordinary jobs, and taken whole by one that was in a crash.
     company: RwLock<()>,
 }
@@ -49,7 +57,7 @@ impl Jobs {
         // Enough to keep the engine full, while requests keep half of the queue.
         let permits = (executor.pipeline.runner.engines().iter().map(|info| info.rows).sum::<usize>() + 1)
             .min(max_depth.div_ceil(2));
-        let ledger = Ledger::open(&executor.objects.pool.jetstream, &executor.bus.prefix).await?;
+        let ledger = Ledger::new(&executor.jetstream, &executor.bus.connection, &executor.bus.prefix);
         let jobs = Arc::new(Self {
             bus: executor.bus.clone(),
             shutdown: executor.shutdown.clone(),
@@ -59,6 +67,7 @@ impl Jobs {
             ledger,
             permits: Semaphore::new(permits).into(),
             held: Mutex::default(),
+            lookups: Semaphore::new(LOOKUPS),
             company: RwLock::new(()),
         });
         jobs.start_status().await?;
@@ -66,33 +75,38 @@ impl Jobs {
         Ok(jobs)
     }
 
-    /// Returns when the worker stops or a pull goes wrong.
-    pub async fn pull(self: &Arc<Self>, queue: &Queue) {
+    /// Pulls for about `period`, or until the worker stops. False if a pull went wrong before that.
+    pub async fn pull(self: &Arc<Self>, queue: &Queue, period: Duration) -> bool {
+        let end = Instant::now() + period;
         let config = &queue.consumer.cached_info().config;
         let most = usize::try_from(config.max_batch).ok().filter(|most| *most > 0).unwrap_or(usize::MAX);
         let life = Some(config.max_expires)
             .filter(|life| !life.is_zero())
             .map_or(PULL_LIFE, |life| life.min(PULL_LIFE));
-        while let Some(mut permits) = self.shutdown.stop.run_until_cancelled(self.free_permits(most)).await {
+        while Instant::now() < end
+            && let Some(Ok(mut permits)) =
+                self.shutdown.stop.run_until_cancelled(timeout_at(end, self.free_permits(most))).await
+        {
             // The client's continuous pull would fetch 200 ahead, while their ack timers run.
             let Ok(mut batch) =
                 queue.consumer.batch().max_messages(permits.len()).expires(life).messages().await
             else {
-                return;
+                return false;
             };
             while let Some(permit) = permits.pop() {
                 match tokio::time::timeout(life + PATIENCE, batch.next()).await {
                     Ok(Some(Ok(message))) => self.accept(message, permit, queue).await,
                     Ok(None) => break,
-                    Ok(Some(Err(_))) | Err(_) => return,
+                    Ok(Some(Err(_))) | Err(_) => return false,
                 }
             }
         }
+        true
     }
 
     async fn free_permits(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
-        while !self.executor.pipeline.has_room(0) {
+        while !self.executor.pipeline.has_room(Priority::Normal, 0) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
@@ -104,29 +118,40 @@ impl Jobs {
         if self.shutdown.stop.is_cancelled() {
             return nak(&message, PULL_LIFE).await;
         }
-        let Some(job) = Job::read(message, &self.bus, queue.result_limit) else { return };
-        METRICS.redeliveries.add(job.redelivered.into(), &[]);
+        let Some(job) = Job::delivered(&message, &self.bus, queue.result_limit) else { return };
         // After a lapse, a job can come again to the worker that is still running it.
-        if self.held().contains_key(&job.mark.seq) {
+        if lock(&self.held).contains_key(&job.mark) {
             return;
         }
-        self.held().insert(job.mark.seq, false);
+        lock(&self.held).insert(job.mark, false);
         let config = &queue.consumer.cached_info().config;
         let (jobs, beat) = (self.clone(), config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b)) / 3);
         self.shutdown.tasks.spawn(async move {
-            tokio::select! {
-                outcome = jobs.see_through(&job) => {
-                    jobs.held().remove(&job.mark.seq);
-                    match outcome {
-                        // If this ack is lost, the next delivery finds the result and acks again.
-                        Ok(()) => drop(job.message.ack().await),
-                        Err(delay) => nak(&job.message, delay).await,
-                    }
-                }
-                () = jobs.keep_alive(&job.message, beat) => {}
+            let outcome = tokio::select! {
+                outcome = jobs.see_through(&job) => outcome,
+                () = jobs.keep_alive(&message, beat) => return,
+            };
+            lock(&jobs.held).remove(&job.mark);
+            match outcome {
+                Ok(()) => jobs.acknowledge(&message, &job, permit).await,
+                Err(delay) => nak(&message, delay).await,
             }
-            drop(permit);
         });
+    }
+
+    /// An ack names only a sequence, so in a stream that was made anew it would remove another job. If none is
+    /// sent or it is lost, the next delivery finds the result and acks again.
+    async fn acknowledge(&self, message: &Message, job: &Job, permit: OwnedSemaphorePermit) {
+        let asked = Instant::now();
+        // An answer that a frozen worker reads late, or an ack that waits for a connection, may be out of date.
+        if self.ledger.is_current(job.mark).await.unwrap_or(false)
+            && asked.elapsed() < PATIENCE
+            && self.bus.connection.is_up()
+        {
+            let _ = message.ack().await;
+        }
+        drop(permit);
+        self.shutdown.abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
     }
 
     /// Never returns.
@@ -137,10 +162,6 @@ impl Jobs {
                 let _ = message.ack_with(AckKind::Progress).await;
             }
         }
-    }
-
-    fn held(&self) -> MutexGuard<'_, HashMap<u64, bool>> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -4,26 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use async_nats::{Message, Request};
+use async_nats::Message;
 use futures_util::StreamExt;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::Jobs;
 use super::ledger::{Attempts, Mark, StoredResult};
-use crate::nats::message;
-use whisperq_client::nats::last_message;
-use whisperq_protocol::{Answer, Error, names};
+use crate::nats::lock;
+use whisperq_protocol::{Error, names};
 
-/// Each fetches a whole job from the stream, so only this many run at once.
-const LOOKUPS: usize = 16;
 const MOST_WAITING: usize = 4096;
 const PEER_PATIENCE: Duration = Duration::from_millis(300);
-
-struct Limits {
-    waiting: Arc<Semaphore>,
-    lookups: Semaphore,
-}
 
 impl Jobs {
     pub(super) async fn start_status(self: &Arc<Self>) -> Result<()> {
@@ -31,60 +23,51 @@ impl Jobs {
         let mut questions =
             client.queue_subscribe(names::status(prefix) + ">", names::QUEUE_GROUP.into()).await?;
         let mut peers = client.subscribe(self.bus.internal(&format!("running.{}", self.bus.worker))).await?;
-        let limits = Arc::new(Limits {
-            waiting: Semaphore::new(MOST_WAITING).into(),
-            lookups: Semaphore::new(LOOKUPS),
-        });
+        let waiting = Arc::new(Semaphore::new(MOST_WAITING));
         let jobs = self.clone();
         self.shutdown.tasks.spawn(async move {
             loop {
                 tokio::select! {
-                    Some(question) = questions.next() => jobs.take_question(question, &limits),
+                    Some(question) = questions.next() => jobs.take_question(question, &waiting),
                     Some(question) = peers.next() => {
                         let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
-                        let running = seq.is_some_and(|seq| jobs.held().get(&seq) == Some(&true));
+                        let running = lock(&jobs.held).iter().any(|(job, running)| *running && Some(job.seq) == seq);
                         jobs.bus.tell_peer(&question, if running { "running" } else { "" }).await;
                     }
                     () = jobs.shutdown.stop.cancelled() => break,
                 }
             }
             for question in jobs.bus.connection.leave(questions).await {
-                jobs.take_question(question, &limits);
+                jobs.take_question(question, &waiting);
             }
         });
         Ok(())
     }
 
-    fn take_question(self: &Arc<Self>, question: Message, limits: &Arc<Limits>) {
-        let Some(reply) = self.bus.reply_subject(&question) else { return };
-        let id = question.subject[names::status(&self.bus.prefix).len()..].to_owned();
-        let encoding = message::encoding(question.headers.as_ref());
-        let (jobs, limits, permit) =
-            (self.clone(), limits.clone(), limits.waiting.clone().try_acquire_owned());
+    fn take_question(self: &Arc<Self>, question: Message, waiting: &Arc<Semaphore>) {
+        if self.bus.reply_subject(&question).is_none() {
+            return;
+        }
+        let (jobs, permit) = (self.clone(), waiting.clone().try_acquire_owned());
         self.shutdown.tasks.spawn(async move {
+            let id = &question.subject[names::status(&jobs.bus.prefix).len()..];
             let status = match permit {
                 Ok(_permit) => {
-                    let _turn = limits.lookups.acquire().await;
-                    jobs.status(&id)
+                    let _turn = jobs.lookups.acquire().await;
+                    jobs.status(id)
                         .await
                         .map_err(|error| Error::internal(format!("JetStream did not answer: {error}")))
                 }
                 Err(_) => Err(Error::busy("too many status requests are waiting", Duration::from_secs(1))),
             };
-            let body = match &status {
-                Ok((seq, state)) => encoding.encode(&json!({"id": id, "seq": seq, "state": state})),
-                Err(error) => encoding.encode(&Answer::failure(&id, error.clone())),
-            };
-            jobs.bus.publish(&reply, body, status.err().as_ref(), encoding).await;
+            let status = status.map(|(seq, state)| json!({"id": id, "seq": seq, "state": state}));
+            jobs.bus.answer(&question, id, status).await;
         });
     }
 
     async fn status(&self, id: &str) -> Result<(Option<u64>, &'static str)> {
-        let (key, subject) = (names::job_key(id), names::jobs(&self.bus.prefix) + id);
         // A job leaves the stream only after its result is stored, so the stream is read first.
-        let queued =
-            if names::is_literal(&subject) { last_message(&self.ledger.jobs, &subject).await? } else { None };
-        let queued = queued.map(|message| Mark::new(message.sequence, message.time));
+        let (key, queued) = (names::job_key(id), self.ledger.queued(id).await?.map(|(mark, _)| mark));
         let (result, _) = self.ledger.results.get::<StoredResult>(&key).await?;
         Ok(match (result.filter(|result| queued.is_none_or(|job| result.mark.settles(job))), queued) {
             (Some(result), _) => {
@@ -98,7 +81,7 @@ impl Jobs {
     }
 
     /// The worker on record is asked, since it may have died.
-    async fn is_running(&self, key: &str, job: Mark) -> Result<bool> {
+    pub(super) async fn is_running(&self, key: &str, job: Mark) -> Result<bool> {
         let (attempts, _) = self.ledger.attempts.get::<Attempts>(key).await?;
         let Some(attempts) =
             attempts.filter(|attempts| attempts.mark == job && names::is_token(&attempts.worker))
@@ -106,7 +89,7 @@ impl Jobs {
             return Ok(false);
         };
         let subject = self.bus.internal(&format!("running.{}", attempts.worker));
-        let question = Request::new().payload(job.seq.to_string().into()).timeout(Some(PEER_PATIENCE));
+        let question = self.bus.connection.peer_request(job.seq.to_string().into(), PEER_PATIENCE);
         Ok(self
             .bus
             .connection

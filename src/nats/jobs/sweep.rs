@@ -6,20 +6,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::datetime::{DateTime, now};
-use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::object_store::ObjectInfo;
-use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
-use futures_util::TryStreamExt;
 
 use super::Jobs;
+use super::ledger::SWEEP_KEY;
 use crate::nats::message;
-use whisperq_client::nats::last_message;
-use whisperq_protocol::Options;
 use whisperq_protocol::names;
-use whisperq_protocol::request::Envelope;
 
-/// Holds the time of the last sweep. No job's key has this form.
-const TURN_KEY: &str = "sweep=audio";
+/// An upload that has had no chunk for this long is taken to be abandoned.
+const ABANDONED: Duration = Duration::from_secs(3600);
 
 impl Jobs {
     pub(super) async fn sweep_audio(self: Arc<Self>) {
@@ -35,25 +30,26 @@ impl Jobs {
     async fn sweep(&self, interval: Duration) -> Result<()> {
         // One worker of the pool sweeps in each interval.
         let time_ms = (now().unix_timestamp_nanos() / 1_000_000) as u64;
-        let (last_ms, revision) = self.ledger.attempts.get::<u64>(TURN_KEY).await?;
+        let (last_ms, revision) = self.ledger.attempts.get::<u64>(SWEEP_KEY).await?;
         let is_recent =
             last_ms.is_some_and(|last_ms| time_ms.abs_diff(last_ms) < interval.as_millis() as u64);
-        if is_recent || self.ledger.attempts.put(TURN_KEY, &time_ms, revision).await.is_err() {
+        if is_recent || self.ledger.attempts.put(SWEEP_KEY, &time_ms, revision).await.is_err() {
             return Ok(());
         }
 
-        let bucket = names::audio_bucket(&self.bus.prefix);
-        let store = self.executor.objects.pool.jetstream.get_stream_no_info(format!("OBJ_{bucket}")).await?;
+        let (jetstream, audio) = (&self.executor.jetstream, &self.executor.objects.pool.audio);
+        let name = audio.stream();
+        let store = jetstream.stream(&name).await?;
         let is_old = |time: DateTime| now() - time > self.settings.audio_ttl;
-        let (mut expired, mut in_use) = (Vec::new(), HashSet::new());
-        for subject in subjects(&store, format!("$O.{bucket}.M.>")).await? {
-            let Some(entry) = last_message(&store, &subject).await? else { continue };
+        let (mut expired, mut in_use, began) = (Vec::new(), HashSet::new(), now());
+        for subject in self.subjects(&name, &audio.entries()).await? {
+            let Some(entry) = jetstream.last_small(&name, &subject).await? else { continue };
             let info: ObjectInfo = match serde_json::from_slice(&entry.payload) {
                 Ok(info) => info,
                 // Its chunks cannot be told from abandoned ones.
-                Err(_) => anyhow::bail!("{bucket} has an entry that is not an object's"),
+                Err(_) => anyhow::bail!("{name} has an entry that is not an object's"),
             };
-            let chunks = format!("$O.{bucket}.C.{}", info.nuid);
+            let chunks = audio.chunks(&info.nuid);
             if is_old(entry.time) {
                 expired.push((info, entry, chunks));
             } else {
@@ -74,9 +70,10 @@ impl Jobs {
             }
         }
         // This also clears uploads that never finished.
-        for subject in subjects(&store, format!("$O.{bucket}.C.>")).await? {
+        let is_abandoned = |time: DateTime| began - time > self.settings.audio_ttl.min(ABANDONED);
+        for subject in self.subjects(&name, &audio.chunks(">")).await? {
             if !in_use.contains(&subject)
-                && last_message(&store, &subject).await?.is_some_and(|chunk| is_old(chunk.time))
+                && jetstream.last(&name, &subject).await?.is_some_and(|chunk| is_abandoned(chunk.time))
             {
                 store.purge().filter(subject).await?;
             }
@@ -85,31 +82,21 @@ impl Jobs {
     }
 
     async fn named_by_queued_jobs(&self) -> Result<HashSet<String>> {
-        let (mut named, mut next) = (HashSet::new(), 1);
-        loop {
-            let job = match self.ledger.jobs.get_first_raw_message_by_subject(">", next).await {
-                Ok(job) => job,
-                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => return Ok(named),
-                Err(error) => return Err(error.into()),
-            };
+        let (stream, mut named, mut next) = (names::jobs_stream(&self.bus.prefix), HashSet::new(), 1);
+        while let Some(job) = self.executor.jetstream.next(&stream, ">", next).await? {
             next = job.sequence + 1;
-            named.extend(tokio::task::spawn_blocking(move || objects_named(job)).await?);
+            let read = move || {
+                message::objects_named(job.payload, message::header(Some(&job.headers), names::OPTIONS))
+            };
+            named.extend(tokio::task::spawn_blocking(read).await?.into_iter().map(|object| object.name));
         }
+        Ok(named)
     }
-}
 
-fn objects_named(job: StreamMessage) -> Vec<String> {
-    let request = Envelope::open(job.payload, message::header(Some(&job.headers), names::OPTIONS))
-        .read(&Options::default());
-    request.iter().flat_map(|request| request.objects()).map(|object| object.name.clone()).collect()
-}
-
-async fn subjects(stream: &Stream<()>, filter: String) -> Result<Vec<String>> {
-    let found: Vec<String> =
-        stream.info_with_subjects(filter).await?.map_ok(|(subject, _)| subject).try_collect().await?;
-    // A wildcard in a stored subject would purge its neighbours.
-    Ok(found
-        .into_iter()
-        .filter(|subject| !subject.split('.').any(|token| matches!(token, "*" | ">")))
-        .collect())
+    async fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<String>> {
+        let found =
+            self.executor.jetstream.subjects(stream, filter).await?.into_iter().map(|(subject, _)| subject);
+        // A wildcard in a stored subject would purge its neighbours.
+        Ok(found.filter(|subject| !subject.split('.').any(|token| matches!(token, "*" | ">"))).collect())
+    }
 }

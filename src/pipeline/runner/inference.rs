@@ -181,7 +181,7 @@ impl InferenceLoop {
 fn trace_batch(batch: &mut [(WindowId, Submission)], reason: Reason) -> Span {
     let size = batch.len() as i64;
     let span = if batch.iter().any(|(_, submission)| trace::is_sampled(&submission.request)) {
-        info_span!(parent: None, "batch", messaging.batch.message_count = size, whisperq.batch.reason = reason.name())
+        info_span!(parent: None, "batch", whisperq.batch.size = size, whisperq.batch.reason = reason.name())
     } else {
         Span::none()
     };

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
 use whisperq_core::schedule::{Busy, Class, Demand, Lane, Limit, Scheduler, Settings, Ticket, Work};
 use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Window, WindowId};
-use whisperq_protocol::Error;
+use whisperq_protocol::{Error, Priority};
 
 use crate::telemetry::METRICS;
 use inference::InferenceLoop;
@@ -106,18 +106,18 @@ impl Runner {
         self.shared.cost(template, samples)
     }
 
-    pub fn admit(&self, class: Class, bytes: usize) -> Result<Admission, Error> {
-        let ticket = self.shared.lock().scheduler.admit(class, bytes).map_err(refusal)?;
+    pub fn admit(&self, priority: Priority, class: Class, bytes: usize) -> Result<Admission, Error> {
+        let ticket = self.shared.lock().scheduler.admit(priority, class, bytes).map_err(refusal)?;
         self.shared.count(1);
         Ok(Admission { shared: self.shared.clone(), ticket })
     }
 
-    pub fn has_room(&self, bytes: usize) -> bool {
-        self.shared.lock().scheduler.check_room(bytes).is_ok()
+    pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {
+        self.shared.lock().scheduler.check_room(priority, bytes).is_ok()
     }
 
-    pub fn check_wait(&self, class: Class, patience: Duration) -> Result<(), Error> {
-        self.shared.lock().scheduler.check_wait(class, patience).map_err(refusal)
+    pub fn check_wait(&self, priority: Priority, class: Class, patience: Duration) -> Result<(), Error> {
+        self.shared.lock().scheduler.check_wait(priority, class, patience).map_err(refusal)
     }
 
     pub fn depth(&self) -> usize {
@@ -219,6 +219,7 @@ fn refusal(busy: Busy) -> Error {
     let cause = match busy.limit {
         Limit::Depth => "the queue is at queue.max_depth",
         Limit::Bytes => "the queue is at queue.max_bytes",
+        Limit::LowShare => "work of low priority has its three quarters of the queue",
         Limit::Deadline => "the wait in the queue would come too near the request's deadline",
     };
     Error::busy(format!("{cause}; retry after retry_after_ms, or add workers"), busy.retry_after)

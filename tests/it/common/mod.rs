@@ -5,19 +5,25 @@
 
 pub mod checkpoint;
 pub mod media;
+mod network;
 mod process;
 mod wire;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use process::{Nats, Process, VOICE_MODEL, Worker, command, free_port, get, run};
+pub use network::{certificates, link};
+pub use process::{Nats, Process, VOICE_MODEL, Worker, command, command_of, free_port, get, run};
 pub use serde_json::{Value, json};
 pub use wire::*;
 
 pub const WEATHER: &str = "the weather will be cold and windy tomorrow morning";
 pub const HEARS_HUM: &str = "audio.detect_voice=false";
 pub const ENGINES: [&str; 2] = ["engine.kind=batched", "engine.kind=whispercpp"];
+pub const PERMISSIONS: &str = include_str!("../../../config/nats-server.conf");
+pub const AS_WORKER: [&str; 2] = ["nats.user=worker", "nats.password=w"];
+/// A worker with it keeps what it has admitted, and can still drop it.
+pub const NEVER_RUNS: &str = "batch.max_wait_ms=600000";
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(180);
 
@@ -27,6 +33,13 @@ pub const NEEDS_ALL_MEMORY: usize = 1002;
 pub const PANICS: usize = 1003;
 pub const ABORTS: usize = 1004;
 pub const HANGS: usize = 1005;
+
+/// A server with JetStream, and a worker whose fake engine takes `ms` for a window.
+pub async fn pool(ms: usize, settings: &[&str]) -> (Nats, Worker, Jobs) {
+    let nats = Nats::jetstream().await;
+    let (worker, client) = (Worker::fake(&nats, ms, settings).await, nats.client().await);
+    (nats, worker, Jobs::new(client))
+}
 
 pub fn fixture_path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)

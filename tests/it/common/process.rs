@@ -1,13 +1,15 @@
 //! Servers and workers as child processes, which end with the test.
 
 use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 
 use tempfile::{NamedTempFile, TempDir};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{HEARS_HUM, eventually, until};
+use super::{eventually, until};
 
 pub struct Process {
     child: Child,
@@ -70,6 +72,13 @@ impl Process {
         std::fs::read_to_string(format!("/proc/{}/{name}", self.child.id())).unwrap()
     }
 
+    /// The bytes of the open files that have no name.
+    pub fn temporary_bytes(&self) -> u64 {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().flatten();
+        let files = open.filter_map(|file| file.path().metadata().ok());
+        files.filter(|file| file.is_file() && file.nlink() == 0).map(|file| file.len()).sum()
+    }
+
     /// `VmRSS` for now, or `VmHWM` for the peak.
     pub fn megabytes(&self, field: &str) -> f64 {
         let status = self.proc_file("status");
@@ -100,7 +109,7 @@ pub fn free_port() -> u16 {
 pub struct Nats {
     pub process: Process,
     pub port: u16,
-    folder: TempDir,
+    pub folder: TempDir,
 }
 
 impl Nats {
@@ -115,9 +124,14 @@ impl Nats {
     pub async fn start(config: &str) -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         let config =
-            config.replace("jetstream {}", &format!("jetstream {{ store_dir: {:?} }}", folder.path()));
+            config.replacen("jetstream {", &format!("jetstream {{ store_dir: {:?}\n", folder.path()), 1);
         std::fs::write(folder.path().join("nats.conf"), config + "\n").unwrap();
         Self { process: Self::launch(&folder, port).await, port, folder }
+    }
+
+    /// With the users of a file like `config/nats-server.conf`.
+    pub async fn guarded(config: &str) -> Self {
+        Self::start(&format!("WORKER_PASSWORD: w\nCALLER_PASSWORD: c\n{config}")).await
     }
 
     pub async fn cluster(extra: &str) -> Vec<Self> {
@@ -135,7 +149,7 @@ impl Nats {
 
     async fn launch(folder: &TempDir, port: u16) -> Process {
         let debian = "/usr/sbin/nats-server";
-        let usual = if std::path::Path::new(debian).exists() { debian } else { "nats-server" };
+        let usual = if Path::new(debian).exists() { debian } else { "nats-server" };
         let mut command = Command::new(std::env::var("NATS_SERVER").as_deref().unwrap_or(usual));
         let mut process = Process::spawn(
             command
@@ -150,6 +164,33 @@ impl Nats {
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = Self::launch(&self.folder, self.port).await;
+    }
+
+    /// With the same port, and the data in a gzipped tar file or none.
+    pub async fn restart_with(&mut self, archive: Option<&Path>) {
+        self.process.kill();
+        std::fs::remove_dir_all(self.folder.path().join("jetstream")).unwrap();
+        if let Some(archive) = archive {
+            assert!(run(Command::new("tar").arg("xzf").arg(archive).current_dir(&self.folder)).0);
+        }
+        self.restart().await;
+    }
+
+    /// Otherwise it prints `skipped`.
+    pub fn is_at_least(&self, wanted: (u32, u32)) -> bool {
+        let log = self.process.log();
+        let mut parts = log.split_once("Version:").unwrap().1.trim_start().split('.').map(str::parse::<u32>);
+        let holds = (parts.next().unwrap().unwrap(), parts.next().unwrap().unwrap()) >= wanted;
+        if !holds {
+            println!("skipped what needs nats-server {wanted:?}");
+        }
+        holds
+    }
+
+    /// Of a server that is `guarded`.
+    pub async fn caller(&self) -> async_nats::Client {
+        let options = async_nats::ConnectOptions::with_user_and_password("caller".into(), "c".into());
+        options.request_timeout(Some(super::PATIENCE)).connect(self.url()).await.unwrap()
     }
 
     pub fn url(&self) -> String {
@@ -171,7 +212,12 @@ pub static VOICE_MODEL: LazyLock<String> = LazyLock::new(|| {
 
 /// The binary with `key=value` settings, apart from whatever this user has set.
 pub fn command(settings: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_whisperq"));
+    command_of(std::env::var("WHISPERQ_BINARY").ok().as_deref(), settings)
+}
+
+/// `None` is this build.
+pub fn command_of(binary: Option<&str>, settings: &[&str]) -> Command {
+    let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_whisperq")));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("WHISPERQ_") || name == "RUST_LOG")
     {
         command.env_remove(name);
@@ -183,7 +229,8 @@ pub fn command(settings: &[&str]) -> Command {
     let on_ggml =
         settings.iter().any(|setting| setting.ends_with("=whispercpp") || setting.ends_with("=ggml"));
     command.args(on_ggml.then_some("--set=engine.threads=1"));
-    command.arg(format!("--set=audio.voice_model={}", *VOICE_MODEL));
+    // The first release has no such setting.
+    command.args(binary.is_none().then(|| format!("--set=audio.voice_model={}", *VOICE_MODEL)));
     command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
     command
 }
@@ -223,8 +270,15 @@ impl Worker {
     }
 
     pub async fn spawn_fake(url: &str, ms: usize, settings: &[&str]) -> Self {
-        let settings = [&[HEARS_HUM], settings].concat();
-        Self::spawn(url, command(&settings).env("WHISPERQ_FAKE_ENGINE", ms.to_string())).await
+        Self::spawn_fake_of(url, ms, &mut command(settings)).await
+    }
+
+    pub async fn spawn_fake_of(url: &str, ms: usize, command: &mut Command) -> Self {
+        Self::spawn(
+            url,
+            command.env("WHISPERQ_AUDIO__DETECT_VOICE", "false").env("WHISPERQ_FAKE_ENGINE", ms.to_string()),
+        )
+        .await
     }
 
     pub async fn spawn(url: &str, command: &mut Command) -> Self {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::{Client, HeaderMap, Message, jetstream};
 use base64::prelude::*;
+use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::task::JoinHandle;
@@ -44,6 +45,22 @@ pub fn hum_request(samples: usize) -> Value {
     json!({"id": samples.to_string(), "audio": hum(samples), "language": "en"})
 }
 
+/// It has about one window for each second.
+pub fn long_hum_request(seconds: usize) -> Value {
+    let audio = json!({"pcm": bin(&vec![0x20; 1000 * seconds]), "encoding": "mulaw", "sampling_rate": 1000});
+    json!({"audio": audio, "language": "en", "chunk_length_s": 1, "task": "translate", "return_timestamps": false})
+}
+
+/// `request`, with one more field.
+pub fn with(mut request: Value, name: &str, value: impl Into<Value>) -> Value {
+    request[name] = value.into();
+    request
+}
+
+pub async fn cancel(client: &Client, id: &str) -> Value {
+    unpack(&client.request(format!("whisperq.cancel.{id}"), "".into()).await.unwrap().payload)
+}
+
 pub fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
     let mut headers = HeaderMap::new();
     pairs.iter().for_each(|(name, value)| headers.insert(*name, *value));
@@ -75,7 +92,10 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(client: Client) -> Self {
-        let mut jetstream = jetstream::new(client.clone());
+        Self::with(client.clone(), jetstream::new(client))
+    }
+
+    pub fn with(client: Client, mut jetstream: jetstream::Context) -> Self {
         jetstream.set_timeout(Duration::from_secs(5));
         Self { client, jetstream }
     }
@@ -111,7 +131,19 @@ impl Jobs {
     }
 
     pub async fn queued(&self) -> Option<u64> {
-        Some(self.jetstream.get_stream("whisperq-jobs").await.ok()?.cached_info().state.messages)
+        self.messages("whisperq-jobs").await
+    }
+
+    /// `None` if there is no such stream.
+    pub async fn messages(&self, stream: &str) -> Option<u64> {
+        Some(self.jetstream.get_stream(stream).await.ok()?.cached_info().state.messages)
+    }
+
+    /// Of all audio objects and uploads.
+    pub async fn chunks(&self) -> usize {
+        let store = self.jetstream.get_stream("OBJ_whisperq-audio").await.unwrap();
+        let subjects = store.info_with_subjects("$O.whisperq-audio.C.>").await.unwrap();
+        subjects.map(|subject| subject.unwrap().1).collect::<Vec<_>>().await.into_iter().sum()
     }
 
     pub async fn drained(&self) {
@@ -142,6 +174,15 @@ impl Jobs {
     pub async fn has_audio(&self, name: &str) -> bool {
         self.audio().await.info(name).await.is_ok_and(|info| !info.deleted)
     }
+
+    /// Every stream of the pool.
+    pub const STREAMS: [&str; 5] = [
+        "whisperq-jobs",
+        "KV_whisperq-results",
+        "KV_whisperq-attempts",
+        "OBJ_whisperq-audio",
+        "OBJ_whisperq-replies",
+    ];
 
     pub async fn follow(&self, pointer: &Value) -> Value {
         let replies = self.jetstream.get_object_store("whisperq-replies").await.unwrap();

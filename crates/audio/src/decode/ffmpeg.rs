@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
-use std::sync::Weak;
+use std::sync::{Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::source::Source;
@@ -27,18 +27,30 @@ const SIGNS_OF_TRUNCATION: [&str; 2] = ["partial file", "ended prematurely"];
 /// So false ones can neither drop samples nor end the output early.
 const TIMELINE: &str = "asetpts='st(1,T-N/SR-ld(0));if(between(ld(1),0.15,3600),st(0,ld(0)+ld(1)));(N/SR+ld(0))/TB',\
     aresample=async=1:first_pts=0";
+const SIGNS_OF_NO_SPACE: [&str; 2] = ["No space left", "Disk quota exceeded"];
+/// Its exit code says nothing of the cause: from version 6.1 on, bad input gives 255 and many others.
+const SIGNS_OF_A_SIGNAL: [&str; 2] = ["Exiting normally, received signal", "system signals, hard exiting"];
 const LOG_BYTES: u64 = 256 << 10;
+const LOG_END_BYTES: usize = 4 << 10;
 /// A conversion that takes this long is checked for audio that is too long anyway.
 const SUSPICION: Duration = Duration::from_millis(400);
 
-#[derive(Clone)]
+/// It serves one request, whose conversions share its limits of time and space and run one at a time.
 pub struct Ffmpeg {
-    pub program: String,
-    pub timeout: Duration,
-    /// Held by whoever waits for the result. The conversion stops when nobody does.
-    pub waiter: Weak<()>,
+    program: String,
+    timeout: Duration,
+    waiter: Weak<()>,
+    done: Mutex<Done>,
 }
 
+#[derive(Default)]
+struct Done {
+    time: Duration,
+    /// Each input and its result. Items that name one object share them.
+    files: Vec<(Source, Converted)>,
+}
+
+#[derive(Clone)]
 pub struct Converted {
     pub wav: Source,
     log: String,
@@ -57,6 +69,16 @@ impl Drop for Running {
 }
 
 impl Ffmpeg {
+    /// Whoever waits for the results holds `waiter`. A conversion stops when nobody does.
+    pub fn new(program: String, timeout: Duration, waiter: Weak<()>) -> Self {
+        Self { program, timeout, waiter, done: Mutex::default() }
+    }
+
+    /// Of the files that it has written.
+    pub fn bytes(&self) -> u64 {
+        self.done.lock().unwrap_or_else(PoisonError::into_inner).bytes()
+    }
+
     /// `None` if the program is not installed.
     pub(super) fn convert(
         &self,
@@ -64,9 +86,32 @@ impl Ffmpeg {
         wanted: Track,
         limits: &Limits,
     ) -> Result<Option<Converted>, Error> {
+        let mut done = self.done.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, converted)) = done.files.iter().find(|(input, _)| input.is_same_file(source)) {
+            return Ok(Some(converted.clone()));
+        }
+        let began = Instant::now().checked_sub(done.time).unwrap_or_else(Instant::now);
+        // To ffmpeg a limit of 0 is none.
+        let room = (limits.max_object_bytes as u64).saturating_sub(done.bytes()).max(1);
+        let converted = self.run(source, wanted, limits, room, began);
+        done.time = began.elapsed();
+        done.files.extend(converted.iter().flatten().map(|converted| (source.clone(), converted.clone())));
+        converted
+    }
+
+    /// It may write `room` bytes, and its time counts from `began`.
+    fn run(
+        &self,
+        source: &Source,
+        wanted: Track,
+        limits: &Limits,
+        room: u64,
+        began: Instant,
+    ) -> Result<Option<Converted>, Error> {
+        self.check_time(began)?;
         let failed = |error: io::Error| Error::internal(format!("cannot run ffmpeg: {error}"));
-        let (input, output, began) =
-            (spool(source).map_err(failed)?, tempfile::tempfile().map_err(failed)?, Instant::now());
+        let input = spool(source).map_err(Error::no_temporary_space)?;
+        let output = tempfile::tempfile().map_err(Error::no_temporary_space)?;
         let description = self.report(&input, &[], began)?;
         let tracks: Vec<Tags> = description.lines().filter_map(tags).collect();
         let track = if tracks.is_empty() { 0 } else { wanted.choose(&tracks)? };
@@ -77,7 +122,7 @@ impl Ffmpeg {
         command.args(["-max_error_rate", "1", "-map", &map, "-map_metadata", "-1", "-t", &longest]);
         // Channels are kept apart, because its own mixing can cancel them.
         command.args(["-af", TIMELINE, "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
-        command.args(["-fs", &limits.max_object_bytes.to_string(), "-f", "wav", "pipe:1"]);
+        command.args(["-fs", &room.to_string(), "-f", "wav", "pipe:1"]);
         // Unless the video is used too, a transport stream's clock starts with its audio.
         if description.contains("Input #0, mpeg") && !description.contains("unspecified size") {
             command.args([
@@ -100,10 +145,12 @@ impl Ffmpeg {
         };
         let mut errors = running.0.stderr.take().expect("it was piped");
         let log = std::thread::spawn(move || {
-            let mut log = Vec::new();
+            let (mut log, mut end) = (Vec::new(), Vec::new());
             let _ = errors.by_ref().take(LOG_BYTES).read_to_end(&mut log);
-            let _ = io::copy(&mut errors, &mut io::sink());
-            String::from_utf8_lossy(&log).into_owned()
+            while let Ok(1..) = errors.by_ref().take(LOG_BYTES).read_to_end(&mut end) {
+                end.drain(..end.len().saturating_sub(LOG_END_BYTES));
+            }
+            String::from_utf8_lossy(&[log, end].concat()).into_owned()
         });
         if !self.wait(&mut running, began, began.elapsed() + SUSPICION)? {
             check_length(self.measure(&input, &map, &longest, began)?.unwrap_or(0.0), limits)?;
@@ -111,16 +158,19 @@ impl Ffmpeg {
         }
         let (wav, log) = (Source::from(output), log.join().unwrap_or_default());
         let status = running.0.wait().map_err(failed)?;
+        // A file's own names and tags are printed on indented lines.
+        let own_lines = || log.lines().filter(|line| !line.starts_with(' '));
+        let logged = |signs: &[&str]| own_lines().any(|line| signs.iter().any(|sign| line.contains(sign)));
+        // Any other signal is its own crash, on a file that it cannot read.
+        let is_killed =
+            matches!(status.signal(), Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
         match wav.len() {
-            // It exits with 255 when it is told to stop.
-            _ if status.code() == Some(255) || status.signal() == Some(libc::SIGKILL) => {
+            _ if is_killed || logged(&SIGNS_OF_A_SIGNAL) => {
                 Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
             }
-            _ if log.contains("No space left") => {
-                Err(Error::internal("the worker's temporary folder is full"))
-            }
-            length if length >= limits.max_object_bytes as u64 => Err(Error::too_large(
-                "the decoded audio is larger than limits.max_object_bytes; send it in parts",
+            _ if logged(&SIGNS_OF_NO_SPACE) => Err(Error::no_temporary_space("it is full")),
+            length if length >= room => Err(Error::too_large(
+                "the request's decoded audio is larger than limits.max_object_bytes; send it in parts",
             )),
             0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
             0 => Err(bad_audio(UNDECODABLE)),
@@ -180,20 +230,31 @@ impl Ffmpeg {
         Ok(self.report(input, &arguments, began)?.rsplit_once("out_time=").and_then(|(_, time)| clock(time)))
     }
 
+    fn check_time(&self, began: Instant) -> Result<(), Error> {
+        if began.elapsed() > self.timeout || self.waiter.strong_count() == 0 {
+            return Err(Error::too_large(
+                "decoding took longer than audio.ffmpeg_timeout_s; send it in parts",
+            ));
+        }
+        Ok(())
+    }
+
     /// Whether it has ended, `patience` after `began`.
     fn wait(&self, running: &mut Running, began: Instant, patience: Duration) -> Result<bool, Error> {
         while matches!(running.0.try_wait(), Ok(None)) {
-            if began.elapsed() > self.timeout || self.waiter.strong_count() == 0 {
-                return Err(Error::too_large(
-                    "decoding took longer than audio.ffmpeg_timeout_s; send it in parts",
-                ));
-            }
+            self.check_time(began)?;
             if began.elapsed() > patience {
                 return Ok(false);
             }
             std::thread::sleep(Duration::from_millis(4));
         }
         Ok(true)
+    }
+}
+
+impl Done {
+    fn bytes(&self) -> u64 {
+        self.files.iter().map(|(_, converted)| converted.wav.len()).sum()
     }
 }
 

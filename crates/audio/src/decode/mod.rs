@@ -97,6 +97,8 @@ pub struct Blocks {
     /// Complete once `next` has returned `None`.
     pub warnings: Vec<String>,
     current: Option<Box<dyn Decoder>>,
+    /// The part that was opened first, until reading begins.
+    first: Option<Part>,
     /// These are opened again in their turn, because each decoder has buffers.
     later: VecDeque<Part>,
     converted: usize,
@@ -126,6 +128,7 @@ impl Blocks {
             channels: 1,
             warnings: Vec::new(),
             current: None,
+            first: None,
             later,
             converted: 0,
             track,
@@ -175,18 +178,36 @@ impl Blocks {
         let due = Some(self.start + block.time.map_or(0.0, |time| time - self.origin));
         let due = due.filter(|due| *due < self.limits.max_audio.as_secs_f64());
         if let Some(gap) = due.map(|due| due - self.position).filter(|gap| *gap > JITTER_S) {
-            // A long gap is not worth resampling.
-            let (seconds, rate) = if gap < 2.0 { (gap, block.rate) } else { (1.0, SAMPLE_RATE) };
-            let silence = vec![vec![0.0; (seconds * rate as f64) as usize]; block.channels.len()];
-            let silence = Block { rate, channels: silence, time: None };
+            // Much silence is not worth resampling.
+            let is_small = gap < 2.0 && block.rate * block.channels.len() < 1 << 20;
+            let (seconds, rate) =
+                (if gap < 2.0 { gap } else { 1.0 }, if is_small { block.rate } else { SAMPLE_RATE });
+            let silence =
+                Block::new(rate, vec![vec![0.0; (seconds * rate as f64) as usize]; block.channels.len()]);
             self.early = Some(std::mem::replace(&mut block, silence));
         }
         self.position += block.seconds();
         Ok(Some(block))
     }
 
+    /// Frees the decoder and its tables. It is opened again when reading begins.
+    pub fn close(&mut self) {
+        if let Some(part) = self.first.take() {
+            self.later.push_front(part);
+            self.current = None;
+        }
+    }
+
     fn decode(&mut self) -> Result<Option<Block>, Error> {
-        while let Some(decoder) = &mut self.current {
+        self.first = None;
+        loop {
+            let Some(decoder) = &mut self.current else {
+                let Some(mut part) = self.later.pop_front() else { return Ok(None) };
+                let decoder =
+                    in_process(&mut part, self.track, &self.limits).map_err(Unopened::into_error)?;
+                self.begin(decoder, part.resumes_at);
+                continue;
+            };
             let warnings = match catch_unwind(AssertUnwindSafe(|| decoder.next())) {
                 Ok(Ok(None)) => decoder.warnings(),
                 Ok(block) => return block?.map(Block::checked).transpose(),
@@ -195,13 +216,7 @@ impl Blocks {
             };
             self.warn(warnings);
             self.current = None;
-            if let Some(mut part) = self.later.pop_front() {
-                let decoder =
-                    in_process(&mut part, self.track, &self.limits).map_err(Unopened::into_error)?;
-                self.begin(decoder, part.resumes_at);
-            }
         }
-        Ok(None)
     }
 
     fn begin(&mut self, decoder: Box<dyn Decoder>, resumes_at: Option<f64>) {
@@ -242,7 +257,10 @@ impl Blocks {
         self.channels = self.channels.max(decoder.channels());
         self.warn(part.iter().filter(|part| part.damaged).map(|_| DAMAGED.to_owned()));
         match self.current {
-            None => self.begin(decoder, None),
+            None => {
+                self.begin(decoder, None);
+                self.first = part.map(|part| Part { resumes_at: None, ..part });
+            }
             Some(_) => self.later.extend(part),
         }
         check_length(self.duration, &self.limits)
@@ -261,7 +279,7 @@ impl Blocks {
 
 fn in_process(part: &mut Part, track: Track, limits: &Limits) -> Result<Box<dyn Decoder>, Unopened> {
     match part.kind {
-        _ if part.source.len() == 0 => Err(bad_audio("the file is empty").into()),
+        _ if part.source.is_empty() => Err(bad_audio("the file is empty").into()),
         Kind::Text => {
             Err(bad_audio("this is text, not audio; check that the file was fetched or read rightly").into())
         }
@@ -302,6 +320,10 @@ fn is_amr(mp4: &Source) -> bool {
 }
 
 impl Block {
+    pub fn new(rate: usize, channels: Vec<Vec<f32>>) -> Self {
+        Self { rate, channels, time: None }
+    }
+
     fn seconds(&self) -> f64 {
         self.channels.first().map_or(0, Vec::len) as f64 / self.rate.max(1) as f64
     }

@@ -27,11 +27,29 @@ impl From<File> for Source {
 }
 
 impl Source {
-    pub(crate) fn len(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
             Self::File(_, range) => range.end - range.start,
             Self::Joined(both) => both.0.len() + both.1.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether both are the same part of the same open file.
+    pub(super) fn is_same_file(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(file, range), Self::File(other, part)) => Arc::ptr_eq(file, other) && range == part,
+            (Self::Joined(both), Self::Joined(other)) => {
+                let is_same = |a: &Self, b: &Self| {
+                    matches!((a, b), (Self::Bytes(a), Self::Bytes(b)) if a == b) || a.is_same_file(b)
+                };
+                is_same(&both.0, &other.0) && is_same(&both.1, &other.1)
+            }
+            _ => false,
         }
     }
 

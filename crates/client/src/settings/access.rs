@@ -14,6 +14,7 @@ pub struct Access {
     pub ca: Option<PathBuf>,
     /// A certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
+    pub tls_first: bool,
 }
 
 #[derive(Clone)]
@@ -51,7 +52,8 @@ impl Access {
             (None, None) => None,
             _ => bail!("the settings `nats.tls_cert` and `nats.tls_key` go together"),
         };
-        Ok(Self { login, ca: path(read, "nats.tls_ca")?, identity })
+        let tls_first = read.with("nats.tls_first", |field| field.boolean())?;
+        Ok(Self { login, ca: path(read, "nats.tls_ca")?, identity, tls_first })
     }
 }
 

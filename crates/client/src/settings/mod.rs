@@ -28,6 +28,8 @@ pub struct Nats {
     pub urls: Vec<String>,
     pub prefix: String,
     pub reply_prefixes: Vec<String>,
+    pub inbox_prefix: Option<String>,
+    pub jetstream_domain: Option<String>,
     pub access: Access,
 }
 
@@ -52,6 +54,18 @@ impl Nats {
                 prefix.map(str::to_owned).ok_or_else(|| field.wrong("letters, digits, - and _"))
             })?,
             reply_prefixes: read.texts("nats.reply_prefixes")?,
+            inbox_prefix: read.with("nats.inbox_prefix", |field| {
+                match field.text()?.trim().trim_end_matches('.') {
+                    "" => Ok(None),
+                    prefix if names::is_literal(prefix) => Ok(Some(prefix.to_owned())),
+                    _ => Err(field.wrong("a subject without spaces or wildcards")),
+                }
+            })?,
+            jetstream_domain: read.with("nats.jetstream_domain", |field| match field.text()?.trim() {
+                "" => Ok(None),
+                domain if names::is_literal(domain) && !domain.contains('.') => Ok(Some(domain.to_owned())),
+                _ => Err(field.wrong("a name without dots, spaces or wildcards")),
+            })?,
             access: Access::read(read)?,
         })
     }

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Admitted, Class, Priority, Scheduler, Ticket};
+use whisperq_protocol::Priority;
+
+use super::share::HIGHER_SHARE;
+use super::{Admitted, Class, Scheduler, Ticket};
 
 /// Estimates err, and a refusal can be retried elsewhere while a time-out has wasted the work.
 const CAUTION: f64 = 1.25;
@@ -18,6 +21,8 @@ pub enum Limit {
     Depth,
     Bytes,
     Deadline,
+    /// The part of the queue that low priority may fill.
+    LowShare,
 }
 
 /// What a request turns out to need, once its audio has been opened.
@@ -27,48 +32,43 @@ pub struct Demand {
     /// Beyond those that it was admitted with.
     pub bytes: usize,
     pub deadline: Option<Instant>,
-    pub priority: Priority,
 }
 
 impl<T> Scheduler<T> {
-    pub fn admit(&mut self, class: Class, bytes: usize) -> Result<Ticket, Busy> {
-        self.check_room(bytes)?;
+    pub fn admit(&mut self, priority: Priority, class: Class, bytes: usize) -> Result<Ticket, Busy> {
+        self.check_room(priority, bytes)?;
         let ticket = Ticket(self.next_id());
-        self.requests.insert(
-            ticket,
-            Admitted { priority: Priority::Normal, class, bytes, remaining: 0, deadline: None },
-        );
+        self.requests.insert(ticket, Admitted { priority, class, bytes, remaining: 0, deadline: None });
         Ok(ticket)
     }
 
-    pub fn check_room(&self, bytes: usize) -> Result<(), Busy> {
+    pub fn check_room(&self, priority: Priority, bytes: usize) -> Result<(), Busy> {
         if self.requests.len() >= self.settings.max_depth {
             return Err(self.full(Limit::Depth));
         }
-        self.check_bytes(self.requests.values(), bytes)
+        let low = self.requests.values().filter(|other| other.priority == Priority::Low);
+        if priority == Priority::Low && low.count() >= low_share(self.settings.max_depth) {
+            return Err(self.full(Limit::LowShare));
+        }
+        self.check_bytes(self.requests.values(), priority, bytes)
     }
 
     /// Whether a first window would be reached in time. It needs nothing of the audio, so a refusal
     /// costs little and does not depend on its length.
-    pub fn check_wait(&self, class: Class, patience: Duration) -> Result<(), Busy> {
-        self.check_time((Priority::Normal, class), 0, patience)
+    pub fn check_wait(&self, priority: Priority, class: Class, patience: Duration) -> Result<(), Busy> {
+        self.check_time((priority, class), 0, patience)
     }
 
     /// A refused request must still be released. A lone request is never refused.
     pub fn size(&mut self, now: Instant, ticket: Ticket, demand: Demand) -> Result<(), Busy> {
         let Some(own) = self.requests.get(&ticket) else { return Ok(()) };
-        self.check_bytes(self.sized(), own.bytes + demand.bytes)?;
+        self.check_bytes(self.sized(), own.priority, own.bytes + demand.bytes)?;
         if let Some(deadline) = demand.deadline {
-            self.check_time(
-                (demand.priority, own.class),
-                demand.cost,
-                deadline.saturating_duration_since(now),
-            )?;
+            self.check_time((own.priority, own.class), demand.cost, deadline.saturating_duration_since(now))?;
         }
         self.requests.entry(ticket).and_modify(|request| {
             request.bytes += demand.bytes;
-            request.remaining = demand.cost.max(1);
-            (request.deadline, request.priority) = (demand.deadline, demand.priority);
+            (request.remaining, request.deadline) = (demand.cost.max(1), demand.deadline);
         });
         Ok(())
     }
@@ -82,7 +82,11 @@ impl<T> Scheduler<T> {
         // Requests take turns, so a longer one delays this one only for as long as this one runs.
         let turn = cost.max(self.window_cost());
         let rivals = self.sized().filter(|other| (other.priority, other.class) <= rank);
-        let wait = self.pace.time(rivals.map(|other| other.remaining.min(turn)).sum());
+        let (equal, higher): (Vec<_>, Vec<_>) = rivals.partition(|other| other.priority == rank.0);
+        let [equal, higher] =
+            [equal, higher].map(|rivals| rivals.iter().map(|other| other.remaining.min(turn)).sum::<usize>());
+        // Each priority is sure of its share, whatever waits above it.
+        let wait = self.pace.time(equal + higher.min((HIGHER_SHARE + 1) * equal.max(turn)));
         // If its own work cannot fit either, a quiet moment would not help it.
         let own_time = Some(self.pace.time(cost)).filter(|time| *time < left).unwrap_or_default();
         let needed = wait.mul_f64(CAUTION) + own_time;
@@ -92,10 +96,22 @@ impl<T> Scheduler<T> {
         Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(turn)).min(wait) })
     }
 
-    fn check_bytes<'a>(&self, others: impl Iterator<Item = &'a Admitted>, bytes: usize) -> Result<(), Busy> {
-        match others.map(|other| other.bytes).sum::<usize>() {
-            held if held > 0 && held + bytes > self.settings.max_bytes => Err(self.full(Limit::Bytes)),
-            _ => Ok(()),
+    fn check_bytes<'a>(
+        &self,
+        others: impl Iterator<Item = &'a Admitted>,
+        priority: Priority,
+        bytes: usize,
+    ) -> Result<(), Busy> {
+        let (all, low) = others.fold((0, 0), |(all, low), other| {
+            (all + other.bytes, low + if other.priority == Priority::Low { other.bytes } else { 0 })
+        });
+        let exceeds = |held: usize, most: usize| held > 0 && held + bytes > most;
+        if exceeds(all, self.settings.max_bytes) {
+            Err(self.full(Limit::Bytes))
+        } else if priority == Priority::Low && exceeds(low, low_share(self.settings.max_bytes)) {
+            Err(self.full(Limit::LowShare))
+        } else {
+            Ok(())
         }
     }
 
@@ -116,4 +132,8 @@ impl<T> Scheduler<T> {
             .map(|cost| (*cost).min(costs[0].max(self.window_cost())));
         Busy { limit, retry_after: self.pace.time(shared.sum()) }
     }
+}
+
+fn low_share(limit: usize) -> usize {
+    (limit - limit.div_ceil(4)).max(1)
 }

@@ -52,7 +52,9 @@ impl<T> Scheduler<T> {
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
         let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
-        let (lead, reason) = candidates.min_by_key(|(queued, _)| queued.precedence(now, 0))?;
+        let is_owed = |queued: &Queued<T>| self.credits[model].is_owed(queued.rank.priority);
+        let (lead, reason) =
+            candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))?;
         let chosen = self.gather(now, lead, room);
         let ids: Vec<u64> =
             chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
@@ -104,6 +106,9 @@ impl<T> Scheduler<T> {
         if !staying.is_empty() {
             self.lanes.insert(lane, staying);
         }
+        let own = self.lanes.iter().filter(|(other, _)| other.model == lane.model).flat_map(|(_, lane)| lane);
+        let costs: Vec<_> = leaving.iter().map(|queued| (queued.rank.priority, queued.work.cost)).collect();
+        self.credits[lane.model].record(&costs, &own.map(|queued| queued.rank.priority).collect());
         let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
             let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding[lane.model].clock);
             self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, joined });

@@ -3,7 +3,7 @@
 //! A request is admitted, is sized once its length is known, pushes windows, and is released. The
 //! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
 //! each window that leaves the engine to `finish`. `order` states the policy, and `batch` applies it.
-//! `share` divides the time among a worker's models, each of which has an engine of its own.
+//! `share` divides the time among priorities, and among a worker's models, each of which has an engine.
 
 mod admission;
 mod batch;
@@ -19,11 +19,11 @@ use std::time::{Duration, Instant};
 pub use admission::{Busy, Demand, Limit};
 pub use batch::{Batch, Reason};
 use estimate::{Decoding, Pace};
+pub use order::Class;
 use order::Rank;
-pub use order::{Class, Priority};
-use share::Shares;
-use whisperq_protocol::Task;
+use share::{Credits, Shares};
 use whisperq_protocol::language::Language;
+use whisperq_protocol::{Priority, Task};
 
 /// The `batch` and `queue` settings that the scheduler reads.
 #[derive(Clone, Debug)]
@@ -86,6 +86,8 @@ pub struct Scheduler<T> {
     decoding: Vec<Decoding>,
     /// By model, in seconds of its engine's time.
     owed_to_background: Vec<f64>,
+    /// By model.
+    credits: Vec<Credits>,
     next_id: u64,
 }
 
@@ -124,6 +126,7 @@ impl<T> Scheduler<T> {
             settings,
             shares: Shares::new(capacities.len()),
             owed_to_background: vec![0.0; capacities.len()],
+            credits: capacities.iter().map(|_| Credits::default()).collect(),
             decoding: capacities.iter().map(|_| Decoding::default()).collect(),
             capacities,
             requests: BTreeMap::new(),

@@ -2,7 +2,8 @@
 //!
 //! Windows go by rank: the caller's priority, then requests before jobs, then short recordings before
 //! long ones. Within a rank the cheaper goes first. A window that has waited for `batch.starvation_s`, or
-//! for a third of the time to its deadline, is overdue and goes before all that are not, oldest first.
+//! for a third of the time to its deadline, is overdue and goes before all others of its priority, oldest
+//! first. A lower priority leads a batch whenever it has had less than a ninth of the work.
 //! Long recordings and low priority are background work, which never takes the engine's last rows and
 //! gets a quarter of its time while other work runs. A batch is cut short where it would make one of
 //! its own windows, or a running one in the foreground, miss its deadline.
@@ -10,6 +11,7 @@
 use std::time::{Duration, Instant};
 
 use whisperq_engine::Turn;
+use whisperq_protocol::Priority;
 
 use super::{Admitted, Queued, Scheduler, Work};
 
@@ -21,13 +23,6 @@ const FOREGROUND_SHARE: f64 = 3.0;
 const DECODE_TIME_MARGIN: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    High,
-    Normal,
-    Low,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
     Request,
     Job,
@@ -36,7 +31,7 @@ pub enum Class {
 /// The lesser goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
-    priority: Priority,
+    pub priority: Priority,
     class: Class,
     long: bool,
 }
@@ -54,7 +49,8 @@ impl Rank {
 impl<T> Queued<T> {
     /// The lesser goes first. Within a rank, that is the window whose cost is nearest to `cost`.
     pub(super) fn precedence(&self, now: Instant, cost: usize) -> impl Ord + use<T> {
-        ((now < self.overdue_at).then_some((self.rank, self.work.cost.abs_diff(cost))), self.id)
+        let in_time = (now < self.overdue_at).then_some((self.rank, self.work.cost.abs_diff(cost)));
+        (self.rank.priority, in_time, self.id)
     }
 }
 

@@ -17,7 +17,7 @@ const MARGIN: usize = SAMPLE_RATE * 4 / 10;
 /// Less silence than this, beyond the margin, is not worth a cut.
 const SCRAP: usize = SAMPLE_RATE;
 /// Read beyond a window's end, to see how speech goes on.
-const LOOKAHEAD: usize = 3 * SAMPLE_RATE;
+pub const LOOKAHEAD: usize = 3 * SAMPLE_RATE;
 const OVERLAP: usize = 4 * SAMPLE_RATE;
 /// A pause has this many frames, 160 ms, which no gap inside a word has.
 const PAUSE: usize = 10;

@@ -28,7 +28,6 @@ use cut::Cutter;
 pub use cut::Cutting;
 pub use join::Event;
 use join::Joiner;
-pub use language::MAX_HELD_SAMPLES;
 use language::{Stretch, Votes};
 pub use retry::Pass;
 use retry::{Outcome, Part, Plan};
@@ -213,10 +212,8 @@ impl Session {
         }
         let submit = |missing: Vec<Part>| {
             for part in missing {
-                self.actions.push_back(Action::Submit(
-                    self.next_id,
-                    window(&open.span, &part, &self.settings.routes),
-                ));
+                let window = window(&open.span, &open.results, &part, &self.settings.routes);
+                self.actions.push_back(Action::Submit(self.next_id, window));
                 open.running.push((self.next_id, part));
                 self.next_id += 1;
             }
@@ -247,10 +244,13 @@ impl Session {
     }
 }
 
-fn window(span: &Span, part: &Part, routes: &Routes) -> Window {
+fn window(span: &Span, earlier: &[(Part, Arc<Hypothesis>)], part: &Part, routes: &Routes) -> Window {
     let template = &part.language.map_or(&routes.first, |language| routes.writer(Some(language))).template;
     let is_whole = part.range.len() == span.samples.len();
+    let drops_prompt =
+        earlier.iter().any(|(_, hypothesis)| hypothesis.decode.is_some_and(|decode| decode.prompt_dropped));
     Window {
+        prompt: if drops_prompt { Vec::new() } else { template.prompt.clone() },
         samples: if is_whole { span.samples.clone() } else { span.samples[part.range.clone()].into() },
         languages: part.language.map_or_else(|| template.languages.clone(), |language| vec![language]),
         detect_only: if part.language.is_none() { template.detect_only.clone() } else { Vec::new() },

@@ -1,5 +1,6 @@
 mod models;
 mod overload;
+mod priority;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -35,7 +36,7 @@ impl Limits {
 }
 
 fn demand(cost: usize, bytes: usize, deadline: Option<Instant>) -> Demand {
-    Demand { cost, bytes, deadline, priority: Priority::Normal }
+    Demand { cost, bytes, deadline }
 }
 
 fn limits() -> Limits {
@@ -71,7 +72,7 @@ fn submit(
     lane_index: usize,
     cost: usize,
 ) -> Ticket {
-    let ticket = scheduler.admit(class, 1).unwrap();
+    let ticket = scheduler.admit(Priority::Normal, class, 1).unwrap();
     scheduler.size(now, ticket, demand(cost, 0, None)).unwrap();
     scheduler.push(
         now,
@@ -124,8 +125,8 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
         (Priority::High, Class::Job, 900),
     ];
     for (priority, class, cost) in arrivals {
-        let ticket = scheduler.admit(class, 1).unwrap();
-        scheduler.size(now, ticket, Demand { priority, ..demand(cost, 0, None) }).unwrap();
+        let ticket = scheduler.admit(priority, class, 1).unwrap();
+        scheduler.size(now, ticket, demand(cost, 0, None)).unwrap();
         scheduler.push(now, ticket, Work { lane: lane(0), cost, bytes: 1, recording_s: 9.0, payload: cost });
     }
     let started: Vec<_> =
@@ -138,7 +139,7 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
 fn a_window_with_a_near_deadline_is_not_overtaken_for_long() {
     for (waited, first) in [(190, 100), (200, 1500)] {
         let (mut scheduler, start) = scheduler(limits());
-        let ticket = scheduler.admit(Class::Request, 1).unwrap();
+        let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
         let demand = demand(1500, 0, Some(start + 600 * MS));
         scheduler.size(start, ticket, demand).unwrap();
         scheduler.push(
@@ -166,7 +167,7 @@ fn a_batch_is_capped_in_estimated_time() {
 #[test]
 fn long_recordings_leave_rows_and_most_of_the_time_to_short_ones() {
     let (mut scheduler, start) = scheduler(limits());
-    let ticket = scheduler.admit(Class::Request, 1).unwrap();
+    let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
     for _ in 0..20 {
         scheduler.push(
             start,
@@ -198,23 +199,26 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     let (mut scheduler, now) = scheduler(Limits { max_depth: 3, ..limits() });
     let first = submit(&mut scheduler, now, Class::Request, 0, 1000);
     submit(&mut scheduler, now, Class::Request, 0, 1000);
-    assert_eq!(scheduler.admit(Class::Request, 999).unwrap_err().limit, Limit::Bytes);
-    let ticket = scheduler.admit(Class::Request, 1).unwrap();
+    assert_eq!(scheduler.admit(Priority::Normal, Class::Request, 999).unwrap_err().limit, Limit::Bytes);
+    let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
     let within = |ms: u32| demand(500, 0, Some(now + ms * MS));
     assert_eq!(
         scheduler.size(now, ticket, within(200)),
         Err(Busy { limit: Limit::Deadline, retry_after: 150 * MS })
     );
     assert_eq!(scheduler.size(now, ticket, within(301)), Ok(()));
-    assert_eq!(scheduler.admit(Class::Request, 1), Err(Busy { limit: Limit::Depth, retry_after: 250 * MS }));
+    assert_eq!(
+        scheduler.admit(Priority::Normal, Class::Request, 1),
+        Err(Busy { limit: Limit::Depth, retry_after: 250 * MS })
+    );
     scheduler.release(first);
-    assert!(scheduler.admit(Class::Request, 1).is_ok());
+    assert!(scheduler.admit(Priority::Normal, Class::Request, 1).is_ok());
 }
 
 #[test]
 fn a_lone_request_is_admitted_whatever_it_needs() {
     let (mut scheduler, now) = scheduler::<()>(limits());
-    let ticket = scheduler.admit(Class::Request, 5000).unwrap();
+    let ticket = scheduler.admit(Priority::Normal, Class::Request, 5000).unwrap();
     assert_eq!(scheduler.size(now, ticket, demand(1 << 30, 5000, Some(now))), Ok(()));
 }
 
@@ -291,9 +295,11 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
         for tick in 0..2000 {
             now += MS;
             for _ in 0..if tick < 1200 { random.usize(..3) } else { 0 } {
-                let Ok(ticket) =
-                    scheduler.admit([Class::Request, Class::Job][random.usize(..2)], random.usize(1..60))
-                else {
+                let Ok(ticket) = scheduler.admit(
+                    Priority::Normal,
+                    [Class::Request, Class::Job][random.usize(..2)],
+                    random.usize(1..60),
+                ) else {
                     refusals += 1;
                     continue;
                 };

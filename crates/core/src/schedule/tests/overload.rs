@@ -45,9 +45,13 @@ fn overload(seed: u64, slowness: f64, max_depth: usize, timeout: Option<Duration
             let (cost, steps_left) =
                 ((47.0 * seconds) as usize + 154, (seconds * (2.0 + 2.0 * random.f64())) as usize + 4);
             let deadline = arrival + timeout.unwrap_or(REQUEST_TIMEOUT + Duration::from_secs_f64(seconds));
-            if let Ok(ticket) = scheduler.admit(Class::Request, 0) {
+            if let Ok(ticket) = scheduler.admit(Priority::Normal, Class::Request, 0) {
                 let demand = demand(cost, 0, Some(deadline));
-                let in_time = scheduler.check_wait(Class::Request, timeout.unwrap_or(REQUEST_TIMEOUT));
+                let in_time = scheduler.check_wait(
+                    Priority::Normal,
+                    Class::Request,
+                    timeout.unwrap_or(REQUEST_TIMEOUT),
+                );
                 if in_time.and_then(|()| scheduler.size(arrival, ticket, demand)).is_ok() {
                     let payload = Clip { ticket, seconds, steps_left };
                     scheduler.push(

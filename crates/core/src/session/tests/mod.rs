@@ -196,7 +196,7 @@ fn endless_input_takes_bounded_memory() {
             let samples: usize = session.spans.iter().map(|open| open.span.samples.len()).sum();
             assert!(
                 session.spans.len() <= 500 + BACKLOG * ahead
-                    && samples <= MAX_HELD_SAMPLES + (BACKLOG * ahead + 1) * CUTTING.window,
+                    && samples <= language::MAX_HELD_SAMPLES + (BACKLOG * ahead + 1) * CUTTING.window,
                 "seed {seed}"
             );
         }

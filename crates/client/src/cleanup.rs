@@ -1,0 +1,32 @@
+//! Work that a dropped future leaves to be done.
+
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio_util::task::TaskTracker;
+
+/// A server that is there needs far less.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Default)]
+pub struct Cleanup(TaskTracker);
+
+impl Cleanup {
+    /// Outside a runtime nothing is done.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(runtime) = Handle::try_current() {
+            self.0.spawn_on(work, &runtime);
+        }
+    }
+
+    /// Waits a moment for the work, which goes on even if this is dropped.
+    pub async fn run(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let _ = tokio::time::timeout(PATIENCE, self.0.spawn(work)).await;
+    }
+
+    /// Waits a moment for all of it.
+    pub async fn finish(&self) {
+        self.0.close();
+        let _ = tokio::time::timeout(PATIENCE, self.0.wait()).await;
+    }
+}

@@ -1,0 +1,132 @@
+//! JetStream in the pool's domain, and reads that do not miss what has been acknowledged.
+//!
+//! Only a stream's leader is sure to have that, so reads go to it. But it answers in base64, and an answer of over
+//! `max_payload` breaks a leaf node's link. So in a domain, a message that may be large comes by Direct Get from
+//! any replica, and the leader says whether there is one.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_nats::jetstream::context::AccountErrorKind;
+use async_nats::jetstream::message::StreamMessage;
+use async_nats::jetstream::stream::{
+    DirectGetError, DirectGetErrorKind, LastRawMessageErrorKind, RawMessageError, Stream,
+};
+use async_nats::jetstream::{self, Context, ErrorCode};
+use async_nats::{Client, StatusCode};
+use futures_util::TryStreamExt;
+
+use crate::settings::Nats;
+
+/// The most that Direct Get adds to a message.
+const DIRECT_HEADERS: usize = 640;
+/// A replica that is behind is asked this often, and this many times.
+pub const CATCH_UP: (Duration, usize) = (Duration::from_millis(50), 100);
+
+#[derive(Clone)]
+pub struct JetStream {
+    client: Client,
+    pub context: Context,
+    domain: Option<String>,
+}
+
+impl JetStream {
+    pub fn new(client: Client, settings: &Nats) -> Self {
+        let context = match &settings.jetstream_domain {
+            Some(domain) => jetstream::with_domain(client.clone(), domain),
+            None => jetstream::new(client.clone()),
+        };
+        Self { client, context, domain: settings.jetstream_domain.clone() }
+    }
+
+    pub fn has_domain(&self) -> bool {
+        self.domain.is_some()
+    }
+
+    /// The largest message that can be stored and read again.
+    pub fn max_message(&self) -> usize {
+        self.client.max_payload().saturating_sub(if self.has_domain() { DIRECT_HEADERS } else { 0 })
+    }
+
+    /// Where to publish what is stored under a bucket's `subject`. `$KV` does not cross a leaf link.
+    pub fn key_value_subject(&self, subject: &str) -> String {
+        self.domain
+            .as_ref()
+            .map_or_else(|| subject.to_owned(), |domain| format!("$JS.{domain}.API.{subject}"))
+    }
+
+    /// True only if JetStream is certainly not there; a cluster without a leader may yet have it.
+    pub async fn is_absent(&self) -> bool {
+        self.context.query_account().await.is_err_and(|error| match error.kind() {
+            AccountErrorKind::JetStreamUnavailable => true,
+            AccountErrorKind::JetStream(error) => {
+                [ErrorCode::JETSTREAM_NOT_ENABLED, ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT]
+                    .contains(&error.error_code())
+            }
+            _ => false,
+        })
+    }
+
+    /// It asks nothing of the server.
+    pub async fn stream(&self, name: &str) -> Result<Stream<()>> {
+        Ok(self.context.get_stream_no_info(name).await?)
+    }
+
+    /// Each subject that matches, and how many messages it has.
+    pub async fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<(String, usize)>> {
+        Ok(self.stream(stream).await?.info_with_subjects(filter).await?.try_collect().await?)
+    }
+
+    /// The last message of a subject whose messages are small.
+    pub async fn last_small(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>> {
+        from_leader(self.stream(stream).await?.get_last_raw_message_by_subject(subject).await)
+    }
+
+    pub async fn last(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>> {
+        if !self.has_domain() {
+            return self.last_small(stream, subject).await;
+        }
+        for _ in 0..CATCH_UP.1 {
+            if self.subjects(stream, subject).await?.is_empty() {
+                return Ok(None);
+            }
+            match self.stream(stream).await?.direct_get_last_for_subject(subject).await {
+                Err(error) if error.kind() == DirectGetErrorKind::NotFound => {
+                    tokio::time::sleep(CATCH_UP.0).await
+                }
+                Err(error) if lacks_direct_get(&error) => return self.last_small(stream, subject).await,
+                found => return Ok(Some(found?)),
+            }
+        }
+        bail!("a replica of {stream} is far behind")
+    }
+
+    /// The first message of a subject from a sequence on. In a domain, a replica that is behind may find none.
+    pub async fn next(&self, stream: &str, subject: &str, from: u64) -> Result<Option<StreamMessage>> {
+        let stream = self.stream(stream).await?;
+        if self.has_domain() {
+            match stream.direct_get_next_for_subject(subject, Some(from)).await {
+                Err(error) if error.kind() == DirectGetErrorKind::NotFound => return Ok(None),
+                Err(error) if lacks_direct_get(&error) => {}
+                found => return Ok(Some(found?)),
+            }
+        }
+        from_leader(stream.get_first_raw_message_by_subject(subject, from).await)
+    }
+}
+
+fn from_leader(answer: Result<StreamMessage, RawMessageError>) -> Result<Option<StreamMessage>> {
+    match answer {
+        Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+        answer => Ok(Some(answer?)),
+    }
+}
+
+fn lacks_direct_get(error: &DirectGetError) -> bool {
+    matches!(error.kind(), DirectGetErrorKind::ErrorResponse(StatusCode::NO_RESPONDERS, _))
+}
+
+/// The server's own reason, if it refused a message. After any other failure the message may have been stored.
+pub fn refusal(error: &(dyn std::error::Error + 'static)) -> Option<ErrorCode> {
+    Some(error.source()?.downcast_ref::<jetstream::Error>()?.error_code())
+}

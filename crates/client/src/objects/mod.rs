@@ -1,0 +1,204 @@
+//! The pool's two object stores: audio on its way in, and large replies on their way out.
+//!
+//! The NATS client's own object store is not used. It may ask a replica that is behind whether an object exists,
+//! needs a consumer for each download, which accounts can cap, and leaves the chunks of a failed upload.
+
+mod upload;
+
+use async_nats::jetstream::object_store::ObjectInfo;
+use base64::prelude::{BASE64_URL_SAFE, Engine};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use whisperq_protocol::{Error, names, quoted};
+
+use crate::cleanup::Cleanup;
+use crate::jetstream::{CATCH_UP, JetStream};
+use crate::settings::Settings;
+pub use upload::Upload;
+
+pub struct ObjectStores {
+    pub audio: Store,
+    pub replies: Store,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    jetstream: JetStream,
+    cleanup: Cleanup,
+    bucket: String,
+    /// Of one object that is read.
+    max_bytes: usize,
+}
+
+pub enum Fault {
+    /// The object is missing, damaged or too large, or there is no JetStream or no room.
+    Refused(Error),
+    /// The server did not answer, which says nothing about the object.
+    Unreachable(String),
+    /// The file that it comes from or goes to failed.
+    Io(std::io::Error),
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Refused(error) => error,
+            Fault::Unreachable(message) => Self::internal(message),
+            Fault::Io(error) => Self::internal(error.to_string()),
+        }
+    }
+}
+
+impl ObjectStores {
+    pub fn new(jetstream: &JetStream, settings: &Settings, cleanup: &Cleanup) -> Self {
+        let store = |bucket: String| Store {
+            jetstream: jetstream.clone(),
+            cleanup: cleanup.clone(),
+            bucket,
+            max_bytes: settings.max_object_bytes,
+        };
+        let prefix = &settings.nats.prefix;
+        Self { audio: store(names::audio_bucket(prefix)), replies: store(names::replies_bucket(prefix)) }
+    }
+}
+
+/// What tells an object from one that has replaced it.
+pub fn digest(info: &ObjectInfo) -> String {
+    info.digest.clone().unwrap_or_else(|| info.nuid.clone())
+}
+
+impl Store {
+    pub fn stream(&self) -> String {
+        format!("OBJ_{}", self.bucket)
+    }
+
+    /// The subject of an object's chunks, or with `>` of all.
+    pub fn chunks(&self, nuid: &str) -> String {
+        format!("$O.{}.C.{nuid}", self.bucket)
+    }
+
+    /// The subjects of all objects' entries.
+    pub fn entries(&self) -> String {
+        format!("$O.{}.M.>", self.bucket)
+    }
+
+    fn entry(&self, name: &str) -> String {
+        format!("$O.{}.M.{}", self.bucket, BASE64_URL_SAFE.encode(name))
+    }
+
+    /// `None` if there is no such object.
+    pub async fn info(&self, name: &str) -> Result<Option<ObjectInfo>, Fault> {
+        let entry = match self.jetstream.last_small(&self.stream(), &self.entry(name)).await {
+            Ok(Some(entry)) => entry,
+            Ok(None) => return Ok(None),
+            Err(error) => return Err(self.failure(error).await),
+        };
+        let info: ObjectInfo =
+            serde_json::from_slice(&entry.payload).map_err(|_| self.refusal(name, "is damaged"))?;
+        Ok(Some(info).filter(|info| !info.deleted))
+    }
+
+    /// An object that may be read.
+    pub async fn find(&self, name: &str) -> Result<ObjectInfo, Fault> {
+        let info = self.info(name).await?.ok_or_else(|| self.refusal(name, "does not exist"))?;
+        // A link could lead into any bucket that the worker may read.
+        let is_link = info.options.as_ref().is_some_and(|options| options.link.is_some());
+        if is_link || info.bucket != self.bucket || !names::is_token(&info.nuid) {
+            return Err(self.refusal(name, "is a link, and links are not followed"));
+        }
+        if info.size > self.max_bytes {
+            let (size, most) = (info.size, self.max_bytes);
+            let message = format!("the object has {size} bytes and limits.max_object_bytes is {most}");
+            return Err(Fault::Refused(Error::too_large(message)));
+        }
+        Ok(info)
+    }
+
+    pub async fn read(&self, name: &str) -> Result<Vec<u8>, Fault> {
+        let mut body = Vec::new();
+        self.copy(&self.find(name).await?, &mut body).await.map(|()| body)
+    }
+
+    pub async fn copy(&self, info: &ObjectInfo, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Fault> {
+        let damaged = || self.refusal(&info.name, "does not match its size or digest; upload it again");
+        let (mut hash, mut copied, mut next) = (Sha256::new(), 0, 1);
+        while copied < info.size {
+            let (sequence, chunk) = self.chunk(info, next).await?;
+            (copied, next) = (copied + chunk.len(), sequence + 1);
+            if copied > info.size {
+                return Err(damaged());
+            }
+            hash.update(&chunk);
+            to.write_all(&chunk).await.map_err(Fault::Io)?;
+        }
+        let is_other =
+            |digest: &String| digest.trim_end_matches('=') != sha256_digest(hash).trim_end_matches('=');
+        if info.size > 0 && info.digest.as_ref().is_some_and(is_other) {
+            return Err(damaged());
+        }
+        to.flush().await.map_err(Fault::Io)
+    }
+
+    async fn chunk(&self, info: &ObjectInfo, from: u64) -> Result<(u64, bytes::Bytes), Fault> {
+        let (stream, subject) = (self.stream(), self.chunks(&info.nuid));
+        for _ in 0..CATCH_UP.1 {
+            if let Some(chunk) = self.jetstream.next(&stream, &subject, from).await.map_err(unreachable)? {
+                return Ok((chunk.sequence, chunk.payload));
+            }
+            let stored = self.jetstream.subjects(&stream, &subject).await.map_err(unreachable)?;
+            if stored.iter().all(|(_, count)| *count < info.chunks) {
+                // It may just have been replaced, so another try can succeed.
+                let message = format!(
+                    "the object {} in {} lacks chunks; upload it again",
+                    quoted(&info.name),
+                    self.bucket
+                );
+                return Err(Fault::Refused(Error::internal(message)));
+            }
+            tokio::time::sleep(CATCH_UP.0).await;
+        }
+        Err(Fault::Refused(Error::internal(format!(
+            "the object {} is shorter than its size",
+            quoted(&info.name)
+        ))))
+    }
+
+    /// The chunks go first, because a full store has no room for the entry that says so.
+    pub async fn delete(&self, info: ObjectInfo) -> Result<(), Fault> {
+        if names::is_token(&info.nuid) {
+            self.purge(&self.chunks(&info.nuid)).await.map_err(unreachable)?;
+        }
+        self.write_entry(&ObjectInfo { size: 0, chunks: 0, deleted: true, ..info }).await
+    }
+
+    async fn purge(&self, subject: &str) -> anyhow::Result<()> {
+        self.jetstream.stream(&self.stream()).await?.purge().filter(subject).await?;
+        Ok(())
+    }
+
+    fn refusal(&self, name: &str, problem: &str) -> Fault {
+        Fault::Refused(Error::bad_request(format!(
+            "the object {} in {} {problem}",
+            quoted(name),
+            self.bucket
+        )))
+    }
+
+    async fn failure(&self, error: impl std::fmt::Display) -> Fault {
+        if self.jetstream.is_absent().await {
+            Fault::Refused(Error::bad_request(
+                "objects need JetStream, and the server has none; start it with -js",
+            ))
+        } else {
+            unreachable(format!("{}: {error}", self.bucket))
+        }
+    }
+}
+
+fn unreachable(cause: impl std::fmt::Display) -> Fault {
+    Fault::Unreachable(format!("the object store failed: {cause}"))
+}
+
+fn sha256_digest(hash: Sha256) -> String {
+    format!("SHA-256={}", BASE64_URL_SAFE.encode(hash.finalize()))
+}

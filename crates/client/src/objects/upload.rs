@@ -1,0 +1,118 @@
+//! Writes an object, and takes all of it away again unless it is wanted.
+
+use async_nats::HeaderMap;
+use async_nats::jetstream::object_store::{ObjectInfo, ObjectOptions};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use whisperq_protocol::{Encoding, Error, names};
+
+use super::{Fault, Store, sha256_digest};
+use crate::jetstream::refusal;
+use crate::nats::body_room;
+
+const CHUNK: usize = 128 << 10;
+
+/// An object, or its beginning. Dropping it removes that from the store.
+pub struct Upload {
+    /// Its chunks have the same name.
+    pub name: String,
+    store: Option<Store>,
+}
+
+impl Store {
+    pub async fn upload(&self, content: impl AsyncRead + Unpin) -> Result<Upload, Fault> {
+        let upload = Upload { name: names::new_id(), store: Some(self.clone()) };
+        match self.write(&upload.name, content).await {
+            Ok(()) => Ok(upload),
+            Err(fault) => {
+                upload.discard().await;
+                Err(fault)
+            }
+        }
+    }
+
+    async fn write(&self, name: &str, mut content: impl AsyncRead + Unpin) -> Result<(), Fault> {
+        // In base64 too it fits a message.
+        let chunk_size = CHUNK.min(body_room(self.jetstream.max_message()) * 2 / 3).max(1);
+        let (mut hash, mut size, mut chunks) = (Sha256::new(), 0, 0);
+        loop {
+            let mut chunk = Vec::with_capacity(chunk_size);
+            if (&mut content).take(chunk_size as u64).read_to_end(&mut chunk).await.map_err(Fault::Io)? == 0 {
+                break;
+            }
+            hash.update(&chunk);
+            (size, chunks) = (size + chunk.len(), chunks + 1);
+            self.publish(self.chunks(name), HeaderMap::new(), chunk).await?;
+        }
+        let info = ObjectInfo {
+            name: name.to_owned(),
+            description: None,
+            metadata: Default::default(),
+            headers: None,
+            options: Some(ObjectOptions { link: None, max_chunk_size: Some(chunk_size) }),
+            bucket: self.bucket.clone(),
+            nuid: name.to_owned(),
+            size,
+            chunks,
+            modified: Some(async_nats::datetime::now()),
+            digest: Some(sha256_digest(hash)),
+            deleted: false,
+        };
+        self.write_entry(&info).await
+    }
+
+    pub(super) async fn write_entry(&self, info: &ObjectInfo) -> Result<(), Fault> {
+        let mut headers = HeaderMap::new();
+        headers.insert(async_nats::header::NATS_ROLLUP, "sub");
+        self.publish(self.entry(&info.name), headers, Encoding::Json.encode(info)).await
+    }
+
+    async fn publish(&self, subject: String, headers: HeaderMap, body: Vec<u8>) -> Result<(), Fault> {
+        let sent =
+            async { self.jetstream.context.publish_with_headers(subject, headers, body.into()).await?.await };
+        match sent.await {
+            Ok(_) => Ok(()),
+            Err(error) if refusal(&error).is_some() => Err(Fault::Refused(Error::internal(format!(
+                "the object store {} has no room ({error}); raise its size, which jobs.objects_max_bytes gave it",
+                self.bucket
+            )))),
+            Err(error) => Err(self.failure(error).await),
+        }
+    }
+
+    /// If this fails, a worker's sweep or the bucket's maximum age removes it.
+    async fn remove(self, name: String) {
+        // A purge could overtake a chunk that is still on its way. This one cannot, and its answer comes after.
+        let _ = self.publish(self.chunks(&name), HeaderMap::new(), Vec::new()).await;
+        if self.purge(&self.chunks(&name)).await.is_ok() {
+            let _ = self.purge(&self.entry(&name)).await;
+        }
+    }
+}
+
+impl Upload {
+    pub fn keep(mut self) -> String {
+        self.store = None;
+        std::mem::take(&mut self.name)
+    }
+
+    pub async fn discard(mut self) {
+        if let Some(store) = self.store.take() {
+            store.cleanup.clone().run(store.remove(self.name.clone())).await;
+        }
+    }
+
+    /// From now on dropping it leaves the object, and only the result can remove that.
+    pub fn detach(mut self) -> impl FnOnce() -> Self {
+        let (name, store) = (self.name.clone(), self.store.take());
+        move || Self { name, store }
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let Some(store) = self.store.take() {
+            store.cleanup.clone().spawn(store.remove(self.name.clone()));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Cancels a job in the stream, whether or not a worker has it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::Jobs;
+use super::job::Job;
+use super::ledger::StoredResult;
+use crate::pipeline::Answered;
+use whisperq_protocol::Error;
+
+impl Jobs {
+    /// Whether such a job was unfinished, and now has `cancelled` as its result.
+    pub async fn cancel(self: &Arc<Self>, id: &str) -> Result<bool> {
+        let _turn = self.lookups.acquire().await;
+        let Some((_, queued)) = self.ledger.queued(id).await? else { return Ok(false) };
+        let job = Job::queued(queued, &self.bus);
+        let (present, revision) = self.ledger.results.get::<StoredResult>(&job.key).await?;
+        if present.is_some_and(|present| present.mark.settles(job.mark)) {
+            return Ok(false);
+        }
+        let is_running = self.is_running(&job.key, job.mark).await?;
+        let (result, answer) = job.result(Answered::failure(id, Error::cancelled()));
+        if let Err(error) = self.replace(&job, &result, revision).await {
+            let (present, _) = self.ledger.results.get::<StoredResult>(&job.key).await?;
+            return if present.is_some_and(|present| present.mark.settles(job.mark)) {
+                Ok(false)
+            } else {
+                Err(error)
+            };
+        }
+        // The caller may upload under the same name as soon as it has its answer.
+        self.executor.objects.delete_named(&job.call).await;
+        // A worker that runs it will find the result, announce it and acknowledge the job.
+        if !is_running {
+            self.executor.record(&answer, &job.call);
+            self.notify(&job, result).await;
+            let _ = self.ledger.remove(job.mark).await;
+            let jobs = self.clone();
+            self.shutdown.tasks.spawn(async move { jobs.ledger.forget_attempts(&job.key, job.mark).await });
+        }
+        Ok(true)
+    }
+}

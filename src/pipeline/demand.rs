@@ -1,0 +1,66 @@
+//! What a request will cost in the engine and in memory, once its recordings have been measured.
+
+use whisperq_audio::Recording;
+use whisperq_core::schedule::Demand;
+use whisperq_core::session;
+use whisperq_protocol::{samples, seconds};
+
+use super::Pipeline;
+use super::timeout::Timeout;
+
+impl Pipeline {
+    /// The memory for those of a request's recordings that are read at the same time. A larger one is read alone.
+    pub(super) fn reading_bytes(&self) -> usize {
+        self.settings.schedule.max_bytes / 8
+    }
+
+    /// How many of a recording's windows may wait for the engine. That is a batch, if a quarter of the queue holds it.
+    pub(super) fn windows_ahead(&self) -> usize {
+        let engines = self.runner.engines();
+        let window = engines[0].model.capabilities().max_window_samples * size_of::<f32>();
+        let batch = engines.iter().map(|info| info.batch_size).max().unwrap_or(0);
+        batch.min(self.settings.schedule.max_bytes / 4 / window).max(2)
+    }
+
+    pub(super) fn demand(
+        &self,
+        recordings: &[&Recording],
+        session: &session::Settings,
+        timeout: Timeout,
+    ) -> Demand {
+        // Where one model detects the language and another may write it, both count.
+        let first = &session.routes.first.template;
+        let templates =
+            || [first].into_iter().chain(session.routes.others.first().map(|other| &other.template));
+        let cost = |recording: &&Recording| {
+            let windows = (recording.duration() / seconds(session.cutting.window)).ceil().max(1.0);
+            let each = templates()
+                .map(|template| self.runner.cost(template, samples(recording.duration() / windows)));
+            recording.channels() * windows as usize * each.sum::<usize>()
+        };
+        let each = || recordings.iter().map(|recording| reading_bytes(recording, session));
+        let reading = each().sum::<usize>().min(each().fold(self.reading_bytes(), usize::max));
+        let (audio_s, info) = (audio_seconds(recordings), &self.runner.engines()[first.model]);
+        let waiting = samples(audio_s).min(session.ahead * info.model.capabilities().max_window_samples);
+        // The samples of a short recording move into its window, and are held only once.
+        let beyond = (samples(audio_s) * size_of::<f32>()).saturating_sub(reading);
+        Demand {
+            cost: recordings.iter().map(cost).sum(),
+            bytes: reading
+                + beyond.min(waiting * size_of::<f32>())
+                + info.mel.as_ref().map_or(0, |mel| mel.bytes(waiting)),
+            deadline: timeout.deadline(Some(audio_s)),
+        }
+    }
+}
+
+/// Each channel that is transcribed counts.
+pub fn audio_seconds(recordings: &[&Recording]) -> f64 {
+    recordings.iter().map(|recording| recording.duration() * recording.channels() as f64).sum()
+}
+
+/// What a recording holds while it is read, besides its windows that wait for the engine.
+pub fn reading_bytes(recording: &Recording, session: &session::Settings) -> usize {
+    recording.working_bytes()
+        + session.held_samples(samples(recording.duration()), recording.channels()) * size_of::<f32>()
+}
