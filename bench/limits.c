@@ -1,6 +1,6 @@
 // One core's limits, to set the kernels' speed against. Run one copy on each core at once:
 //   cc -O2 -mavx2 bench/limits.c -o target/limits && (target/limits & target/limits; wait)
-// For the AVX-512 kernels without VNNI, add -mavx512bw.
+// For the AVX-512 kernels without VNNI, add -mavx512bw, and for those with it -mavx512vnni too.
 #include <immintrin.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,8 +26,12 @@ int main(void) {
     double began = now();
     for (long round = 0; round < rounds; round++)
         __asm__ volatile(".irp sum,2,3,4,5,6,7,8,9,10,11\n"
+#ifdef __AVX512VNNI__
+                         "vpdpbusd " V "0, " V "1, " V "\\sum\n"
+#else
                          "vpmaddubsw " V "0, " V "1, " V "15\n"
                          "vpaddw " V "15, " V "\\sum, " V "\\sum\n"
+#endif
                          ".endr" ::: "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
                          "xmm10", "xmm11", "xmm15");
     double pairs = rounds * 10 / (now() - began) / 1e9;

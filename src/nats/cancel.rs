@@ -1,14 +1,14 @@
 //! `whisperq.cancel.<id>`
 //!
-//! One worker of the queue group takes the question, so that it gets one answer. That worker cancels a job of that
-//! id in the stream, and then gives all workers notice. Any that holds such work drops it, and says so.
+//! One worker of the queue group takes the question, so that it gets one answer. That worker has a job of that
+//! id cancelled in the stream, and then gives all workers notice. Any that holds such work drops it, and says so.
 
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use async_nats::{Message, Subscriber};
+use anyhow::{Context, Result};
+use async_nats::{Message, RequestErrorKind, Subscriber};
 use futures_util::StreamExt;
 use serde_json::json;
 use tokio::sync::Semaphore;
@@ -16,45 +16,38 @@ use tokio::time::{Instant, timeout, timeout_at};
 use whisperq_protocol::{Error, names, quoted};
 
 use super::Executor;
-use super::jobs::Jobs;
 
 /// For a worker to claim the id.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
 /// A request is not left running for longer than this because JetStream is slow.
 const STREAM_PATIENCE: Duration = Duration::from_millis(400);
+const JOB_PATIENCE: Duration = Duration::from_secs(8);
 const MOST_WAITING: usize = 4096;
 
 pub struct Canceller {
     executor: Arc<Executor>,
-    jobs: Arc<OnceLock<Arc<Jobs>>>,
     waiting: Semaphore,
 }
 
 impl Canceller {
-    pub async fn start(executor: Arc<Executor>, jobs: Arc<OnceLock<Arc<Jobs>>>) -> Result<()> {
-        let (bus, client) = (executor.bus.clone(), &executor.bus.connection.client);
-        let mut notices = client.subscribe(bus.internal("cancel")).await?;
-        let mut questions =
-            client.queue_subscribe(names::cancel(&bus.prefix) + ">", names::QUEUE_GROUP.into()).await?;
-        let canceller =
-            Arc::new(Self { executor: executor.clone(), jobs, waiting: Semaphore::new(MOST_WAITING) });
-        // It is not waited for: work can be cancelled while the worker drains.
+    /// Acts on notices for as long as the worker lives, also while it drains.
+    pub async fn listen(executor: Arc<Executor>) -> Result<()> {
+        let mut notices = executor.bus.connection.client.subscribe(executor.bus.internal("cancel")).await?;
         tokio::spawn(async move {
-            loop {
-                tokio::select! {
-                    Some(notice) = notices.next() => {
-                        if str::from_utf8(&notice.payload).is_ok_and(|id| executor.cancellable.cancel(id)) {
-                            bus.tell_peer(&notice, "claimed").await;
-                        }
-                    }
-                    Some(question) = questions.next() => {
-                        executor.shutdown.tasks.spawn(canceller.clone().answer(question));
-                    }
-                    else => break,
+            while let Some(notice) = notices.next().await {
+                if str::from_utf8(&notice.payload).is_ok_and(|id| executor.cancellable.cancel(id)) {
+                    executor.bus.tell_peer(&notice, "claimed").await;
                 }
             }
         });
         Ok(())
+    }
+
+    /// Takes questions until the worker stops.
+    pub async fn start(executor: Arc<Executor>) -> Result<()> {
+        let subject = names::cancel(&executor.bus.prefix) + ">";
+        let canceller = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MOST_WAITING) });
+        executor.serve_group(subject, move |question| canceller.clone().answer(question)).await
     }
 
     async fn answer(self: Arc<Self>, question: Message) {
@@ -76,27 +69,32 @@ impl Canceller {
     /// The notice follows the job's stored result, so that a worker that is just beginning the job sees one of them.
     async fn cancel(&self, id: &str) -> Result<bool> {
         let deadline = Instant::now() + CLAIM_PATIENCE;
-        let mut job = pin!(async {
-            match self.jobs.get() {
-                Some(jobs) => jobs.cancel(id).await,
-                None => Ok(false),
-            }
-        });
+        let mut job = pin!(self.cancel_job(id));
         let early = timeout(STREAM_PATIENCE, &mut job).await;
         let mut claims = self.give_notice(id).await?;
-        let had_job = match early {
-            Ok(had_job) => had_job,
-            Err(_) => match job.await {
-                Ok(true) => self.give_notice(id).await.map(|_| true),
-                other => other,
-            },
+        let (is_late, had_job) = match early {
+            Ok(had_job) => (false, had_job),
+            Err(_) => (true, job.await),
         };
-        if matches!(had_job, Ok(true)) {
+        if !is_late && matches!(had_job, Ok(true)) {
             return had_job;
         }
-        match timeout_at(deadline, claims.next()).await {
-            Ok(Some(claim)) if !claim.payload.is_empty() => Ok(true),
-            _ => had_job,
+        if matches!(timeout_at(deadline, claims.next()).await, Ok(Some(claim)) if !claim.payload.is_empty()) {
+            return Ok(true);
+        }
+        if matches!(had_job, Ok(true)) {
+            self.give_notice(id).await?;
+        }
+        had_job
+    }
+
+    /// Any worker that takes jobs does it, which this one may not.
+    async fn cancel_job(&self, id: &str) -> Result<bool> {
+        let connection = &self.executor.bus.connection;
+        let question = connection.peer_request(id.to_owned().into(), JOB_PATIENCE);
+        match connection.client.send_request(self.executor.bus.internal("cancel-job"), question).await {
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => Ok(false),
+            answer => String::from_utf8_lossy(&answer?.payload).parse().context("JetStream did not answer"),
         }
     }
 

@@ -78,9 +78,10 @@ impl Entry {
         }
     }
 
-    /// From now on it is too late.
-    pub fn leave(&self) {
+    /// Whether it has been cancelled. From now on it is too late.
+    pub fn leave(&self) -> bool {
         lock(&self.list.0).work.remove(&self.key);
+        self.cancelled.is_cancelled()
     }
 }
 

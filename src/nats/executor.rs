@@ -4,8 +4,8 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use async_nats::HeaderMap;
-use futures_util::FutureExt;
+use async_nats::{HeaderMap, Message};
+use futures_util::{FutureExt, StreamExt};
 use opentelemetry::KeyValue;
 use tracing::Instrument;
 use whisperq_client::jetstream::JetStream;
@@ -16,6 +16,7 @@ use super::cancellable::Cancellable;
 use super::objects::Stores;
 use super::{Bus, Shutdown, lock, message};
 use crate::pipeline::{Admission, Answered, Call, Pipeline};
+use crate::settings::Settings;
 use crate::telemetry::{METRICS, label, trace};
 
 pub struct Executor {
@@ -44,14 +45,9 @@ pub enum Interrupted {
 }
 
 impl Executor {
-    pub fn new(
-        bus: Arc<Bus>,
-        pipeline: Arc<Pipeline>,
-        pool: &whisperq_client::settings::Settings,
-        shutdown: Shutdown,
-    ) -> Self {
-        let jetstream = JetStream::new(bus.connection.client.clone(), &pool.nats);
-        let objects = Stores::new(&jetstream, pool);
+    pub fn new(bus: Arc<Bus>, pipeline: Arc<Pipeline>, settings: &Settings, shutdown: Shutdown) -> Self {
+        let jetstream = JetStream::new(bus.connection.client.clone(), &settings.pool.nats);
+        let objects = Stores::new(&jetstream, settings);
         Self {
             bus,
             pipeline,
@@ -73,7 +69,7 @@ impl Executor {
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
         call.progress = subject.as_ref().map(|_| sender);
         let work = async move {
-            let objects = self.objects.for_class(call.class);
+            let objects = self.objects.downloader(call.class, self.pipeline.priority(&call));
             let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await
         };
@@ -88,6 +84,25 @@ impl Executor {
             Some(answered) => answered.map_err(|_| Interrupted::Crashed),
             None => Err(self.interruption()),
         }
+    }
+
+    /// Joins the queue group for `subject`, and runs `answer` for each message until the worker stops.
+    pub async fn serve_group<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        subject: String,
+        answer: impl Fn(Message) -> F + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let (connection, shutdown) = (self.bus.connection.clone(), self.shutdown.clone());
+        let mut messages = connection.client.queue_subscribe(subject, names::QUEUE_GROUP.into()).await?;
+        self.shutdown.tasks.spawn(async move {
+            while let Some(Some(message)) = shutdown.stop.run_until_cancelled(messages.next()).await {
+                shutdown.tasks.spawn(answer(message));
+            }
+            for message in connection.leave(messages).await {
+                shutdown.tasks.spawn(answer(message));
+            }
+        });
+        Ok(())
     }
 
     pub fn interruption(&self) -> Interrupted {

@@ -18,7 +18,7 @@ mod room;
 mod shutdown;
 mod storage;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -47,7 +47,7 @@ pub async fn serve(
     ready: impl FnOnce(),
 ) -> Result<()> {
     let bus = Arc::new(Bus::new(connection.clone(), &settings.pool.nats, &pipeline.worker));
-    let executor = Arc::new(Executor::new(bus, pipeline.clone(), &settings.pool, shutdown.clone()));
+    let executor = Arc::new(Executor::new(bus, pipeline.clone(), settings, shutdown.clone()));
     let started = shutdown.stop.run_until_cancelled(start(&executor, settings)).await.transpose();
     if let Ok(Some(())) = started {
         ready();
@@ -63,14 +63,14 @@ pub async fn serve(
 async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
     let (connection, max_depth) = (&executor.bus.connection, settings.schedule.max_depth);
     connection.until_confirmed().await;
-    let jobs = Arc::new(OnceLock::new());
-    Canceller::start(executor.clone(), jobs.clone()).await?;
-    let storage = Storage::start(executor.clone(), &settings.jobs, max_depth, jobs);
+    Canceller::listen(executor.clone()).await?;
+    let storage = Storage::start(executor.clone(), &settings.jobs, max_depth);
     if settings.jobs.enabled == Some(true) {
         storage.await.unwrap_or(Ok(()))?;
     } else {
         let _ = tokio::time::timeout(JETSTREAM_PATIENCE, storage).await;
     }
+    Canceller::start(executor.clone()).await?;
     Requests::start(executor.clone(), Handoff::new(executor)).await?;
     Discovery::start(executor.clone(), max_depth).await?;
     connection.until_confirmed().await;

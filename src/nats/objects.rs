@@ -1,43 +1,48 @@
 //! A worker's use of the object stores.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::time::Duration;
 
+use async_nats::jetstream::object_store::ObjectInfo;
 use futures_util::future::{BoxFuture, FutureExt};
-use tokio::sync::Semaphore;
 use whisperq_client::cleanup::Cleanup;
 use whisperq_client::jetstream::JetStream;
 use whisperq_client::objects::{Fault, ObjectStores, digest};
-use whisperq_client::settings::Settings;
 use whisperq_core::schedule::Class;
-use whisperq_protocol::Error;
+use whisperq_protocol::{Error, Priority};
 
 use super::message;
-use crate::pipeline::{Call, Objects, Reserve, UsedObject};
+use crate::pipeline::{Call, Objects, Reserve, Turns, UsedObject};
+use crate::settings::Settings;
+use crate::temporary;
 
 /// Each holds one chunk, of a message's size at most.
 const DOWNLOADS: usize = 8;
 
 pub struct Stores {
     pub pool: ObjectStores,
-    downloads: Semaphore,
+    downloads: Turns,
+    max_items: usize,
 }
 
 struct Downloader<'a> {
     stores: &'a Stores,
     class: Class,
+    priority: Priority,
 }
 
 impl Stores {
     pub fn new(jetstream: &JetStream, settings: &Settings) -> Self {
         Self {
-            pool: ObjectStores::new(jetstream, settings, &Cleanup::default()),
-            downloads: Semaphore::new(DOWNLOADS),
+            pool: ObjectStores::new(jetstream, &settings.pool, &Cleanup::default()),
+            downloads: Turns::new(DOWNLOADS),
+            max_items: settings.max_items,
         }
     }
 
-    pub fn for_class(&self, class: Class) -> impl Objects {
-        Downloader { stores: self, class }
+    pub fn downloader(&self, class: Class, priority: Priority) -> impl Objects {
+        Downloader { stores: self, class, priority }
     }
 
     /// Returns the new object's name.
@@ -48,24 +53,33 @@ impl Stores {
     /// Those that their request asked to have deleted, unless they have been replaced since.
     pub async fn delete_used(&self, objects: &[UsedObject]) {
         for object in objects.iter().filter(|object| object.delete_after) {
-            self.delete(&object.name, Some(&object.digest)).await;
+            self.delete(&object.name, |info| digest(info) == object.digest).await;
         }
     }
 
-    /// Those that a cancelled request asked to have deleted.
-    pub async fn delete_named(&self, call: &Call) {
+    /// Those that a request asks to have deleted, as they are now.
+    pub async fn to_delete(&self, call: &Call) -> Vec<ObjectInfo> {
         let (body, header) = (call.body.clone(), call.options_header.clone());
         let named = tokio::task::spawn_blocking(move || message::objects_named(body, header.as_deref()));
-        for object in named.await.iter().flatten().filter(|object| object.delete_after) {
-            self.delete(&object.name, None).await;
+        let named =
+            named.await.into_iter().flatten().filter(|object| object.delete_after).take(self.max_items);
+        let mut found = Vec::new();
+        for name in named.map(|object| object.name).collect::<HashSet<_>>() {
+            let Ok(info) = self.pool.audio.info(&name).await else { break };
+            found.extend(info);
+        }
+        found
+    }
+
+    pub async fn delete_found(&self, objects: Vec<ObjectInfo>) {
+        for object in objects {
+            self.delete(&object.name, |info| info.nuid == object.nuid).await;
         }
     }
 
-    async fn delete(&self, name: &str, wanted: Option<&str>) {
+    async fn delete(&self, name: &str, is_same: impl Fn(&ObjectInfo) -> bool) {
         let deleted = match self.pool.audio.info(name).await {
-            Ok(Some(info)) if wanted.is_none_or(|wanted| wanted == digest(&info)) => {
-                self.pool.audio.delete(info).await
-            }
+            Ok(Some(info)) if is_same(&info) => self.pool.audio.delete(info).await,
             other => other.map(drop),
         };
         if let Err(error) = deleted.map_err(Error::from) {
@@ -74,10 +88,15 @@ impl Stores {
     }
 
     /// Decoders seek, so the object is streamed to a file that has no name.
-    async fn download(&self, name: &str, reserve: Reserve<'_>) -> Result<(File, String), Fault> {
+    async fn download(
+        &self,
+        name: &str,
+        priority: Priority,
+        reserve: Reserve<'_>,
+    ) -> Result<(File, String), Fault> {
         let info = self.pool.audio.find(name).await?;
         reserve(info.size as u64).map_err(Fault::Refused)?;
-        let _turn = self.downloads.acquire().await;
+        let _turn = self.downloads.of(priority).acquire().await;
         let mut file = tokio::fs::File::from_std(tempfile::tempfile().map_err(Fault::Io)?);
         self.pool.audio.copy(&info, &mut file).await?;
         Ok((file.into_std().await, digest(&info)))
@@ -90,18 +109,15 @@ impl Objects for Downloader<'_> {
         name: &'a str,
         reserve: Reserve<'a>,
     ) -> BoxFuture<'a, Result<(File, String), Error>> {
-        let judge = |fault: Fault| {
-            let busy = match fault {
-                Fault::Io(error) => Error::no_temporary_space(error),
-                // That is no fault of the job's, and `busy` gives it back without using an attempt.
-                Fault::Unreachable(message) if self.class == Class::Job => {
-                    Error::busy(message, Duration::from_secs(1))
-                }
-                other => return other.into(),
-            };
-            tracing::warn!(cause = busy.message, "cannot fetch an audio object");
-            busy
+        let judge = |fault: Fault| match fault {
+            Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
+            // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.
+            Fault::Unreachable(_) | Fault::NoJetStream if self.class == Class::Job => {
+                tracing::warn!(cause = Error::from(fault).message, "cannot fetch a job's audio");
+                Error::busy("the object store did not answer", Duration::from_secs(1))
+            }
+            other => other.into(),
         };
-        self.stores.download(name, reserve).map(move |outcome| outcome.map_err(judge)).boxed()
+        self.stores.download(name, self.priority, reserve).map(move |outcome| outcome.map_err(judge)).boxed()
     }
 }

@@ -123,8 +123,7 @@ impl Requests {
     async fn run_request(self: Arc<Self>, admission: Admission, incoming: Incoming) {
         let answering = self.executor.answer(admission, &incoming.call, incoming.headers.as_ref());
         let Some(outcome) = incoming.cancellable.run(answering).await else {
-            self.fail(&incoming, Error::cancelled()).await;
-            return self.executor.objects.delete_named(&incoming.call).await;
+            return self.fail(&incoming, Error::cancelled()).await;
         };
         match outcome {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
@@ -174,7 +173,11 @@ impl Requests {
         incoming: &Incoming,
         Answered { mut answer, accept_object, objects, .. }: Answered,
     ) {
-        incoming.cancellable.leave();
+        // One that was cancelled while it was being refused must not be sent again.
+        if incoming.cancellable.leave() && answer.error().is_some() {
+            answer = Answer::failure(answer.id(), Error::cancelled());
+            self.executor.objects.delete_found(self.executor.objects.to_delete(&incoming.call).await).await;
+        }
         let span =
             trace::sending(info_span!(parent: &incoming.call.span, "send", otel.kind = "producer"), "send");
         trace::note(&span, "messaging.destination.temporary", true);

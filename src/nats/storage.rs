@@ -1,6 +1,6 @@
 //! Creates the streams and buckets that are missing, and keeps what depends on them going.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -30,8 +30,6 @@ pub struct Storage {
     executor: Arc<Executor>,
     settings: settings::Jobs,
     max_depth: usize,
-    /// Set once there is a stream.
-    jobs: Arc<OnceLock<Arc<Jobs>>>,
 }
 
 impl Storage {
@@ -40,33 +38,37 @@ impl Storage {
         executor: Arc<Executor>,
         settings: &settings::Jobs,
         max_depth: usize,
-        jobs: Arc<OnceLock<Arc<Jobs>>>,
     ) -> oneshot::Receiver<Result<()>> {
         let tasks = executor.shutdown.tasks.clone();
         let (settled, outcome) = oneshot::channel();
-        tasks.spawn(Self { executor, settings: settings.clone(), max_depth, jobs }.keep(Some(settled)));
+        tasks.spawn(Self { executor, settings: settings.clone(), max_depth }.keep(Some(settled)));
         outcome
     }
 
     async fn keep(self, mut settled: Option<oneshot::Sender<Result<()>>>) {
         let stop = &self.executor.shutdown.stop;
         let mut settle = |outcome: Result<()>| settled.take().map(|settled| settled.send(outcome));
-        let mut complaint = String::new();
-        while let Some(prepared) = stop.run_until_cancelled(self.prepare()).await {
+        let (mut complaint, mut serving) = (String::new(), None::<(Arc<Jobs>, Queue)>);
+        while !stop.is_cancelled() {
+            // Jobs are pulled meanwhile, since most do not need the bucket that may be in trouble.
+            let pulling = async {
+                let (jobs, queue) = serving.as_ref()?;
+                Some(jobs.pull(queue, if complaint.is_empty() { RECHECK } else { RETRY }).await)
+            };
+            let (pulled, prepared) =
+                tokio::join!(pulling, stop.run_until_cancelled(self.prepare(serving.is_none())));
+            let Some(prepared) = prepared else { return };
             let mut pause = RETRY;
             match prepared {
                 Ok(Some(queue)) => {
                     complaint.clear();
-                    if self.jobs.get().is_none()
-                        && let Ok(jobs) =
-                            Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await
-                    {
-                        self.jobs.get_or_init(|| jobs);
-                    }
+                    let jobs = match serving.take() {
+                        Some((jobs, _)) => Ok(jobs),
+                        None => Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await,
+                    };
+                    serving = jobs.ok().map(|jobs| (jobs, queue));
                     settle(Ok(()));
-                    if let Some(jobs) = self.jobs.get() {
-                        pause = if jobs.pull(&queue, RECHECK).await { Duration::ZERO } else { RETRY / 10 };
-                    }
+                    pause = if pulled.is_some() { RETRY / 10 } else { Duration::ZERO };
                 }
                 Ok(None) => {
                     complaint.clear();
@@ -74,15 +76,17 @@ impl Storage {
                     pause = RECHECK;
                 }
                 Err(Unprepared::Absent) => {
-                    let text = "the NATS server has no JetStream, so durable jobs and objects are off; \
-                        start it with -js, or on a leaf node check nats.jetstream_domain";
-                    if std::mem::replace(&mut complaint, text.into()) != text {
+                    let remedy = "start it with -js, or on a leaf node check nats.jetstream_domain";
+                    let text = format!(
+                        "the NATS server has no JetStream, so durable jobs and objects are off; {remedy}"
+                    );
+                    if std::mem::replace(&mut complaint, text.clone()) != text {
                         tracing::warn!("{text}");
                     }
                     settle(Err(anyhow!(
-                        "jobs.enabled is true, but the NATS server has no JetStream; start it with -js, or on a leaf node check nats.jetstream_domain"
+                        "jobs.enabled is true, but the NATS server has no JetStream; {remedy}"
                     )));
-                    pause = if self.jobs.get().is_some() { RETRY } else { RECHECK };
+                    pause = if serving.is_some() { RETRY } else { RECHECK };
                 }
                 Err(Unprepared::Failed(error)) => {
                     let text = format!("{error:#}");
@@ -91,12 +95,14 @@ impl Storage {
                     }
                 }
             }
-            stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+            if pulled != Some(true) {
+                stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+            }
         }
     }
 
     /// `None` if jobs are turned off.
-    async fn prepare(&self) -> Result<Option<Queue>, Unprepared> {
+    async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
         self.executor.bus.connection.until_confirmed().await;
         if self.executor.jetstream.is_absent().await {
             return Err(Unprepared::Absent);
@@ -106,7 +112,7 @@ impl Storage {
             self.object_stores(self.settings.audio_ttl).await.map_err(Unprepared::Failed)?;
             return Ok(None);
         }
-        self.queue().await.map(Some).map_err(Unprepared::Failed)
+        self.queue(first_time).await.map(Some).map_err(Unprepared::Failed)
     }
 
     /// `size` names the setting that gives its `max_bytes`.
@@ -162,7 +168,7 @@ impl Storage {
     }
 
     /// The stream comes last, so that no job is accepted before its result has a place.
-    async fn queue(&self) -> Result<Queue> {
+    async fn queue(&self, first_time: bool) -> Result<Queue> {
         let (jetstream, prefix, jobs) = (&self.executor.jetstream, &self.executor.bus.prefix, &self.settings);
         let audio = self.object_stores(Duration::ZERO).await?;
         let results =
@@ -198,7 +204,7 @@ impl Storage {
             anyhow!("the consumer of jobs: {error}{}", remedy(code, "jobs.max_bytes"))
         })?;
         let stream = &stream.cached_info().config;
-        if self.jobs.get().is_none() {
+        if first_time {
             warn_of_risks(stream, &audio.cached_info().config, &consumer);
             if jetstream.has_domain() && !stream.allow_direct {
                 tracing::warn!(

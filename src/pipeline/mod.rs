@@ -32,7 +32,7 @@ use open::{Opened, Opener};
 use reply::Replier;
 pub use runner::{Admission, Runner};
 use timeout::Timeout;
-use turns::Turns;
+pub use turns::Turns;
 
 /// A message as it arrived.
 #[derive(Clone)]

@@ -10,11 +10,11 @@ use tokio::sync::Mutex;
 use tracing::{Instrument, info_span};
 use whisperq_audio::{Ffmpeg, Limits, Recording, Sound, Source, Track, Unopened};
 use whisperq_protocol::request::Audio;
-use whisperq_protocol::{Error, ErrorCode, Options, Priority};
+use whisperq_protocol::{Error, Options, Priority};
 
 use super::Pipeline;
 use super::turns::Share;
-use crate::temporary::Lease;
+use crate::temporary::{self, Lease};
 
 /// Where audio that a request only names comes from.
 pub trait Objects: Sync {
@@ -79,7 +79,7 @@ impl<'a> Opener<'a> {
             decoders,
             surveyors: pipeline.surveyors.share(priority),
             converters: pipeline.converters.share(priority),
-            space: pipeline.temporary.lease(),
+            space: pipeline.temporary.lease(priority),
             fetched: Mutex::default(),
             ffmpeg: settings.audio.ffmpeg.clone().map(|program| Mutex::new(ffmpeg(program).into())),
             _waiter: waiter,
@@ -108,14 +108,18 @@ impl<'a> Opener<'a> {
         let opened = match (turns.run(open(None)).await?, &self.ffmpeg) {
             (Err(Unopened::Foreign(_)), Some(ffmpeg)) => {
                 let ffmpeg = ffmpeg.lock().await;
+                // What it will write is not known, so it only begins while there is room.
+                self.space.add(0)?;
                 let before = ffmpeg.bytes();
                 let opened =
                     self.converters.run(open(Some(ffmpeg.clone()))).instrument(info_span!("ffmpeg")).await?;
                 self.space.add(ffmpeg.bytes() - before)?;
-                if let Err(Unopened::Refused(busy @ Error { code: ErrorCode::Busy, .. })) = &opened {
-                    tracing::warn!(cause = busy.message, "cannot run ffmpeg");
+                match opened {
+                    Err(Unopened::Refused(error)) if super::is_busy(&error) => {
+                        return Err(temporary::failed(error));
+                    }
+                    opened => opened,
                 }
-                opened
             }
             (opened, _) => opened,
         };

@@ -1,4 +1,4 @@
-//! Blocking work that shares the cores with inference, so that a burst must not swamp it.
+//! Turns at work that shares the cores with inference, so that a burst must not swamp it.
 
 use std::sync::Arc;
 
@@ -25,13 +25,16 @@ impl Turns {
         Self { high: turns(count), normal: turns(count), low: turns(half), half }
     }
 
-    pub fn share(&self, priority: Priority) -> Share {
-        let all = match priority {
+    pub fn of(&self, priority: Priority) -> &Arc<Semaphore> {
+        match priority {
             Priority::High => &self.high,
             Priority::Low => &self.low,
             _ => &self.normal,
-        };
-        Share { all: all.clone(), own: Semaphore::new(self.half) }
+        }
+    }
+
+    pub fn share(&self, priority: Priority) -> Share {
+        Share { all: self.of(priority).clone(), own: Semaphore::new(self.half) }
     }
 }
 

@@ -77,6 +77,7 @@ async fn a_job_is_cancelled_whether_it_runs_or_is_queued_and_its_id_is_free_agai
         jobs.reaches(id, id).await;
     }
     until("the engine", async || worker.metric("batches").await > 0.0).await;
+    let mut without_jobs = Worker::fake(&nats, 0, &["jobs.enabled=false"]).await;
     for Job { id, seq, .. } in submitted.iter().rev() {
         assert!(is_cancelled(&jobs.client, id).await);
         assert_eq!(jobs.status(id).await, json!({"id": id, "seq": seq, "state": "failed"}));
@@ -89,6 +90,8 @@ async fn a_job_is_cancelled_whether_it_runs_or_is_queued_and_its_id_is_free_agai
         matches!(waited, Err(whisperq::client::Error::Refused(error)) if error.code == ErrorCode::Cancelled)
     );
     jobs.drained().await;
+    without_jobs.signal("TERM");
+    without_jobs.ended().await;
     leaves_nothing(&worker, &jobs).await;
     assert_eq!(jobs.run("queued", hum_request(2000)).await["text"], "2000");
     assert!(!is_cancelled(&jobs.client, "queued").await && announced.next().now_or_never().is_none());

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use async_nats::jetstream::consumer;
+use async_nats::jetstream::{consumer, stream};
 
 use crate::common::*;
 
@@ -61,6 +61,19 @@ async fn deleted_buckets_come_back_unprompted_also_on_a_worker_that_is_full_or_t
         check("queue.max_depth=1", &Jobs::STREAMS),
         check("jobs.enabled=false", &Jobs::STREAMS[3..]),
     );
+}
+
+#[tokio::test]
+async fn a_bucket_that_cannot_be_made_anew_stops_no_job_that_does_not_need_it() {
+    let (_nats, mut worker, jobs) = pool(0, &[]).await;
+    jobs.jetstream.delete_stream("OBJ_whisperq-replies").await.unwrap();
+    let subjects = vec!["$O.whisperq-replies.>".into()];
+    jobs.jetstream
+        .create_stream(stream::Config { name: "other".into(), subjects, ..Default::default() })
+        .await
+        .unwrap();
+    worker.logs("cannot prepare JetStream").await;
+    assert_eq!(jobs.run("a", hum_request(2000)).await["text"], "2000");
 }
 
 #[tokio::test]

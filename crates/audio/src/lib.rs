@@ -74,12 +74,14 @@ impl Recording {
         if self.mixer.is_none() { self.blocks.channels } else { 1 }
     }
 
-    /// About the most that it holds while it is read: the resampler's buffers, and the mixer's.
+    /// About the most that it holds while it is read: the resampler's filter and buffers, and the mixer's.
     pub fn working_bytes(&self) -> usize {
-        let mixed = if self.mixer.is_some() && self.blocks.channels > 1 { mix::MOST_HELD } else { 0 };
-        self.blocks.channels
-            * (mixed.min(2 * whisperq_protocol::samples(self.duration())) + (8 << 10))
-            * size_of::<f32>()
+        const FILTER_BYTES: usize = 256 << 10;
+        const BUFFERED: usize = 8 << 10;
+        let is_mixed = self.mixer.is_some() && self.blocks.channels > 1;
+        let mixed =
+            if is_mixed { mix::MOST_HELD.min(2 * whisperq_protocol::samples(self.duration())) } else { 0 };
+        FILTER_BYTES + self.blocks.channels * (mixed + BUFFERED) * size_of::<f32>()
     }
 
     /// For one that must wait its turn: frees its decoder until the first `read`.

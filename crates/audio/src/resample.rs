@@ -8,8 +8,8 @@ use whisperq_protocol::SAMPLE_RATE;
 
 const CHUNK: usize = 1024;
 /// A transform is as long as the period in which both rates have whole samples. The usual rates have one of
-/// 40 ms at most; 383,999 Hz has one of a second, and would take 13 MB for each channel.
-const PERIODS_A_SECOND: usize = 25;
+/// under this many; 383,999 Hz has one of a second, and would take 13 MB for each channel.
+const LONGEST_PERIOD: usize = 1024;
 
 /// All channels of audio whose rate and number of channels may change part-way.
 #[derive(Default)]
@@ -58,7 +58,7 @@ struct Resampler {
 impl Resampler {
     fn new(rate: usize, channels: usize) -> Self {
         const CHECKED: &str = "the rate was checked";
-        let has_short_period = (PERIODS_A_SECOND..=rate)
+        let has_short_period = (rate.max(SAMPLE_RATE).div_ceil(LONGEST_PERIOD)..=SAMPLE_RATE)
             .any(|count| rate.is_multiple_of(count) && SAMPLE_RATE.is_multiple_of(count));
         let filter: Box<dyn rubato::Resampler<f32>> = if has_short_period {
             Box::new(Fft::new(rate, SAMPLE_RATE, CHUNK, channels, FixedSync::Input).expect(CHECKED))

@@ -12,9 +12,7 @@ use whisperq_protocol::wire::{self, Audio, Input};
 use super::{Client, Error, Options, invalid, unavailable};
 use crate::nats::{connections_made, headers_size, is_up};
 use crate::objects::{Fault, Upload};
-use whisperq_protocol::{
-    self as protocol, Answer, Encoding, ErrorCode, Pointer, Progress, Reply, names, quoted,
-};
+use whisperq_protocol::{self as protocol, Answer, Encoding, Pointer, Progress, Reply, names, quoted};
 
 /// Left free in a message for the length of the audio.
 const FRAMING: usize = 8;
@@ -120,7 +118,8 @@ impl Client {
         }
         let object = match self.objects.audio.upload(start.as_slice().chain(file)).await {
             Ok(object) => object,
-            Err(Fault::Refused(error)) if error.code == ErrorCode::BadRequest => {
+            Err(fault @ Fault::NoJetStream) => {
+                let error = protocol::Error::from(fault);
                 let message =
                     format!("the file is larger than the server's max_payload, and {}", error.message);
                 return Err(protocol::Error::too_large(message).into());

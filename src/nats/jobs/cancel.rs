@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use async_nats::Message;
 
 use super::Jobs;
 use super::job::Job;
@@ -11,8 +12,23 @@ use crate::pipeline::Answered;
 use whisperq_protocol::Error;
 
 impl Jobs {
+    pub(super) async fn start_cancelling(self: &Arc<Self>) -> Result<()> {
+        let jobs = self.clone();
+        let answer = move |question| jobs.clone().answer_cancel(question);
+        self.executor.serve_group(self.bus.internal("cancel-job"), answer).await
+    }
+
+    /// The answer is `true`, `false`, or empty after a failure.
+    async fn answer_cancel(self: Arc<Self>, question: Message) {
+        let cancelled = self.cancel(&String::from_utf8_lossy(&question.payload)).await;
+        let warn =
+            |error: &anyhow::Error| tracing::warn!(cause = format!("{error:#}"), "cannot cancel a job");
+        let answer = cancelled.inspect_err(warn).map_or(String::new(), |cancelled| cancelled.to_string());
+        self.bus.tell_peer(&question, &answer).await;
+    }
+
     /// Whether such a job was unfinished, and now has `cancelled` as its result.
-    pub async fn cancel(self: &Arc<Self>, id: &str) -> Result<bool> {
+    async fn cancel(self: &Arc<Self>, id: &str) -> Result<bool> {
         let _turn = self.lookups.acquire().await;
         let Some((_, queued)) = self.ledger.queued(id).await? else { return Ok(false) };
         let job = Job::queued(queued, &self.bus);
@@ -21,6 +37,8 @@ impl Jobs {
             return Ok(false);
         }
         let is_running = self.is_running(&job.key, job.mark).await?;
+        // A caller that sees the result may upload under the same names at once.
+        let objects = self.executor.objects.to_delete(&job.call).await;
         let (result, answer) = job.result(Answered::failure(id, Error::cancelled()));
         if let Err(error) = self.replace(&job, &result, revision).await {
             let (present, _) = self.ledger.results.get::<StoredResult>(&job.key).await?;
@@ -30,8 +48,7 @@ impl Jobs {
                 Err(error)
             };
         }
-        // The caller may upload under the same name as soon as it has its answer.
-        self.executor.objects.delete_named(&job.call).await;
+        self.executor.objects.delete_found(objects).await;
         // A worker that runs it will find the result, announce it and acknowledge the job.
         if !is_running {
             self.executor.record(&answer, &job.call);

@@ -71,6 +71,7 @@ impl Jobs {
             company: RwLock::new(()),
         });
         jobs.start_status().await?;
+        jobs.start_cancelling().await?;
         tokio::spawn(jobs.clone().sweep_audio());
         Ok(jobs)
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use async_nats::Message;
 use futures_util::StreamExt;
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Jobs;
 use super::ledger::{Attempts, Mark, StoredResult};
@@ -19,50 +19,42 @@ const PEER_PATIENCE: Duration = Duration::from_millis(300);
 
 impl Jobs {
     pub(super) async fn start_status(self: &Arc<Self>) -> Result<()> {
-        let (client, prefix) = (&self.bus.connection.client, &self.bus.prefix);
-        let mut questions =
-            client.queue_subscribe(names::status(prefix) + ">", names::QUEUE_GROUP.into()).await?;
-        let mut peers = client.subscribe(self.bus.internal(&format!("running.{}", self.bus.worker))).await?;
-        let waiting = Arc::new(Semaphore::new(MOST_WAITING));
+        let mut peers = self
+            .bus
+            .connection
+            .client
+            .subscribe(self.bus.internal(&format!("running.{}", self.bus.worker)))
+            .await?;
         let jobs = self.clone();
-        self.shutdown.tasks.spawn(async move {
-            loop {
-                tokio::select! {
-                    Some(question) = questions.next() => jobs.take_question(question, &waiting),
-                    Some(question) = peers.next() => {
-                        let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
-                        let running = lock(&jobs.held).iter().any(|(job, running)| *running && Some(job.seq) == seq);
-                        jobs.bus.tell_peer(&question, if running { "running" } else { "" }).await;
-                    }
-                    () = jobs.shutdown.stop.cancelled() => break,
-                }
-            }
-            for question in jobs.bus.connection.leave(questions).await {
-                jobs.take_question(question, &waiting);
+        tokio::spawn(async move {
+            while let Some(question) = peers.next().await {
+                let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
+                let running = lock(&jobs.held).iter().any(|(job, running)| *running && Some(job.seq) == seq);
+                jobs.bus.tell_peer(&question, if running { "running" } else { "" }).await;
             }
         });
-        Ok(())
+        let (jobs, waiting) = (self.clone(), Arc::new(Semaphore::new(MOST_WAITING)));
+        let answer =
+            move |question| jobs.clone().answer_status(question, waiting.clone().try_acquire_owned().ok());
+        self.executor.serve_group(names::status(&self.bus.prefix) + ">", answer).await
     }
 
-    fn take_question(self: &Arc<Self>, question: Message, waiting: &Arc<Semaphore>) {
+    async fn answer_status(self: Arc<Self>, question: Message, permit: Option<OwnedSemaphorePermit>) {
         if self.bus.reply_subject(&question).is_none() {
             return;
         }
-        let (jobs, permit) = (self.clone(), waiting.clone().try_acquire_owned());
-        self.shutdown.tasks.spawn(async move {
-            let id = &question.subject[names::status(&jobs.bus.prefix).len()..];
-            let status = match permit {
-                Ok(_permit) => {
-                    let _turn = jobs.lookups.acquire().await;
-                    jobs.status(id)
-                        .await
-                        .map_err(|error| Error::internal(format!("JetStream did not answer: {error}")))
-                }
-                Err(_) => Err(Error::busy("too many status requests are waiting", Duration::from_secs(1))),
-            };
-            let status = status.map(|(seq, state)| json!({"id": id, "seq": seq, "state": state}));
-            jobs.bus.answer(&question, id, status).await;
-        });
+        let id = &question.subject[names::status(&self.bus.prefix).len()..];
+        let status = match permit {
+            Some(_permit) => {
+                let _turn = self.lookups.acquire().await;
+                self.status(id)
+                    .await
+                    .map_err(|error| Error::internal(format!("JetStream did not answer: {error}")))
+            }
+            None => Err(Error::busy("too many status requests are waiting", Duration::from_secs(1))),
+        };
+        let status = status.map(|(seq, state)| json!({"id": id, "seq": seq, "state": state}));
+        self.bus.answer(&question, id, status).await;
     }
 
     async fn status(&self, id: &str) -> Result<(Option<u64>, &'static str)> {

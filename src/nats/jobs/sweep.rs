@@ -82,15 +82,28 @@ impl Jobs {
     }
 
     async fn named_by_queued_jobs(&self) -> Result<HashSet<String>> {
-        let (stream, mut named, mut next) = (names::jobs_stream(&self.bus.prefix), HashSet::new(), 1);
-        while let Some(job) = self.executor.jetstream.next(&stream, ">", next).await? {
-            next = job.sequence + 1;
+        let (jetstream, stream) = (&self.executor.jetstream, names::jobs_stream(&self.bus.prefix));
+        let (mut named, mut next) = (HashSet::new(), 1);
+        // The leader's list, in case a replica that is behind ends the walk early.
+        let mut unseen: HashSet<String> = self.subjects(&stream, ">").await?.into_iter().collect();
+        loop {
+            let job = match jetstream.next(&stream, ">", next).await? {
+                Some(job) => {
+                    next = job.sequence + 1;
+                    job
+                }
+                None => {
+                    let Some(subject) = unseen.extract_if(|_| true).next() else { return Ok(named) };
+                    let Some(job) = jetstream.last(&stream, &subject).await? else { continue };
+                    job
+                }
+            };
+            unseen.remove(job.subject.as_str());
             let read = move || {
                 message::objects_named(job.payload, message::header(Some(&job.headers), names::OPTIONS))
             };
             named.extend(tokio::task::spawn_blocking(read).await?.into_iter().map(|object| object.name));
         }
-        Ok(named)
     }
 
     async fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<String>> {

@@ -5,7 +5,7 @@
 //! only a few of its messages are believed.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError, Weak};
@@ -168,7 +168,13 @@ impl Ffmpeg {
             _ if is_killed || logged(&SIGNS_OF_A_SIGNAL) => {
                 Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
             }
-            _ if logged(&SIGNS_OF_NO_SPACE) => Err(Error::no_temporary_space("it is full")),
+            _ if logged(&SIGNS_OF_NO_SPACE) => Err(
+                // A crafted file can put that in the log too, and a job would then be given back for ever.
+                match tempfile::tempfile().and_then(|mut probe| probe.write_all(&vec![1; 1 << 20])) {
+                    Err(error) => Error::no_temporary_space(error),
+                    Ok(()) => Error::internal("ffmpeg could not write its output; send the request again"),
+                },
+            ),
             length if length >= room => Err(Error::too_large(
                 "the request's decoded audio is larger than limits.max_object_bytes; send it in parts",
             )),

@@ -31,8 +31,9 @@ pub struct Store {
 }
 
 pub enum Fault {
-    /// The object is missing, damaged or too large, or there is no JetStream or no room.
+    /// The object is missing, damaged or too large, or there is no room for it.
     Refused(Error),
+    NoJetStream,
     /// The server did not answer, which says nothing about the object.
     Unreachable(String),
     /// The file that it comes from or goes to failed.
@@ -43,6 +44,9 @@ impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Refused(error) => error,
+            Fault::NoJetStream => {
+                Self::bad_request("objects need JetStream, and the server has none; start it with -js")
+            }
             Fault::Unreachable(message) => Self::internal(message),
             Fault::Io(error) => Self::internal(error.to_string()),
         }
@@ -186,9 +190,7 @@ impl Store {
 
     async fn failure(&self, error: impl std::fmt::Display) -> Fault {
         if self.jetstream.is_absent().await {
-            Fault::Refused(Error::bad_request(
-                "objects need JetStream, and the server has none; start it with -js",
-            ))
+            Fault::NoJetStream
         } else {
             unreachable(format!("{}: {error}", self.bucket))
         }

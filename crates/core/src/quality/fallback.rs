@@ -19,8 +19,10 @@ pub struct Ladder;
 impl FallbackPolicy for Ladder {
     /// Whisper's usual limit cuts dense scripts short, so here it stops only a loop.
     fn is_runaway(&self, window: &Window, tokens: usize, compression_ratio: &dyn Fn() -> f32) -> bool {
+        // A loop that a prompt sets off is cut as soon as it is more than anyone can have said.
+        let sayable = ((rate::FAST_SPEECH * window.seconds()) as usize).clamp(64, USUAL_TOKEN_LIMIT);
         tokens >= (rate::RUNAWAY * (1.0 + window.seconds())) as usize
-            || (tokens >= USUAL_TOKEN_LIMIT
+            || (tokens >= if window.prompt.is_empty() { USUAL_TOKEN_LIMIT } else { sayable }
                 && tokens.is_multiple_of(32)
                 && compression_ratio() > LOOPING_RATIO)
     }
