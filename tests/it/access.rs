@@ -128,7 +128,7 @@ async fn tls_checks_both_sides() {
 
     if nats.is_at_least((2, 10)) {
         let nats = Nats::start(&format!("tls {{ {files}, handshake_first: true }}")).await;
-        check_login(&nats, &[&ca, "nats.tls_first=true"], &[&ca], "timed out", &[]).await;
+        check_login(&nats, &[&ca, "nats.tls_first=true"], &[&ca], "expected info", &[]).await;
     }
 }
 

@@ -23,10 +23,8 @@ async fn an_odd_sample_rate_on_many_channels_takes_little_memory() {
     let (_nats, worker, jobs) = pool(0, &[]).await;
     let audio =
         json!({"pcm": bin(&[0x20; 256]), "encoding": "mulaw", "sampling_rate": 383_999, "channels": 32});
-    let file = media::ffmpeg(
-        "-f lavfi -i aevalsrc=0.1:s=383975:d=1 -frame_size 32768 -metadata_header_padding 0 -f flac",
-    );
-    for items in [vec![audio; 16], vec![bin(&file); 256]] {
+    jobs.upload("sound", &media::ffmpeg("-f lavfi -i aevalsrc=0.1:s=383975:d=0.5 -f wav")).await;
+    for items in [vec![audio; 16], vec![json!({"object": "sound"}); 256]] {
         let (reply, megabytes, _) = cost(&worker, &jobs, json!({"items": items})).await;
         assert!(
             reply["results"][15]["duration"].is_number() && megabytes < 75.0,

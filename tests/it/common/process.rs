@@ -1,5 +1,6 @@
 //! Servers and workers as child processes, which end with the test.
 
+use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -76,7 +77,8 @@ impl Process {
     pub fn temporary_bytes(&self) -> u64 {
         let open = std::fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().flatten();
         let files = open.filter_map(|file| file.path().metadata().ok());
-        files.filter(|file| file.is_file() && file.nlink() == 0).map(|file| file.len()).sum()
+        let unnamed = files.filter(|file| file.is_file() && file.nlink() == 0);
+        unnamed.map(|file| (file.ino(), file.len())).collect::<HashMap<_, _>>().values().sum()
     }
 
     /// `VmRSS` for now, or `VmHWM` for the peak.
