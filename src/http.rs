@@ -27,11 +27,13 @@ pub async fn serve(
 ) {
     let connections = TaskTracker::new();
     while let Some((socket, _)) = stop.run_until_cancelled(Listener::accept(&mut listener)).await {
+        // Streamed events are small, and must not wait for one another.
+        let _ = socket.set_nodelay(true);
         let (service, stop) = (TowerToHyperService::new(routes.clone()), stop.clone());
         connections.spawn(abandon.clone().run_until_cancelled_owned(async move {
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(header_timeout);
-            let mut connection = pin!(server.serve_connection(TokioIo::new(socket), service));
+            let mut connection = pin!(server.serve_connection(TokioIo::new(socket), service).with_upgrades());
             if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;

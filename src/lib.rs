@@ -19,13 +19,14 @@ pub use cli::run;
 
 /// Calls a pool of workers. [`whisperq_client`] has an example.
 pub mod client {
-    pub use whisperq_client::{Client, Error, Job, Options};
+    pub use whisperq_client::{Client, Error, Job, LiveAudio, LiveEvents, LiveOptions, Options};
 }
 
 /// What travels between callers and workers. `docs/protocol.md` describes the same on the wire.
 pub mod protocol {
     pub use whisperq_protocol::{
-        Channels, Chunk, Error, ErrorCode, Priority, Progress, Reply, SkipReason, Skipped, Statistics,
-        SubtitleOptions, Subtitles, Task, Timings, Word,
+        Channels, Chunk, Error, ErrorCode, LiveEvent, LiveEventKind, Priority, Progress, Reply,
+        SampleEncoding, SkipReason, Skipped, Statistics, SubtitleOptions, Subtitles, Task, Timings,
+        Utterance, Word,
     };
 }

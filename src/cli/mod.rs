@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod health;
 mod inputs;
+mod listen;
 mod output;
 mod score;
 mod serve;
@@ -49,9 +50,11 @@ enum Command {
     Serve,
     /// Send files to the workers and print what is said in them
     Transcribe(transcribe::Arguments),
+    /// Show live text of the audio on standard input
+    Listen(listen::Arguments),
     /// Print the transcripts of jobs that `transcribe --submit` queued
     Collect(transcribe::Collection),
-    /// Show each worker's models, device, queue depth and throughput over the last minute
+    /// Show each worker's models, device, queue depth and streams, and the last minute's throughput and lag
     Status(status::Arguments),
     /// Serve OpenAI's and Hugging Face's HTTP APIs in front of the workers
     #[command(
@@ -96,7 +99,7 @@ struct Flags {
     /// The setting nats.url
     #[arg(long, global = true, value_name = "URL")]
     nats_url: Option<String>,
-    /// The setting model.name. For transcribe and bench, the one of the pool's models to ask for
+    /// The setting model.name. For transcribe, listen and bench, the one of the pool's models to ask for
     #[arg(long, global = true, value_name = "NAME")]
     model: Option<String>,
     /// Any setting, such as batch.max_size=8
@@ -165,6 +168,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             gateway::serve(&settings, stop, abandon).await
         }),
         Command::Transcribe(arguments) => block_on(transcribe::run(arguments, named_model, &settings)),
+        Command::Listen(arguments) => block_on(listen::run(arguments, named_model, &settings)),
         Command::Collect(arguments) => block_on(transcribe::collect(arguments, &settings)),
         Command::Status(arguments) => block_on(status::run(arguments, &settings)),
         Command::Completions { shell } => {

@@ -21,7 +21,18 @@ pub async fn run(arguments: Arguments, settings: &Settings) -> Result<()> {
 }
 
 fn table(workers: &[WorkerStatus]) -> String {
-    let heading = ["WORKER", "MODEL", "ENGINE", "DEVICE", "DEPTH", "AUDIO S/S", "REQUESTS", "ERRORS"];
+    let heading = [
+        "WORKER",
+        "MODEL",
+        "ENGINE",
+        "DEVICE",
+        "DEPTH",
+        "AUDIO S/S",
+        "REQUESTS",
+        "ERRORS",
+        "STREAMS",
+        "LAG S",
+    ];
     let mut rows = vec![heading.map(str::to_owned)];
     rows.extend(workers.iter().map(|status| {
         [
@@ -33,10 +44,12 @@ fn table(workers: &[WorkerStatus]) -> String {
             format!("{:.1}", status.audio_s_per_s),
             status.requests.to_string(),
             status.errors.to_string(),
+            format!("{}/{}", status.streams, status.max_streams),
+            status.lag_s.map_or("-".into(), |lag| format!("{lag:.2}")),
         ]
     }));
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count() + 2).max().unwrap_or(0);
-    let line = |row: &[String; 8]| {
+    let line = |row: &[String; 10]| {
         let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
         cells.collect::<String>().trim_end().to_owned()
     };

@@ -50,7 +50,7 @@ pub async fn recognise(
     let mut options = Options::default();
     options.model = model.map(|Path(name)| name);
     options.parameters = Some(parameters.into());
-    let reply = gateway.transcribe(file, options, &headers).await?;
+    let reply = gateway.transcribe(file, options, &headers, drop).await?;
     let chunks: Vec<Value> = match &reply.words {
         Some(words) => {
             words.iter().map(|word| json!({"text": word.word, "timestamp": [word.start, word.end]})).collect()

@@ -1,9 +1,11 @@
 //! A stateless HTTP front for the pool, with OpenAI's and Hugging Face's routes.
 
+mod events;
 mod failure;
 mod hugging_face;
 mod observe;
 mod openai;
+mod realtime;
 mod upload;
 
 use std::sync::Arc;
@@ -19,8 +21,9 @@ use axum::routing::{get, post};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::io::AsyncRead;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info_span};
 
 use crate::settings::{self, Settings};
@@ -29,15 +32,21 @@ use crate::{http, temporary};
 use failure::Failure;
 use observe::Observation;
 use whisperq_client::{Client, Options};
-use whisperq_protocol::{self as protocol, Reply, names};
+use whisperq_protocol::{self as protocol, Progress, Reply, names};
 
 struct Gateway {
     client: Client,
     /// That of requests to the pool.
     subject: String,
     settings: settings::Gateway,
-    permits: Semaphore,
+    permits: Arc<Semaphore>,
+    /// WebSockets outlive their requests, and close at `stop`.
+    sockets: TaskTracker,
+    stop: CancellationToken,
 }
+
+/// A request's place among `gateway.max_requests`, which a response that streams must keep.
+type Permit = Arc<OwnedSemaphorePermit>;
 
 /// Returns after `stop`, when the requests in progress are answered.
 pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: CancellationToken) -> Result<()> {
@@ -48,12 +57,19 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
     // HTTP callers are told of `busy`, and retry by themselves.
     let client = Client::with_settings(&settings.pool, true).await?.retry_busy_for(Duration::ZERO);
     let subject = names::transcribe(&settings.pool.nats.prefix);
-    let permits = Semaphore::new(settings.gateway.max_requests);
-    let gateway =
-        Arc::new(Gateway { client: client.clone(), subject, settings: settings.gateway.clone(), permits });
+    let (permits, sockets) = (Semaphore::new(settings.gateway.max_requests).into(), TaskTracker::new());
+    let gateway = Arc::new(Gateway {
+        client: client.clone(),
+        subject,
+        settings: settings.gateway.clone(),
+        permits,
+        sockets: sockets.clone(),
+        stop: stop.clone(),
+    });
     let routes = Router::new()
         .route("/v1/audio/transcriptions", post(openai::transcribe))
         .route("/v1/audio/translations", post(openai::translate))
+        .route("/v1/realtime", get(realtime::connect))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*name}", get(openai::model))
         .route("/", post(hugging_face::recognise))
@@ -88,7 +104,9 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
         tokio::time::sleep(grace).await;
         late.cancel();
     });
-    http::serve(listener, routes, settings.gateway.header_timeout, stop, abandon).await;
+    http::serve(listener, routes, settings.gateway.header_timeout, stop, abandon.clone()).await;
+    sockets.close();
+    abandon.run_until_cancelled(sockets.wait()).await;
     client.finish().await;
     Ok(())
 }
@@ -101,13 +119,17 @@ async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, String) {
 }
 
 /// What all routes share: the key, the limits, the span and the shape of errors.
-async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+async fn guard(State(gateway): State<Arc<Gateway>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
     let is_hugging_face = route == "/" || route.starts_with("/models/");
     let mut observation = Observation::begin(&request, &route);
     let span = observation.span.clone();
-    let mut response = match (gateway.check(request.headers()), gateway.permits.try_acquire()) {
-        (Ok(()), Ok(_permit)) => next.run(request).instrument(span.clone()).await,
+    let mut response = match (gateway.check(request.headers()), gateway.permits.clone().try_acquire_owned()) {
+        (Ok(()), Ok(permit)) => {
+            let permit = Permit::new(permit);
+            request.extensions_mut().insert(permit.clone());
+            next.run(request).instrument(span.clone()).await
+        }
         (Err(failure), _) => upload::refuse(request, failure),
         (_, Err(_)) => {
             let busy =
@@ -131,7 +153,9 @@ impl Gateway {
         let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let given = bearer
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map_or("", |(_, key)| key.trim());
+            .map(|(_, key)| key.trim())
+            .or_else(|| realtime::key(headers))
+            .unwrap_or_default();
         // Digests are compared, so that the time taken tells nothing of the key.
         if self.settings.key.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(given)) {
             let message = "send the gateway's key as `Authorization: Bearer KEY`";
@@ -148,6 +172,7 @@ impl Gateway {
         file: impl AsyncRead + Unpin,
         mut options: Options,
         headers: &HeaderMap,
+        on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Failure> {
         let name = format!("send {}", self.subject);
         let span = info_span!(
@@ -162,7 +187,8 @@ impl Gateway {
             let given = |name: &str| Some((name.to_owned(), headers.get(name)?.to_str().ok()?.to_owned()));
             options.headers = trace::HEADERS.into_iter().filter_map(given).collect();
         }
-        let reply = tokio::time::timeout(self.settings.timeout, self.client.transcribe(file, &options)).await;
+        let reply = self.client.transcribe_with_progress(file, &options, on_progress);
+        let reply = tokio::time::timeout(self.settings.timeout, reply).await;
         let late = || Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", "gateway.timeout_s has passed");
         let reply = reply.map_or_else(|_| Err(late()), |reply| Ok(reply?));
         reply.inspect_err(|failure| trace::fail(&span, failure.code))

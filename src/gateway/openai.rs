@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use axum::extract::multipart::{Field, MultipartError, MultipartRejection};
-use axum::extract::{Multipart, Path, State};
+use axum::extract::{Extension, Multipart, Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 use serde_json::{Map, Value, json};
 use tokio::fs::File;
 
-use super::{Failure, Gateway, annotated, json};
+use super::{Failure, Gateway, Permit, annotated, events, json};
 use whisperq_client::Options;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::names::ANY_MODEL;
@@ -46,6 +46,7 @@ struct Form {
     file: Option<File>,
     format: Format,
     words: bool,
+    stream: bool,
     keywords: Vec<String>,
     fields: Map<String, Value>,
 }
@@ -54,30 +55,33 @@ type Upload = Result<Multipart, MultipartRejection>;
 
 pub async fn transcribe(
     State(gateway): State<Arc<Gateway>>,
+    Extension(permit): Extension<Permit>,
     headers: HeaderMap,
     upload: Upload,
 ) -> Result<Response, Failure> {
-    answer(&gateway, Task::Transcribe, &headers, upload).await
+    answer(gateway, permit, Task::Transcribe, headers, upload).await
 }
 
 pub async fn translate(
     State(gateway): State<Arc<Gateway>>,
+    Extension(permit): Extension<Permit>,
     headers: HeaderMap,
     upload: Upload,
 ) -> Result<Response, Failure> {
-    answer(&gateway, Task::Translate, &headers, upload).await
+    answer(gateway, permit, Task::Translate, headers, upload).await
 }
 
 async fn answer(
-    gateway: &Gateway,
+    gateway: Arc<Gateway>,
+    permit: Permit,
     task: Task,
-    headers: &HeaderMap,
+    headers: HeaderMap,
     upload: Upload,
 ) -> Result<Response, Failure> {
     let upload = upload
         .map_err(|_| Failure::bad_request(None, "send multipart/form-data with the audio as `file`"))?;
-    let Form { file, format, words, keywords, mut fields } =
-        gateway.in_time(read_form(gateway, upload)).await?;
+    let Form { file, format, words, stream, keywords, mut fields } =
+        gateway.in_time(read_form(&gateway, upload)).await?;
     let file = file.ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`"))?;
     let is_verbose = format == Format::Verbose;
     let mut options = Options::default();
@@ -97,7 +101,16 @@ async fn answer(
     // Workers of a release that has no `model` would warn of it.
     fields.retain(|name, value| name != "model" || value != ANY_MODEL);
     options.parameters = Some(fields.into());
-    let reply = gateway.transcribe(file, options, headers).await?;
+    if stream {
+        if !matches!(format, Format::Json | Format::Text) {
+            return Err(Failure::bad_request(
+                Some("stream"),
+                "`stream` needs the `response_format` json or text",
+            ));
+        }
+        return events::stream(gateway, permit, file, options, headers).await;
+    }
+    let reply = gateway.transcribe(file, options, &headers, drop).await?;
     let usage = json!({"type": "duration", "seconds": reply.duration.ceil() as u64});
     let subtitles = || reply.subtitles.clone().unwrap_or_default();
     let response = match format {
@@ -141,7 +154,7 @@ async fn read_form(gateway: &Gateway, mut upload: Multipart) -> Result<Form, Fai
             }
             ("timestamp_granularities", "word") => form.words = true,
             ("timestamp_granularities", _) => return wrong("timestamp_granularities", "word or segment"),
-            ("stream", "true" | "1") => return wrong("stream", "false, as the gateway does not stream"),
+            ("stream", "true" | "1") => form.stream = true,
             // Clients send a list as one field for each entry.
             ("keywords", _) if form.keywords.len() <= MAX_KEYWORDS => form.keywords.push(text),
             _ if PASSED_ON.contains(&name.as_str()) => drop(form.fields.insert(name, text.into())),

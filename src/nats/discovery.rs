@@ -72,7 +72,7 @@ impl Discovery {
                 endpoint["metadata"] = json!({});
             }
             "STATS" => {
-                let totals = self.executor.totals();
+                let (totals, live) = (self.executor.totals(), pipeline.live_load());
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
                 service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();
@@ -85,6 +85,9 @@ impl Discovery {
                     "max_depth": self.max_depth,
                     "audio_seconds": totals.audio_seconds,
                     "audio_s_per_s": pipeline.runner.throughput(),
+                    "streams": live.streams,
+                    "max_streams": live.max_streams,
+                    "lag_s": live.lag_s,
                 });
             }
             _ => return service,

@@ -73,6 +73,7 @@ pub fn call(bus: &Bus, message: &async_nats::Message, job: Option<&str>, arrived
 pub fn destination(prefix: &str, class: Class) -> (String, &'static str) {
     match class {
         Class::Request => (names::transcribe(prefix), names::QUEUE_GROUP),
+        Class::Stream | Class::Partial => (names::live(prefix), names::QUEUE_GROUP),
         Class::Job => (names::jobs(prefix) + "{id}", names::CONSUMER),
     }
 }

@@ -1,6 +1,6 @@
 //! The worker's side of NATS. It knows nothing of audio or models.
 //!
-//! `requests`, `handoff`, `jobs`, `cancel` and `discovery` each own their subjects and their state. They share a
+//! `requests`, `handoff`, `jobs`, `live`, `cancel` and `discovery` each own their subjects and their state. They share a
 //! `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.
 
 mod bus;
@@ -11,6 +11,7 @@ mod discovery;
 mod executor;
 mod handoff;
 mod jobs;
+mod live;
 mod message;
 mod objects;
 mod requests;
@@ -72,6 +73,7 @@ async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
     }
     Canceller::start(executor.clone()).await?;
     Requests::start(executor.clone(), Handoff::new(executor)).await?;
+    live::Streams::start(executor.clone()).await?;
     Discovery::start(executor.clone(), max_depth).await?;
     connection.until_confirmed().await;
     Ok(())

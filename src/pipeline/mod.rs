@@ -1,10 +1,11 @@
 //! One request from admission to answer: read it, open its audio, and see its recordings through.
 //!
 //! `open` makes recordings of its audio and `demand` reckons their cost. `driver` runs each one's session against
-//! the engine in `runner`, and `reply` writes the result.
+//! the engine in `runner`, and `reply` writes the result. `live` does the same for a stream.
 
 mod demand;
 mod driver;
+mod live;
 mod open;
 mod reply;
 mod runner;
@@ -27,6 +28,7 @@ use whisperq_protocol::{Answer, Error, ErrorCode, Options, Priority, Progress, R
 use crate::settings::Settings;
 use crate::temporary;
 use driver::Driver;
+pub use live::Live;
 pub use open::{Objects, Reserve, UsedObject};
 use open::{Opened, Opener};
 use reply::Replier;
@@ -80,6 +82,7 @@ pub struct Pipeline {
     /// For ffmpeg, which can take minutes.
     converters: Turns,
     temporary: temporary::Budget,
+    streams: live::Streams,
 }
 
 impl Pipeline {
@@ -96,6 +99,7 @@ impl Pipeline {
             surveyors: Turns::new(settings.engine.threads.clamp(2, 8)),
             converters: Turns::new(settings.engine.threads.clamp(2, 8)),
             temporary: temporary::Budget::new(settings.max_temp_bytes),
+            streams: live::Streams::default(),
             settings: settings.clone(),
             defaults: settings.defaults.clone().into(),
             job_defaults: job_defaults.into(),

@@ -23,6 +23,7 @@ pub struct Settings {
     pub max_temp_bytes: usize,
     pub max_items: usize,
     pub jobs: Jobs,
+    pub live: Live,
     pub shutdown_grace: Duration,
     pub http_listen: Option<SocketAddr>,
     pub gateway: Gateway,
@@ -50,6 +51,12 @@ pub struct Jobs {
     pub objects_max_bytes: Option<usize>,
     pub results_ttl: Duration,
     pub audio_ttl: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Live {
+    pub max_streams: Option<usize>,
+    pub idle: Duration,
 }
 
 #[derive(Clone)]
@@ -100,6 +107,10 @@ impl Settings {
             max_temp_bytes: read.size("queue.max_temp_bytes")?,
             max_items: read.whole("limits.max_items", 1..=10_000)?,
             jobs: Jobs::read(read)?,
+            live: Live {
+                max_streams: read.whole_or_auto("live.max_streams", 0..=100_000)?,
+                idle: read.duration("live.idle_s", 0.1)?,
+            },
             shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
             http_listen: read.address("http.listen")?,
             gateway: Gateway {

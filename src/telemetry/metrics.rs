@@ -32,6 +32,9 @@ pub struct Metrics {
     pub handoffs: Counter<u64>,
     pub naks: Counter<u64>,
     pub redeliveries: Counter<u64>,
+    pub live_streams: UpDownCounter<i64>,
+    pub live_lag: Histogram<f64>,
+    pub live_ended: Counter<u64>,
     pub http_duration: Histogram<f64>,
     pub http_active: UpDownCounter<i64>,
 }
@@ -120,6 +123,17 @@ impl Metrics {
             ),
             naks: count("whisperq.naks", "Jobs given back to the stream"),
             redeliveries: count("whisperq.redeliveries", "Jobs that had been delivered before"),
+            live_streams: meter
+                .i64_up_down_counter("whisperq.live.streams")
+                .with_description("Open live streams, each channel counted")
+                .build(),
+            live_lag: meter
+                .f64_histogram("whisperq.live.lag")
+                .with_unit("s")
+                .with_description("From the arrival of an utterance's end to its final")
+                .with_boundaries(vec![0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0])
+                .build(),
+            live_ended: count("whisperq.live.ended", "Live streams that ended or were refused, by outcome"),
             http_duration: durations("http.server.request.duration"),
             http_active: meter
                 .i64_up_down_counter("http.server.active_requests")
@@ -142,10 +156,12 @@ impl Metrics {
         }
         self.audio.add(0.0, &[]);
         self.queue_depth.add(0, &[]);
+        self.live_streams.add(0, &[]);
         let outcomes =
             ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout", "cancelled"];
         for (counter, key, values) in [
             (&self.requests, "outcome", &outcomes[..]),
+            (&self.live_ended, "outcome", &outcomes[..]),
             (&self.batches, "reason", &["size", "deadline", "memory"]),
             (&self.handoffs, "outcome", &["taken", "no_room"]),
         ] {

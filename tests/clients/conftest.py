@@ -37,7 +37,9 @@ def eventually(attempt):
 class Process:
     def __init__(self, command, log, environment=None):
         inherited = {
-            name: value for name, value in os.environ.items() if not re.match("WHISPERQ_|OTEL_|RUST_LOG|(?i:.*_proxy)", name)
+            name: value
+            for name, value in os.environ.items()
+            if not re.match("WHISPERQ_|OTEL_|RUST_LOG|(?i:.*_proxy)", name)
         }
         with log.open("w") as errors:
             self.child = subprocess.Popen(command, stderr=errors, env=inherited | (environment or {}))

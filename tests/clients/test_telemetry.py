@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgpack
 import pytest
-from conftest import FIXTURES, ROOT, WEATHER, eventually, words
+from conftest import BINARY, FIXTURES, ROOT, WEATHER, eventually, words
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -193,6 +193,7 @@ def test_a_collector_that_never_answers_holds_up_no_request_and_no_exit(pool):
 def test_the_dashboard_asks_only_for_metrics_that_exist(pool):
     worker = pool.worker()
     pool.request("whisperq.transcribe", AUDIO)
+    subprocess.run([BINARY, "listen", "--nats-url", pool.url], input=AUDIO, check=True)
     served = set(re.findall(r"^\w+", urllib.request.urlopen(worker.url + "/metrics").read().decode(), re.MULTILINE))
     asked = set(
         re.findall(r"(?:whisperq|messaging)_\w+", (ROOT / "deploy/grafana/dashboards/whisperq.json").read_text())

@@ -14,6 +14,8 @@ mod hub;
 mod jobs;
 mod languages;
 mod lifecycle;
+mod live;
+mod live_resuming;
 mod models;
 mod objects;
 mod overload;

@@ -7,6 +7,7 @@
 mod decode;
 pub mod echo;
 pub mod level;
+pub mod live;
 mod mix;
 mod resample;
 pub mod silero;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use whisperq_protocol::{Error, seconds};
 
 use decode::{Blocks, bad_audio, check_length};
-pub use decode::{Ffmpeg, Sound, Source, Track, Unopened, is_media};
+pub use decode::{Ffmpeg, Sound, Source, Track, Unopened, begins_format, is_media};
 use mix::Mixer;
 use resample::Tracks;
 

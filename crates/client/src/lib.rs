@@ -20,6 +20,7 @@ pub mod cleanup;
 #[doc(hidden)]
 pub mod jetstream;
 mod jobs;
+mod live;
 #[doc(hidden)]
 pub mod nats;
 #[doc(hidden)]
@@ -38,6 +39,7 @@ pub use whisperq_protocol::{self as protocol, Options};
 use cleanup::Cleanup;
 use jetstream::JetStream;
 pub use jobs::Job;
+pub use live::{LiveAudio, LiveEvents, LiveOptions};
 use objects::ObjectStores;
 use settings::{Reader, Settings};
 #[doc(hidden)]

@@ -26,16 +26,27 @@ pub(super) struct Prepared {
     pub object: Option<Upload>,
 }
 
-/// A request that a worker may be running. Dropping it cancels that.
-struct Unanswered<'a> {
-    client: &'a Client,
-    token: &'a str,
+/// A request or stream that a worker may be running. Dropping it cancels that.
+pub(super) struct Unanswered {
+    client: Client,
+    token: Option<String>,
 }
 
-impl Drop for Unanswered<'_> {
+impl Unanswered {
+    pub fn new(client: &Client, token: &str) -> Self {
+        Self { client: client.clone(), token: Some(token.to_owned()) }
+    }
+
+    pub fn answered(&mut self) {
+        self.token = None;
+    }
+}
+
+impl Drop for Unanswered {
     fn drop(&mut self) {
+        let Some(token) = &self.token else { return };
         let (nats, subject) =
-            (self.client.nats.clone(), names::cancel(&self.client.settings.nats.prefix) + self.token);
+            (self.client.nats.clone(), names::cancel(&self.client.settings.nats.prefix) + token);
         let request = async_nats::Request::new().inbox(nats.new_inbox()).payload(Bytes::new());
         self.client.cleanup.spawn(async move { drop(nats.send_request(subject, request).await) });
     }
@@ -62,10 +73,10 @@ impl Client {
             .await?;
         let began = Instant::now();
         let outcome = loop {
-            let unanswered = Unanswered { client: self, token: &token };
+            let mut unanswered = Unanswered::new(self, &token);
             let outcome = match self.request(&prepared, options, &inbox, &mut on_progress).await {
                 Ok(answer) => {
-                    std::mem::forget(unanswered);
+                    unanswered.answered();
                     self.read_answer(&answer).await
                 }
                 Err(error) => Err(error),
@@ -94,14 +105,7 @@ impl Client {
         own_headers: &[(&str, &str)],
     ) -> Result<Prepared, Error> {
         self.check_connection()?;
-        let mut headers = HeaderMap::new();
-        let given = options.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        for (name, value) in given.chain(own_headers.iter().copied()) {
-            let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
-            let (name, value) =
-                header.ok_or_else(|| invalid(format!("the header {} cannot be sent", quoted(name))))?;
-            headers.insert(name, value);
-        }
+        let headers = headers(options, own_headers)?;
         let encode = |audio: Audio| {
             let mut request = wire::Request { input: Input::Audio { audio }, options: options.clone() };
             request.options.accept_object = Some(true);
@@ -203,4 +207,16 @@ impl Client {
             Err(_) => Err(unavailable("what answered is not a whisperq worker")),
         }
     }
+}
+
+pub(super) fn headers(options: &Options, own_headers: &[(&str, &str)]) -> Result<HeaderMap, Error> {
+    let mut headers = HeaderMap::new();
+    let given = options.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    for (name, value) in given.chain(own_headers.iter().copied()) {
+        let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
+        let (name, value) =
+            header.ok_or_else(|| invalid(format!("the header {} cannot be sent", quoted(name))))?;
+        headers.insert(name, value);
+    }
+    Ok(headers)
 }

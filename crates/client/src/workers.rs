@@ -27,6 +27,9 @@ pub struct WorkerStatus {
     pub audio_s_per_s: f64,
     pub requests: u64,
     pub errors: u64,
+    pub streams: u64,
+    pub max_streams: u64,
+    pub lag_s: Option<f64>,
 }
 
 impl Client {
@@ -58,6 +61,9 @@ impl Client {
                 audio_s_per_s: number("/data/audio_s_per_s"),
                 requests: number("/num_requests") as u64,
                 errors: number("/num_errors") as u64,
+                streams: number("/data/streams") as u64,
+                max_streams: number("/data/max_streams") as u64,
+                lag_s: stats["endpoints"][0]["data"]["lag_s"].as_f64(),
             }));
             patience = SILENCE;
         }

@@ -8,6 +8,8 @@ pub mod field;
 #[doc(hidden)]
 pub mod language;
 #[doc(hidden)]
+pub mod live;
+#[doc(hidden)]
 pub mod names;
 mod options;
 #[doc(hidden)]
@@ -25,6 +27,7 @@ pub mod wire;
 pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
+pub use live::{LiveEvent, LiveEventKind, SampleEncoding, Utterance};
 #[doc(hidden)]
 pub use options::MAX_KEYWORDS;
 pub use options::{Channels, Options, Priority, SubtitleOptions, Subtitles, Task};

@@ -32,6 +32,11 @@ pub fn status(prefix: &str) -> String {
     format!("{prefix}.status.")
 }
 
+/// Streams are opened here, and each then gets a subject under it.
+pub fn live(prefix: &str) -> String {
+    format!("{prefix}.live")
+}
+
 /// A cancellation's subject is this and an id or a token.
 pub fn cancel(prefix: &str) -> String {
     format!("{prefix}.cancel.")

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::field::Field;
 use super::value::Value;
-use super::{Error, Options, SAMPLE_RATE, names, quoted};
+use super::{Error, Options, SAMPLE_RATE, SampleEncoding, names, quoted};
 
 const MAX_OBJECT_NAME_BYTES: usize = 1024;
 const MAX_UNKNOWN_FIELDS_NAMED: usize = 16;
@@ -163,7 +163,7 @@ pub fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start()
 }
 
-fn name_unknown(names: &[String]) -> Vec<String> {
+pub(crate) fn name_unknown(names: &[String]) -> Vec<String> {
     let named = names.iter().take(MAX_UNKNOWN_FIELDS_NAMED);
     let mut warnings: Vec<_> =
         named.map(|name| format!("unknown field {} was ignored", quoted(name))).collect();
@@ -173,7 +173,7 @@ fn name_unknown(names: &[String]) -> Vec<String> {
     warnings
 }
 
-fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
+pub(crate) fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
     let Some(text) =
         header.map(|text| text.trim_start_matches('\u{feff}').trim()).filter(|text| !text.is_empty())
     else {
@@ -189,7 +189,7 @@ fn read_header(header: Option<&str>) -> Result<Vec<(String, Value)>, Error> {
 }
 
 /// The body's fields, or `None` for a body that can only be an audio file.
-fn read_body(body: &Bytes) -> Result<Option<Vec<(String, Value)>>, Error> {
+pub(crate) fn read_body(body: &Bytes) -> Result<Option<Vec<(String, Value)>>, Error> {
     let text = without_mark(body);
     let unreadable =
         |format: &str, cause: String| Error::bad_request(format!("the body is not valid {format}: {cause}"));
@@ -219,7 +219,7 @@ fn read_body(body: &Bytes) -> Result<Option<Vec<(String, Value)>>, Error> {
 
 /// Lifts options out of Hugging Face's nested maps and drops nils. Of two fields with one name
 /// the later wins, so the outermost are put last.
-fn flatten(fields: Vec<(String, Value)>) -> Vec<(String, Value)> {
+pub(crate) fn flatten(fields: Vec<(String, Value)>) -> Vec<(String, Value)> {
     let (mut nested, mut own) = (Vec::new(), Vec::new());
     for (name, value) in fields {
         match (name.as_str(), value) {
@@ -232,7 +232,7 @@ fn flatten(fields: Vec<(String, Value)>) -> Vec<(String, Value)> {
     nested
 }
 
-fn take(fields: &mut Vec<(String, Value)>, wanted: &str) -> Option<Value> {
+pub(crate) fn take(fields: &mut Vec<(String, Value)>, wanted: &str) -> Option<Value> {
     let taken = fields.extract_if(.., |(name, _)| name == wanted);
     taken.map(|(_, value)| value).filter(|value| *value != Value::Nil).last()
 }
@@ -268,10 +268,10 @@ fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Aud
     let (bytes, encoding) = match (take(&mut fields, "array"), take(&mut fields, "pcm")) {
         (Some(array), None) => (read_array(&format!("{name}.array"), array)?, PcmEncoding::F32Le),
         (None, Some(pcm)) => {
-            use PcmEncoding::*;
             let value = take(&mut fields, "encoding").unwrap_or(Value::Nil);
-            let choices = [("s16le", S16Le), ("f32le", F32Le), ("mulaw", MuLaw), ("alaw", ALaw)];
-            let encoding = Field { name: &format!("{name}.encoding"), value: &value }.choice(&choices)?;
+            let encoding = Field { name: &format!("{name}.encoding"), value: &value }
+                .choice(&SampleEncoding::NAMES)?
+                .into();
             (read_bytes(&format!("{name}.pcm"), pcm)?, encoding)
         }
         _ => {

@@ -21,6 +21,7 @@ fn the_published_schemas_are_current() {
         ("request", schema_for!(Request)),
         ("reply", schema_for!(Response)),
         ("progress", schema_for!(Progress)),
+        ("live-event", schema_for!(crate::LiveEvent)),
     ] {
         let path = format!("{}/../../docs/schema/{name}.json", env!("CARGO_MANIFEST_DIR"));
         let text = serde_json::to_string_pretty(&schema).unwrap() + "\n";

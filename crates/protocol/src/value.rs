@@ -9,6 +9,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 const MAX_DEPTH: usize = 16;
 /// A one-byte nil takes 32 bytes here, so values other than samples are counted.
 const MAX_VALUES: usize = 100_000;
+/// This field has times, which an `f32` would round after a few hours.
+const EXACT_LIST: &str = "final_until";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
@@ -36,7 +38,7 @@ impl Value {
     pub fn from_msgpack(bytes: &Bytes) -> Result<Self, String> {
         use rmp_serde::decode::Error::{InvalidDataRead, InvalidMarkerRead};
         let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
-        let reader = Reader { depth: 0, values: &Cell::new(0), source: Some(bytes) };
+        let reader = Reader { depth: 0, values: &Cell::new(0), source: Some(bytes), exact: false };
         let value = reader.deserialize(&mut input).map_err(|error| match error {
             InvalidDataRead(_) | InvalidMarkerRead(_) => {
                 "it ends early, so it is cut off or a length in it is false".to_owned()
@@ -106,7 +108,7 @@ impl Value {
 
 impl<'de> de::Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        Reader { depth: 0, values: &Cell::new(0), source: None }.deserialize(input)
+        Reader { depth: 0, values: &Cell::new(0), source: None, exact: false }.deserialize(input)
     }
 }
 
@@ -116,6 +118,8 @@ struct Reader<'a> {
     values: &'a Cell<usize>,
     /// What the deserializer borrows from.
     source: Option<&'a Bytes>,
+    /// A list of numbers is not made compact.
+    exact: bool,
 }
 
 impl Reader<'_> {
@@ -190,8 +194,8 @@ impl<'de> Visitor<'de> for Reader<'_> {
         let (mut numbers, mut values) = (Vec::new(), Vec::new());
         while let Some(value) = list.next_element_seed(inner)? {
             match value {
-                Value::Float(number) if values.is_empty() => numbers.push(number as f32),
-                Value::Integer(number) if values.is_empty() => numbers.push(number as f32),
+                Value::Float(number) if values.is_empty() && !inner.exact => numbers.push(number as f32),
+                Value::Integer(number) if values.is_empty() && !inner.exact => numbers.push(number as f32),
                 other if numbers.len() > MAX_VALUES => {
                     return Err(de::Error::custom(format!("a list of numbers holds {}", other.kind())));
                 }
@@ -213,7 +217,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
             let name = key
                 .text()
                 .ok_or_else(|| de::Error::custom(format!("a key in it is {}, not a string", key.kind())))?;
-            fields.push((name.to_owned(), map.next_value_seed(inner)?));
+            fields.push((name.to_owned(), map.next_value_seed(Self { exact: name == EXACT_LIST, ..inner })?));
         }
         Ok(Value::Map(fields))
     }

@@ -69,6 +69,8 @@ struct State {
 pub struct Admission {
     shared: Arc<Shared>,
     ticket: Ticket,
+    /// It counts in the queue's depth, as live work does not.
+    is_queued: bool,
 }
 
 impl Runner {
@@ -109,7 +111,22 @@ impl Runner {
     pub fn admit(&self, priority: Priority, class: Class, bytes: usize) -> Result<Admission, Error> {
         let ticket = self.shared.lock().scheduler.admit(priority, class, bytes).map_err(refusal)?;
         self.shared.count(1);
-        Ok(Admission { shared: self.shared.clone(), ticket })
+        Ok(Admission { shared: self.shared.clone(), ticket, is_queued: true })
+    }
+
+    pub fn admit_stream(&self, bytes: usize) -> Result<Admission, Error> {
+        let ticket = self.shared.lock().scheduler.admit_stream(bytes).map_err(refusal)?;
+        Ok(Admission { shared: self.shared.clone(), ticket, is_queued: false })
+    }
+
+    pub fn admit_partial(&self, deadline: Instant) -> Admission {
+        let ticket = self.shared.lock().scheduler.admit_partial(deadline);
+        Admission { shared: self.shared.clone(), ticket, is_queued: false }
+    }
+
+    /// What a window like `template` with so many samples has lately taken of the engine's time.
+    pub fn time(&self, template: &Window, samples: usize) -> Duration {
+        self.shared.lock().scheduler.time(self.cost(template, samples))
     }
 
     pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {
@@ -190,7 +207,9 @@ impl Admission {
 impl Drop for Admission {
     fn drop(&mut self) {
         self.shared.update(|state| state.scheduler.release(self.ticket));
-        self.shared.count(-1);
+        if self.is_queued {
+            self.shared.count(-1);
+        }
     }
 }
 

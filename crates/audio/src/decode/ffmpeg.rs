@@ -74,6 +74,16 @@ impl Ffmpeg {
         Self { program, timeout, waiter, done: Mutex::default() }
     }
 
+    /// Turns a stream on its standard input into 16 kHz mono s16le on its standard output, as the bytes come.
+    pub fn filter(program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(["-v", "fatal", "-protocol_whitelist", "pipe", "-format_whitelist", FORMATS]);
+        command.args(["-analyzeduration", "500000", "-i", "pipe:0", "-map", "0:a:0", "-ac", "1"]);
+        command.args(["-ar", &SAMPLE_RATE.to_string(), "-flush_packets", "1", "-f", "s16le", "pipe:1"]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+    }
+
     /// Of the files that it has written.
     pub fn bytes(&self) -> u64 {
         self.done.lock().unwrap_or_else(PoisonError::into_inner).bytes()

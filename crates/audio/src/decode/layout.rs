@@ -95,6 +95,12 @@ pub fn is_media(source: &Source) -> bool {
     }
 }
 
+/// Whether the first few kilobytes of a stream are those of a format, and not raw samples.
+pub fn begins_format(head: &[u8]) -> bool {
+    let has_frames = || frames::walk(&mut Source::Bytes(head.to_vec().into()).view()).real;
+    head.starts_with(b"ID3") || !matches!(kind(&head[..head.len().min(512)]), Kind::Unknown) || has_frames()
+}
+
 fn kind(head: &[u8]) -> Kind {
     let has = |at: usize, mark: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(mark));
     let holds = |mark: &[u8]| memchr::memmem::find(&head[..head.len().min(64)], mark).is_some();

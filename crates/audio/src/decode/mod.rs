@@ -24,9 +24,10 @@ use std::time::Duration;
 use crate::Limits;
 use container::Container;
 pub use ffmpeg::Ffmpeg;
-pub use layout::is_media;
 use layout::{Kind, Part};
+pub use layout::{begins_format, is_media};
 use pcm::Raw;
+pub use pcm::raw_block;
 pub use source::Source;
 use tracks::Tags;
 pub use tracks::Track;
@@ -328,7 +329,7 @@ impl Block {
         self.channels.first().map_or(0, Vec::len) as f64 / self.rate.max(1) as f64
     }
 
-    fn checked(self) -> Result<Self, Error> {
+    pub fn checked(self) -> Result<Self, Error> {
         check_format(self.rate, self.channels.len())?;
         // Beyond this, squares of samples would overflow.
         if !self.channels.iter().flatten().fold(true, |sound, sample| sound & (sample.abs() < 1e10)) {

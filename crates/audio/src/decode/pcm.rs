@@ -33,18 +33,19 @@ impl Decoder for Raw {
 
     fn next(&mut self) -> Result<Option<Block>, Error> {
         let Self { encoding, rate, channels, .. } = *self;
-        let (width, frame) = (encoding.width(), encoding.width() * channels);
+        let frame = encoding.width() * channels;
         let bytes = self.view.at(self.at, FRAMES_PER_BLOCK * frame);
         self.at += bytes.len() as u64;
-        let channel = |index: usize| {
-            bytes.chunks_exact(frame).map(|frame| sample(encoding, &frame[index * width..])).collect()
-        };
-        Ok((bytes.len() >= frame).then(|| Block {
-            rate,
-            channels: (0..channels).map(channel).collect(),
-            time: None,
-        }))
+        Ok((bytes.len() >= frame).then(|| raw_block(bytes, encoding, rate, channels)))
     }
+}
+
+/// Of the whole frames in `bytes`.
+pub fn raw_block(bytes: &[u8], encoding: PcmEncoding, rate: usize, channels: usize) -> Block {
+    let frames = || bytes.chunks_exact(encoding.width() * channels);
+    let channel =
+        |index: usize| frames().map(|frame| sample(encoding, &frame[index * encoding.width()..])).collect();
+    Block::new(rate, (0..channels).map(channel).collect())
 }
 
 fn sample(encoding: PcmEncoding, bytes: &[u8]) -> f32 {

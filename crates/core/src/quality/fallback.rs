@@ -97,6 +97,30 @@ impl FallbackPolicy for Ladder {
     }
 }
 
+/// For a partial, which is soon replaced and not worth a second attempt.
+pub struct Draft;
+
+impl FallbackPolicy for Draft {
+    fn is_runaway(&self, window: &Window, tokens: usize, compression_ratio: &dyn Fn() -> f32) -> bool {
+        let is_much =
+            tokens as f64 > rate::FAST_SPEECH * (1.0 + window.seconds()) && tokens.is_multiple_of(8);
+        (is_much && compression_ratio() > LOOPING_RATIO)
+            || Ladder.is_runaway(window, tokens, compression_ratio)
+    }
+
+    fn after(&self, _: &Window, _: &[Hypothesis]) -> Fallback {
+        Fallback::Keep(0)
+    }
+
+    fn shortest_rest(&self) -> usize {
+        Ladder.shortest_rest()
+    }
+
+    fn needs_no_speech_prob(&self, _: &Window, _: &Hypothesis) -> bool {
+        false
+    }
+}
+
 /// With timestamps, the model can jump over words that it writes without them. It then stops early, leaves
 /// voice outside its segments, or has too few tokens in one of them or in all.
 fn may_have_skipped(window: &Window, hypothesis: &Hypothesis) -> bool {

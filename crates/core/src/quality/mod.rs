@@ -8,6 +8,7 @@
 //! 4. `coverage`: a span is decoded again in halves if its text is too short for the voice in it, and then
 //!    any voice that lies between its segments.
 //! 5. `text`: markers, babble and loops are removed from the words that remain.
+//! 6. `is_stray`, here: a live channel's first words are dropped if they are few and unsure.
 //!
 //! A rule does not apply where the engine reports its evidence as unknown.
 
@@ -23,7 +24,7 @@ use std::collections::HashSet;
 use whisperq_engine::Hypothesis;
 
 use crate::session::Evidence;
-pub use fallback::Ladder;
+pub use fallback::{Draft, Ladder};
 
 /// Tokens a second, in rising order.
 mod rate {
@@ -105,6 +106,12 @@ pub fn judge(hypothesis: &Hypothesis, evidence: Evidence, voice_s: f64) -> Verdi
         }
     };
     if is_invented || confidence < logprob::GIBBERISH { Verdict::Invented } else { Verdict::Accept }
+}
+
+/// For the first words on a live channel, by their mean log probability. A stream is cut at every pause, so each bark
+/// or cry is decoded alone, and is held to what a faint voice is.
+pub fn is_stray(tokens: usize, confidence: f32) -> bool {
+    tokens < SENTENCE && confidence < logprob::FAINT
 }
 
 /// Whether the text was cut off at the token limit, with no place to resume from.

@@ -43,7 +43,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn check_room(&self, priority: Priority, bytes: usize) -> Result<(), Busy> {
-        if self.requests.len() >= self.settings.max_depth {
+        if self.depth() >= self.settings.max_depth {
             return Err(self.full(Limit::Depth));
         }
         let low = self.requests.values().filter(|other| other.priority == Priority::Low);
@@ -86,9 +86,10 @@ impl<T> Scheduler<T> {
         let [equal, higher] =
             [equal, higher].map(|rivals| rivals.iter().map(|other| other.remaining.min(turn)).sum::<usize>());
         // Each priority is sure of its share, whatever waits above it.
-        let wait = self.pace.time(equal + higher.min((HIGHER_SHARE + 1) * equal.max(turn)));
+        let wait = self.time_beside_streams(rank.0, equal + higher.min((HIGHER_SHARE + 1) * equal.max(turn)));
         // If its own work cannot fit either, a quiet moment would not help it.
-        let own_time = Some(self.pace.time(cost)).filter(|time| *time < left).unwrap_or_default();
+        let own_time =
+            Some(self.time_beside_streams(rank.0, cost)).filter(|time| *time < left).unwrap_or_default();
         let needed = wait.mul_f64(CAUTION) + own_time;
         if needed <= left {
             return Ok(());
@@ -96,7 +97,7 @@ impl<T> Scheduler<T> {
         Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(turn)).min(wait) })
     }
 
-    fn check_bytes<'a>(
+    pub(super) fn check_bytes<'a>(
         &self,
         others: impl Iterator<Item = &'a Admitted>,
         priority: Priority,
@@ -124,7 +125,8 @@ impl<T> Scheduler<T> {
         let cost = |request: &Admitted| {
             if request.remaining == 0 { self.window_cost() } else { request.remaining }
         };
-        let mut costs: Vec<usize> = self.requests.values().map(cost).collect();
+        let mut costs: Vec<usize> =
+            self.requests.values().filter(|request| !request.class.is_live()).map(cost).collect();
         costs.sort_unstable();
         let shared = costs
             .iter()

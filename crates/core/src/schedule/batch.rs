@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Lane, Queued, Running, Scheduler, Work};
+use super::{Class, Lane, Queued, Running, Scheduler, Work};
 
 pub struct Batch<T> {
     pub reason: Reason,
@@ -52,10 +52,13 @@ impl<T> Scheduler<T> {
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
         let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
+        let holds_partials = self.partials > 0 && self.has_finals();
+        let candidates =
+            candidates.filter(|(queued, _)| !holds_partials || queued.rank.class != Class::Partial);
         let is_owed = |queued: &Queued<T>| self.credits[model].is_owed(queued.rank.priority);
         let (lead, reason) =
             candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))?;
-        let chosen = self.gather(now, lead, room);
+        let chosen = self.gather(now, lead, room, holds_partials);
         let ids: Vec<u64> =
             chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
         let lane = lead.work.lane;
@@ -80,10 +83,11 @@ impl<T> Scheduler<T> {
 
     /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
     /// so that room comes free; an idle engine takes it whatever its size.
-    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize) -> Vec<&Queued<T>> {
+    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize, holds_partials: bool) -> Vec<&Queued<T>> {
         let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
         lane.sort_by_key(|queued| (queued.id != lead.id, queued.precedence(now, lead.work.cost)));
         let model = lead.work.lane.model;
+        lane.retain(|queued| !holds_partials || queued.rank.class != Class::Partial);
         let mut background_rows = 0..self.background_room(model);
         lane.retain(|queued| !queued.rank.is_background() || background_rows.next().is_some());
         let (mut cost, mut bytes, free) = (0, 0, self.free_memory(model));
@@ -93,7 +97,7 @@ impl<T> Scheduler<T> {
             if queued.id == lead.id {
                 bytes <= free || self.running_on(model).next().is_none()
             } else {
-                bytes <= free && self.pace.time(cost) <= self.settings.max_encode
+                bytes <= free && self.pace.time(cost) <= self.max_encode()
             }
         });
         fitting.collect()

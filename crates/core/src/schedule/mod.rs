@@ -4,10 +4,12 @@
 //! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
 //! each window that leaves the engine to `finish`. `order` states the policy, and `batch` applies it.
 //! `share` divides the time among priorities, and among a worker's models, each of which has an engine.
+//! `live` admits streams.
 
 mod admission;
 mod batch;
 mod estimate;
+mod live;
 mod order;
 mod share;
 #[cfg(test)]
@@ -88,6 +90,9 @@ pub struct Scheduler<T> {
     owed_to_background: Vec<f64>,
     /// By model.
     credits: Vec<Credits>,
+    /// How many of `requests` are streams, and how many partials.
+    streams: usize,
+    partials: usize,
     next_id: u64,
 }
 
@@ -133,6 +138,8 @@ impl<T> Scheduler<T> {
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
+            streams: 0,
+            partials: 0,
             next_id: 0,
         }
     }
@@ -140,7 +147,7 @@ impl<T> Scheduler<T> {
     /// Work of a request that has been released is dropped.
     pub fn push(&mut self, now: Instant, ticket: Ticket, work: Work<T>) {
         let Some(request) = self.requests.get(&ticket) else { return };
-        let (rank, overdue_at) = (Rank::of(request, &work), self.overdue_at(now, request));
+        let (rank, overdue_at) = (Rank::of(request, &work, self.streams > 0), self.overdue_at(now, request));
         let queued = Queued { id: self.next_id(), ticket, rank, since: now, overdue_at, work };
         self.lanes.entry(queued.work.lane).or_default().push(queued);
     }
@@ -179,7 +186,11 @@ impl<T> Scheduler<T> {
 
     /// The request has been answered. Its windows go at the next `expire`.
     pub fn release(&mut self, ticket: Ticket) {
-        self.requests.remove(&ticket);
+        match self.requests.remove(&ticket).map(|request| request.class) {
+            Some(Class::Stream) => self.streams -= 1,
+            Some(Class::Partial) => self.partials -= 1,
+            _ => {}
+        }
     }
 
     /// Drops the windows of requests that are released or past their deadline, and returns those
@@ -206,7 +217,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn depth(&self) -> usize {
-        self.requests.len()
+        self.requests.len() - self.streams - self.partials
     }
 
     fn running_on(&self, model: usize) -> impl Iterator<Item = &Running> {

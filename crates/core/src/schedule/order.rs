@@ -7,6 +7,9 @@
 //! Long recordings and low priority are background work, which never takes the engine's last rows and
 //! gets a quarter of its time while other work runs. A batch is cut short where it would make one of
 //! its own windows, or a running one in the foreground, miss its deadline.
+//!
+//! The finals of live streams go before all of that, in order. Partials follow high priority, in order, and start
+//! only while no final waits or runs. While a stream is open, all work below high priority is background work.
 
 use std::time::{Duration, Instant};
 
@@ -19,30 +22,55 @@ use super::{Admitted, Queued, Scheduler, Work};
 const LONG_S: f64 = 60.0;
 /// The engine's time for other work, for each second of background work.
 const FOREGROUND_SHARE: f64 = 3.0;
+/// The same while a stream's final runs.
+const FINALS_SHARE: f64 = 9.0;
 /// Safety factor on the mean decode time, for windows with many tokens.
 const DECODE_TIME_MARGIN: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
+    /// A live stream, whose windows are its finals.
+    Stream,
     Request,
     Job,
+    /// A pass over a stream's open utterance.
+    Partial,
+}
+
+impl Class {
+    /// Those have a limit of their own, and take no place in the queue.
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Stream | Self::Partial)
+    }
 }
 
 /// The lesser goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub priority: Priority,
-    class: Class,
-    long: bool,
+    pub class: Class,
+    /// It is long, or streams are open.
+    gives_way: bool,
 }
 
 impl Rank {
-    pub fn of<T>(request: &Admitted, work: &Work<T>) -> Self {
-        Self { priority: request.priority, class: request.class, long: work.recording_s > LONG_S }
+    pub fn of<T>(request: &Admitted, work: &Work<T>, has_streams: bool) -> Self {
+        let (priority, class, is_long) = (request.priority, request.class, work.recording_s > LONG_S);
+        match class {
+            // A stream that is far ahead of the clock is a file by another route.
+            Class::Stream if is_long => {
+                Self { priority: Priority::Normal, class: Class::Request, gives_way: true }
+            }
+            _ => Self { priority, class, gives_way: is_long || (has_streams && priority != Priority::High) },
+        }
+    }
+
+    pub fn give_way_to_streams(&mut self) {
+        self.gives_way |= self.priority != Priority::High;
     }
 
     pub fn is_background(self) -> bool {
-        self.long || self.priority == Priority::Low
+        self.gives_way || self.priority == Priority::Low
     }
 }
 
@@ -50,7 +78,8 @@ impl<T> Queued<T> {
     /// The lesser goes first. Within a rank, that is the window whose cost is nearest to `cost`.
     pub(super) fn precedence(&self, now: Instant, cost: usize) -> impl Ord + use<T> {
         let in_time = (now < self.overdue_at).then_some((self.rank, self.work.cost.abs_diff(cost)));
-        (self.rank.priority, in_time, self.id)
+        let (Rank { priority, class, .. }, id) = (self.rank, self.id);
+        (class != Class::Stream, priority, class == Class::Partial, in_time.filter(|_| !class.is_live()), id)
     }
 }
 
@@ -68,7 +97,9 @@ impl<T> Scheduler<T> {
     /// How many more background windows may run.
     pub(super) fn background_room(&self, model: usize) -> usize {
         let rows = self.capacities[model].rows;
-        (rows - rows.div_ceil(8)).max(1).saturating_sub(self.running_counts(model).1)
+        (rows - rows.div_ceil(if self.streams > 0 { 2 } else { 8 }))
+            .max(1)
+            .saturating_sub(self.running_counts(model).1)
     }
 
     /// Whom the next step of `model` is for.
@@ -91,14 +122,19 @@ impl<T> Scheduler<T> {
         let (foreground, background) = self.running_counts(model);
         let mut queued = self.lanes.iter().filter(|(lane, _)| lane.model == model).flat_map(|(_, lane)| lane);
         let has_foreground = foreground > 0 || queued.any(|queued| !queued.rank.is_background());
+        let share = if self.runs(Class::Stream) { FINALS_SHARE } else { FOREGROUND_SHARE };
         let owed = &mut self.owed_to_background[model];
         *owed = match turn {
             _ if background == 0 => 0.0,
-            Turn::Foreground => *owed + seconds / FOREGROUND_SHARE,
+            Turn::Foreground => *owed + seconds / share,
             Turn::All if has_foreground => *owed - seconds,
             Turn::All => (*owed - seconds).max(0.0),
         };
         self.shares.spent(busy, if has_foreground { 1.0 } else { FOREGROUND_SHARE });
+    }
+
+    pub(super) fn runs(&self, class: Class) -> bool {
+        self.running.values().any(|running| running.rank.class == class)
     }
 
     /// In the foreground, and in the background.
@@ -113,8 +149,11 @@ impl<T> Scheduler<T> {
     /// The decoder stands still while a batch is encoded, so under load a window with many words could
     /// time out with nearly all of its work done. Instead batches shrink as its deadline comes near.
     pub(super) fn affordable(&self, now: Instant, batch: &[&Queued<T>]) -> usize {
+        // A partial's deadline only says when it is no longer wanted.
+        let deadline = |ticket, rank: Rank| self.deadline(ticket).filter(|_| rank.class != Class::Partial);
         let running = self.running.values().filter(|running| !running.rank.is_background());
-        let (mut earliest, mut cost) = (running.filter_map(|running| self.deadline(running.ticket)).min(), 0);
+        let (mut earliest, mut cost) =
+            (running.filter_map(|running| deadline(running.ticket, running.rank)).min(), 0);
         let models = self.running.values().map(|running| running.model);
         let models = models.chain(batch.first().map(|queued| queued.work.lane.model));
         let decoding = models.map(|model| self.decoding[model].usual).max().unwrap_or_default();
@@ -122,7 +161,7 @@ impl<T> Scheduler<T> {
             cost += queued.work.cost;
             let done = now + self.pace.time(cost) + DECODE_TIME_MARGIN * decoding;
             let (endangered, own) =
-                (earliest.filter(|deadline| *deadline < done), self.deadline(queued.ticket));
+                (earliest.filter(|deadline| *deadline < done), deadline(queued.ticket, queued.rank));
             earliest = earliest.into_iter().chain(own).min();
             endangered.is_none_or(|deadline| *index == 0 && own.is_some_and(|own| own <= deadline))
         };

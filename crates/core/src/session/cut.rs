@@ -1,6 +1,7 @@
 //! Cuts a stream of samples into spans: around long silences, at pauses, and with an overlap where
 //! speech has none.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use whisperq_audio::echo::{self, EchoPath};
@@ -8,14 +9,15 @@ use whisperq_audio::level::{amplitude, is_silent, normalised, quantile};
 use whisperq_audio::vad::{Activity, HOP, levels, stretches};
 use whisperq_protocol::{SAMPLE_RATE, SkipReason, Skipped, seconds};
 
+use super::endpoint::{Endpointer, Endpointing, Speech};
 use super::voice::Voice;
 use super::{Detection, Evidence, Span};
 
-const FRAMES_PER_SECOND: usize = SAMPLE_RATE / HOP;
+pub const FRAMES_PER_SECOND: usize = SAMPLE_RATE / HOP;
 /// Kept on both sides of a voice.
 const MARGIN: usize = SAMPLE_RATE * 4 / 10;
 /// Less silence than this, beyond the margin, is not worth a cut.
-const SCRAP: usize = SAMPLE_RATE;
+pub const SCRAP: usize = SAMPLE_RATE;
 /// Read beyond a window's end, to see how speech goes on.
 pub const LOOKAHEAD: usize = 3 * SAMPLE_RATE;
 const OVERLAP: usize = 4 * SAMPLE_RATE;
@@ -23,10 +25,6 @@ const OVERLAP: usize = 4 * SAMPLE_RATE;
 const PAUSE: usize = 10;
 /// Its power is under this share of the speech's.
 const QUIET: f32 = 0.01;
-/// With `Cutting::pause`, the latest samples are examined this often.
-const STRIDE: usize = 8 * HOP;
-/// The detector reads this much before a pause, to know the voice that ended there.
-const CONTEXT: usize = 2 * SAMPLE_RATE;
 
 /// The other channels are kept from this much earlier, for the sake of their echo.
 const ECHO_LEAD: usize = echo::MAX_DELAY * HOP;
@@ -37,8 +35,8 @@ const AUDIBLE: f32 = 0.01;
 pub struct Cutting {
     /// The most samples in a span.
     pub window: usize,
-    /// A pause of this many samples ends a span at once. Without it, spans wait to be as long as they can.
-    pub pause: Option<usize>,
+    /// For live audio. Without it, spans wait to be as long as they can.
+    pub live: Option<Endpointing>,
     /// Each channel is cut apart.
     pub split: bool,
     pub detection: Detection,
@@ -52,11 +50,13 @@ pub struct Cutter {
     /// Samples pushed so far, in each channel.
     length: usize,
     ended: bool,
+    /// By channel, where its own samples begin to count. Those before still show its echo in the others.
+    pub muted_until: Vec<usize>,
 }
 
 impl Cutter {
     pub fn new(cutting: Cutting) -> Self {
-        Self { cutting, channels: Vec::new(), length: 0, ended: false }
+        Self { cutting, channels: Vec::new(), length: 0, ended: false, muted_until: Vec::new() }
     }
 
     /// A channel may begin late.
@@ -66,11 +66,41 @@ impl Cutter {
             (self.channels.len()..channels.len()).map(|index| Channel::new(cutting.clone(), index, offset)),
         );
         self.channels.iter_mut().take(channels.len()).for_each(|channel| channel.push(channels));
+        for (channel, until) in
+            self.channels.iter_mut().zip(&self.muted_until).filter(|(_, until)| **until > offset)
+        {
+            let count = until.saturating_sub(channel.offset).min(channel.pending.len());
+            channel.pending[offset.saturating_sub(channel.offset).min(count)..count].fill(0.0);
+        }
         self.length += channels.first().map_or(0, Vec::len);
     }
 
     pub fn end(&mut self) {
         self.ended = true;
+    }
+
+    /// Ends every channel's span at this sample, if it has not been passed.
+    pub fn commit(&mut self, at: usize) {
+        self.channels.iter_mut().for_each(|channel| channel.commits.push_back(at.min(self.length)));
+    }
+
+    /// Where speech has begun or ended since this was last asked. It is found by `next`.
+    pub fn speech(&mut self) -> Vec<Speech> {
+        let endpointers = self.channels.iter_mut().filter_map(|channel| channel.endpointer.as_mut());
+        endpointers.flat_map(|endpointer| std::mem::take(&mut endpointer.found)).collect()
+    }
+
+    /// The samples of the utterance that a channel is in the middle of.
+    pub fn utterance(&self, channel: usize) -> Option<Range<usize>> {
+        let channel = self.channels.get(channel)?;
+        let Range { start, end } = channel.endpointer.as_ref()?.utterance()?;
+        Some(start.max(channel.offset)..end).filter(|range| !range.is_empty())
+    }
+
+    /// That utterance so far, which stays to be cut.
+    pub fn peek(&mut self, channel: usize) -> Option<Span> {
+        let utterance = self.utterance(channel)?;
+        self.channels[channel].peek(utterance)
     }
 
     pub fn is_drained(&self) -> bool {
@@ -88,7 +118,9 @@ impl Cutter {
             channel.pending.shrink_to_fit();
             channel.others.shrink_to_fit();
         }
-        Some(Span { settled: self.channels.iter().map(|channel| channel.offset).min()?, ..span })
+        // A live channel does not wait for the others.
+        let own = self.cutting.live.map(|_| channel.offset);
+        Some(Span { settled: own.or(self.channels.iter().map(|channel| channel.offset).min())?, ..span })
     }
 }
 
@@ -106,8 +138,8 @@ struct Channel {
     echo: Option<EchoPath>,
     /// Where the latest span with samples ended.
     covered: usize,
-    /// How far pauses have been looked for.
-    examined: usize,
+    endpointer: Option<Endpointer>,
+    commits: VecDeque<usize>,
     /// What lies before it is cut as if the stream ended there.
     boundary: usize,
 }
@@ -118,13 +150,14 @@ impl Channel {
         Self {
             voice: Voice::new(cutting.detection.clone(), offset),
             echo: None,
+            endpointer: cutting.live.map(|endpointing| Endpointer::new(endpointing, index, offset)),
+            commits: VecDeque::new(),
             cutting,
             index,
             offset,
             pending,
             others,
             covered: offset,
-            examined: offset,
             boundary: offset,
         }
     }
@@ -143,15 +176,28 @@ impl Channel {
     fn ready(&mut self, ended: bool) -> Option<(usize, usize)> {
         let (end, horizon) =
             (self.offset + self.pending.len(), self.offset + self.cutting.window + LOOKAHEAD);
-        while let Some(pause) = self.cutting.pause
-            && self.boundary <= self.offset
-            && self.examined + STRIDE <= end.min(horizon)
-        {
-            self.examined += STRIDE;
-            self.look_for_boundary(pause);
+        let mut examined = 0;
+        if let Some(endpointer) = &mut self.endpointer {
+            while self.boundary <= self.offset {
+                let commit = self.commits.front().copied().filter(|commit| *commit <= horizon);
+                let limit = commit.unwrap_or(end.min(horizon));
+                if let Some(boundary) = endpointer.examine(&mut self.voice, &self.pending, self.offset, limit)
+                {
+                    self.boundary = boundary;
+                } else if commit.is_some() || (ended && end <= horizon) {
+                    endpointer.close(&mut self.voice, &self.pending, self.offset, limit);
+                    self.boundary = limit;
+                    if self.commits.pop_front().is_none() {
+                        break;
+                    }
+                } else {
+                    break;
+                }
+            }
+            examined = endpointer.examined();
         }
         if self.boundary > self.offset {
-            Some((self.examined, self.boundary))
+            Some((examined, self.boundary))
         } else if end >= horizon {
             Some((horizon, horizon))
         } else {
@@ -159,27 +205,17 @@ impl Channel {
         }
     }
 
-    fn look_for_boundary(&mut self, pause: usize) {
-        let seen = &self.pending[..self.examined.saturating_sub(self.offset)];
-        let latest = &seen[seen.len().saturating_sub(CONTEXT + pause)..];
-        self.voice.feed(seen, self.offset);
-        let voiced =
-            self.voice.activity(latest, self.offset + seen.len() - latest.len(), FRAMES_PER_SECOND).0.voiced;
-        match voiced.iter().rposition(|voiced| *voiced) {
-            Some(last) if (voiced.len() - 1 - last) * HOP >= pause => self.boundary = self.examined,
-            // Silence is let go too, but for its end, where a voice may be beginning.
-            None if latest.len() == CONTEXT + pause => self.boundary = self.examined - SCRAP,
-            _ => {}
-        }
+    /// The frames after which stretches of voice are apart. The turns of a call are short, and must not run
+    /// together across the other side's.
+    fn gap(&self) -> usize {
+        FRAMES_PER_SECOND * if self.cutting.split { 1 } else { 2 }
     }
 
-    /// The first span of the samples before `until`.
-    fn cut(&mut self, until: usize) -> Span {
-        let (window, seen) = (self.cutting.window, &self.pending[..until - self.offset]);
-        // The turns of a call are short, and must not run together across the other side's.
-        let gap = FRAMES_PER_SECOND * if self.cutting.split { 1 } else { 2 };
+    /// Of the samples before `until`: the channel's own voice, its evidence, and the frames that are only echo.
+    fn listen(&mut self, until: usize) -> (Activity, Vec<Evidence>, Vec<bool>) {
+        let seen = &self.pending[..until - self.offset];
         self.voice.feed(seen, self.offset);
-        let (mut activity, evidence) = self.voice.activity(seen, self.offset, gap);
+        let (mut activity, evidence) = self.voice.activity(seen, self.offset, self.gap());
         let mut echo = Vec::new();
         if !self.others.is_empty() && evidence[0] != Evidence::Assumed && activity.voiced.contains(&true) {
             let others = levels(&self.others[..ECHO_LEAD + seen.len()]);
@@ -189,6 +225,32 @@ impl Channel {
                 (*voiced, *echo) = (*voiced && !*echo, *voiced && *echo);
             }
         }
+        (activity, evidence, echo)
+    }
+
+    fn peek(&mut self, utterance: Range<usize>) -> Option<Span> {
+        let (activity, evidence, _) = self.listen(utterance.end);
+        let begun = (utterance.start - self.offset) / HOP;
+        let voice = (begun..evidence.len()).find(|at| activity.voiced[*at])?;
+        let latest = evidence.len().saturating_sub(self.cutting.window / HOP);
+        let first = voice.saturating_sub(MARGIN / HOP).max(latest);
+        let samples = &self.pending[first * HOP..utterance.end - self.offset];
+        let activity = Activity { levels: Vec::new(), voiced: activity.voiced[first..].to_vec() };
+        Some(Span {
+            channel: self.index,
+            offset: self.offset + first * HOP,
+            samples: normalised(samples, activity.loudness(samples)?),
+            voiced: activity.voiced,
+            evidence: evidence[voice],
+            settled: utterance.end,
+            ..Span::default()
+        })
+    }
+
+    /// The first span of the samples before `until`.
+    fn cut(&mut self, until: usize) -> Span {
+        let (activity, evidence, mut echo) = self.listen(until);
+        let (window, seen, gap) = (self.cutting.window, &self.pending[..until - self.offset], self.gap());
         // Faint sound gets spans of its own, whose text is judged more strictly.
         let first = activity.voiced.iter().position(|voiced| *voiced).unwrap_or(0);
         let alike =

@@ -11,6 +11,9 @@ use super::{Evidence, Pass, Span, seam, turns};
 use crate::quality::{self, text};
 use crate::transcript::Phrase;
 
+/// A word may begin this many seconds before its time.
+const LEAD_S: f64 = 0.3;
+
 /// What has become final. It never changes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Event {
@@ -20,8 +23,12 @@ pub struct Event {
     /// Stretches that are not in the recording's language.
     pub other_languages: Vec<(Range<f64>, Language)>,
     pub warnings: Vec<String>,
-    /// All audio before this time has been transcribed.
+    /// All audio before this time has been transcribed. For live audio, that is only of `channel`.
     pub until: f64,
+    /// That of the span.
+    pub channel: usize,
+    /// For live audio, where the span's voice ends, if none of it is in a later span.
+    pub voice_end: Option<f64>,
 }
 
 #[derive(Default)]
@@ -31,6 +38,8 @@ pub struct Joiner {
     open: Vec<Phrase>,
     /// By channel, the end of its last final phrase.
     final_until: HashMap<usize, f64>,
+    /// For live audio, the latest event's `until`.
+    settled: f64,
 }
 
 impl Joiner {
@@ -38,9 +47,37 @@ impl Joiner {
         Self { script, ..Self::default() }
     }
 
+    /// For one live channel: it gives words as soon as no later span can change them, and not whole phrases.
+    pub fn push_live(&mut self, span: &Span, passes: &[Pass]) -> Event {
+        let mut event = self.push(span, passes);
+        let until = event.until;
+        if let Some(open) = self.open.first_mut()
+            && let count @ 1.. = open.words.iter().take_while(|word| word.end <= until).count()
+            && count < open.words.len()
+        {
+            let rest = open.split_off(count);
+            let mut settled = std::mem::replace(open, rest);
+            self.final_until.insert(span.channel, settled.end);
+            self.script.into_iter().for_each(|script| settled.write_in(script));
+            event.phrases.push(settled);
+        }
+        // What is still open would have to be heard again after a break.
+        let last_end = self.final_until.get(&span.channel).copied().unwrap_or(0.0);
+        let settled = self.open.first().map_or(until, |open| until.min((open.start - LEAD_S).max(last_end)));
+        self.settled = self.settled.max(settled);
+        event.until = self.settled;
+        let is_whole = span.settled >= span.offset + span.samples.len();
+        event.voice_end = span.voice_time(0..span.samples.len()).filter(|_| is_whole).map(|voice| voice.end);
+        event
+    }
+
     pub fn push(&mut self, span: &Span, passes: &[Pass]) -> Event {
-        let mut event =
-            Event { skipped: span.skipped.clone(), until: seconds(span.settled), ..Event::default() };
+        let mut event = Event {
+            skipped: span.skipped.clone(),
+            until: seconds(span.settled),
+            channel: span.channel,
+            ..Event::default()
+        };
         let mut phrases: Vec<Phrase> = Vec::new();
         for pass in passes {
             let (read, time) =

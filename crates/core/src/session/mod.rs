@@ -3,11 +3,14 @@
 //! Samples are pushed in, and `poll` gives windows to run and events to emit. `cut` divides the samples into
 //! spans by what `voice` finds, `retry` says which windows a span needs, `language` settles what is spoken,
 //! `route` which model writes it, and `join` makes final phrases of the results. The outcome depends neither on
-//! how the samples are divided into pushes nor on the order in which results return.
+//! how the samples are divided into pushes nor on the order in which results return, but for which detection
+//! settles the language of live audio. `endpoint` finds its utterances, and `live` makes a stream of a session.
 
 mod cut;
+mod endpoint;
 mod join;
 mod language;
+pub mod live;
 mod retry;
 mod route;
 mod seam;
@@ -18,7 +21,7 @@ mod tests;
 mod turns;
 mod voice;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use whisperq_engine::{Hypothesis, Window, WindowId};
@@ -26,6 +29,7 @@ use whisperq_protocol::language::Language;
 
 use cut::Cutter;
 pub use cut::Cutting;
+pub use endpoint::Endpointing;
 pub use join::Event;
 use join::Joiner;
 use language::{Stretch, Votes};
@@ -60,7 +64,8 @@ pub struct Session {
     voted: usize,
     language: Option<Language>,
     language_probability: Option<f64>,
-    joiner: Joiner,
+    /// One for all channels, or for live audio one for each.
+    joiners: BTreeMap<usize, Joiner>,
     actions: VecDeque<Action>,
     next_id: WindowId,
 }
@@ -84,11 +89,11 @@ impl Session {
         Self {
             cutter: Cutter::new(settings.cutting.clone()),
             spans: VecDeque::new(),
-            votes: language.is_none().then(Votes::default),
+            votes: (language.is_none() && settings.cutting.live.is_none()).then(Votes::default),
             voted: 0,
             language,
             language_probability: None,
-            joiner: Joiner::new(settings.script),
+            joiners: BTreeMap::new(),
             actions: VecDeque::new(),
             next_id: 0,
             settings,
@@ -162,12 +167,22 @@ impl Session {
 
     fn find_languages(&mut self, index: usize) {
         if self.spans[index].stretches.is_none() {
-            let (given, is_mixed) = (self.settings.routes.first.template.language(), self.settings.mixed);
+            // Live audio cannot wait for a vote, so the first sure detection holds.
+            let is_live = self.settings.cutting.live.is_some();
+            let open = &self.spans[index];
+            let held =
+                self.language.filter(|_| is_live && open.running.is_empty() && open.results.is_empty());
+            let (given, is_mixed) =
+                (self.settings.routes.first.template.language().or(held), self.settings.mixed);
             self.spans[index].stretches = self.follow(index, |plan| match given {
                 Some(language) => Ok(vec![Stretch::given(0..plan.span.samples.len(), language)]),
                 None => plan.stretches(is_mixed),
             });
             self.spans[index].is_independent = is_mixed;
+            let mut stretches = self.spans[index].stretches.iter().flatten();
+            if let Some(sure) = stretches.find(|stretch| stretch.is_sure && is_live && !is_mixed) {
+                self.language.get_or_insert(sure.language);
+            }
         }
     }
 
@@ -240,7 +255,11 @@ impl Session {
         let other_languages = foreign
             .filter_map(|stretch| Some((span.voice_time(stretch.range.clone())?, stretch.language)))
             .collect();
-        self.actions.push_back(Action::Emit(Event { other_languages, ..self.joiner.push(&span, &passes) }));
+        let (is_live, script) = (self.settings.cutting.live.is_some(), self.settings.script);
+        let joiner =
+            self.joiners.entry(if is_live { span.channel } else { 0 }).or_insert_with(|| Joiner::new(script));
+        let event = if is_live { joiner.push_live(&span, &passes) } else { joiner.push(&span, &passes) };
+        self.actions.push_back(Action::Emit(Event { other_languages, ..event }));
     }
 }
 

@@ -45,7 +45,7 @@ impl Settings {
         let longest = models.iter().map(|model| model.capabilities().max_window_samples);
         let cutting = Cutting {
             window: longest.fold(options.chunk_length_s.map_or(usize::MAX, samples), usize::min),
-            pause: None,
+            live: None,
             split: options.splits(),
             detection,
             overlap: template.task == Task::Transcribe,

@@ -85,6 +85,17 @@ impl Voice {
     /// Of samples that have been fed. Stretches that are `gap` frames apart are judged separately. Also
     /// gives the evidence for each frame.
     pub fn activity(&self, samples: &[f32], offset: usize, gap: usize) -> (Activity, Vec<Evidence>) {
+        let (mut activity, evidence) = self.voiced(samples, offset, gap);
+        // Nothing reads the levels of audio without a voice.
+        if activity.levels.is_empty() {
+            activity.levels =
+                if activity.voiced.contains(&true) { levels(samples) } else { vec![0.0; evidence.len()] };
+        }
+        (activity, evidence)
+    }
+
+    /// Like `activity`, but without levels unless they were needed anyway.
+    pub fn voiced(&self, samples: &[f32], offset: usize, gap: usize) -> (Activity, Vec<Evidence>) {
         let frames = samples.len().div_ceil(HOP);
         match self.detection {
             Detection::Off => return (Activity::assumed(samples), vec![Evidence::Assumed; frames]),
@@ -113,7 +124,7 @@ impl Voice {
         }
         let is_faint = |frame: usize| is_apart[frame] && probability(frame) >= FAINT;
         if !(0..frames).any(is_faint) {
-            return (Activity { levels: levels(samples), voiced }, evidence);
+            return (Activity { levels: Vec::new(), voiced }, evidence);
         }
         // The signal detector is the better at such voices, and the model has the last word.
         let Activity { levels, voiced: rising } = Activity::of(samples, gap);

@@ -19,6 +19,19 @@ const JOINED_S: f64 = 1.0;
 /// Shorter sound without a voice is not reported.
 const LEAST_SKIPPED_S: f64 = 2.0;
 
+/// Adds a chunk's or a final's text to a running text, and gives what was added.
+pub fn append(text: &mut String, more: &str) -> String {
+    // Such scripts have full-width punctuation.
+    let is_close = |letter: char| {
+        is_unspaced(letter) || matches!(letter, '\u{3000}'..='\u{303f}' | '\u{ff00}'..='\u{ff65}')
+    };
+    let needs_space =
+        text.chars().next_back().zip(more.chars().next()).is_some_and(|(a, b)| !is_close(a) || !is_close(b));
+    let added = format!("{}{more}", if needs_space { " " } else { "" });
+    *text += &added;
+    added
+}
+
 #[derive(Default)]
 pub struct Transcript {
     split: bool,

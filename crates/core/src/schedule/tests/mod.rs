@@ -1,3 +1,4 @@
+mod live;
 mod models;
 mod overload;
 mod priority;

@@ -87,7 +87,7 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
         let mut random = fastrand::Rng::with_seed(seed);
         let cutting = Cutting {
             window: [16_000, 116_800, 480_000][seed as usize % 3],
-            pause: (seed % 4 == 3).then_some(SAMPLE_RATE / 2),
+            live: (seed % 4 == 3).then_some(LIVE),
             split: seed % 2 == 0,
             overlap: random.bool(),
             detection: if seed % 5 < 2 { Detection::Signal } else { silero() },
@@ -112,7 +112,10 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
         let mut covered = vec![vec![0; channels[0].len()]; channels.len()];
         for (index, span) in spans.iter().enumerate() {
             assert!(span.samples.len() <= cutting.window, "seed {seed}");
-            assert!(spans[index + 1..].iter().all(|later| later.offset >= span.settled), "seed {seed}");
+            let mut later = spans[index + 1..]
+                .iter()
+                .filter(|later| cutting.live.is_none() || later.channel == span.channel);
+            assert!(later.all(|later| later.offset >= span.settled), "seed {seed}");
             assert!(
                 !span.samples.split(|sample| *sample != 0.0).any(|zeros| zeros.len() > 3 * SAMPLE_RATE),
                 "seed {seed}"

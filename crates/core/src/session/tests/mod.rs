@@ -1,6 +1,7 @@
 //! Sessions against a scripted model.
 
 mod cut;
+mod live;
 mod route;
 mod text;
 
@@ -15,11 +16,13 @@ use crate::transcript::Transcript;
 
 const CUTTING: Cutting = Cutting {
     window: 30 * SAMPLE_RATE,
-    pause: None,
+    live: None,
     split: false,
     detection: Detection::Signal,
     overlap: true,
 };
+
+const LIVE: Endpointing = Endpointing { pause: SAMPLE_RATE / 2, cuts: true };
 
 fn silero() -> Detection {
     static SILERO: LazyLock<Detection> = LazyLock::new(|| {
@@ -136,7 +139,7 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
         let mut random = fastrand::Rng::with_seed(seed);
         let cutting = Cutting {
             window: random.choice([3, 12, 30]).unwrap() * SAMPLE_RATE,
-            pause: (seed % 4 == 0).then_some(SAMPLE_RATE / 2),
+            live: (seed % 4 == 0).then_some(LIVE),
             split: seed % 3 == 0,
             detection: [Detection::Off, Detection::Signal, silero(), silero()][seed as usize % 7 % 4].clone(),
             overlap: random.bool(),
@@ -150,7 +153,8 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
             (0..).flat_map(part).take(length).collect()
         };
         let channels: Vec<Vec<f32>> = (0..=usize::from(cutting.split)).map(|_| channel()).collect();
-        let languages = &[Language::ENGLISH][..seed as usize % 5 / 3];
+        // Which detection settles the language of live audio does depend on the order.
+        let languages = &[Language::ENGLISH][..usize::from(seed % 5 >= 3 || cutting.live.is_some())];
         let expected = run(
             Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, 1) },
             &channels,
@@ -163,7 +167,11 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
                 Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, random.usize(1..9)) };
             assert!(run(settings, &channels, most, eager, &mut random) == expected, "seed {seed}, {most}");
         }
-        assert!(expected.events.iter().map(|event| event.until).is_sorted(), "seed {seed}");
+        for channel in 0..2 {
+            let events =
+                expected.events.iter().filter(|event| cutting.live.is_none() || event.channel == channel);
+            assert!(events.map(|event| event.until).is_sorted(), "seed {seed}");
+        }
         assert_eq!(expected.events.last().unwrap().until, seconds(length), "seed {seed}");
         retried += usize::from(expected.windows.len() > expected.events.len());
     }
@@ -206,7 +214,7 @@ fn endless_input_takes_bounded_memory() {
 
 #[test]
 fn a_pause_gives_a_window_at_once_and_its_text_is_final() {
-    let cutting = Cutting { pause: Some(SAMPLE_RATE / 2), split: true, detection: silero(), ..CUTTING };
+    let cutting = Cutting { live: Some(LIVE), split: true, detection: silero(), ..CUTTING };
     let mut session = Session::new(settings(cutting, &[Language::ENGLISH], 4));
     let turn = [vec![0.0; 4 * SAMPLE_RATE], speech(), vec![0.0; 4 * SAMPLE_RATE]].concat();
     let (mut transcript, mut submitted) = (Transcript::default(), Vec::new());

@@ -1,0 +1,132 @@
+//! What a caller keeps so that another worker can go on: the audio that is not settled, and how far the text is.
+
+use std::collections::VecDeque;
+
+use serde_json::{Value, json};
+use whisperq_protocol::live::Format;
+use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
+
+use super::{Input, LiveOptions};
+
+/// Audio is taken while less than this is not settled. No worker's window is longer.
+const HELD_S: f64 = 60.0;
+/// Far fewer than a worker takes.
+const MOST_COMMITS: usize = 500;
+
+pub struct Progress {
+    pub options: LiveOptions,
+    /// Of the first byte in `audio`.
+    pub offset: u64,
+    pub audio: VecDeque<u8>,
+    /// Those after `offset`.
+    pub commits: VecDeque<u64>,
+    pub ended: bool,
+    channels: Vec<Channel>,
+    /// As it was detected for good.
+    language: Option<String>,
+    seq: u64,
+}
+
+#[derive(Clone, Default)]
+struct Channel {
+    final_until: f64,
+    /// Whether it is speaking, and since when.
+    speech: (bool, f64),
+}
+
+impl Progress {
+    pub fn new(mut options: LiveOptions) -> Self {
+        options.options.id.get_or_insert_with(names::new_id);
+        let (channels, (audio, commits)) =
+            (vec![Channel::default(); options.channels.into()], Default::default());
+        Self { options, offset: 0, audio, commits, ended: false, channels, language: None, seq: 0 }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.offset + self.audio.len() as u64
+    }
+
+    fn format(&self) -> Format {
+        let LiveOptions { encoding, sampling_rate, channels, .. } = self.options;
+        Format { encoding, rate: sampling_rate as usize, channels: channels.into() }
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.ended
+            && self.format().seconds(self.audio.len() as u64) < HELD_S
+            && self.commits.len() < MOST_COMMITS
+    }
+
+    /// The last event, if there is nothing left for a worker to do.
+    pub fn done(&mut self) -> Option<LiveEvent> {
+        let kind = LiveEventKind::Done {
+            duration: rounded(self.format().seconds(self.offset)),
+            warnings: Vec::new(),
+        };
+        let done = LiveEvent::new(self.options.options.id.as_deref()?, 0, self.offset, kind);
+        (self.ended && self.audio.is_empty()).then(|| self.accept(done))?
+    }
+
+    /// `None` is the end of the audio.
+    pub fn add(&mut self, input: Option<Input>) {
+        match input {
+            Some(Input::Audio(bytes)) => self.audio.extend(bytes),
+            Some(Input::Commit) => {
+                let at = self.end() - self.end() % self.format().frame_bytes();
+                self.commits.extend((at > *self.commits.back().unwrap_or(&self.offset)).then_some(at));
+            }
+            None => self.ended = true,
+        }
+    }
+
+    pub fn opening(&self, events: &str) -> Value {
+        let LiveOptions { encoding, sampling_rate, channels, partials, silence_ms, options } = &self.options;
+        let final_until: Vec<f64> = self.channels.iter().map(|channel| channel.final_until).collect();
+        let own = json!({
+            "events": events, "encoding": encoding, "sampling_rate": sampling_rate, "channels": channels,
+            "partials": partials, "silence_ms": silence_ms, "offset": self.offset, "final_until": final_until,
+        });
+        let mut opening = json!(options);
+        own.as_object().into_iter().flatten().for_each(|(name, value)| opening[name] = value.clone());
+        // A language that was given stays as it was written, since it may name a script.
+        let given = opening["language"].as_str().or(opening["parameters"]["language"].as_str());
+        if self.language.is_some() && given.is_none_or(|given| given.trim().eq_ignore_ascii_case("auto")) {
+            opening["language"] = json!(self.language);
+        }
+        opening
+    }
+
+    /// Gives the event unless the caller has had its news, as from the worker before.
+    pub fn accept(&mut self, mut event: LiveEvent) -> Option<LiveEvent> {
+        let settled = event.offset.clamp(self.offset, self.end());
+        let has_moved = settled > self.offset;
+        self.audio.drain(..(settled - self.offset) as usize);
+        self.commits.retain(|commit| *commit > settled);
+        self.offset = settled;
+        let mut turn = |channel: usize, speaks: bool, at: f64| {
+            let speech = self.channels.get_mut(channel).map(|channel| &mut channel.speech);
+            speech
+                .filter(|speech| speech.0 != speaks && speech.1 <= at)
+                .map(|speech| *speech = (speaks, at))
+                .is_some()
+        };
+        let is_news = match &event.kind {
+            LiveEventKind::SpeechStarted { at, channel } => turn(*channel, true, *at),
+            LiveEventKind::SpeechStopped { at, channel } => turn(*channel, false, *at),
+            LiveEventKind::Final(utterance) => {
+                self.channels.get_mut(utterance.channel)?.final_until = utterance.end;
+                self.language =
+                    self.language.take().or(utterance.language_holds.then(|| utterance.language.clone()));
+                true
+            }
+            LiveEventKind::Alive => false,
+            _ => true,
+        };
+        if !is_news {
+            event.kind = has_moved.then_some(LiveEventKind::Alive)?;
+        }
+        self.seq += 1;
+        event.seq = self.seq;
+        Some(event)
+    }
+}

@@ -1,0 +1,54 @@
+//! Tickets for live streams and their partials, and what streams leave to other work.
+
+use std::time::{Duration, Instant};
+
+use whisperq_protocol::Priority;
+
+use super::{Admitted, Busy, Class, Scheduler, Ticket};
+
+/// While a stream is open, a batch stops growing when it is estimated to take this long. A final may wait for it.
+const LONGEST_ENCODE: Duration = Duration::from_millis(250);
+/// Work below high priority is taken to run this many times slower if the streams are busy when it comes.
+const SLOWDOWN: u32 = 4;
+
+impl<T> Scheduler<T> {
+    pub fn admit_stream(&mut self, bytes: usize) -> Result<Ticket, Busy> {
+        self.check_bytes(self.requests.values(), Priority::High, bytes)?;
+        self.streams += 1;
+        self.lanes.values_mut().flatten().for_each(|queued| queued.rank.give_way_to_streams());
+        Ok(self.admit_live(Class::Stream, bytes, None))
+    }
+
+    /// Its window is dropped at the deadline.
+    pub fn admit_partial(&mut self, deadline: Instant) -> Ticket {
+        self.partials += 1;
+        self.admit_live(Class::Partial, 0, Some(deadline))
+    }
+
+    fn admit_live(&mut self, class: Class, bytes: usize, deadline: Option<Instant>) -> Ticket {
+        let ticket = Ticket(self.next_id());
+        self.requests
+            .insert(ticket, Admitted { priority: Priority::High, class, bytes, remaining: 0, deadline });
+        ticket
+    }
+
+    /// The engine's time for so much cost, as it has lately been.
+    pub fn time(&self, cost: usize) -> Duration {
+        self.pace.time(cost)
+    }
+
+    pub(super) fn time_beside_streams(&self, priority: Priority, cost: usize) -> Duration {
+        let is_slowed =
+            priority != Priority::High && self.streams > 0 && (self.partials > 0 || self.has_finals());
+        self.pace.time(cost) * if is_slowed { SLOWDOWN } else { 1 }
+    }
+
+    pub(super) fn max_encode(&self) -> Duration {
+        if self.streams > 0 { self.settings.max_encode.min(LONGEST_ENCODE) } else { self.settings.max_encode }
+    }
+
+    pub(super) fn has_finals(&self) -> bool {
+        self.runs(Class::Stream)
+            || self.lanes.values().flatten().any(|queued| queued.rank.class == Class::Stream)
+    }
+}

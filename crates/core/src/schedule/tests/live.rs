@@ -1,0 +1,46 @@
+//! Streams beside other work.
+
+use super::*;
+
+fn push(scheduler: &mut Scheduler<usize>, now: Instant, ticket: Ticket, cost: usize, recording_s: f64) {
+    scheduler.push(now, ticket, Work { lane: lane(0), cost, bytes: 1, recording_s, payload: cost });
+}
+
+#[test]
+fn finals_go_first_in_order_and_partials_only_when_none_is_left() {
+    let (mut scheduler, start) = scheduler(Limits { max_size: 1, ..limits() });
+    let stream = scheduler.admit_stream(1).unwrap();
+    for cost in [20, 10] {
+        let partial = scheduler.admit_partial(start + 5000 * MS);
+        push(&mut scheduler, start, partial, cost, 0.0);
+    }
+    let now = start + 1000 * MS;
+    [900, 800].into_iter().for_each(|cost| push(&mut scheduler, now, stream, cost, 0.0));
+    let start_all = |scheduler: &mut Scheduler<usize>| -> Vec<_> {
+        std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).collect()
+    };
+    let finals = start_all(&mut scheduler);
+    finals.iter().for_each(|(id, _)| scheduler.finish(*id));
+    let order = |windows: Vec<(u64, usize)>| windows.into_iter().map(|(_, cost)| cost).collect::<Vec<_>>();
+    assert_eq!(
+        (order(finals), order(start_all(&mut scheduler)), scheduler.depth()),
+        (vec![900, 800], vec![20, 10], 0)
+    );
+}
+
+#[test]
+fn files_and_a_stream_that_is_far_ahead_run_in_the_background_while_a_stream_is_open() {
+    let (mut scheduler, start) = scheduler(limits());
+    (0..8).for_each(|_| _ = submit(&mut scheduler, start, Class::Request, 0, 5));
+    let stream = scheduler.admit_stream(1).unwrap();
+    push(&mut scheduler, start, stream, 6, f64::MAX);
+    let now = start + 9000 * MS;
+    let started: Vec<_> =
+        std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).collect();
+    assert!(started.len() == 4 && started.iter().all(|(id, _)| scheduler.is_background(*id)));
+    push(&mut scheduler, now, stream, 900, 0.0);
+    assert_eq!((costs(scheduler.poll(now)).0, scheduler.turn()), (vec![900], Turn::Foreground));
+
+    scheduler.release(stream);
+    assert!(scheduler.expire(now).len() == 1 && scheduler.poll(now).is_some());
+}

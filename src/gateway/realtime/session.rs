@@ -1,0 +1,130 @@
+//! A Realtime session's settings, in the current form and the beta's.
+
+use serde_json::{Map, Value, json};
+use whisperq_client::LiveOptions;
+use whisperq_protocol::SampleEncoding;
+use whisperq_protocol::live::{Format, SILENCE_MS};
+use whisperq_protocol::names::ANY_MODEL;
+
+use super::{Failure, new_id};
+
+/// The current name of each, the beta's, and the usual rate.
+const FORMATS: [(SampleEncoding, &str, &str, u64); 3] = [
+    (SampleEncoding::S16Le, "audio/pcm", "pcm16", 24_000),
+    (SampleEncoding::MuLaw, "audio/pcmu", "g711_ulaw", 8000),
+    (SampleEncoding::ALaw, "audio/pcma", "g711_alaw", 8000),
+];
+/// The worker judges these.
+const PASSED_ON: [&str; 5] = ["model", "language", "languages", "prompt", "keywords"];
+const MAX_TRANSCRIPTION_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct Session {
+    id: String,
+    pub is_beta: bool,
+    pub format: Format,
+    transcription: Map<String, Value>,
+    /// The pause that ends an item. `None` leaves that to the caller's commits.
+    pub silence_ms: Option<u64>,
+    pub prefix_padding_ms: u64,
+}
+
+impl Session {
+    pub fn new(is_beta: bool, model: Option<String>) -> Self {
+        Self {
+            id: new_id("sess"),
+            is_beta,
+            format: Format { encoding: FORMATS[0].0, rate: FORMATS[0].3 as usize, channels: 1 },
+            transcription: Map::from_iter([("model".into(), model.as_deref().unwrap_or(ANY_MODEL).into())]),
+            silence_ms: Some(SILENCE_MS),
+            prefix_padding_ms: 300,
+        }
+    }
+
+    /// What an update leaves out stays as it is.
+    pub fn updated(&self, kind: &str, given: &Value) -> Result<Self, Failure> {
+        let wrong = |field, message: &str| Failure::bad_request(Some(field), message);
+        if !given.is_object() {
+            return Err(wrong("session", "`session` must be an object"));
+        }
+        let mut session = Self { is_beta: self.is_beta || kind != "session.update", ..self.clone() };
+        let field = |current: &str, beta: &str| given["audio"]["input"].get(current).or(given.get(beta));
+        if let Some(format) = field("format", "input_audio_format").filter(|format| !format.is_null()) {
+            let name = format.as_str().or(format["type"].as_str()).unwrap_or(FORMATS[0].1);
+            let (encoding, _, _, usual) = FORMATS
+                .into_iter()
+                .find(|(_, current, beta, _)| [*current, *beta].contains(&name))
+                .ok_or_else(|| {
+                    wrong("format", "the audio's format must be 16-bit PCM, or G.711 µ-law or A-law")
+                })?;
+            let rate = whole(&format["rate"], usual, 1000..=384_000)
+                .ok_or_else(|| wrong("rate", "`rate` must be 1000 to 384000"))?;
+            session.format = Format { encoding, rate: rate as usize, channels: 1 };
+        }
+        if let Some(transcription) = field("transcription", "input_audio_transcription") {
+            let given = PASSED_ON
+                .into_iter()
+                .filter_map(|name| Some((name.to_owned(), transcription.get(name)?.clone())));
+            session.transcription.extend(given);
+            session.transcription.retain(|_, value| !value.is_null() && value != "");
+            if json!(session.transcription).to_string().len() > MAX_TRANSCRIPTION_BYTES {
+                return Err(wrong("transcription", "the transcription's settings have over 64 KiB"));
+            }
+        }
+        match field("turn_detection", "turn_detection") {
+            None => {}
+            Some(Value::Null) => session.silence_ms = None,
+            Some(detection) => {
+                let ms = |name: &'static str, usual| {
+                    let ms = whole(&detection[name], usual, 0..=10_000);
+                    ms.ok_or_else(|| wrong(name, &format!("`{name}` must be a whole number up to 10000")))
+                };
+                session.silence_ms =
+                    Some(ms("silence_duration_ms", self.silence_ms.unwrap_or(SILENCE_MS))?.max(1));
+                session.prefix_padding_ms = ms("prefix_padding_ms", self.prefix_padding_ms)?;
+            }
+        }
+        Ok(session)
+    }
+
+    pub fn has_same_stream(&self, other: &Self) -> bool {
+        (self.format, &self.transcription, self.silence_ms)
+            == (other.format, &other.transcription, other.silence_ms)
+    }
+
+    /// Deltas can only add text, and a partial may be wrong, so there are none.
+    pub fn live_options(&self) -> LiveOptions {
+        let mut live = LiveOptions::default();
+        (live.encoding, live.sampling_rate) = (self.format.encoding, self.format.rate as u32);
+        (live.partials, live.silence_ms) = (false, self.silence_ms.unwrap_or(0));
+        live.options.word_timestamps = Some(false);
+        live.options.parameters = Some(self.transcription.clone().into());
+        live
+    }
+
+    /// `change` is `created` or `updated`.
+    pub fn event(&self, change: &str) -> Value {
+        let (_, current, beta, _) =
+            FORMATS.into_iter().find(|format| format.0 == self.format.encoding).unwrap_or(FORMATS[0]);
+        let detection = self.silence_ms.map(|silence_ms| {
+            json!({"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": self.prefix_padding_ms, "silence_duration_ms": silence_ms})
+        });
+        let (id, object) = (&self.id, "realtime.transcription_session");
+        if self.is_beta {
+            let session = json!({
+                "id": id, "object": object, "input_audio_format": beta, "input_audio_transcription": self.transcription,
+                "turn_detection": detection, "client_secret": null,
+            });
+            return json!({"type": format!("transcription_session.{change}"), "session": session});
+        }
+        let format = json!({"type": current, "rate": self.format.rate});
+        let input =
+            json!({"format": format, "transcription": self.transcription, "turn_detection": detection});
+        let session = json!({"id": id, "object": object, "type": "transcription", "audio": {"input": input}});
+        json!({"type": format!("session.{change}"), "session": session})
+    }
+}
+
+fn whole(value: &Value, usual: u64, range: std::ops::RangeInclusive<u64>) -> Option<u64> {
+    if value.is_null() { Some(usual) } else { value.as_u64().filter(|number| range.contains(number)) }
+}

@@ -1,0 +1,203 @@
+//! `whisperq.live`: opening a stream here or on a peer, and its messages and events.
+//!
+//! Openings are rare beside requests, so a full worker simply asks all peers, and those with room answer.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use async_nats::{Message, RequestErrorKind};
+use futures_util::{FutureExt, StreamExt, future};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout_at;
+use whisperq_client::nats::connections_made;
+use whisperq_protocol::live::{Open, Opened};
+use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
+
+use super::cancellable::Entry;
+use super::connection::PATIENCE;
+use super::{Executor, message};
+use crate::pipeline::Live;
+use crate::telemetry::{METRICS, label};
+
+const OFFER_PATIENCE: Duration = Duration::from_millis(250);
+/// Of openings that wait for an offer.
+const MOST_WAITING: usize = 64;
+
+pub struct Streams {
+    executor: Arc<Executor>,
+    waiting: Semaphore,
+}
+
+impl Streams {
+    pub async fn start(executor: Arc<Executor>) -> Result<()> {
+        let (bus, client) = (&executor.bus, &executor.bus.connection.client);
+        let streams = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MOST_WAITING) });
+        let own = bus.internal(&format!("live.take.{}.", bus.worker));
+        let questions = client.subscribe(bus.internal("live.room")).await?;
+        let mut from_peers =
+            futures_util::stream::select(questions, client.subscribe(format!("{own}>")).await?);
+        let peer = streams.clone();
+        // It is not waited for: it must go on saying no while the worker drains.
+        tokio::spawn(async move {
+            while let Some(message) = from_peers.next().await {
+                match message.subject.strip_prefix(&own) {
+                    Some(reply) => peer.take_from_peer(&message, reply).await,
+                    None => peer.offer_room(&message).await,
+                }
+            }
+        });
+        executor.serve_group(names::live(&bus.prefix), move |opening| streams.clone().answer(opening)).await
+    }
+
+    async fn answer(self: Arc<Self>, opening: Message) {
+        let bus = &self.executor.bus;
+        let Some(reply) = bus.reply_subject(&opening) else { return };
+        let (id, outcome) = match self.read(&opening) {
+            Ok(open) => (open.options.id.clone(), self.open(open, &opening, &reply)),
+            Err(error) => (None, Err(error)),
+        };
+        let Err(error) = outcome else { return };
+        if error.code != ErrorCode::Busy || !self.hand_off(&opening, &reply).await {
+            METRICS.live_ended.add(1, &label("outcome", error.code.name()));
+            bus.answer(&opening, &id.unwrap_or_else(names::new_id), Err(error)).await;
+        }
+    }
+
+    fn read(&self, opening: &Message) -> Result<Open, Error> {
+        let options = message::header(opening.headers.as_ref(), names::OPTIONS);
+        let open = self.executor.pipeline.read_opening(&opening.payload, options)?;
+        let allowed = self.executor.bus.may_publish_to(&open.events).then_some(open);
+        allowed.ok_or_else(|| {
+            Error::bad_request("`events` must be a subject under nats.reply_prefixes, such as an inbox")
+        })
+    }
+
+    /// The stream itself answers the caller.
+    fn open(self: &Arc<Self>, open: Open, opening: &Message, reply: &str) -> Result<(), Error> {
+        let Executor { pipeline, shutdown, cancellable, .. } = &*self.executor;
+        if shutdown.stop.is_cancelled() {
+            return Err(stopping());
+        }
+        let live = pipeline.admit_stream(&open)?;
+        let id = open.options.id.clone().unwrap_or_else(names::new_id);
+        let token = message::header(opening.headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
+        let caller = Caller {
+            cancellable: cancellable.enter_request(Some(&id), token, Instant::now()),
+            encoding: message::encoding(opening.headers.as_ref()),
+            reply: reply.to_owned(),
+            id,
+            open,
+        };
+        shutdown.tasks.spawn(serve(self.executor.clone(), live, caller));
+        Ok(())
+    }
+
+    /// Whether a peer has taken the stream, and answers the caller.
+    async fn hand_off(&self, opening: &Message, reply: &str) -> bool {
+        let Ok(_permit) = self.waiting.try_acquire() else { return false };
+        let bus = &self.executor.bus;
+        let (client, inbox) = (&bus.connection.client, bus.connection.peer_inbox());
+        let Ok(mut offers) = client.subscribe(inbox.clone()).await else { return false };
+        let _ = client.publish_with_reply(bus.internal("live.room"), inbox, bus.worker.clone().into()).await;
+        let deadline = tokio::time::Instant::now() + OFFER_PATIENCE;
+        while let Ok(Some(offer)) = timeout_at(deadline, offers.next()).await {
+            let Some(peer) = str::from_utf8(&offer.payload).ok().filter(|peer| names::is_token(peer)) else {
+                continue;
+            };
+            let mut request = bus.connection.peer_request(opening.payload.clone(), PATIENCE);
+            request.headers = opening.headers.clone();
+            match client.send_request(bus.internal(&format!("live.take.{peer}.{reply}")), request).await {
+                Ok(verdict) if !verdict.payload.is_empty() => return true,
+                // The peer may have it after all, and a second must not.
+                Err(error) if error.kind() == RequestErrorKind::TimedOut => return false,
+                _ => {}
+            }
+        }
+        false
+    }
+
+    /// The question has the name of who asks.
+    async fn offer_room(&self, question: &Message) {
+        let Executor { bus, pipeline, shutdown, .. } = &*self.executor;
+        let load = pipeline.live_load();
+        if load.streams < load.max_streams && !shutdown.stop.is_cancelled() && question.payload != bus.worker
+        {
+            bus.tell_peer(question, &bus.worker).await;
+        }
+    }
+
+    async fn take_from_peer(self: &Arc<Self>, opening: &Message, reply: &str) {
+        let bus = &self.executor.bus;
+        let taken = bus.may_publish_to(reply)
+            && self.read(opening).and_then(|open| self.open(open, opening, reply)).is_ok();
+        bus.tell_peer(opening, if taken { "taken" } else { "" }).await;
+    }
+}
+
+struct Caller {
+    id: String,
+    open: Open,
+    reply: String,
+    encoding: whisperq_protocol::Encoding,
+    cancellable: Entry,
+}
+
+async fn serve(
+    executor: Arc<Executor>,
+    live: Live,
+    Caller { id, open, reply, encoding, cancellable }: Caller,
+) {
+    let Executor { bus, pipeline, shutdown, .. } = &*executor;
+    let (client, subject) =
+        (&bus.connection.client, format!("{}.{}", names::live(&bus.prefix), names::new_id()));
+    let connections = connections_made(client);
+    let Ok(messages) = client.subscribe(subject.clone()).await else { return };
+    // What was sent during a break is lost, and must not be taken for silence.
+    let messages = messages.take_while(|_| future::ready(connections_made(client) == connections));
+    let opened =
+        Opened { id: id.clone(), subject, max_ahead_bytes: live.max_ahead, worker: bus.worker.clone() };
+    bus.publish(&reply, encoding.encode(&opened), None, encoding).await;
+
+    let (sender, mut events) = mpsc::unbounded_channel();
+    let tell = move |kind, offset| drop(sender.send((kind, offset)));
+    let running =
+        AssertUnwindSafe(live.run(pipeline, messages.map(|message| message.payload), tell)).catch_unwind();
+    let work = async {
+        match shutdown.stop.run_until_cancelled(cancellable.run(running)).await {
+            None => Err(stopping()),
+            Some(None) => Err(Error::cancelled()),
+            Some(Some(outcome)) => {
+                outcome.unwrap_or_else(|_| Err(Error::internal("the worker failed; resume")))
+            }
+        }
+    };
+    let seconds = |bytes| open.format.seconds(bytes) * open.format.channels as f64;
+    let (mut seq, mut settled) = (0, open.offset);
+    let forward = async {
+        while let Some((kind, offset)) = events.recv().await {
+            METRICS.audio.add(seconds(offset.saturating_sub(settled)), &[]);
+            (seq, settled) = (seq + 1, offset);
+            bus.publish(
+                &open.events,
+                encoding.encode(&LiveEvent::new(&id, seq, offset, kind)),
+                None,
+                encoding,
+            )
+            .await;
+        }
+    };
+    let error = tokio::join!(work, forward).0.err();
+    let outcome = error.as_ref().map_or("ok", |error| error.code.name());
+    METRICS.live_ended.add(1, &label("outcome", outcome));
+    tracing::info!(?id, outcome, audio_s = seconds(settled - open.offset), "a stream ended");
+    if let Some(error) = error {
+        let event = LiveEvent::new(&id, seq + 1, settled, LiveEventKind::Error { error: error.clone() });
+        bus.publish(&open.events, encoding.encode(&event), Some(&error), encoding).await;
+    }
+}
+
+fn stopping() -> Error {
+    Error::busy("the worker is stopping; resume on another", Duration::from_millis(100))
+}
