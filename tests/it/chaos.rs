@@ -84,7 +84,9 @@ async fn jobs_acknowledged_after_streams_are_deleted_or_the_store_is_wiped_have_
         produce(&jobs, first..first + 25).await;
         jobs.upload("sound", &wav(&[9; 4000])).await;
         jobs.submit("last", json!({"audio": {"object": "sound"}, "prompt": round.to_string()})).await;
-        working(&workers[round % 2]).await;
+        // Either worker may have taken them all.
+        let depth = async || workers[0].metric("queue_depth").await + workers[1].metric("queue_depth").await;
+        until("work", async || depth().await > 0.0 || jobs.queued().await == Some(0)).await;
         if lost.is_empty() {
             nats.restart_with(None).await;
         }

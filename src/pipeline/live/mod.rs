@@ -12,7 +12,7 @@ use whisperq_engine::Window;
 use whisperq_protocol::live::Open;
 use whisperq_protocol::{Error, Options, samples};
 
-use super::Pipeline;
+use super::{Pipeline, Runner};
 pub use driver::Live;
 pub use streams::Streams;
 
@@ -66,7 +66,9 @@ impl Pipeline {
 
     fn max_streams(&self, template: &Window) -> usize {
         let measured = || {
-            let each = self.runner.time(template, samples(USUAL_UTTERANCE_S)).as_secs_f64();
+            // The pace of full batches of files, or of the last streams to leave, says little about a new crowd.
+            let time = if self.streams.have_finals() { Runner::time } else { Runner::trial_time };
+            let each = time(&self.runner, template, samples(USUAL_UTTERANCE_S)).as_secs_f64();
             (UTILISATION * USUAL_UTTERANCE_S / each).clamp(1.0, 100_000.0) as usize
         };
         self.settings.live.max_streams.unwrap_or_else(measured)

@@ -28,6 +28,8 @@ struct State {
     /// When streams were last sent away, and the channels that stayed.
     shed: Option<(Instant, usize)>,
     lags: VecDeque<(Instant, f64)>,
+    /// Since there were last no streams.
+    have_finals: bool,
 }
 
 /// One stream's, until it is dropped.
@@ -59,6 +61,10 @@ impl Streams {
         self.lock().channels()
     }
 
+    pub fn have_finals(&self) -> bool {
+        self.lock().have_finals
+    }
+
     /// In seconds, what 95% of the last minute's finals stayed under.
     pub fn lag(&self) -> Option<f64> {
         let state = self.lock();
@@ -86,6 +92,7 @@ impl Place {
         if state.lags.len() == MOST_LAGS {
             state.lags.pop_front();
         }
+        state.have_finals = true;
         state.lags.push_back((Instant::now(), lag.as_secs_f64()));
     }
 
@@ -105,7 +112,9 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.streams.lock().open.remove(&self.key);
+        let mut state = self.streams.lock();
+        state.open.remove(&self.key);
+        state.have_finals &= !state.open.is_empty();
         METRICS.live_streams.add(-(self.channels as i64), &[]);
     }
 }

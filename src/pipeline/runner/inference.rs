@@ -66,6 +66,7 @@ impl InferenceLoop {
         let shared = Shared {
             engines: infos,
             cost_scales,
+            trial_pace: pace(&quickest),
             state: Mutex::new(State {
                 scheduler,
                 busy_since: None,

@@ -51,6 +51,8 @@ struct Shared {
     engines: Vec<EngineInfo>,
     /// What a unit of its cost is to the scheduler.
     cost_scales: Vec<f64>,
+    /// The seconds for one of its units in the trial at start-up.
+    trial_pace: f64,
     state: Mutex<State>,
     changed: Condvar,
     depth_changed: Notify,
@@ -127,6 +129,11 @@ impl Runner {
     /// What a window like `template` with so many samples has lately taken of the engine's time.
     pub fn time(&self, template: &Window, samples: usize) -> Duration {
         self.shared.lock().scheduler.time(self.cost(template, samples))
+    }
+
+    /// The same at the pace of the trial, which ran alone.
+    pub fn trial_time(&self, template: &Window, samples: usize) -> Duration {
+        Duration::from_secs_f64(self.shared.trial_pace * self.cost(template, samples) as f64)
     }
 
     pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {

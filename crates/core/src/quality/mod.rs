@@ -53,6 +53,8 @@ mod logprob {
     pub const FAINT: f32 = -0.8;
     /// Whisper's own threshold for a fallback.
     pub const UNSURE: f32 = -1.0;
+    /// A single word that was really said stays above it.
+    pub const STRAY: f32 = -1.5;
     /// Even speech deep in noise stays above it.
     pub const GIBBERISH: f32 = -2.0;
 }
@@ -109,9 +111,9 @@ pub fn judge(hypothesis: &Hypothesis, evidence: Evidence, voice_s: f64) -> Verdi
 }
 
 /// For the first words on a live channel, by their mean log probability. A stream is cut at every pause, so each bark
-/// or cry is decoded alone, and is held to what a faint voice is.
+/// or cry is decoded alone, and one that lasts for over `BRIEF_S` would pass.
 pub fn is_stray(tokens: usize, confidence: f32) -> bool {
-    tokens < SENTENCE && confidence < logprob::FAINT
+    tokens < SENTENCE && confidence < logprob::STRAY
 }
 
 /// Whether the text was cut off at the token limit, with no place to resume from.
