@@ -45,7 +45,7 @@ services:
     build: *build
     environment:
       <<: *environment
-      WHISPERQ_MODEL__NAME: ${MODEL:-openai/whisper-small}
+      WHISPERQ_MODEL__NAME: ${MODEL:-auto}
       WHISPERQ_MODEL__ALSO: ${ALSO:-}
       WHISPERQ_HTTP__LISTEN: 0.0.0.0:9090
       # These are passed on if they are set.
@@ -56,7 +56,7 @@ services:
     healthcheck:
       test: [CMD, curl, -fsS, "http://127.0.0.1:9090/readyz"]
       interval: 3s
-      # The first start downloads the model.
+      # The first start downloads the models.
       start_period: 30m
 
   gateway:

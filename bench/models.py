@@ -18,9 +18,8 @@ import compare
 import peers
 import pool
 import scatter
-from clips import Clip, Run, read_manifest, spread, word_error_rate, words
-from whisper_normalizer.basic import BasicTextNormalizer
-from whisper_normalizer.english import EnglishTextNormalizer
+from clips import Clip, Run, read_manifest, spread, word_error_rate
+from scoring import normalised
 
 MODELS = {
     "base": "openai/whisper-base",
@@ -32,7 +31,6 @@ ONCE = ["whisperq:turbo", "transformers:parakeet"]
 SLOW = ["faster-whisper:turbo"]
 USUAL = [*(f"whisperq:{model}" for model in MODELS), "onnxruntime:parakeet", "openvino:parakeet"]
 USUAL += ["transformers:parakeet", "faster-whisper:turbo"]
-ENGLISH, BASIC = EnglishTextNormalizer(), BasicTextNormalizer()
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,6 @@ class Result:
     clips: list[Clip]
     runs: list[Run]
     note: str
-
-
-def normalised(text: str, language: str) -> str:
-    """Scripts without spaces are scored by character."""
-    return str(ENGLISH(text)) if language == "en" else " ".join(words(BASIC(text)))
 
 
 def errors(results: list[tuple[Clip, str]]) -> float:

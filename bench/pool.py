@@ -49,15 +49,19 @@ def voice_model() -> str:
 
 @contextmanager
 def nats_server() -> Iterator[str]:
-    """Gives its URL."""
-    command = ["nats-server", "-a", "127.0.0.1", "-p", "-1", "-js", "-sd"]
-    with tempfile.TemporaryDirectory() as store, process([*command, store], "Server is ready") as (_, log):
-        yield "nats://" + log.split("client connections on ")[1].split()[0]
+    """Gives its URL. It takes a long recording in one message."""
+    with tempfile.TemporaryDirectory() as store:
+        config = Path(store, "nats.conf")
+        config.write_text("max_payload: 64MB\nmax_pending: 1GB\n")
+        command = ["nats-server", "-a", "127.0.0.1", "-p", "-1", "-js", "-sd", store, "-c", str(config)]
+        with process(command, "Server is ready") as (_, log):
+            yield "nats://" + log.split("client connections on ")[1].split()[0]
 
 
 class Worker:
-    def __init__(self, command: list[str], child: subprocess.Popen[bytes], log: str) -> None:
+    def __init__(self, command: list[str], prefix: str, child: subprocess.Popen[bytes], log: str) -> None:
         self.command, self.child, self.pid, self.log = command, child, child.pid, log.splitlines()
+        self.prefix = prefix
 
     def report(self, clips: list[Clip], concurrency: int, flags: list[str]) -> Any:
         """What `whisperq bench --json` prints."""
@@ -89,7 +93,8 @@ class Worker:
 
 @contextmanager
 def worker(binary: Path, url: str, settings: list[str]) -> Iterator[Worker]:
-    own = [f"nats.url={url}", f"nats.prefix={uuid.uuid4()}", "limits.request_timeout_s=3600", "log.level=info"]
+    prefix = str(uuid.uuid4())
+    own = [f"nats.url={url}", f"nats.prefix={prefix}", "limits.request_timeout_s=3600", "log.level=info"]
     command = [str(binary), *(f"--set={setting}" for setting in own + settings)]
     with process([*command, "serve"], " ready ") as (child, log):
-        yield Worker(command, child, log)
+        yield Worker(command, prefix, child, log)

@@ -76,8 +76,7 @@ class Stream:
                 self.offset, self.heard = event["offset"], time.monotonic()
                 if event["type"] == "final":
                     print(event["text"], flush=True)
-                    self.known["final_until"] = [event["end"]]
-                    self.known |= {"language": event["language"]} if event["language_holds"] else {}
+                    self.known = {"final_until": [event["end"]], "last_language": [event["language"]]}
                 elif event["type"] == "done":
                     return
         finally:

@@ -146,6 +146,8 @@ async fn replay(clips: &[Clip], arguments: &Arguments, settings: &Settings) -> R
         let mut options = Options::default();
         options.language = language.map(str::to_owned);
         options.model = arguments.named_model.clone();
+        // References are scored as they are spelt.
+        options.verbatim = Some(true);
         options.return_timestamps = Some(arguments.timestamps);
         options.word_timestamps = arguments.word_timestamps.then_some(true);
         let sent = Instant::now();

@@ -20,12 +20,15 @@ pub struct SpeechFields {
     /// The same as --task translate
     #[arg(long, conflicts_with = "task")]
     translate: bool,
-    /// Text that sets Whisper's style and spelling
+    /// Text with names to expect. It also sets Whisper's style
     #[arg(long)]
     prompt: Option<String>,
     /// Names and jargon to expect, with commas between them
     #[arg(long, value_delimiter = ',')]
     keywords: Vec<String>,
+    /// Keep hesitation sounds, and numbers as the model writes them
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    verbatim: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -92,6 +95,7 @@ impl SpeechFields {
         set(&mut options, "task", text(task))?;
         set(&mut options, "prompt", text(self.prompt.as_deref()))?;
         set(&mut options, "keywords", list(&self.keywords))?;
+        set(&mut options, "verbatim", text(self.verbatim.as_deref()))?;
         if options.given_language().is_some() && options.languages.is_some() {
             super::unused::warn("--languages", "with --language");
         }
@@ -177,7 +181,7 @@ mod tests {
     fn every_field_has_a_flag() {
         let given = options(
             "-l auto --languages de,French --translate --prompt p --keywords a,b --words --return-timestamps no \
-             --statistics --split-channels --track 1 --detect-voice false --temperature 0.2 --chunk-length-s 9 \
+             --verbatim --statistics --split-channels --track 1 --detect-voice false --temperature 0.2 --chunk-length-s 9 \
              --subtitles VTT --max-lines 1 --priority LOW --timeout 1.5m --id a",
         );
         let given = serde_json::to_value(given.unwrap()).unwrap();

@@ -12,6 +12,7 @@ use whisperq_protocol::wire::{self, Audio};
 use whisperq_protocol::{Answer, Encoding, Error, Progress, Reply};
 
 use super::inputs::Input;
+use super::models::{self, Loading};
 use super::pace::Pace;
 use super::serve;
 use super::transcribe::Transcriber;
@@ -29,7 +30,7 @@ struct OpenFile(File);
 impl Local {
     pub async fn load(settings: &Settings) -> Result<Self> {
         serve::keep_audio_off_the_heap();
-        Ok(Self(serve::load(settings).await?))
+        Ok(Self(models::load(settings, Loading::WhenNeeded).await?))
     }
 
     pub fn pace(&self, settings: &Settings, timeout: Option<Duration>) -> Pace {

@@ -9,6 +9,7 @@ mod inputs;
 mod jobs;
 mod listen;
 mod local;
+mod models;
 mod origin;
 mod output;
 mod pace;
@@ -34,7 +35,7 @@ use crate::settings::Settings;
 use crate::{gateway, telemetry};
 use unused::Role;
 use whisperq_client::settings::{changed, environment};
-use whisperq_engine::{Freshness, Prepared};
+use whisperq_engine::Freshness;
 
 /// A speech-to-text worker for NATS, with Whisper and Parakeet.
 #[derive(Parser)]
@@ -221,8 +222,8 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             block_on(bench::run(arguments, &settings))
         }
         Command::Model(ModelCommand::Pull { .. }) => {
-            for model in settings.models() {
-                println!("{}", Prepared::new(&model, Freshness::Latest)?.path().display());
+            for (_, model) in models::prepare(settings.models(), &settings, Freshness::Latest)? {
+                println!("{}", model.path().display());
             }
             if let Some(Err(error)) =
                 settings.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))

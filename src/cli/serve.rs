@@ -7,12 +7,11 @@ use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
 
 use super::health::{self, Health};
-use super::{check, voice};
+use super::models::{self, Loading};
 use crate::nats::{self, Connection, Shutdown};
-use crate::pipeline::{Pipeline, Runner};
+use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 use crate::telemetry::{INSTANCE, METRICS};
-use whisperq_engine::{Freshness, Prepared};
 use whisperq_protocol::language::Language;
 
 /// Time for a probe to see why this worker is about to exit.
@@ -35,7 +34,9 @@ pub async fn serve(
         tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
     }
 
-    let Some(loaded) = stop.run_until_cancelled(load(&settings)).await else { return Ok(()) };
+    let Some(loaded) = stop.run_until_cancelled(models::load(&settings, Loading::AtStart)).await else {
+        return Ok(());
+    };
     let pipeline = Arc::new(loaded?);
     for info in pipeline.runner.engines() {
         tracing::info!(
@@ -69,21 +70,6 @@ pub async fn serve(
         tokio::time::sleep(LINGER).await;
     }
     bail!(fault)
-}
-
-/// Fetches and converts the models if need be, and starts the engine.
-pub async fn load(settings: &Settings) -> Result<Pipeline> {
-    let settings = settings.clone();
-    let load = move || {
-        let (engine, detection) =
-            (settings.engine.clone(), voice::start_loading(settings.audio.voice_model.clone()));
-        let prepare = |model| Prepared::new(&model, Freshness::Cached).map(|prepared| (model, prepared));
-        let models = settings.models().into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
-        let load = move || whisperq_engine::load(&models, &engine, check::command);
-        let runner = Runner::start(load, settings.schedule.clone(), settings.engine_hang)?;
-        Pipeline::new(runner, detection()?, &settings, INSTANCE.clone())
-    };
-    tokio::task::spawn_blocking(load).await?
 }
 
 pub async fn engine_fault(pipeline: &Pipeline) -> &'static str {

@@ -35,7 +35,7 @@ fn listing(workers: &[WorkerStatus]) -> String {
         "STREAMS",
         "LAG S",
     ];
-    table(
+    let table = table(
         heading,
         workers.iter().map(|status| {
             [
@@ -51,7 +51,14 @@ fn listing(workers: &[WorkerStatus]) -> String {
                 status.lag_s.map_or("-".into(), |lag| format!("{lag:.2}")),
             ]
         }),
-    )
+    );
+    let notes = workers.iter().filter(|status| status.voice_model_missing).map(|status| {
+        format!(
+            "\n{} is still trying to download audio.voice_model, and uses a simpler detector",
+            status.worker
+        )
+    });
+    table + &notes.collect::<String>()
 }
 
 pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

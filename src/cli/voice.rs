@@ -1,17 +1,22 @@
 //! Finds the voice detector's model.
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use whisperq_audio::silero::Silero;
-use whisperq_core::session::Detection;
 use whisperq_engine::{Freshness, fetch_file, is_id};
+
+use crate::pipeline::VoiceDetector;
+use crate::telemetry::METRICS;
 
 const FILE: &str = "ggml-silero-v6.2.0.bin";
 /// A worker that is offline must still start promptly.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Between attempts at the download. It doubles each time.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const MAX_BYTES: u64 = 16 << 20;
 
 fn is_repository(name: &str) -> bool {
@@ -28,27 +33,49 @@ pub fn load(name: &str, freshness: Freshness) -> Result<Silero> {
 }
 
 /// Begins to load it, and gives a function that waits for the result. Only a file that the settings name
-/// must be there. A download that takes too long goes on, for the next start.
-pub fn start_loading(name: Option<String>) -> impl FnOnce() -> Result<Detection> {
-    let (deadline, (sender, loaded)) = (Instant::now() + PATIENCE, mpsc::channel());
+/// must be there. A download that is slow or fails goes on in the background until it succeeds.
+pub fn start_loading(name: Option<String>) -> impl FnOnce() -> Result<VoiceDetector> {
+    let (deadline, (sender, attempts)) = (Instant::now() + PATIENCE, mpsc::channel());
     if let Some(name) = name.clone() {
-        std::thread::spawn(move || sender.send(load(&name, Freshness::Cached)).is_ok());
+        std::thread::spawn(move || keep_trying(&name, &sender));
     }
     move || {
-        let Some(name) = name else { return Ok(Detection::Signal) };
+        let Some(name) = name else { return Ok(VoiceDetector::Off) };
         if !is_repository(&name) {
-            return Ok(Detection::Silero(loaded.recv()??.into()));
+            return Ok(VoiceDetector::loaded(attempts.recv()??));
         }
-        let waited = loaded.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        Ok(waited.context("its download has not finished").flatten().map_or_else(
-            |error| {
-                tracing::warn!(
-                    cause = format!("{error:#}"),
-                    "without audio.voice_model, more noise and music will get text; run `whisperq model pull` and start again"
-                );
-                Detection::Signal
-            },
-            |model| Detection::Silero(model.into()),
-        ))
+        let waited = attempts.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        let error = match waited.context("its download has not finished").flatten() {
+            Ok(model) => return Ok(VoiceDetector::loaded(model)),
+            Err(error) => error,
+        };
+        tracing::warn!(
+            cause = format!("{error:#}"),
+            "until audio.voice_model has been downloaded, more noise and music will get text"
+        );
+        let slot = Arc::new(OnceLock::new());
+        let detector = VoiceDetector::Silero(slot.clone());
+        METRICS.voice_model_missing.add(1, &[]);
+        std::thread::spawn(move || {
+            if let Some(model) = attempts.iter().flatten().next() {
+                METRICS.voice_model_missing.add(-1, &[]);
+                slot.get_or_init(|| model.into());
+                tracing::info!("audio.voice_model has been downloaded, and is in use");
+            }
+        });
+        Ok(detector)
+    }
+}
+
+/// Sends each attempt's result, until one succeeds or nobody listens.
+fn keep_trying(name: &str, results: &mpsc::Sender<Result<Silero>>) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let result = load(name, Freshness::Cached);
+        if result.is_ok() | results.send(result).is_err() {
+            return;
+        }
+        std::thread::sleep(pause);
+        pause = LONGEST_PAUSE.min(2 * pause);
     }
 }

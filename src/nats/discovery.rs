@@ -88,6 +88,7 @@ impl Discovery {
                     "streams": live.streams,
                     "max_streams": live.max_streams,
                     "lag_s": live.lag_s,
+                    "voice_model_missing": pipeline.voice.is_missing(),
                 });
             }
             _ => return service,

@@ -28,15 +28,13 @@ impl Pipeline {
         session: &session::Settings,
         timeout: Timeout,
     ) -> Demand {
-        // Where one model detects the language and another may write it, both count.
-        let first = &session.routes.first.template;
-        let templates =
-            || [first].into_iter().chain(session.routes.others.first().map(|other| &other.template));
+        // Second opinions are few, and are left out.
+        let first = &session.routes.all[0].template;
         let cost = |recording: &&Recording| {
             let windows = (recording.duration() / seconds(session.cutting.window)).ceil().max(1.0);
-            let each = templates()
-                .map(|template| self.runner.cost(template, samples(recording.duration() / windows)));
-            recording.channels() * windows as usize * each.sum::<usize>()
+            recording.channels()
+                * windows as usize
+                * self.runner.cost(first, samples(recording.duration() / windows))
         };
         let each = || recordings.iter().map(|recording| reading_bytes(recording, session));
         let reading = each().sum::<usize>().min(each().fold(self.reading_bytes(), usize::max));

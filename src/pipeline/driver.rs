@@ -6,17 +6,19 @@ use tokio::sync::{Semaphore, mpsc};
 use tracing::{Instrument, info_span};
 use whisperq_audio::Recording;
 use whisperq_core::session::{self, Action, Event, Routes, Session};
-use whisperq_protocol::Error;
 use whisperq_protocol::language::Language;
+use whisperq_protocol::{Error, Options};
 
 use super::turns::Share;
-use super::{Admission, demand};
+use super::{Admission, Pipeline, demand};
 
 /// A turn at decoding ends after about this long, so that costly audio neither holds up others nor outlives its request.
 const DECODING_TURN: Duration = Duration::from_millis(25);
 
 /// It serves all the recordings of one request.
 pub struct Driver<'a> {
+    pipeline: &'a Pipeline,
+    options: &'a Options,
     settings: session::Settings,
     admission: &'a Admission,
     decoders: &'a Share,
@@ -30,6 +32,7 @@ pub struct Driver<'a> {
 /// What is known when a recording is done.
 pub struct Summary {
     pub recording: Recording,
+    pub routes: Routes,
     pub language: Option<Language>,
     pub language_probability: Option<f64>,
     /// When its first window entered the engine, and in a batch of how many.
@@ -38,13 +41,15 @@ pub struct Summary {
 
 impl<'a> Driver<'a> {
     pub fn new(
+        pipeline: &'a Pipeline,
+        options: &'a Options,
         settings: session::Settings,
         admission: &'a Admission,
         decoders: &'a Share,
-        reading_bytes: usize,
     ) -> Self {
-        let memory = (Semaphore::new(kibibytes(reading_bytes) as usize), kibibytes(reading_bytes));
-        Self { permits: Semaphore::new(settings.ahead), settings, admission, decoders, memory }
+        let reading = kibibytes(pipeline.reading_bytes());
+        let (memory, permits) = ((Semaphore::new(reading as usize), reading), Semaphore::new(settings.ahead));
+        Self { pipeline, options, settings, admission, decoders, memory, permits }
     }
 
     pub fn routes(&self) -> &Routes {
@@ -68,9 +73,13 @@ impl<'a> Driver<'a> {
                     self.admission.submit(id, window, estimate, sender.clone())
                 }
                 Some(Action::Emit(event)) => emit(event, recording.duration()),
+                Some(Action::NeedModels) => {
+                    session.set_routes(self.pipeline.more_routes(self.options).await?)
+                }
                 Some(Action::Done) => {
                     return Ok(Summary {
                         recording,
+                        routes: session.routes().clone(),
                         language: session.language(),
                         language_probability: session.language_probability(),
                         entered,

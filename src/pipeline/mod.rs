@@ -3,6 +3,7 @@
 //! `open` makes recordings of its audio and `demand` reckons their cost. `driver` runs each one's session against
 //! the engine in `runner`, and `reply` writes the result. `live` does the same for a stream.
 
+mod deferred;
 mod demand;
 mod driver;
 mod live;
@@ -11,6 +12,7 @@ mod reply;
 mod runner;
 mod timeout;
 mod turns;
+mod voice;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,13 +22,15 @@ use futures_util::future::join_all;
 use tokio::sync::mpsc;
 use tracing::{Instrument, Span, info_span};
 use whisperq_core::schedule::Class;
-use whisperq_core::session::{self, Detection};
+use whisperq_core::session::{self, Detection, Routes};
+use whisperq_engine::SpeechModel;
 use whisperq_protocol::names::new_id;
 use whisperq_protocol::request::{Envelope, Input, Request};
 use whisperq_protocol::{Answer, Error, ErrorCode, Options, Priority, Progress, Results};
 
 use crate::settings::Settings;
 use crate::temporary;
+pub use deferred::Deferred;
 use driver::Driver;
 pub use live::Live;
 pub use open::{Objects, Reserve, UsedObject};
@@ -35,6 +39,7 @@ use reply::Replier;
 pub use runner::{Admission, Runner};
 use timeout::Timeout;
 pub use turns::Turns;
+pub use voice::VoiceDetector;
 
 /// A message as it arrived.
 #[derive(Clone)]
@@ -73,8 +78,9 @@ impl Answered {
 pub struct Pipeline {
     pub runner: Runner,
     pub worker: String,
+    pub voice: VoiceDetector,
     settings: Settings,
-    detection: Detection,
+    deferred: Option<Deferred>,
     defaults: Arc<Options>,
     job_defaults: Arc<Options>,
     /// For parsing and decoding, which take moments.
@@ -90,7 +96,8 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn new(
         runner: Runner,
-        detection: Detection,
+        deferred: Option<Deferred>,
+        voice: VoiceDetector,
         settings: &Settings,
         worker: String,
     ) -> anyhow::Result<Self> {
@@ -106,12 +113,15 @@ impl Pipeline {
             defaults: settings.defaults.clone().into(),
             job_defaults: job_defaults.into(),
             runner,
-            detection,
+            deferred,
+            voice,
             worker,
         };
         match pipeline.session_settings(&settings.defaults, &mut Vec::new()) {
-            Ok(_) => Ok(pipeline),
-            Err(error) => anyhow::bail!("the [defaults] settings: {}", error.message),
+            Err(error) if pipeline.deferred.is_none() => {
+                anyhow::bail!("the [defaults] settings: {}", error.message)
+            }
+            _ => Ok(pipeline),
         }
     }
 
@@ -185,6 +195,10 @@ impl Pipeline {
                 audios.len()
             )));
         }
+        if let Some(deferred) = self.deferred.as_ref().filter(|_| !Routes::suffice(&options, &self.models()))
+        {
+            deferred.load().await.map_err(Error::internal)?;
+        }
         let session = self.session_settings(&options, &mut warnings)?;
 
         let decoders = &self.decoders.share(self.priority(call));
@@ -205,7 +219,7 @@ impl Pipeline {
             demand::audio_seconds(&recordings)
         };
 
-        let driver = &Driver::new(session, admission, decoders, self.reading_bytes());
+        let driver = &Driver::new(self, &options, session, admission, decoders);
         let replier = &Replier { pipeline: self, call, id, options: &options, reports: 0.into() };
         let transcribe = |(index, opened): (usize, Opened)| async move {
             let (recording, object) = opened?;
@@ -224,7 +238,7 @@ impl Pipeline {
                 id: id.to_owned(),
                 results: entries.collect(),
                 warnings,
-                model: first_model.unwrap_or_else(|| driver.routes().writer(None).name.clone()),
+                model: first_model.unwrap_or_else(|| driver.routes().route(None).name.clone()),
                 worker: self.worker.clone(),
             })
         } else {
@@ -240,10 +254,31 @@ impl Pipeline {
         options: &Options,
         warnings: &mut Vec<String>,
     ) -> Result<session::Settings, Error> {
-        let models: Vec<_> = self.runner.engines().iter().map(|info| info.model.clone()).collect();
         let detects = options.detect_voice.unwrap_or(self.settings.audio.detect_voice);
-        let detection = if detects { self.detection.clone() } else { Detection::Off };
-        session::Settings::new(options, &models, detection, self.windows_ahead(), warnings)
+        let detection = if detects { self.voice.detection() } else { Detection::Off };
+        // Asked first, since models that arrive in between do no harm then.
+        let has_more = self.deferred.as_ref().is_some_and(Deferred::is_pending);
+        let mut settings =
+            session::Settings::new(options, &self.models(), detection, self.windows_ahead(), warnings)?;
+        settings.routes.has_more = has_more;
+        Ok(settings)
+    }
+
+    /// For a session that wants a second opinion of the deferred models. It can do without, so a failure is a warning.
+    async fn more_routes(&self, options: &Options) -> Result<Routes, Error> {
+        let failure = match &self.deferred {
+            Some(deferred) => deferred.load().await.err(),
+            None => None,
+        };
+        let mut routes = self.session_settings(options, &mut Vec::new())?.routes;
+        routes.all[0]
+            .warnings
+            .extend(failure.map(|cause| format!("doubtful speech got no second opinion: {cause}")));
+        Ok(routes)
+    }
+
+    fn models(&self) -> Vec<Arc<dyn SpeechModel>> {
+        self.runner.engines().iter().map(|info| info.model.clone()).collect()
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use whisperq_audio::Recording;
-use whisperq_core::session::Routes;
 use whisperq_core::transcript::Transcript;
 use whisperq_protocol::{Chunk, Error, Options, Progress, Reply, rounded};
 
@@ -34,7 +33,7 @@ impl Replier<'_> {
         let summary = driver.run(recording, |event, duration| {
             self.report(item, event.until, duration, transcript.add(event))
         });
-        Ok(self.reply(summary.await?, transcript, driver.routes()))
+        Ok(self.reply(summary.await?, transcript))
     }
 
     fn report(&self, item: Option<usize>, done_s: f64, duration: f64, chunks: Vec<Chunk>) {
@@ -49,9 +48,8 @@ impl Replier<'_> {
 
     fn reply(
         &self,
-        Summary { recording, language, language_probability, entered }: Summary,
+        Summary { recording, routes, language, language_probability, entered }: Summary,
         transcript: Transcript,
-        routes: &Routes,
     ) -> Reply {
         let (now, arrived, options) = (Instant::now(), self.call.arrived, self.options);
         let (started, batch_size) = entered.unwrap_or((now, 0));
@@ -73,7 +71,7 @@ impl Replier<'_> {
             transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), recording.duration())
         });
         let writers: BTreeMap<_, _> = (transcript.languages().chain(language))
-            .map(|language| routes.writer(Some(language)))
+            .map(|language| routes.route(Some(language)))
             .map(|route| (route.template.model, &route.warnings))
             .collect();
         reply.warnings = writers
@@ -84,7 +82,7 @@ impl Replier<'_> {
             .chain(transcript.warnings())
             .collect();
         reply.skipped = transcript.skipped();
-        reply.model = routes.writer(language).name.clone();
+        reply.model = routes.route(language).name.clone();
         reply.worker = self.pipeline.worker.clone();
         reply.batch_size = batch_size;
         reply.timings.queue_ms = ms(arrived, started);

@@ -11,6 +11,10 @@ use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings
 use whisperq_protocol::field::Field;
 use whisperq_protocol::{Error, Options};
 
+/// What `model.name = "auto"` stands for.
+pub const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
+pub const WHISPER: &str = "openai/whisper-small";
+
 #[derive(Clone)]
 pub struct Settings {
     /// What callers read too.
@@ -18,6 +22,8 @@ pub struct Settings {
     pub engine: engine::Settings,
     /// The names of the models beside `engine.model`.
     pub also: Vec<String>,
+    /// `model.name` is "auto", so `engine.model` is `PARAKEET` and `also` begins with `WHISPER`.
+    pub is_default_pair: bool,
     pub engine_hang: Duration,
     pub schedule: schedule::Settings,
     pub audio: Audio,
@@ -88,7 +94,7 @@ impl Settings {
     ) -> Result<Self> {
         let read = &mut Reader::new(file, environment, flags)?;
         let pool = client::Settings::read(read)?;
-        let settings = Self {
+        let mut settings = Self {
             engine: read_engine(read)?,
             also: read.with("model.also", |field| {
                 let names = field.value.texts().ok_or_else(|| field.wrong("a list of models"))?;
@@ -99,6 +105,7 @@ impl Settings {
                     .map(str::to_owned)
                     .collect())
             })?,
+            is_default_pair: false,
             engine_hang: read.duration("engine.hang_s", 0.1)?,
             schedule: schedule::Settings {
                 max_wait: read.duration("batch.max_wait_ms", 0.0)?,
@@ -135,7 +142,22 @@ impl Settings {
             defaults: read.request_defaults()?,
             pool,
         };
-        read.finish().map(|()| settings)
+        read.finish()?;
+        if settings.engine.model.name.trim().eq_ignore_ascii_case("auto") {
+            settings.choose_models()?;
+        }
+        Ok(settings)
+    }
+
+    fn choose_models(&mut self) -> Result<()> {
+        ensure!(
+            self.engine.model.revision == "main",
+            "the setting `model.revision` needs a `model.name` other than \"auto\", such as \"{WHISPER}\""
+        );
+        self.is_default_pair = self.engine.kind != EngineKind::WhisperCpp;
+        self.engine.model.name = if self.is_default_pair { PARAKEET } else { WHISPER }.into();
+        self.also.insert(0, WHISPER.into());
+        Ok(())
     }
 
     /// Each model once, from `model.name` on.

@@ -14,13 +14,26 @@ fn load(toml: &str, environment: &[(&str, &str)], flags: &[(&str, &str)]) -> Res
 #[test]
 fn the_shipped_file_has_every_setting_with_a_comment() {
     let settings = load(client::DEFAULTS, &[], &[]).unwrap();
-    assert_eq!(settings.engine.model.name, "openai/whisper-small");
+    assert!(settings.is_default_pair && settings.defaults.verbatim == Some(false));
     assert_eq!((settings.engine.batch_sizes(None), settings.schedule.max_depth), ((16, 32), 256));
     assert_eq!(settings.schedule.max_wait, Duration::from_millis(5));
     assert!(settings.defaults.return_timestamps == Some(true) && settings.http_listen.is_none());
     let lines: Vec<&str> = client::DEFAULTS.lines().collect();
     for pair in lines.windows(2).filter(|pair| pair[1].starts_with(char::is_alphabetic)) {
         assert!(pair[0].starts_with("# "), "{} has no comment", pair[1]);
+    }
+}
+
+#[test]
+fn auto_is_parakeet_and_whisper_before_any_others() {
+    for (toml, expected) in [
+        ("", &[PARAKEET, WHISPER][..]),
+        ("model.also = ['a/b', 'openai/whisper-small']", &[PARAKEET, WHISPER, "a/b"]),
+        ("engine.kind = 'whispercpp'", &[WHISPER]),
+        ("model.name = 'a/b'", &["a/b"]),
+    ] {
+        let models = load(toml, &[], &[]).unwrap().models();
+        assert_eq!(Vec::from_iter(models.iter().map(|model| &model.name)), expected);
     }
 }
 
@@ -59,6 +72,7 @@ fn mistakes_are_named() {
         ("nats.prefix = \"a.b\"", "`nats.prefix`"),
         ("engine.kind = \"fast\"", "`engine.kind`"),
         ("defaults.language = \"xx\"", "`defaults.language`"),
+        ("model.revision = \"v2\"", "`model.revision` needs a `model.name`"),
         ("http.listen = 80", "`http.listen`"),
         ("\n[batch", "line 2"),
     ] {

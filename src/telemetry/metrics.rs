@@ -27,6 +27,7 @@ pub struct Metrics {
     pub model_time: Counter<f64>,
     pub fallbacks: Counter<u64>,
     pub oom_retries: Counter<u64>,
+    pub voice_model_missing: UpDownCounter<i64>,
     pub refused_subjects: Counter<u64>,
     pub dropped: Counter<u64>,
     pub handoffs: Counter<u64>,
@@ -112,6 +113,10 @@ impl Metrics {
                 "Windows decoded again, unfolded or at a higher temperature",
             ),
             oom_retries: count("whisperq.oom_retries", "Batches halved for lack of memory"),
+            voice_model_missing: meter
+                .i64_up_down_counter("whisperq.voice_model.missing")
+                .with_description("1 while the simpler voice detector stands in for audio.voice_model")
+                .build(),
             refused_subjects: count(
                 "whisperq.refused_subjects",
                 "Messages whose reply subject is not allowed",
@@ -157,6 +162,7 @@ impl Metrics {
         self.audio.add(0.0, &[]);
         self.queue_depth.add(0, &[]);
         self.live_streams.add(0, &[]);
+        self.voice_model_missing.add(0, &[]);
         let outcomes =
             ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout", "cancelled"];
         for (counter, key, values) in [

@@ -15,7 +15,7 @@ import pytest
 import nats
 
 ROOT = Path(__file__).parents[2]
-BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/whisperq"
+BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/whisperq"
 FIXTURES = ROOT / "tests/fixtures"
 # With enough silence after it to need the Object Store.
 LARGE = (FIXTURES / "weather.wav").read_bytes() + bytes(200_000)

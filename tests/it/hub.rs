@@ -177,6 +177,29 @@ fn pulling_fetches_the_voice_model_too() {
     assert!(home.path().join("hub/models--someone--detector/snapshots/abc").join(name).is_file());
 }
 
+#[tokio::test]
+async fn a_worker_says_that_it_lacks_the_voice_model_and_gets_it_later() {
+    let (source, home, nats) = (TempDir::new().unwrap(), TempDir::new().unwrap(), Nats::plain().await);
+    let tiny = run(command(&[]).args(["model", "pull"])).1;
+    let mut serve = command(&[&format!("model.name={}", tiny.trim()), "audio.voice_model=someone/detector"]);
+    serve.env("HF_HOME", home.path()).env("HF_TOKEN", "secret");
+    serve.env("HF_ENDPOINT", hub(source.path().into(), Mood::Usual));
+    let (mut worker, client) =
+        (Worker::spawn(&nats.url(), &mut serve).await.ready().await, nats.client().await);
+    let state = async |worker: &Worker| {
+        let status = run(command(&[]).args(["status", "--nats-url", &nats.url()])).1;
+        let reply =
+            ask(&client, json!({"audio": bin(&wav(&[media::tune(8), weather_pcm()].concat()))})).await;
+        let passes_over_music = list(&reply["skipped"]).iter().any(|sound| sound["reason"] == "no_speech");
+        (status.contains("audio.voice_model"), worker.metric("voice_model_missing").await, passes_over_music)
+    };
+    assert_eq!(state(&worker).await, (true, 1.0, false));
+    std::fs::copy(&*VOICE_MODEL, source.path().join("copy")).unwrap();
+    std::fs::rename(source.path().join("copy"), source.path().join("ggml-silero-v6.2.0.bin")).unwrap();
+    worker.logs("and is in use").await;
+    assert_eq!(state(&worker).await, (false, 0.0, true));
+}
+
 /// `whisperq model pull`, with the cache in `~/cache`.
 fn pull_into(home: &TempDir, endpoint: &str) -> std::process::Command {
     let mut command = command(&["model.name=someone/tuned"]);

@@ -31,3 +31,16 @@ async fn an_opening_in_another_language_is_named_and_mixed_transcribes_both() {
     );
     assert!(given["language"] == "de" && given.get("language_probability").is_none(), "{given}");
 }
+
+#[tokio::test]
+async fn a_prompt_in_english_does_not_turn_german_into_english() {
+    let nats = Nats::plain().await;
+    let (_worker, client) =
+        (Worker::real(&nats, &["model.name=openai/whisper-base"]).await, nats.client().await);
+    let prompt = "Hello, how are you doing today? I hope that you are well. Let us begin.";
+    let request =
+        |language| json!({"audio": bin(&fixture("german.opus")), "language": language, "prompt": prompt});
+    for reply in ask_all(&client, ["de", "auto"].map(request)).await {
+        assert!(words(&reply["text"]).contains("guten morgen"), "{reply}");
+    }
+}

@@ -1,81 +1,11 @@
 //! Live streams on the wire.
 
-use async_nats::{Client, Subscriber};
-use futures_util::StreamExt;
+use std::time::Duration;
 
+use crate::common::stream::Stream;
 use crate::common::*;
 
 const BASE: &str = "model.name=openai/whisper-base";
-
-struct Stream {
-    client: Client,
-    opened: Value,
-    inbox: Subscriber,
-    events: Vec<Value>,
-    sent: usize,
-}
-
-impl Stream {
-    async fn open(client: &Client, fields: Value) -> Result<Self, Value> {
-        let subject = client.new_inbox();
-        let inbox = client.subscribe(subject.clone()).await.unwrap();
-        let opening = if fields["events"].is_null() { with(fields, "events", subject) } else { fields };
-        let opened = unpack(&client.request("whisperq.live", pack(&opening).into()).await.unwrap().payload);
-        match opened.get("error") {
-            Some(error) => Err(error.clone()),
-            None => Ok(Self { client: client.clone(), opened, inbox, events: Vec::new(), sent: 0 }),
-        }
-    }
-
-    async fn publish(&self, message: Value) {
-        let subject = self.opened["subject"].as_str().unwrap().to_owned();
-        self.client.publish(subject, pack(&message).into()).await.unwrap();
-    }
-
-    /// As fast as the window allows.
-    async fn send(&mut self, audio: &[u8], frame: usize) {
-        for frame in audio.chunks(frame) {
-            while self.sent + frame.len()
-                > self.offset() + self.opened["max_ahead_bytes"].as_u64().unwrap() as usize
-            {
-                assert_ne!(self.next().await["type"], "error");
-            }
-            self.publish(json!({"offset": self.sent, "pcm": bin(frame)})).await;
-            self.sent += frame.len();
-        }
-    }
-
-    fn offset(&self) -> usize {
-        self.events.last().map_or(0, |event| event["offset"].as_u64().unwrap() as usize)
-    }
-
-    async fn next(&mut self) -> Value {
-        let event =
-            unpack(&tokio::time::timeout(PATIENCE, self.inbox.next()).await.unwrap().unwrap().payload);
-        assert!(event["seq"] == self.events.len() + 1 && event["id"] == self.opened["id"], "{event}");
-        assert!(event["offset"].as_u64().unwrap() as usize >= self.offset(), "{event}");
-        self.events.push(event.clone());
-        event
-    }
-
-    async fn until(&mut self, kind: &str) -> Value {
-        loop {
-            match self.next().await {
-                event if event["type"] == kind => return event,
-                event => assert!(event["type"] != "error" && event["type"] != "done", "{event}"),
-            }
-        }
-    }
-
-    async fn end(&mut self) -> Value {
-        self.publish(json!({"end": true})).await;
-        self.until("done").await
-    }
-
-    fn all(&self, kind: &str) -> Vec<&Value> {
-        self.events.iter().filter(|event| event["type"] == kind).collect()
-    }
-}
 
 fn sentence() -> Vec<u8> {
     [weather_pcm(), vec![0; 32_000]].concat()
@@ -250,4 +180,42 @@ async fn a_worker_that_falls_behind_sends_its_newest_stream_away() {
     assert_eq!(newest.until("error").await["error"]["code"], "busy");
     oldest.end().await;
     assert_eq!(oldest.all("final").len(), 2);
+}
+
+#[tokio::test]
+async fn a_caller_that_stops_sending_gets_its_final_but_one_that_sends_bursts_or_commits_is_not_cut() {
+    let nats = Nats::plain().await;
+    let (_worker, client) = (Worker::real(&nats, &[BASE, "live.idle_s=3600"]).await, nats.client().await);
+    let open = async |silence_ms: u64| {
+        let fields = json!({"language": "en", "partials": false, "silence_ms": silence_ms});
+        Stream::open(&client, fields).await.unwrap()
+    };
+    let (mut stopping, mut committing, speech) = (open(500).await, open(0).await, weather_pcm());
+    committing.send(&speech[..32_000], 640).await;
+    // Two seconds at once, and the rest when it would have been spoken.
+    stopping.send(&speech[..64_000], 640).await;
+    client.flush().await.unwrap();
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    stopping.send(&speech[64_000..], 640).await;
+    assert_eq!(words(&stopping.until("final").await["text"]), WEATHER);
+    committing.send(&speech[32_000..], 640).await;
+    committing.publish(json!({"commit": true})).await;
+    assert_eq!(words(&committing.until("final").await["text"]), WEATHER);
+}
+
+#[tokio::test]
+async fn a_stream_follows_a_change_of_language_also_after_resuming() {
+    let nats = Nats::plain().await;
+    let (_worker, client) = (Worker::real(&nats, &[BASE]).await, nats.client().await);
+    for last_language in [json!(null), json!(["de"])] {
+        let mut stream = Stream::open(&client, json!({"last_language": last_language})).await.unwrap();
+        stream
+            .send(&[sentence(), media::pcm("-i german.opus"), media::silence(1), sentence()].concat(), 3200)
+            .await;
+        assert_eq!(stream.end().await["warnings"], json!([]));
+        let [first, german @ .., last] = &stream.all("final")[..] else { panic!() };
+        assert!([first, last].iter().all(|said| said["language"] == "en" && words(&said["text"]) == WEATHER));
+        assert!(german.iter().all(|said| said["language"] == "de"), "{german:?}");
+        assert!(words(&german[0]["text"]).contains("guten morgen"), "{german:?}");
+    }
 }

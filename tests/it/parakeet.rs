@@ -1,11 +1,13 @@
 //! Parakeet with its real weights. They are 2.5 GB, so only `.ci/run` runs these: `scripts/test --test it --
 //! --ignored parakeet::`.
 
-use crate::common::media::{breathless, ffmpeg, silence};
+use crate::common::media::{breathless, ffmpeg, pcm, silence, tune};
+use crate::common::stream::Stream;
 use crate::common::*;
 
 const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
-const TINY: &str = "openai/whisper-tiny";
+const SMALL: &str = "openai/whisper-small";
+const AUTO: &str = "model.name=auto";
 
 async fn worker(nats: &Nats, settings: &[&str]) -> Worker {
     // The download may take longer than a worker is waited for.
@@ -18,7 +20,8 @@ async fn worker(nats: &Nats, settings: &[&str]) -> Worker {
 #[ignore = "downloads 2.5 GB"]
 async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
     let nats = Nats::jetstream().await;
-    let (worker, client) = (worker(&nats, &[]).await, nats.client().await);
+    // Its file is larger than this, and what is held of it is not.
+    let (worker, client) = (worker(&nats, &["batch.memory=1000MB"]).await, nats.client().await);
     let with = async |audio: &[u8], mut request: Value| {
         request["audio"] = bin(audio);
         ask(&client, request).await
@@ -52,16 +55,27 @@ async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
         assert_eq!(words(&with(&late, json!({})).await["text"]), WEATHER);
     }
 
-    let prompted = with(&weather, json!({"prompt": "Forecast"})).await;
-    assert!(prompted["warnings"][0].as_str().unwrap().contains("`keywords`"), "{prompted}");
+    let chinese = with(&fixture("chinese.opus"), json!({})).await;
+    assert!(
+        chinese["warnings"][0].as_str().unwrap().contains("a language that the model lacks"),
+        "{chinese}"
+    );
+    for (file, word) in [("greek.opus", "δρόμος"), ("russian.opus", "ёжик")] {
+        let reply = with(&fixture(file), json!({})).await;
+        assert!(words(&reply["text"]).contains(word), "{reply}");
+    }
     for request in [json!({"task": "translate"}), json!({"language": "zh"})] {
         assert!(with(&weather, request).await["error"]["message"].as_str().unwrap().contains(PARAKEET));
     }
     let favoured = with(&weather, json!({"keywords": ["Windey", "Lovelace", "C++"]})).await;
     assert!(favoured["warnings"][0].as_str().unwrap().contains("C++"), "{favoured}");
     assert_eq!(words(&favoured["text"]).replace("windey", "windy"), WEATHER);
-    for (keywords, heard) in [(json!([]), "kept peas"), (json!(["Lovelace", "bees"]), "kept bees")] {
-        let reply = with(&fixture("accuracy/02.opus"), json!({"keywords": keywords})).await;
+    for (request, heard) in [
+        (json!({}), "kept peas"),
+        (json!({"keywords": ["Lovelace", "bees"]}), "kept bees"),
+        (json!({"prompt": "Today we talk about Bees."}), "kept bees"),
+    ] {
+        let reply = with(&fixture("accuracy/02.opus"), request).await;
         assert!(words(&reply["text"]).contains(heard), "{reply}");
     }
 
@@ -91,27 +105,79 @@ fn ffmpeg_opus(wav: &[u8]) -> Vec<u8> {
 
 #[tokio::test]
 #[ignore = "downloads 2.5 GB"]
-async fn beside_whisper_it_gets_its_own_languages() {
+async fn by_default_it_writes_its_own_languages_and_whisper_the_rest() {
+    assert!(run(command(&[AUTO]).args(["model", "pull"])).0);
     let nats = Nats::plain().await;
-    let (_worker, client) = (worker(&nats, &[&format!("model.also={TINY}")]).await, nats.client().await);
-    let requests = [
-        (json!({}), PARAKEET),
-        (json!({"language": "en"}), PARAKEET),
-        (json!({"keywords": "Lovelace"}), PARAKEET),
-        (json!({"prompt": "Forecast"}), TINY),
-        (json!({"task": "translate"}), TINY),
-        (json!({"model": "whisper-tiny"}), TINY),
-    ];
-    let send =
-        |(request, _): &(Value, &str)| json!({"audio": bin(&fixture("weather.wav")), "parameters": request});
-    for (reply, (_, model)) in ask_all(&client, requests.iter().map(send)).await.iter().zip(&requests) {
+    let (worker, client) = (Worker::real(&nats, &[AUTO]).await, nats.client().await);
+    let with = async |audio: &[u8], request: Value| {
+        ask(&client, json!({"audio": bin(audio), "parameters": request})).await
+    };
+    let weather = fixture("weather.wav");
+    for request in
+        [json!({}), json!({"language": "en"}), json!({"keywords": "Lovelace"}), json!({"prompt": "Forecast"})]
+    {
+        let reply = with(&weather, request).await;
         assert!(
-            reply["model"] == *model && reply["language"] == "en" && words(&reply["text"]) == WEATHER,
+            reply["model"] == PARAKEET && reply["language"] == "en" && words(&reply["text"]) == WEATHER,
             "{reply}"
         );
     }
-    let chinese = ask(&client, json!({"audio": bin(&fixture("weather.wav")), "language": "zh"})).await;
-    assert_eq!(chinese["model"], TINY);
+    assert_eq!(worker.metric(&format!("model_inference_seconds_total{{model=\"{SMALL}\"")).await, 0.0);
+    for request in [json!({"task": "translate"}), json!({"model": "whisper-small"})] {
+        let reply = with(&weather, request).await;
+        assert!(reply["model"] == SMALL && words(&reply["text"]) == WEATHER, "{reply}");
+    }
+    let chinese = with(&fixture("chinese.opus"), json!({})).await;
+    assert!(chinese["model"] == SMALL && chinese["language"] == "zh", "{chinese}");
+
+    let call = fixture("telephone.wav");
+    assert_eq!(
+        with(&call, json!({"language": "en"})).await["text"],
+        "No, it is 820 people, but one of them is late."
+    );
+    let verbatim = with(&call, json!({"verbatim": true})).await;
+    assert!(words(&verbatim["text"]).contains("eight hundred"), "{verbatim}");
+
+    let no = pcm("-i telephone.wav -t 0.5");
+    assert_eq!(words(&with(&wav(&no), json!({})).await["text"]), "no");
+    let mut stream = Stream::open(&client, json!({})).await.unwrap();
+    stream.send(&[silence(3), no, silence(3), tune(4), silence(1)].concat(), 640).await;
+    stream.end().await;
+    assert_eq!(Vec::from_iter(stream.all("final").iter().map(|said| words(&said["text"]))), ["no"]);
+    assert_eq!(stream.all("speech_started").len(), 1);
+
+    let (worked, _, errors) =
+        run(command(&[AUTO, "batch.memory=900MB", &format!("nats.url={}", nats.url())]).arg("serve"));
+    assert!(!worked && errors.contains("batch.memory") && errors.contains("set model.name"), "{errors}");
+}
+
+#[test]
+#[ignore = "downloads 2.5 GB"]
+fn local_fetches_whisper_only_when_it_is_needed() {
+    assert!(run(command(&[AUTO]).args(["model", "pull"])).0);
+    // A cache that has only Parakeet, and no network.
+    let home = std::env::var_os("HF_HOME")
+        .map_or(std::env::home_dir().unwrap().join(".cache/huggingface"), Into::into);
+    let (cache, folder) = (tempfile::tempdir().unwrap(), format!("models--{}", PARAKEET.replace('/', "--")));
+    std::os::unix::fs::symlink(home.join("hub").join(&folder), cache.path().join(&folder)).unwrap();
+    let local = |is_offline: bool, flags: &[&str]| {
+        let mut command = command(&[AUTO]);
+        if is_offline {
+            command.env("HF_HUB_CACHE", cache.path()).env("HF_HUB_OFFLINE", "1");
+        }
+        run(command
+            .current_dir(fixture_path(""))
+            .args(["transcribe", "--local", "--format=json"])
+            .args(flags))
+    };
+    let (worked, reply, errors) = local(true, &["weather.wav"]);
+    assert!(worked && reply.contains("windy") && !errors.contains(SMALL), "{errors}");
+    let (worked, reply, _) = local(true, &["chinese.opus"]);
+    assert!(worked && reply.contains("no second opinion") && reply.contains("the model lacks"), "{reply}");
+    let (worked, _, errors) = local(true, &["--translate", "weather.wav"]);
+    assert!(!worked && errors.contains("HF_HUB_OFFLINE") && errors.contains("model.name"), "{errors}");
+    let reply: Value = serde_json::from_str(&local(false, &["chinese.opus"]).1).unwrap();
+    assert!(reply["model"] == SMALL && reply["language"] == "zh", "{reply}");
 }
 
 /// Transformers in f32 gets 5.1% of this set's words wrong. A word is 0.57 points.

@@ -73,7 +73,7 @@ async fn a_worker_starts_without_the_voice_model_but_not_with_a_wrong_file() {
         .env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()))
         .env("HF_HUB_DOWNLOAD_TIMEOUT", "9999");
     let worker = Worker::spawn(&nats.url(), &mut offline).await.ready().await;
-    assert!(worker.log().contains("without audio.voice_model"));
+    assert!(worker.log().contains("until audio.voice_model"));
     let reply = ask(&nats.client().await, json!({"audio": bin(&wav(&pcm("-i weather.wav")))})).await;
     assert_eq!(words(&reply["text"]), WEATHER);
 

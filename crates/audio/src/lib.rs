@@ -11,6 +11,7 @@ pub mod live;
 mod mix;
 mod resample;
 pub mod silero;
+pub mod turns;
 pub mod vad;
 
 use std::time::Duration;

@@ -31,6 +31,8 @@ pub struct WorkerStatus {
     pub streams: u64,
     pub max_streams: u64,
     pub lag_s: Option<f64>,
+    /// It is still trying to download `audio.voice_model`, and uses the simpler detector meanwhile.
+    pub voice_model_missing: bool,
 }
 
 impl Client {
@@ -65,6 +67,7 @@ impl Client {
                 streams: number("/data/streams") as u64,
                 max_streams: number("/data/max_streams") as u64,
                 lag_s: stats["endpoints"][0]["data"]["lag_s"].as_f64(),
+                voice_model_missing: stats["endpoints"][0]["data"]["voice_model_missing"] == true,
             }));
             patience = SILENCE;
         }

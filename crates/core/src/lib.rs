@@ -8,4 +8,5 @@
 pub mod quality;
 pub mod schedule;
 pub mod session;
+mod text_language;
 pub mod transcript;

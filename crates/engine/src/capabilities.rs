@@ -15,8 +15,9 @@ pub trait SpeechModel: Send + Sync {
     /// For prompts and prefixes. It never gives a control token.
     fn tokenize(&self, text: &str) -> Vec<TokenId>;
 
-    /// `None` if the model has no search that favours words, and must get them in its prompt.
-    fn keywords(&self, _keywords: &[String]) -> Option<Keywords> {
+    /// `None` if the model has no search that favours words, and must get them in its prompt. `hints` are words that
+    /// may or may not be rare, and are favoured less.
+    fn keywords(&self, _keywords: &[String], _hints: &[String]) -> Option<Keywords> {
         None
     }
 }
@@ -26,7 +27,7 @@ pub struct Capabilities {
     /// At least one.
     pub languages: Vec<Language>,
     /// It tells its languages apart by their sound, and writes the one that it is told. Otherwise it writes
-    /// the same whatever it is told, and its language is a guess from that text.
+    /// the same whatever it is told, and does not know which language that is.
     pub detects_language: bool,
     pub translation: Translation,
     /// 0 if it takes no prompt.

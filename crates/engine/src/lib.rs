@@ -36,7 +36,7 @@ pub use check::report_verdict;
 pub use environment::{expanded, user_cache_dir, variable};
 pub use fallback::{Fallback, FallbackPolicy};
 pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};
-pub use load::load;
+pub use load::{Stage, load};
 pub use model::{Dims, Freshness, Model, Prepared, TokenId, fetch_file, is_id};
 pub use parakeet::Keywords;
 pub use settings::{EngineKind, Kernels, Memory, ModelSettings, Settings};

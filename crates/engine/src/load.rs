@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::batched::Batched;
+use super::batched::{self, Batched};
 use super::parakeet::{self, Parakeet};
 use super::whispercpp::WhisperCpp;
 use super::{Engine, check, memory};
@@ -16,25 +16,38 @@ use crate::settings::{EngineKind, Memory, ModelSettings, Settings};
 
 const TOO_LARGE: &str = "the device cannot run the largest batch; lower batch.memory";
 
+/// Which of a worker's models to load, where it does not load all at once.
+#[derive(Clone, Copy, Default)]
+pub struct Stage {
+    /// So many of the first are running already.
+    pub loaded: usize,
+    /// So many more will follow.
+    pub deferred: usize,
+}
+
 /// `child` gives the command that runs `report_verdict` with the settings that it is given, for a GPU.
 ///
 /// What `batch.memory` leaves beside all the weights is shared evenly.
 pub fn load(
     models: &[(ModelSettings, Prepared)],
+    stage: Stage,
     settings: &Settings,
     child: impl Fn(&Settings) -> io::Result<Command>,
 ) -> Result<Vec<Box<dyn Engine>>> {
-    let weights = models.iter().map(|(_, model)| model.bytes()).sum();
-    let share = match models.len() {
+    let shared = match models.len() + stage.deferred {
         1 => None,
-        count => Some(
-            memory::budget(&Device::open(settings.gpu, settings.threads)?, weights, settings.memory)? / count,
-        ),
+        count => {
+            let device = Device::open(settings.gpu, settings.threads)?;
+            let weights = models.iter().map(|(_, model)| held_bytes(model, device.is_gpu(), settings)).sum();
+            Some((memory::budget(&device, weights, settings.memory)? / count, device.is_gpu()))
+        }
     };
     let load = |(own, model): &(ModelSettings, Prepared)| {
         // The check's verdict is remembered by this figure, so it must not follow every change in free memory.
         let rounded = |share: usize| if share >> 28 > 0 { share >> 28 << 28 } else { share.max(1) };
-        let memory = share.map_or(settings.memory, |share| Memory::Bytes(model.bytes() + rounded(share)));
+        let memory = shared.map_or(settings.memory, |(share, is_gpu)| {
+            Memory::Bytes(held_bytes(model, is_gpu, settings) + rounded(share))
+        });
         let settings = &Settings { model: own.clone(), memory, ..settings.clone() };
         let verdict = |device: &Device| check::verdict(model.path(), device, settings, child(settings));
         match model {
@@ -42,7 +55,15 @@ pub fn load(
             Prepared::Parakeet(model) => parakeet(model.clone(), settings, verdict),
         }
     };
-    models.iter().map(load).collect()
+    models[stage.loaded..].iter().map(load).collect()
+}
+
+fn held_bytes(model: &Prepared, is_gpu: bool, settings: &Settings) -> usize {
+    match model {
+        Prepared::Whisper(model) if settings.kind == EngineKind::WhisperCpp => model.file.bytes(),
+        Prepared::Whisper(model) => batched::held_bytes(model, is_gpu, settings.kernels),
+        Prepared::Parakeet(model) => parakeet::held_bytes(model, is_gpu, settings.kernels),
+    }
 }
 
 fn whisper(

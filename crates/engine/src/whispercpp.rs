@@ -184,7 +184,7 @@ fn transcribe(
         Some(language) => ((language, 1.0), None),
         None => open(state)?,
     };
-    if window.detect_only.contains(&language) {
+    if window.detect_only {
         return Ok(Hypothesis {
             language_probability,
             no_speech_prob,

@@ -21,8 +21,8 @@ pub struct Window {
     pub spectrogram: Option<Arc<Spectrogram>>,
     /// One language is taken as given; among more, or among all if empty, it is detected.
     pub languages: Vec<Language>,
-    /// If one of these is detected, no text is needed: another model will write it.
-    pub detect_only: Vec<Language>,
+    /// Only the language is wanted, and no text.
+    pub detect_only: bool,
     pub task: Task,
     /// Text that came before the audio.
     pub prompt: Vec<TokenId>,
@@ -51,7 +51,7 @@ impl Window {
             samples: samples.into(),
             spectrogram: None,
             languages: vec![Language::ENGLISH],
-            detect_only: Vec::new(),
+            detect_only: false,
             task: Task::Transcribe,
             prompt: Vec::new(),
             keywords: None,

@@ -57,7 +57,7 @@ options! {
     languages: Vec<String> = languages(),
     /// Transcribe, or translate into English.
     task: Task = choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)]),
-    /// Text that sets Whisper's style and spelling, for every window.
+    /// Text with names to expect. It also sets Whisper's style, for every window.
     prompt: String = text_up_to(8192),
     /// Where the fallback ladder starts.
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1)))]
@@ -97,6 +97,9 @@ options! {
     /// Its place among the worker's other work.
     #[serde(skip_serializing_if = "Option::is_none")]
     priority: Priority = choice(&[("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)]),
+    /// True gives the model's text as it is. False leaves out hesitation sounds and writes numbers as print does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    verbatim: bool = boolean(),
 }
 
 #[doc(hidden)]

@@ -117,6 +117,8 @@ pub enum SkipReason {
     Repetition,
     /// It repeats another channel.
     Echo,
+    /// It is nothing but hesitation sounds, which only `verbatim` keeps.
+    Hesitation,
     /// The model gave no text, or text that it seems to have made up. Reasons that this release does not
     /// know are read as this one.
     #[serde(other)]

@@ -57,6 +57,7 @@ fn the_worker_reads_all_that_the_schema_describes() {
         model: Some("c".into()),
         keywords: Some(vec!["d".into()]),
         priority: Some(Priority::Low),
+        verbatim: Some(true),
         accept_object: Some(true),
         headers: Vec::new(),
         parameters: None,

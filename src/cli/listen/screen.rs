@@ -28,6 +28,7 @@ impl Screen {
                 self.set_partial(utterance.channel, "");
                 self.out.write_line(&self.line(utterance.channel, &utterance.text))?;
             }
+            LiveEventKind::Skipped { channel, .. } => self.set_partial(*channel, ""),
             LiveEventKind::Done { warnings, .. } => {
                 self.partials.clear();
                 warnings.iter().for_each(|warning| eprintln!("whisperq: warning: {}", printable(warning)));

@@ -19,7 +19,7 @@ use crate::gateway::{Failure, Gateway};
 const MAX_FIELD_BYTES: usize = 16 << 10;
 const MAX_WARNINGS: usize = 16;
 /// The worker judges these. All but the first six are whisperq's own.
-pub const PASSED_ON: [&str; 12] = [
+pub const PASSED_ON: [&str; 13] = [
     "model",
     "language",
     "languages",
@@ -32,6 +32,7 @@ pub const PASSED_ON: [&str; 12] = [
     "detect_voice",
     "subtitle_options",
     "priority",
+    "verbatim",
 ];
 
 /// The fields that the gateway itself acts on. A list comes as one field for each entry, with or without `[]`.

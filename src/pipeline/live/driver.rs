@@ -131,6 +131,8 @@ impl Driver<'_> {
                 partial = window.map(|window| Partial::start(self.pipeline, window));
             }
             let idle_at = inbox.latest().max(active) + idle;
+            // Audio that never comes is a pause too.
+            let overdue_at = inbox.due().zip(stream.open_pause()).map(|(due, pause)| due + pause);
             tokio::select! {
                 biased;
                 Some(Outcome { id, result, .. }) = results.recv() => {
@@ -145,6 +147,9 @@ impl Driver<'_> {
                 () = std::future::ready(()), if has_worked => {}
                 () = inbox.changed.notified() => {}
                 () = sleep_until((told + ALIVE).into()) => {}
+                () = sleep_until(overdue_at.unwrap_or(idle_at).into()), if overdue_at.is_some() && !ended => {
+                    inbox.commit_overdue()?;
+                }
                 // What it has said is still transcribed.
                 () = sleep_until(idle_at.into()), if !ended && !stream.is_waiting() => {
                     timed_out = true;

@@ -22,6 +22,9 @@ const EARLY_S: f64 = 2.0;
 /// has sent a backlog and then speaks live soon falls back.
 const AHEAD_PACE: f64 = 1.5;
 const MOST_AHEAD_S: f64 = 75.0;
+/// The next frame or burst may be this many times as long as the last, and come this much later still.
+const LONGER: f64 = 1.25;
+const JITTER: Duration = Duration::from_millis(500);
 
 pub struct Inbox {
     format: Format,
@@ -34,13 +37,16 @@ struct Received {
     latest: Instant,
     /// As of `latest`.
     ahead_s: f64,
+    /// When more audio should have come. `None` before any has, and once that time has been acted on.
+    due: Option<Instant>,
     /// How many seconds of audio had come by when.
     arrivals: VecDeque<(f64, Instant)>,
 }
 
 impl Inbox {
     pub fn new(format: Format, intake: Intake) -> Self {
-        let received = Received { intake, latest: Instant::now(), ahead_s: 0.0, arrivals: VecDeque::new() };
+        let received =
+            Received { intake, latest: Instant::now(), ahead_s: 0.0, due: None, arrivals: VecDeque::new() };
         Self { format, received: received.into(), changed: Notify::new() }
     }
 
@@ -52,6 +58,18 @@ impl Inbox {
     /// When the latest message came.
     pub fn latest(&self) -> Instant {
         self.lock().latest
+    }
+
+    /// When a caller that is still speaking will have sent more.
+    pub fn due(&self) -> Option<Instant> {
+        self.lock().due
+    }
+
+    /// Ends the utterance of a caller that has stopped sending.
+    pub fn commit_overdue(&self) -> Result<(), Error> {
+        let mut received = self.lock();
+        received.due = None;
+        received.intake.add(Frame { commit: true, ..Frame::default() })
     }
 
     /// The offset of the audio's end, and what was wrong with the messages.
@@ -77,6 +95,10 @@ impl Inbox {
         let seconds = self.format.seconds(received.intake.received());
         let left = (received.ahead_s - AHEAD_PACE * (now - received.latest).as_secs_f64()).max(0.0);
         (received.latest, received.ahead_s) = (now, MOST_AHEAD_S.min(left + seconds - before));
+        if seconds > before {
+            // Audio that comes at once, in one frame or in many, puts its caller ahead by its length.
+            received.due = Some(now + Duration::from_secs_f64(LONGER * received.ahead_s) + JITTER);
+        }
         match received.arrivals.back_mut() {
             Some((latest, at)) if now - *at < ARRIVAL_STEP || *latest == seconds => *latest = seconds,
             _ => received.arrivals.push_back((seconds, now)),

@@ -7,6 +7,7 @@ mod streams;
 use std::time::Duration;
 
 use bytes::Bytes;
+use whisperq_core::session::Route;
 use whisperq_core::session::live::{Intake, MAX_AHEAD_S, Stream};
 use whisperq_engine::Window;
 use whisperq_protocol::live::Open;
@@ -46,7 +47,8 @@ impl Pipeline {
         if bytes > self.settings.schedule.max_bytes {
             return Err(Error::too_large("a minute of such audio is more than queue.max_bytes"));
         }
-        let template = &settings.routes.writer(open.options.given_language()).template;
+        let Route { template, warnings: own, .. } = settings.routes.route(settings.routes.given);
+        warnings.extend(own.iter().cloned());
         let place = self.streams.admit(format.channels, self.max_streams(template)).ok_or_else(|| {
             let message = "the worker is at live.max_streams; retry after retry_after_ms, or add workers";
             Error::busy(message, RETRY_AFTER)

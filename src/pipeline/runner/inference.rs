@@ -1,7 +1,7 @@
 //! The inference thread, which drives the scheduler and the engines.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -12,7 +12,7 @@ use whisperq_core::schedule::{Batch, Capacity, Reason, Scheduler, Settings};
 use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Turn, Window, WindowId};
 use whisperq_protocol::SAMPLE_RATE;
 
-use super::{Outcome, RECENT, Shared, State, Submission};
+use super::{Load, Models, Outcome, RECENT, Shared, State, Submission};
 use crate::telemetry::{METRICS, label, trace};
 
 pub(super) struct InferenceLoop {
@@ -38,45 +38,76 @@ fn trial(engine: &mut dyn Engine) -> Result<(Duration, usize), Fault> {
     Ok((began.elapsed(), cost))
 }
 
-impl InferenceLoop {
-    pub fn new(mut engines: Vec<Box<dyn Engine>>, settings: Settings) -> anyhow::Result<Self> {
-        let trials: Result<Vec<_>, _> = engines.iter_mut().map(|engine| trial(&mut **engine)).collect();
-        let trials = trials.context("the engine failed its trial")?;
-        // The scheduler's unit is the quickest among the models' own.
-        let pace = |(took, cost): &(Duration, usize)| took.as_secs_f64().max(1e-6) / *cost as f64;
-        let quickest =
-            *trials.iter().min_by(|a, b| pace(a).total_cmp(&pace(b))).context("there is no model")?;
-        let cost_scales: Vec<f64> = trials.iter().map(|trial| pace(trial) / pace(&quickest)).collect();
-        let infos: Vec<EngineInfo> = engines.iter().map(|engine| engine.info().clone()).collect();
-        let capacity = |(info, scale): (&EngineInfo, &f64)| Capacity {
+/// In seconds for each unit of its own cost.
+fn pace((took, cost): &(Duration, usize)) -> f64 {
+    took.as_secs_f64().max(1e-6) / *cost as f64
+}
+
+fn trials(engines: &mut [Box<dyn Engine>]) -> anyhow::Result<Vec<(Duration, usize)>> {
+    let trials: Result<Vec<_>, _> = engines.iter_mut().map(|engine| trial(&mut **engine)).collect();
+    trials.context("the engine failed its trial")
+}
+
+fn model_label(info: &EngineInfo) -> [KeyValue; 1] {
+    [KeyValue::new("model", info.model.name().to_owned())]
+}
+
+impl Models {
+    /// `scale` is what a unit of its cost is to the scheduler, which is told what the engine can hold.
+    fn push(&mut self, info: &EngineInfo, scale: f64) -> Capacity {
+        self.engines.push(info.clone());
+        self.cost_scales.push(scale);
+        METRICS.model_audio.add(0.0, &model_label(info));
+        METRICS.model_time.add(0.0, &model_label(info));
+        let longest = info.model.cost(info.model.capabilities().max_window_samples, None);
+        Capacity {
             batch_size: info.batch_size,
             rows: info.rows,
             memory: info.memory_budget,
-            window_cost: (info.model.cost(info.model.capabilities().max_window_samples, None) as f64 * scale)
-                as usize,
-        };
-        let capacities = infos.iter().zip(&cost_scales).map(capacity).collect();
-        let scheduler = Scheduler::new(settings, capacities, quickest.0, quickest.1);
-        let labels: Vec<_> =
-            infos.iter().map(|info| [KeyValue::new("model", info.model.name().to_owned())]).collect();
-        for label in &labels {
-            METRICS.model_audio.add(0.0, label);
-            METRICS.model_time.add(0.0, label);
+            window_cost: (longest as f64 * scale) as usize,
         }
+    }
+}
+
+impl InferenceLoop {
+    pub fn new(mut engines: Vec<Box<dyn Engine>>, settings: Settings) -> anyhow::Result<Self> {
+        let trials = trials(&mut engines)?;
+        // The scheduler's unit is the quickest among the models' own.
+        let quickest =
+            *trials.iter().min_by(|a, b| pace(a).total_cmp(&pace(b))).context("there is no model")?;
+        let mut models = Models::default();
+        let tried = engines.iter().zip(&trials);
+        let capacities =
+            tried.map(|(engine, trial)| models.push(engine.info(), pace(trial) / pace(&quickest))).collect();
+        let scheduler = Scheduler::new(settings, capacities, quickest.0, quickest.1);
+        let labels = models.engines.iter().map(model_label).collect();
         let shared = Shared {
-            engines: infos,
-            cost_scales,
+            first_models: models,
+            all_models: OnceLock::new(),
             trial_pace: pace(&quickest),
             state: Mutex::new(State {
                 scheduler,
                 busy_since: None,
                 stopping: false,
+                addition: None,
                 finished: VecDeque::new(),
             }),
             changed: Condvar::new(),
             depth_changed: Notify::new(),
         };
         Ok(Self { engines, labels, shared: shared.into(), running: HashMap::new() })
+    }
+
+    fn add(&mut self, load: Load) -> anyhow::Result<()> {
+        let mut engines = load()?;
+        let (trials, mut models) = (trials(&mut engines)?, self.shared.first_models.clone());
+        for (engine, trial) in engines.into_iter().zip(&trials) {
+            let capacity = models.push(engine.info(), pace(trial) / self.shared.trial_pace);
+            self.shared.lock().scheduler.add_model(capacity);
+            self.labels.push(model_label(engine.info()));
+            self.engines.push(engine);
+        }
+        self.shared.all_models.set(models).ok().context("models were added before")
     }
 
     /// Takes in at most one batch between steps, so that the running decode keeps moving.
@@ -105,9 +136,7 @@ impl InferenceLoop {
                     }
                     let stale = state.finished.partition_point(|(at, _)| at.elapsed() > RECENT);
                     state.finished.drain(..stale);
-                    // Another model will finish what this one only detected, and it counts then.
-                    let detect_only = &submission.window.detect_only;
-                    if !result.as_ref().is_ok_and(|hypothesis| detect_only.contains(&hypothesis.language)) {
+                    if !submission.window.detect_only {
                         state.finished.push_back((began, submission.window.seconds()));
                         METRICS.model_audio.add(submission.window.seconds(), &self.labels[model]);
                     }
@@ -119,8 +148,14 @@ impl InferenceLoop {
 
     /// Gives the model to run. There is no batch if there are only running windows to advance. `None` means stop.
     fn wait_for_work(&mut self) -> Option<(usize, Option<Batch<Submission>>, Turn)> {
-        let mut state = self.shared.lock();
+        let shared = self.shared.clone();
+        let mut state = shared.lock();
         while !state.stopping {
+            if let Some((load, loaded)) = state.addition.take() {
+                drop(state);
+                let _ = loaded.send(self.add(load));
+                state = shared.lock();
+            }
             let now = Instant::now();
             for id in state.scheduler.expire(now) {
                 if let Some((submission, _)) = self.running.remove(&id) {
@@ -140,13 +175,9 @@ impl InferenceLoop {
             }
             state = match state.scheduler.next_wake() {
                 Some(wake) => {
-                    self.shared
-                        .changed
-                        .wait_timeout(state, wake - now)
-                        .unwrap_or_else(PoisonError::into_inner)
-                        .0
+                    shared.changed.wait_timeout(state, wake - now).unwrap_or_else(PoisonError::into_inner).0
                 }
-                None => self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
+                None => shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner),
             };
         }
         None

@@ -3,7 +3,7 @@
 mod inference;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -46,12 +46,22 @@ pub struct Runner {
     started: Instant,
 }
 
-struct Shared {
+/// It runs on the inference thread.
+type Load = Box<dyn FnOnce() -> anyhow::Result<Vec<Box<dyn Engine>>> + Send>;
+
+#[derive(Clone, Default)]
+struct Models {
     /// Both by model.
     engines: Vec<EngineInfo>,
     /// What a unit of its cost is to the scheduler.
     cost_scales: Vec<f64>,
-    /// The seconds for one of its units in the trial at start-up.
+}
+
+struct Shared {
+    first_models: Models,
+    /// Those and the ones that `Runner::adder` brought.
+    all_models: OnceLock<Models>,
+    /// The seconds for one of the scheduler's units in the trial at start-up.
     trial_pace: f64,
     state: Mutex<State>,
     changed: Condvar,
@@ -63,6 +73,8 @@ struct State {
     /// When the engine began the call that it is in.
     busy_since: Option<Instant>,
     stopping: bool,
+    /// Models to load before the next step, and who waits for them.
+    addition: Option<(Load, mpsc::Sender<anyhow::Result<()>>)>,
     /// When recent windows finished, and their seconds of audio.
     finished: VecDeque<(Instant, f64)>,
 }
@@ -82,7 +94,7 @@ impl Runner {
         settings: Settings,
         hang: Duration,
     ) -> anyhow::Result<Self> {
-        let (loaded, ready) = std::sync::mpsc::channel();
+        let (loaded, ready) = mpsc::channel();
         let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
             match load().and_then(|engines| InferenceLoop::new(engines, settings)) {
                 Err(error) => drop(loaded.send(Err(error))),
@@ -100,9 +112,19 @@ impl Runner {
         })
     }
 
-    /// One for each model, in the order of the settings.
+    /// Gives a function that loads more models, and blocks until they have run their trials. It works once.
+    pub fn adder(&self) -> impl FnOnce(Load) -> anyhow::Result<()> + use<> {
+        let shared = self.shared.clone();
+        move |load| {
+            let (loaded, ready) = mpsc::channel();
+            shared.update(|state| state.addition = Some((load, loaded)));
+            ready.recv().context("the engine died while loading")?
+        }
+    }
+
+    /// One for each model that is loaded, in the order of the settings.
     pub fn engines(&self) -> &[EngineInfo] {
-        &self.shared.engines
+        &self.shared.models().engines
     }
 
     /// Of a window like `template` with so many samples.
@@ -196,9 +218,10 @@ impl Admission {
         results: UnboundedSender<Outcome>,
     ) {
         let (shared, ticket, request) = (self.shared.clone(), self.ticket, Span::current());
-        let needs_spectrogram = shared.engines[window.model].mel.is_some();
+        let needs_spectrogram = shared.models().engines[window.model].mel.is_some();
         let push = move || {
-            let (info, stage) = (&shared.engines[window.model], info_span!(parent: &request, "queue"));
+            let (info, stage) =
+                (&shared.models().engines[window.model], info_span!(parent: &request, "queue"));
             window.spectrogram = info.mel.as_ref().map(|mel| mel.spectrogram(&window.samples).into());
             let lane = Lane { model: window.model, language: window.language(), task: window.task };
             let bytes = info.bytes(info.model.cost(window.samples.len(), lane.language));
@@ -226,8 +249,13 @@ impl Shared {
     }
 
     fn cost(&self, template: &Window, samples: usize) -> usize {
-        let own = self.engines[template.model].model.cost(samples, template.language());
-        (own as f64 * self.cost_scales[template.model]) as usize
+        let Models { engines, cost_scales } = self.models();
+        let own = engines[template.model].model.cost(samples, template.language());
+        (own as f64 * cost_scales[template.model]) as usize
+    }
+
+    fn models(&self) -> &Models {
+        self.all_models.get().unwrap_or(&self.first_models)
     }
 
     fn count(&self, admitted: i64) {

@@ -7,6 +7,7 @@ pub mod checkpoint;
 pub mod media;
 mod network;
 mod process;
+pub mod stream;
 mod wire;
 
 use std::path::PathBuf;

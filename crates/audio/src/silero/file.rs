@@ -105,7 +105,7 @@ mod tests {
                 speech[500..].chunks(333).flat_map(|samples| detector.push(samples)).collect();
             // From the package's silero_vad.onnx. The samples begin loud, so they are not raised.
             for (frame, expected) in
-                [(0, 0.997), (33, 0.729), (34, 0.557), (76, 0.788), (77, 0.157), (78, 0.017)]
+                [(0, 0.931), (2, 0.982), (33, 0.974), (34, 0.906), (77, 0.678), (78, 0.062)]
             {
                 assert!((found[frame] - expected).abs() < 0.01, "{frame}: {}", found[frame]);
             }

@@ -22,14 +22,14 @@ pub struct Progress {
     pub commits: VecDeque<u64>,
     pub ended: bool,
     channels: Vec<Channel>,
-    /// As it was detected for good.
-    language: Option<String>,
     seq: u64,
 }
 
 #[derive(Clone, Default)]
 struct Channel {
     final_until: f64,
+    /// That of its last final.
+    language: Option<String>,
     /// Whether it is speaking, and since when.
     speech: (bool, f64),
 }
@@ -39,7 +39,7 @@ impl Progress {
         options.options.id.get_or_insert_with(names::new_id);
         let (channels, (audio, commits)) =
             (vec![Channel::default(); options.channels.into()], Default::default());
-        Self { options, offset: 0, audio, commits, ended: false, channels, language: None, seq: 0 }
+        Self { options, offset: 0, audio, commits, ended: false, channels, seq: 0 }
     }
 
     pub fn end(&self) -> u64 {
@@ -82,16 +82,15 @@ impl Progress {
     pub fn opening(&self, events: &str) -> Value {
         let LiveOptions { encoding, sampling_rate, channels, partials, silence_ms, options } = &self.options;
         let final_until: Vec<f64> = self.channels.iter().map(|channel| channel.final_until).collect();
+        let last_language: Vec<_> = self.channels.iter().map(|channel| &channel.language).collect();
         let own = json!({
             "events": events, "encoding": encoding, "sampling_rate": sampling_rate, "channels": channels,
             "partials": partials, "silence_ms": silence_ms, "offset": self.offset, "final_until": final_until,
         });
         let mut opening = json!(options);
         own.as_object().into_iter().flatten().for_each(|(name, value)| opening[name] = value.clone());
-        // A language that was given stays as it was written, since it may name a script.
-        let given = opening["language"].as_str().or(opening["parameters"]["language"].as_str());
-        if self.language.is_some() && given.is_none_or(|given| given.trim().eq_ignore_ascii_case("auto")) {
-            opening["language"] = json!(self.language);
+        if last_language.iter().any(|language| language.is_some()) {
+            opening["last_language"] = json!(last_language);
         }
         opening
     }
@@ -114,9 +113,8 @@ impl Progress {
             LiveEventKind::SpeechStarted { at, channel } => turn(*channel, true, *at),
             LiveEventKind::SpeechStopped { at, channel } => turn(*channel, false, *at),
             LiveEventKind::Final(utterance) => {
-                self.channels.get_mut(utterance.channel)?.final_until = utterance.end;
-                self.language =
-                    self.language.take().or(utterance.language_holds.then(|| utterance.language.clone()));
+                let channel = self.channels.get_mut(utterance.channel)?;
+                (channel.final_until, channel.language) = (utterance.end, Some(utterance.language.clone()));
                 true
             }
             LiveEventKind::Alive => false,

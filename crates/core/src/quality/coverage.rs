@@ -11,7 +11,7 @@ use crate::session::{Evidence, Pass, Span};
 
 pub const MAX_HALVINGS: usize = 3;
 /// Seconds of voice without words, from which a stretch is suspect.
-const UNEXPLAINED_S: f64 = 2.5;
+pub const UNEXPLAINED_S: f64 = 2.5;
 /// Seconds of voice outside the segments, from which it is more than an error in their times.
 const LEAST_GAP_S: f64 = 1.0;
 
@@ -37,9 +37,26 @@ pub fn is_fluent(span: &Span, range: &Range<usize>, passes: &[Pass]) -> bool {
     tokens(passes) >= (rate::FLUENT * span.voice_in(range.clone())).max(7.0)
 }
 
-/// A whole window is transcribed better than its halves, unless they have clearly more.
-pub fn prefers_halves(whole: &[Pass], halves: &[Pass]) -> bool {
-    tokens(halves) > 1.1 * tokens(whole) + 3.0
+/// A whole window is transcribed better than its parts, unless they have clearly more.
+pub fn prefers_parts(whole: &[Pass], parts: &[Pass]) -> bool {
+    tokens(parts) > 1.1 * tokens(whole) + 3.0
+}
+
+/// The quiet turns in a range that have no text of their own. Whisper passes over a voice that sounds unlike those
+/// around it, and stretches their segments across it.
+pub fn missed_turns(span: &Span, range: &Range<usize>, passes: &[Pass]) -> Vec<Range<usize>> {
+    let is_heard = |turn: &Range<usize>| {
+        let inside = |part: &Range<usize>| part.end.min(turn.end).saturating_sub(part.start.max(turn.start));
+        let timed = passes.iter().filter(|pass| pass.kept).flat_map(|pass| {
+            let times = pass.hypothesis.tokens().filter_map(|token| token.time.as_ref());
+            times.map(|time| pass.range.start + samples(time.start))
+        });
+        timed.filter(|start| turn.contains(start)).count() as f64
+            >= rate::FLUENT * span.voice_in(turn.clone())
+            || segments(passes).any(|(segment, _)| 4 * inside(&segment) > 3 * segment.len())
+    };
+    let within = span.quiet_turns.iter().filter(|turn| range.start <= turn.start && turn.end <= range.end);
+    within.filter(|turn| !is_heard(turn)).cloned().collect()
 }
 
 /// The stretches of speech that lie outside all segments. Only the trained detector knows that well enough.

@@ -15,6 +15,8 @@
 pub mod coverage;
 mod fallback;
 pub mod language;
+pub mod opinion;
+pub mod reading;
 #[cfg(test)]
 mod tests;
 pub mod text;
@@ -53,14 +55,14 @@ mod logprob {
     pub const FAINT: f32 = -0.8;
     /// Whisper's own threshold for a fallback.
     pub const UNSURE: f32 = -1.0;
-    /// A single word that was really said stays above it.
-    pub const STRAY: f32 = -1.5;
     /// Even speech deep in noise stays above it.
     pub const GIBBERISH: f32 = -2.0;
 }
 
 /// Whisper's own threshold for `no_speech_prob`.
 const NO_SPEECH: f32 = 0.6;
+/// A bare word gets more than that, but less than this; `digits/` would notice.
+const SURELY_NO_SPEECH: f32 = 0.75;
 /// Seconds of voice. The trained detector is seldom mistaken for longer.
 const BRIEF_S: f64 = 1.5;
 /// Tokens. What the model makes up for noise is shorter.
@@ -90,7 +92,7 @@ pub fn judge(hypothesis: &Hypothesis, evidence: Evidence, voice_s: f64) -> Verdi
                 || (is_suspect(hypothesis) && no_speech > NO_SPEECH)
         }
         // A voice gives a sentence, and noise a word or two, over and over.
-        Evidence::Faint => {
+        Evidence::Faint | Evidence::Blip => {
             let distinct = hypothesis.tokens().map(|token| token.id).collect::<HashSet<_>>().len();
             let (least, most) = if distinct < SENTENCE {
                 (logprob::FAINT, NO_SPEECH - 0.1)
@@ -104,16 +106,11 @@ pub fn judge(hypothesis: &Hypothesis, evidence: Evidence, voice_s: f64) -> Verdi
         Evidence::Speech => {
             let is_unsure =
                 hypothesis.decode.map_or(confidence, |decode| decode.avg_logprob) < logprob::UNSURE;
-            voice_s < BRIEF_S && (is_unsure || (confidence < logprob::SUSPECT && no_speech > NO_SPEECH))
+            voice_s < BRIEF_S
+                && (is_unsure || (confidence < logprob::SUSPECT && no_speech > SURELY_NO_SPEECH))
         }
     };
     if is_invented || confidence < logprob::GIBBERISH { Verdict::Invented } else { Verdict::Accept }
-}
-
-/// For the first words on a live channel, by their mean log probability. A stream is cut at every pause, so each bark
-/// or cry is decoded alone, and one that lasts for over `BRIEF_S` would pass.
-pub fn is_stray(tokens: usize, confidence: f32) -> bool {
-    tokens < SENTENCE && confidence < logprob::STRAY
 }
 
 /// Whether the text was cut off at the token limit, with no place to resume from.

@@ -27,7 +27,7 @@ fn hypothesis(segments: &[(f64, usize)], logprob: f32) -> Hypothesis {
 
 fn pass(time: std::ops::Range<f64>, hypothesis: Hypothesis) -> Pass {
     let [start, end] = [time.start, time.end].map(whisperq_protocol::samples);
-    Pass { range: start..end, hypothesis: hypothesis.into(), kept: true }
+    Pass { range: start..end, hypothesis: hypothesis.into(), language: Language::ENGLISH, kept: true }
 }
 
 fn ten_seconds() -> Window {
@@ -184,7 +184,7 @@ fn thin_text_with_timestamps_gives_way_to_clearly_more_without() {
 
 #[test]
 fn the_surer_the_detector_the_less_the_models_doubt_counts() {
-    let doubted = Hypothesis { no_speech_prob: Some(0.7), ..hypothesis(&[(9.0, 4)], -0.7) };
+    let doubted = Hypothesis { no_speech_prob: Some(0.8), ..hypothesis(&[(9.0, 4)], -0.7) };
     let is_kept = |evidence, voice_s| judge(&doubted, evidence, voice_s) == Verdict::Accept;
     assert!(is_kept(Evidence::Assumed, 0.5) && is_kept(Evidence::Speech, 8.0));
     assert!(

@@ -1,4 +1,4 @@
-//! Removes markers, babble and loops from the words of a hypothesis.
+//! Removes markers, babble, afterthoughts and loops from the words of a hypothesis.
 
 use std::ops::Range;
 
@@ -13,6 +13,10 @@ const MAX_ROUNDS: usize = 12;
 const LONGEST_UNIT: usize = 40;
 const LEAST_REPEATS: usize = 4;
 const LEAST_BABBLE: usize = 4;
+/// A word that is spoken begins more than this many seconds before the detector finds the voice ended.
+const SHORTEST_WORD_S: f64 = 0.3;
+/// The same for one that leaves its sentence unfinished, which is the more suspect.
+const DANGLING_S: f64 = 0.6;
 
 /// Such as `[BLANK_AUDIO]`, `(applause)`, `*sighs*` and `♪`. Their tokens are suppressed, unless a
 /// checkpoint says otherwise.
@@ -48,6 +52,15 @@ pub fn is_babble(sentence: &Phrase) -> bool {
     words >= LEAST_BABBLE
         && words as f64 > FASTEST * (sentence.end - sentence.start)
         && sentence.statistics().avg_logprob < logprob::UNSURE
+}
+
+/// Whether a window's last word is one that the model has added. A transducer that expects the sentence to go on
+/// writes an unsure "and" or "the" where the voice ends, at `voice_end`.
+pub fn is_afterthought(words: &[&Word], voice_end: f64) -> bool {
+    let [.., before, last] = words else { return false };
+    let is_open = |word: &Word| word.text.ends_with(char::is_alphanumeric);
+    let room = if is_open(last) { DANGLING_S } else { SHORTEST_WORD_S };
+    last.probability < 0.5 && !is_open(before) && last.start > voice_end - room
 }
 
 /// Shortens each loop, and returns the time and text of what it removed. People repeat themselves too, so

@@ -127,13 +127,13 @@ struct Running {
 impl<T> Scheduler<T> {
     /// `took` and `cost` are those of a trial window, and start the estimates of time.
     pub fn new(settings: Settings, capacities: Vec<Capacity>, took: Duration, cost: usize) -> Self {
-        Self {
+        let mut scheduler = Self {
             settings,
-            shares: Shares::new(capacities.len()),
-            owed_to_background: vec![0.0; capacities.len()],
-            credits: capacities.iter().map(|_| Credits::default()).collect(),
-            decoding: capacities.iter().map(|_| Decoding::default()).collect(),
-            capacities,
+            shares: Shares::default(),
+            owed_to_background: Vec::new(),
+            credits: Vec::new(),
+            decoding: Vec::new(),
+            capacities: Vec::new(),
             requests: BTreeMap::new(),
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -141,7 +141,18 @@ impl<T> Scheduler<T> {
             streams: 0,
             partials: 0,
             next_id: 0,
-        }
+        };
+        capacities.into_iter().for_each(|capacity| scheduler.add_model(capacity));
+        scheduler
+    }
+
+    /// It gets the next index.
+    pub fn add_model(&mut self, capacity: Capacity) {
+        self.capacities.push(capacity);
+        self.shares.add_model();
+        self.owed_to_background.push(0.0);
+        self.credits.push(Credits::default());
+        self.decoding.push(Decoding::default());
     }
 
     /// Work of a request that has been released is dropped.

@@ -8,6 +8,7 @@ use whisperq_protocol::Priority;
 
 /// Only one model runs at a moment, and a step of one may take a hundred times as long as a step of another.
 /// So the one that has had the least time goes next.
+#[derive(Default)]
 pub(super) struct Shares {
     /// By model, the seconds by which it is ahead of the one that runs. An idle model saves nothing up.
     ahead: Vec<f64>,
@@ -15,8 +16,8 @@ pub(super) struct Shares {
 }
 
 impl Shares {
-    pub fn new(models: usize) -> Self {
-        Self { ahead: vec![0.0; models], current: 0 }
+    pub fn add_model(&mut self) {
+        self.ahead.push(0.0);
     }
 
     /// All models, from the one whose turn it is.

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use whisperq_audio::echo::{self, EchoPath};
 use whisperq_audio::level::{amplitude, is_silent, normalised, quantile};
+use whisperq_audio::turns::raise_quiet_turns;
 use whisperq_audio::vad::{Activity, HOP, levels, stretches};
 use whisperq_protocol::{SAMPLE_RATE, SkipReason, Skipped, seconds};
 
@@ -97,6 +98,11 @@ impl Cutter {
         Some(start.max(channel.offset)..end).filter(|range| !range.is_empty())
     }
 
+    /// Whether any channel has a voice that no pause or commit has ended.
+    pub fn is_open(&self) -> bool {
+        self.channels.iter().any(|channel| channel.endpointer.as_ref().is_some_and(Endpointer::is_open))
+    }
+
     /// That utterance so far, which stays to be cut.
     pub fn peek(&mut self, channel: usize) -> Option<Span> {
         let utterance = self.utterance(channel)?;
@@ -142,6 +148,10 @@ struct Channel {
     commits: VecDeque<usize>,
     /// What lies before it is cut as if the stream ended there.
     boundary: usize,
+    /// That is a commit or the end of the audio, where the caller expects words.
+    is_closing: bool,
+    /// A span with samples has been cut since the last such place.
+    has_voice: bool,
 }
 
 impl Channel {
@@ -159,6 +169,8 @@ impl Channel {
             others,
             covered: offset,
             boundary: offset,
+            is_closing: false,
+            has_voice: false,
         }
     }
 
@@ -183,10 +195,10 @@ impl Channel {
                 let limit = commit.unwrap_or(end.min(horizon));
                 if let Some(boundary) = endpointer.examine(&mut self.voice, &self.pending, self.offset, limit)
                 {
-                    self.boundary = boundary;
+                    (self.boundary, self.is_closing) = (boundary, false);
                 } else if commit.is_some() || (ended && end <= horizon) {
                     endpointer.close(&mut self.voice, &self.pending, self.offset, limit);
-                    self.boundary = limit;
+                    (self.boundary, self.is_closing) = (limit, true);
                     if self.commits.pop_front().is_none() {
                         break;
                     }
@@ -199,8 +211,10 @@ impl Channel {
         if self.boundary > self.offset {
             Some((examined, self.boundary))
         } else if end >= horizon {
+            self.is_closing = false;
             Some((horizon, horizon))
         } else {
+            self.is_closing = ended;
             (ended && end > self.offset).then_some((usize::MAX, end))
         }
     }
@@ -249,7 +263,12 @@ impl Channel {
 
     /// The first span of the samples before `until`.
     fn cut(&mut self, until: usize) -> Span {
-        let (activity, evidence, mut echo) = self.listen(until);
+        let (mut activity, evidence, mut echo) = self.listen(until);
+        // Where the caller expects words and the detector finds none, the model is asked about any likely sound.
+        if self.is_closing && !self.has_voice && !activity.voiced.contains(&true) && !echo.contains(&true) {
+            activity =
+                self.voice.likely_sound(&self.pending[..until - self.offset], self.gap()).unwrap_or(activity);
+        }
         let (window, seen, gap) = (self.cutting.window, &self.pending[..until - self.offset], self.gap());
         // Faint sound gets spans of its own, whose text is judged more strictly.
         let first = activity.voiced.iter().position(|voiced| *voiced).unwrap_or(0);
@@ -298,9 +317,13 @@ impl Channel {
                 .zip(&echo)
                 .filter(|(_, echo)| **echo)
                 .for_each(|(frame, _)| frame.fill(0.0));
-            span.samples = normalised(&muted, activity.loudness(samples).unwrap_or(amplitude(samples)));
+            let loudness = activity.loudness(samples).unwrap_or(amplitude(samples));
             span.voiced = activity.voiced[..frames].to_vec();
-            span.evidence = evidence[first];
+            span.evidence = self.voice.weigh(evidence[first], self.offset..self.offset + length);
+            if matches!(span.evidence, Evidence::Speech | Evidence::Signal) {
+                span.quiet_turns = raise_quiet_turns(&mut muted, &span.voiced, loudness);
+            }
+            span.samples = normalised(&muted, loudness);
             if span.evidence == Evidence::Speech {
                 self.voice.speech_until =
                     span.voiced.iter().rposition(|voiced| *voiced).map(|last| self.offset + last * HOP);
@@ -311,6 +334,8 @@ impl Channel {
         }
         let advance = length - shared.unwrap_or(0);
         self.offset += advance;
+        span.closes = self.is_closing && self.offset == until;
+        self.has_voice = (self.has_voice || !span.samples.is_empty()) && !span.closes;
         self.voice.forget_before(self.offset);
         self.pending.drain(..advance);
         self.others.drain(..advance.min(self.others.len()));
@@ -338,7 +363,8 @@ fn pause(levels: &[f32]) -> Result<usize, usize> {
             stretches.skip(levels.len() * 3 / 5).rev().min_by(|a, b| a.1.total_cmp(&b.1))
         {
             quietest = first + length / 2;
-            if power <= QUIET * loud * length as f32 {
+            // A final "s" is as quiet in these bands as a short pause, and a word that is cut there is written twice.
+            if length > PAUSE && power <= QUIET * loud * length as f32 {
                 return Ok(quietest);
             }
         }

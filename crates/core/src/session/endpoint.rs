@@ -6,7 +6,7 @@ use whisperq_audio::vad::HOP;
 use whisperq_protocol::SAMPLE_RATE;
 
 use super::cut::{FRAMES_PER_SECOND, SCRAP};
-use super::voice::Voice;
+use super::voice::{Evidence, Voice};
 
 /// The latest samples are examined this often.
 pub const STRIDE: usize = 4 * HOP;
@@ -37,6 +37,8 @@ pub struct Endpointer {
     examined: usize,
     /// From the start of the speech that is going on to its latest voice.
     speech: Option<Range<usize>>,
+    /// Its start has been reported. That of a faint voice is not, since most are noise.
+    is_announced: bool,
     /// Where the first speech since the last boundary began.
     open_since: Option<usize>,
     /// A voice before this has been reported.
@@ -51,6 +53,7 @@ impl Endpointer {
             channel,
             examined: offset,
             speech: None,
+            is_announced: false,
             open_since: None,
             reported: offset,
             found: Vec::new(),
@@ -59,6 +62,11 @@ impl Endpointer {
 
     pub fn examined(&self) -> usize {
         self.examined
+    }
+
+    /// Whether a voice has begun since the last boundary.
+    pub fn is_open(&self) -> bool {
+        self.open_since.is_some()
     }
 
     /// `None` between utterances, and well into the pause that may end one.
@@ -110,23 +118,28 @@ impl Endpointer {
         let latest = &seen[seen.len().saturating_sub(CONTEXT + self.endpointing.pause)..];
         let first = offset + seen.len() - latest.len();
         voice.feed(seen, offset);
-        let voiced = voice.voiced(latest, first, FRAMES_PER_SECOND).0.voiced;
-        let places =
-            voiced.iter().enumerate().filter(|(_, voiced)| **voiced).map(|(frame, _)| first + frame * HOP);
-        let mut new = places.filter(|at| *at >= self.reported);
-        let Some(start) = new.next() else { return };
-        let last = end.min(new.next_back().unwrap_or(start) + HOP);
-        let speech = self.speech.get_or_insert_with(|| {
-            self.found.push(Speech { channel: self.channel, at: start, started: true });
-            start..last
-        });
+        let (activity, evidence) = voice.voiced(latest, first, FRAMES_PER_SECOND);
+        let place = |frame: usize| first + frame * HOP;
+        let new =
+            || (0..evidence.len()).filter(|frame| activity.voiced[*frame] && place(*frame) >= self.reported);
+        let Some((start, last)) = new().next().map(place).zip(new().next_back().map(place)) else { return };
+        let sure = new().find(|frame| evidence[*frame] != Evidence::Faint).filter(|_| !self.is_announced);
+        self.found.extend(sure.map(|frame| Speech {
+            channel: self.channel,
+            at: place(frame),
+            started: true,
+        }));
+        self.is_announced |= sure.is_some();
+        let last = end.min(last + HOP);
+        let speech = self.speech.get_or_insert(start..last);
         speech.end = speech.end.max(last);
         self.open_since.get_or_insert(start);
     }
 
     fn stop(&mut self) {
         if let Some(speech) = self.speech.take() {
-            self.found.push(Speech { channel: self.channel, at: speech.end, started: false });
+            let stopped = Speech { channel: self.channel, at: speech.end, started: false };
+            self.found.extend(std::mem::take(&mut self.is_announced).then_some(stopped));
             self.reported = speech.end;
         }
     }

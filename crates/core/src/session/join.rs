@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use std::ops::Range;
 
-use whisperq_protocol::language::{Language, Script};
+use whisperq_protocol::language::Language;
 use whisperq_protocol::{SkipReason, Skipped, seconds};
 
 use super::{Evidence, Pass, Span, seam, turns};
 use crate::quality::{self, text};
-use crate::transcript::Phrase;
+use crate::transcript::{Phrase, Style, Word};
 
 /// A word may begin this many seconds before its time.
 const LEAD_S: f64 = 0.3;
@@ -20,8 +20,8 @@ pub struct Event {
     /// In the order of their starts.
     pub phrases: Vec<Phrase>,
     pub skipped: Vec<Skipped>,
-    /// Stretches that are not in the recording's language.
-    pub other_languages: Vec<(Range<f64>, Language)>,
+    /// Stretches that are not in the recording's language. `None` is one that no model has.
+    pub other_languages: Vec<(Range<f64>, Option<Language>)>,
     pub warnings: Vec<String>,
     /// All audio before this time has been transcribed. For live audio, that is only of `channel`.
     pub until: f64,
@@ -29,11 +29,13 @@ pub struct Event {
     pub channel: usize,
     /// For live audio, where the span's voice ends, if none of it is in a later span.
     pub voice_end: Option<f64>,
+    /// The span ends at a commit or at the end of the audio.
+    pub closes: bool,
 }
 
 #[derive(Default)]
 pub struct Joiner {
-    script: Option<Script>,
+    style: Style,
     /// A later span may still change these, or go before them.
     open: Vec<Phrase>,
     /// By channel, the end of its last final phrase.
@@ -43,8 +45,8 @@ pub struct Joiner {
 }
 
 impl Joiner {
-    pub fn new(script: Option<Script>) -> Self {
-        Self { script, ..Self::default() }
+    pub fn new(style: Style) -> Self {
+        Self { style, ..Self::default() }
     }
 
     /// For one live channel: it gives words as soon as no later span can change them, and not whole phrases.
@@ -56,10 +58,9 @@ impl Joiner {
             && count < open.words.len()
         {
             let rest = open.split_off(count);
-            let mut settled = std::mem::replace(open, rest);
+            let settled = std::mem::replace(open, rest);
             self.final_until.insert(span.channel, settled.end);
-            self.script.into_iter().for_each(|script| settled.write_in(script));
-            event.phrases.push(settled);
+            self.write(vec![settled], &mut event);
         }
         // What is still open would have to be heard again after a break.
         let last_end = self.final_until.get(&span.channel).copied().unwrap_or(0.0);
@@ -76,6 +77,7 @@ impl Joiner {
             skipped: span.skipped.clone(),
             until: seconds(span.settled),
             channel: span.channel,
+            closes: span.closes,
             ..Event::default()
         };
         let mut phrases: Vec<Phrase> = Vec::new();
@@ -88,7 +90,9 @@ impl Joiner {
                 phrases[..at].iter_mut().for_each(|phrase| phrase.clamp(0.0..time.start));
                 phrases[at..].iter_mut().for_each(|phrase| phrase.clamp(time.end..f64::MAX));
             }
+            let after = at + read.len();
             phrases.splice(at..at, read);
+            [after, at].into_iter().for_each(|at| seam::drop_doubled_word(&mut phrases, at, &span.pauses));
         }
         if !phrases.is_empty() && span.offset < span.shared_until {
             let mut earlier: Vec<_> =
@@ -97,11 +101,22 @@ impl Joiner {
             self.open.extend(earlier);
         }
         self.open.extend(phrases);
-        event.phrases = self.settle(event.until);
-        if let Some(script) = self.script {
-            event.phrases.iter_mut().for_each(|phrase| phrase.write_in(script));
-        }
+        let settled = self.settle(event.until);
+        self.write(settled, &mut event);
         event
+    }
+
+    fn write(&self, phrases: Vec<Phrase>, event: &mut Event) {
+        for mut phrase in phrases {
+            let text = phrase.text();
+            self.style.apply(&mut phrase);
+            if phrase.words.is_empty() {
+                let time = phrase.start..phrase.end;
+                event.skipped.push(Skipped::new(time, SkipReason::Hesitation, Some(&text), phrase.channel));
+            } else {
+                event.phrases.push(phrase);
+            }
+        }
     }
 
     fn settle(&mut self, until: f64) -> Vec<Phrase> {
@@ -142,7 +157,16 @@ fn read(span: &Span, pass: &Pass, event: &mut Event) -> Vec<Phrase> {
         // Only the times of tokens can show a rate.
         if span.evidence != Evidence::Assumed && pass.hypothesis.tokens().all(|token| token.time.is_some()) {
             let babble = phrases.extract_if(.., |sentence| text::is_babble(sentence));
-            event.skipped.extend(babble.map(|phrase| doubtful(phrase.start..phrase.end, &phrase.text())));
+            let mut dropped: Vec<Phrase> = babble.collect();
+            let words: Vec<&Word> = phrases.iter().flat_map(|phrase| &phrase.words).collect();
+            let voice =
+                span.voice_time(pass.range.clone()).filter(|voice| voice.end < span.time(pass.range.end));
+            if voice.is_some_and(|voice| text::is_afterthought(&words, voice.end)) {
+                dropped.extend(phrases.last_mut().map(|last| last.split_off(last.words.len() - 1)));
+            }
+            event
+                .skipped
+                .extend(dropped.iter().map(|phrase| doubtful(phrase.start..phrase.end, &phrase.text())));
         }
     }
     let incomplete = quality::is_incomplete(&pass.hypothesis);

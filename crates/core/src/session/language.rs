@@ -6,9 +6,10 @@ use std::ops::Range;
 use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
+use super::Span;
 use super::retry::{Outcome, Pass, Plan, all};
-use super::{Evidence, Span};
-use crate::quality::language as quality;
+use crate::quality::reading::Reading;
+use crate::quality::{coverage, language as quality, opinion};
 
 /// The language is that of most of this many seconds of speech.
 const VOTING_S: f64 = 120.0;
@@ -28,52 +29,82 @@ pub struct Stretch {
     pub weight: f64,
     /// The detection can be relied on.
     pub is_sure: bool,
+    /// It is written in its language whichever is expected.
+    pub is_independent: bool,
+    /// The only model there is makes no sense of it.
+    pub is_unknown: bool,
 }
 
 impl Stretch {
-    pub fn given(range: Range<usize>, language: Language) -> Self {
-        Self { range, language, probability: 1.0, weight: 0.0, is_sure: false }
+    pub fn new(range: Range<usize>, (language, probability): (Language, f32), weight: f64) -> Self {
+        let is_sure = quality::is_sure(probability, weight);
+        Self { range, language, probability, weight, is_sure, is_independent: false, is_unknown: false }
     }
 }
 
+/// What is known of a span's language before it is heard.
+#[derive(Clone, Copy, Default)]
+pub struct Expected {
+    /// As given, voted for, or last spoken on a live channel.
+    pub language: Option<Language>,
+    /// With `language: "mixed"`.
+    pub changes: bool,
+}
+
 impl Plan<'_> {
+    /// Those that a range's language is judged by. Parakeet writes nothing for some windows of clear speech, which
+    /// says nothing about their language.
+    fn first_passes(&self, route: usize, range: Range<usize>) -> Outcome<Vec<Pass>> {
+        let passes = self.decode(route, range.clone(), self.routes.given)?;
+        if self.routes.all[route].detects || passes.iter().any(|pass| pass.kept) {
+            return Ok(passes);
+        }
+        self.decode_in_halves(route, range, self.routes.given)
+    }
+
     /// `None` if there was no voice to decode.
-    fn detected(&self, range: Range<usize>, passes: &[Pass]) -> Option<Stretch> {
-        let first = passes.iter().find(|pass| pass.kept || self.routes.hands_over(pass.hypothesis.language));
-        let first = first.or(passes.first())?;
-        let (language, probability) = (first.hypothesis.language, first.hypothesis.language_probability);
-        let weight = if self.routes.hands_over(language) {
-            quality::unwritten_speech_s(self.span, first)
-        } else {
-            quality::speech_s(self.span, passes)
+    fn detected(
+        &self,
+        route: usize,
+        range: Range<usize>,
+        expected: Option<Language>,
+    ) -> Outcome<Option<Stretch>> {
+        let passes = self.first_passes(route, range.clone())?;
+        let Some(first) = passes.iter().find(|pass| pass.kept).or(passes.first()) else { return Ok(None) };
+        if !self.routes.all[route].detects {
+            return self.identify(route, range, &passes, expected).map(Some);
+        }
+        let found = (first.hypothesis.language, first.hypothesis.language_probability);
+        Ok(Some(Stretch::new(range, found, quality::speech_s(self.span, &passes))))
+    }
+
+    /// The span, divided where its language changes. Its utterances are decoded one by one if changes are
+    /// expected, or if the text of the whole suggests them.
+    pub fn stretches(&self, expected: Expected) -> Outcome<Vec<Stretch>> {
+        let (span, range, route) =
+            (self.span, 0..self.span.samples.len(), self.routes.writer(expected.language));
+        let detects = self.routes.all[route].detects;
+        // A model that can be told the language is trusted with it.
+        if let Some(given) = self.routes.given.filter(|_| detects) {
+            return Ok(vec![Stretch::new(range, (given, 1.0), 0.0)]);
+        }
+        let Some(whole) = self.detected(route, range.clone(), expected.language)? else {
+            return Ok(Vec::new());
         };
-        Some(Stretch { range, language, probability, weight, is_sure: quality::is_sure(probability, weight) })
-    }
-
-    /// Where the language was only detected, it takes the other model's text, which is needed anyway.
-    fn may_be_mixed(&self, whole: &Stretch, passes: &[Pass]) -> Outcome<bool> {
-        Ok(if self.routes.hands_over(whole.language) {
-            quality::hesitates(whole.probability)
-                || quality::may_be_mixed(self.span, &self.decode(whole.range.clone(), Some(whole.language))?)
-        } else {
-            self.routes.detects && quality::may_be_mixed(self.span, passes)
-        })
-    }
-
-    /// The span, divided where its language changes. Its utterances are decoded one by one if
-    /// `expects_changes`, or if the text of the whole suggests it.
-    pub fn stretches(&self, expects_changes: bool) -> Outcome<Vec<Stretch>> {
-        let (span, range) = (self.span, 0..self.span.samples.len());
-        let passes = self.decode(range.clone(), None)?;
-        let Some(whole) = self.detected(range.clone(), &passes) else { return Ok(Vec::new()) };
-        let utterances = utterances(span);
-        if utterances.len() < 2
-            || span.evidence == Evidence::Faint
-            || !(expects_changes || self.may_be_mixed(&whole, &passes)?)
-        {
+        let (passes, utterances) = (self.first_passes(route, range.clone())?, utterances(span));
+        let may_be_mixed = || {
+            if detects {
+                return quality::may_be_mixed(span, &passes);
+            }
+            // It skips some speech in a language that it lacks.
+            let is_skipped = |gap: Range<usize>| span.voice_in(gap) >= 2.0 * UTTERANCE_S;
+            opinion::is_uneven(&Reading::new(span, &range, &passes), whole.language)
+                || coverage::gaps(span, range.clone(), &passes).into_iter().any(is_skipped)
+        };
+        if utterances.len() < 2 || span.evidence.is_weak() || !(expected.changes || may_be_mixed()) {
             return Ok(vec![whole]);
         }
-        let detect = |range: Range<usize>| Ok(self.detected(range.clone(), &self.decode(range, None)?));
+        let detect = |range: Range<usize>| self.detected(route, range, self.routes.given);
         let sure =
             all(utterances.into_iter().map(detect))?.into_iter().flatten().filter(|stretch| stretch.is_sure);
         // An unsure utterance goes with the one after it, or at the end with the one before.
@@ -83,6 +114,7 @@ impl Plan<'_> {
                 Some(last) if last.language == next.language => {
                     (last.range.end, last.weight) = (next.range.end, last.weight + next.weight);
                     last.probability = last.probability.max(next.probability);
+                    last.is_independent |= next.is_independent;
                 }
                 last => {
                     let start = last.map_or(0, |last| last.range.end);

@@ -11,7 +11,9 @@ mod endpoint;
 mod join;
 mod language;
 pub mod live;
+mod prompt;
 mod retry;
+mod review;
 mod route;
 mod seam;
 mod settings;
@@ -27,14 +29,15 @@ use std::sync::Arc;
 use whisperq_engine::{Hypothesis, Window, WindowId};
 use whisperq_protocol::language::Language;
 
+use crate::quality::{self, Draft};
 use cut::Cutter;
 pub use cut::Cutting;
 pub use endpoint::Endpointing;
 pub use join::Event;
 use join::Joiner;
-use language::{Stretch, Votes};
+use language::{Expected, Stretch, Votes};
 pub use retry::Pass;
-use retry::{Outcome, Part, Plan};
+use retry::{Goal, Outcome, Part, Plan};
 pub use route::{Route, Routes};
 pub use settings::Settings;
 pub use span::Span;
@@ -50,6 +53,8 @@ pub enum Action {
     /// There is room for another span: push samples until `cut` gives one, or the audio ends. Memory is
     /// bounded if that is done only when asked for.
     NeedAudio,
+    /// A second opinion is wanted of a model that is not loaded yet. Call `set_routes` before the next `poll`.
+    NeedModels,
     Done,
 }
 
@@ -64,6 +69,8 @@ pub struct Session {
     voted: usize,
     language: Option<Language>,
     language_probability: Option<f64>,
+    /// For live audio, by channel: the language that it last clearly spoke.
+    speaking: BTreeMap<usize, Language>,
     /// One for all channels, or for live audio one for each.
     joiners: BTreeMap<usize, Joiner>,
     actions: VecDeque<Action>,
@@ -75,17 +82,19 @@ struct OpenSpan {
     span: Span,
     running: Vec<(WindowId, Part)>,
     results: Vec<(Part, Arc<Hypothesis>)>,
+    /// As of its first window.
+    expected: Option<Language>,
     /// `None` until its languages are known.
     stretches: Option<Vec<Stretch>>,
-    /// Each stretch keeps the language that was detected in it.
-    is_independent: bool,
+    /// `None` until it is known which language holds for it. Then, that language, if any does.
+    held: Option<Option<Language>>,
     /// `None` while it needs more windows.
     passes: Option<Vec<Pass>>,
 }
 
 impl Session {
     pub fn new(settings: Settings) -> Self {
-        let language = settings.routes.first.template.language();
+        let language = settings.routes.given;
         Self {
             cutter: Cutter::new(settings.cutting.clone()),
             spans: VecDeque::new(),
@@ -93,6 +102,7 @@ impl Session {
             voted: 0,
             language,
             language_probability: None,
+            speaking: BTreeMap::new(),
             joiners: BTreeMap::new(),
             actions: VecDeque::new(),
             next_id: 0,
@@ -112,7 +122,18 @@ impl Session {
     /// Cuts one span, if the samples so far allow it. This is the only slow call: it detects the voice.
     pub fn cut(&mut self) -> bool {
         let span = self.cutter.next();
-        span.map(|span| self.spans.push_back(OpenSpan { span, ..OpenSpan::default() })).is_some()
+        let open =
+            |span: Span| OpenSpan { expected: self.expected(span.channel), span, ..OpenSpan::default() };
+        span.map(open).map(|open| self.spans.push_back(open)).is_some()
+    }
+
+    /// Those that it had, and any more that were loaded for `NeedModels`.
+    pub fn set_routes(&mut self, routes: Routes) {
+        self.settings.routes = routes;
+    }
+
+    pub fn routes(&self) -> &Routes {
+        &self.settings.routes
     }
 
     pub fn on_result(&mut self, id: WindowId, hypothesis: Hypothesis) {
@@ -154,9 +175,14 @@ impl Session {
             && self.spans.len() - self.voted < BACKLOG * self.settings.ahead
     }
 
+    fn expected(&self, channel: usize) -> Option<Language> {
+        self.language.or(self.speaking.get(&channel).copied()).filter(|_| !self.settings.mixed)
+    }
+
     fn advance(&mut self) {
         (0..self.spans.len()).for_each(|index| self.find_languages(index));
         self.vote();
+        self.hold_languages();
         (0..self.spans.len()).for_each(|index| self.transcribe(index));
         while self.spans.front().is_some_and(|open| open.passes.is_some())
             && (self.votes.is_none() || self.voted > 0)
@@ -167,48 +193,68 @@ impl Session {
 
     fn find_languages(&mut self, index: usize) {
         if self.spans[index].stretches.is_none() {
-            // Live audio cannot wait for a vote, so the first sure detection holds.
-            let is_live = self.settings.cutting.live.is_some();
-            let open = &self.spans[index];
-            let held =
-                self.language.filter(|_| is_live && open.running.is_empty() && open.results.is_empty());
-            let (given, is_mixed) =
-                (self.settings.routes.first.template.language().or(held), self.settings.mixed);
-            self.spans[index].stretches = self.follow(index, |plan| match given {
-                Some(language) => Ok(vec![Stretch::given(0..plan.span.samples.len(), language)]),
-                None => plan.stretches(is_mixed),
-            });
-            self.spans[index].is_independent = is_mixed;
-            let mut stretches = self.spans[index].stretches.iter().flatten();
-            if let Some(sure) = stretches.find(|stretch| stretch.is_sure && is_live && !is_mixed) {
-                self.language.get_or_insert(sure.language);
-            }
+            let expected = Expected { language: self.spans[index].expected, changes: self.settings.mixed };
+            self.spans[index].stretches = self.follow(index, |plan| plan.stretches(expected));
         }
     }
 
     /// Spans vote in their order, and wait for the result.
     fn vote(&mut self) {
         let Some(votes) = &mut self.votes else { return };
-        while let Some(OpenSpan { span, stretches: Some(stretches), is_independent, .. }) =
+        while let Some(OpenSpan { span, stretches: Some(stretches), held, .. }) =
             self.spans.get_mut(self.voted).filter(|_| !votes.is_settled())
         {
-            *is_independent |= !votes.add(span, stretches);
+            if !votes.add(span, stretches) {
+                *held = Some(None);
+            }
             self.voted += 1;
         }
         if votes.is_settled() || (self.cutter.is_drained() && self.voted == self.spans.len()) {
             (self.language, self.language_probability) = votes.leader().unzip();
+            // Later spans are heard with that language in mind, whether or not they were cut before it was known.
+            for open in self.spans.iter_mut().skip(self.voted).filter(|_| !self.settings.mixed) {
+                (open.expected, open.stretches) = (self.language, None);
+            }
             (self.votes, self.voted) = (None, 0);
+            (0..self.spans.len()).for_each(|index| self.find_languages(index));
+        }
+    }
+
+    /// Live audio cannot wait for a vote. Each channel keeps its language until it clearly speaks another.
+    fn hold_languages(&mut self) {
+        let follows = self.settings.cutting.live.is_some() && self.language.is_none();
+        let mut waiting_channels = Vec::new();
+        for index in 0..self.spans.len() {
+            let (channel, expected) =
+                (self.spans[index].span.channel, self.expected(self.spans[index].span.channel));
+            let OpenSpan { stretches, held, .. } = &mut self.spans[index];
+            let is_due =
+                self.settings.mixed || (self.votes.is_none() && !waiting_channels.contains(&channel));
+            let Some(stretches) = stretches.as_mut().filter(|_| is_due) else {
+                waiting_channels.extend(follows.then_some(channel));
+                continue;
+            };
+            for stretch in stretches.iter_mut().filter(|_| follows && held.is_none()) {
+                stretch.is_independent |= quality::language::is_clear(stretch.probability, stretch.weight);
+                self.speaking.extend(stretch.is_sure.then_some((channel, stretch.language)));
+            }
+            held.get_or_insert(expected);
         }
     }
 
     fn transcribe(&mut self, index: usize) {
         let open = &self.spans[index];
-        let language = self.language.filter(|_| !open.is_independent);
-        let is_due = open.passes.is_none() && (open.is_independent || self.votes.is_none());
-        let Some(stretches) = open.stretches.as_ref().filter(|_| is_due).cloned() else { return };
+        let Some((stretches, held)) = open.stretches.clone().zip(open.held).filter(|_| open.passes.is_none())
+        else {
+            return;
+        };
         self.spans[index].passes = self.follow(index, |plan| {
-            let transcribe =
-                |stretch: Stretch| plan.transcribe(stretch.range, language.unwrap_or(stretch.language));
+            let transcribe = |stretch: Stretch| {
+                plan.transcribe(
+                    stretch.range,
+                    held.filter(|_| !stretch.is_independent).unwrap_or(stretch.language),
+                )
+            };
             Ok(retry::all(stretches.into_iter().map(transcribe))?.concat())
         });
         let open = &mut self.spans[index];
@@ -226,6 +272,12 @@ impl Session {
             return None;
         }
         let submit = |missing: Vec<Part>| {
+            if missing.iter().any(|part| part.route == self.settings.routes.all.len()) {
+                if !self.actions.iter().any(|action| matches!(action, Action::NeedModels)) {
+                    self.actions.push_back(Action::NeedModels);
+                }
+                return;
+            }
             for part in missing {
                 let window = window(&open.span, &open.results, &part, &self.settings.routes);
                 self.actions.push_back(Action::Submit(self.next_id, window));
@@ -239,42 +291,48 @@ impl Session {
     }
 
     fn emit_first(&mut self) {
-        let Some(OpenSpan { span, stretches: Some(stretches), passes: Some(passes), is_independent, .. }) =
-            self.spans.pop_front()
+        let Some(OpenSpan {
+            span, stretches: Some(stretches), passes: Some(passes), held: Some(held), ..
+        }) = self.spans.pop_front()
         else {
             return;
         };
         self.voted = self.voted.saturating_sub(1);
-        let is_foreign = |stretch: &&Stretch| {
-            self.settings.routes.detects
-                && !is_independent
-                && stretch.is_sure
-                && Some(stretch.language) != self.language
-        };
-        let foreign = stretches.iter().filter(is_foreign);
-        let other_languages = foreign
-            .filter_map(|stretch| Some((span.voice_time(stretch.range.clone())?, stretch.language)))
-            .collect();
-        let (is_live, script) = (self.settings.cutting.live.is_some(), self.settings.script);
+        let (is_live, style) = (self.settings.cutting.live.is_some(), self.settings.style);
         let joiner =
-            self.joiners.entry(if is_live { span.channel } else { 0 }).or_insert_with(|| Joiner::new(script));
-        let event = if is_live { joiner.push_live(&span, &passes) } else { joiner.push(&span, &passes) };
-        self.actions.push_back(Action::Emit(Event { other_languages, ..event }));
+            self.joiners.entry(if is_live { span.channel } else { 0 }).or_insert_with(|| Joiner::new(style));
+        let mut event = if is_live { joiner.push_live(&span, &passes) } else { joiner.push(&span, &passes) };
+        for stretch in stretches {
+            let is_other = stretch.is_sure && held.is_some_and(|held| held != stretch.language);
+            let time = span.voice_time(stretch.range).filter(|_| is_other || stretch.is_unknown);
+            event
+                .other_languages
+                .extend(time.map(|time| (time, Some(stretch.language).filter(|_| is_other))));
+        }
+        self.actions.push_back(Action::Emit(event));
     }
 }
 
 fn window(span: &Span, earlier: &[(Part, Arc<Hypothesis>)], part: &Part, routes: &Routes) -> Window {
-    let template = &part.language.map_or(&routes.first, |language| routes.writer(Some(language))).template;
+    let Route { template, prompt, .. } = &routes.all[part.route];
     let is_whole = part.range.len() == span.samples.len();
     let drops_prompt =
         earlier.iter().any(|(_, hypothesis)| hypothesis.decode.is_some_and(|decode| decode.prompt_dropped));
+    let language = if let Goal::Text(language) = part.goal { language } else { None };
+    let substitute = language.and_then(|language| prompt.substitute(language, template.task));
     Window {
-        prompt: if drops_prompt { Vec::new() } else { template.prompt.clone() },
+        prompt: if drops_prompt { Vec::new() } else { substitute.unwrap_or(&template.prompt).to_vec() },
         samples: if is_whole { span.samples.clone() } else { span.samples[part.range.clone()].into() },
-        languages: part.language.map_or_else(|| template.languages.clone(), |language| vec![language]),
-        detect_only: if part.language.is_none() { template.detect_only.clone() } else { Vec::new() },
+        languages: language.map_or_else(|| template.languages.clone(), |language| vec![language]),
+        detect_only: part.goal == Goal::Language,
         voice_s: (span.evidence == Evidence::Speech).then(|| span.voice_in(part.range.clone())),
         speech: span.voice_range(part.range.clone()).filter(|_| span.evidence == Evidence::Speech),
+        // Trying again cannot make a second opinion surer, only costlier.
+        fallback: if routes.is_second_opinion(part.route, language) {
+            Some(&Draft)
+        } else {
+            template.fallback
+        },
         // A seam is found by the times of words.
         align: template.align || span.overlaps,
         ..template.clone()

@@ -20,6 +20,7 @@ pub struct Pass {
     /// The span's samples that it accounts for. Its times count from their start.
     pub range: Range<usize>,
     pub hypothesis: Arc<Hypothesis>,
+    pub language: Language,
     pub kept: bool,
 }
 
@@ -27,8 +28,17 @@ pub struct Pass {
 #[derive(Clone, PartialEq)]
 pub struct Part {
     pub range: Range<usize>,
-    /// `None` detects it.
-    pub language: Option<Language>,
+    /// Index into `Routes::all`.
+    pub route: usize,
+    pub goal: Goal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Goal {
+    /// Text in this language, or with `None` in the one that the model finds.
+    Text(Option<Language>),
+    /// Only the language.
+    Language,
 }
 
 pub struct Plan<'a> {
@@ -42,30 +52,64 @@ pub type Outcome<T> = Result<T, Vec<Part>>;
 
 impl Plan<'_> {
     pub fn transcribe(&self, range: Range<usize>, language: Language) -> Outcome<Vec<Pass>> {
-        let passes = self.decode(range.clone(), Some(language))?;
-        // Sound that is probably no speech is not worth more windows.
-        if matches!(self.span.evidence, Evidence::Assumed | Evidence::Faint) {
+        let route = self.routes.writer(Some(language));
+        let passes = self.cover(route, range.clone(), language)?;
+        let missed = coverage::missed_turns(self.span, &range, &passes);
+        if missed.is_empty() {
             return Ok(passes);
         }
-        let mut passes = self.retry_in_halves(range.clone(), passes, language, coverage::MAX_HALVINGS)?;
+        let inner = missed.into_iter().flat_map(|turn| [turn.start, turn.end]);
+        let edges: Vec<usize> = [range.start].into_iter().chain(inner).chain([range.end]).collect();
+        let turns =
+            all(edges.windows(2).map(|edges| self.cover(route, edges[0]..edges[1], language)))?.concat();
+        Ok(if coverage::prefers_parts(&passes, &turns) { turns } else { passes })
+    }
+
+    /// Text for all the voice in a range.
+    fn cover(&self, route: usize, range: Range<usize>, language: Language) -> Outcome<Vec<Pass>> {
+        let review =
+            |pass: Pass| if self.routes.all[route].detects { Ok(vec![pass]) } else { self.review(pass) };
+        let whole = self.decode_in_halves(route, range.clone(), Some(language))?;
+        let mut passes = all(whole.into_iter().map(review))?.concat();
         let gaps = coverage::gaps(self.span, range, &passes);
-        let filled = all(gaps.into_iter().map(|gap| self.decode(gap, Some(language))))?.concat();
-        let judge =
-            |gap: Pass| Pass { kept: gap.kept && !coverage::repeats_neighbours(&gap, &passes), ..gap };
-        let new: Vec<Pass> = filled.into_iter().map(judge).collect();
+        let filled = all(gaps.into_iter().map(|gap| self.decode(route, gap, Some(language))))?.concat();
+        let judge = |gap: Pass| match gap.kept {
+            true if coverage::repeats_neighbours(&gap, &passes) => Ok(vec![Pass { kept: false, ..gap }]),
+            // A short gap without words is most often a laugh or a breath.
+            false if self.span.voice_in(gap.range.clone()) < coverage::UNEXPLAINED_S => Ok(vec![gap]),
+            _ => review(gap),
+        };
+        let new = all(filled.into_iter().map(judge))?.concat();
         passes.extend(new);
         Ok(passes)
     }
 
+    /// Like `decode`, but in halves if the text of the whole is too short for its voice.
+    pub fn decode_in_halves(
+        &self,
+        route: usize,
+        range: Range<usize>,
+        language: Option<Language>,
+    ) -> Outcome<Vec<Pass>> {
+        let passes = self.decode(route, range.clone(), language)?;
+        // Sound that is probably no speech is not worth more windows.
+        if self.span.evidence == Evidence::Assumed || self.span.evidence.is_weak() {
+            return Ok(passes);
+        }
+        self.retry_in_halves(route, range, passes, language, coverage::MAX_HALVINGS)
+    }
+
     /// One window, and one more for the rest each time that the model stops early and says so.
-    pub fn decode(&self, range: Range<usize>, mut language: Option<Language>) -> Outcome<Vec<Pass>> {
+    pub fn decode(
+        &self,
+        route: usize,
+        range: Range<usize>,
+        mut language: Option<Language>,
+    ) -> Outcome<Vec<Pass>> {
         let (mut passes, mut next) = (Vec::new(), Some(range.start));
         while let Some(from) = next.filter(|from| self.span.voice_in(*from..range.end) > 0.0) {
-            let hypothesis = self.result(Part { range: from..range.end, language })?;
-            if language.is_none() && self.routes.hands_over(hypothesis.language) {
-                passes.push(Pass { range: from..range.end, hypothesis, kept: false });
-                break;
-            }
+            let hypothesis =
+                self.result(Part { range: from..range.end, route, goal: Goal::Text(language) })?;
             next = hypothesis.resume_at.map(|at| from + at);
             let verdict = quality::judge(
                 &hypothesis,
@@ -74,18 +118,23 @@ impl Plan<'_> {
             );
             next = next.filter(|_| verdict != Verdict::NoSpeech);
             let kept = verdict == Verdict::Accept && hypothesis.tokens().next().is_some();
-            language = language.or(kept.then_some(hypothesis.language));
-            passes.push(Pass { range: from..next.unwrap_or(range.end), hypothesis, kept });
+            let own = language.unwrap_or(hypothesis.language);
+            language = language.or(Some(own).filter(|_| kept));
+            passes.push(Pass { range: from..next.unwrap_or(range.end), hypothesis, language: own, kept });
         }
         Ok(passes)
     }
 
-    /// A window that detected a language is as good as one that was given it, unless another model writes that.
-    fn result(&self, part: Part) -> Outcome<Arc<Hypothesis>> {
+    /// A window that found a language is as good as one that was given it, if its prompt suited that. A model
+    /// that cannot be told the language runs each window once.
+    pub fn result(&self, part: Part) -> Outcome<Arc<Hypothesis>> {
         let fits = |(done, hypothesis): &&(Part, Arc<Hypothesis>)| {
-            let is_written = done.language.is_some() || !self.routes.hands_over(hypothesis.language);
-            let is_alike = Some(hypothesis.language) == part.language || !self.routes.detects;
-            *done == part || (done.range == part.range && is_written && is_alike)
+            let is_alike = || {
+                let (route, found) = (&self.routes.all[part.route], hypothesis.language);
+                let was_found = (done.goal, part.goal) == (Goal::Text(None), Goal::Text(Some(found)));
+                !route.detects || (was_found && route.prompt.substitute(found, route.template.task).is_none())
+            };
+            (&done.range, done.route) == (&part.range, part.route) && (done.goal == part.goal || is_alike())
         };
         self.results
             .iter()
@@ -96,9 +145,10 @@ impl Plan<'_> {
 
     fn retry_in_halves(
         &self,
+        route: usize,
         range: Range<usize>,
         passes: Vec<Pass>,
-        language: Language,
+        language: Option<Language>,
         halvings: usize,
     ) -> Outcome<Vec<Pass>> {
         if halvings == 0 || !coverage::leaves_voice_out(self.span, &range, &passes) {
@@ -106,13 +156,13 @@ impl Plan<'_> {
         }
         let middle = middle(self.span, &range);
         let halves = [range.start..middle, middle..range.end];
-        let decoded = all(halves.iter().map(|half| self.decode(half.clone(), Some(language))))?;
+        let decoded = all(halves.iter().map(|half| self.decode(route, half.clone(), language)))?;
         if !halves.iter().zip(&decoded).any(|(half, passes)| coverage::is_fluent(self.span, half, passes)) {
             return Ok(passes);
         }
-        let retry = |(half, passes)| self.retry_in_halves(half, passes, language, halvings - 1);
+        let retry = |(half, passes)| self.retry_in_halves(route, half, passes, language, halvings - 1);
         let retried = all(halves.into_iter().zip(decoded).map(retry))?.concat();
-        Ok(if coverage::prefers_halves(&passes, &retried) { retried } else { passes })
+        Ok(if coverage::prefers_parts(&passes, &retried) { retried } else { passes })
     }
 }
 

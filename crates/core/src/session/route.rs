@@ -1,4 +1,4 @@
-//! Which of a worker's models does what for a request, and with what prompt.
+//! Which of a worker's models does what for a request.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,24 +8,31 @@ use whisperq_protocol::language::Language;
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Error, Options, Task, quoted};
 
+use super::prompt::Prompt;
+
 /// One model's part in a request.
 #[derive(Clone)]
 pub struct Route {
-    /// Its windows' settings, without samples.
+    /// Its windows' settings, without samples. The languages are those that it may find.
     pub template: Window,
     pub name: String,
+    /// It tells languages by their sound, and writes the one that it is told.
+    pub detects: bool,
+    /// The languages that go to it.
+    pub writes: Vec<Language>,
+    pub prompt: Prompt,
     /// What it can do only in part.
     pub warnings: Vec<String>,
 }
 
 #[derive(Clone)]
 pub struct Routes {
-    /// It gets the windows whose language is not known yet, and writes the languages that no other does.
-    pub first: Route,
-    /// Each writes its template's languages.
-    pub others: Vec<Route>,
-    /// Whether `first` hears the language. If not, its text is the same whichever it is given.
-    pub detects: bool,
+    /// At least one. The first gets the windows whose language is not known.
+    pub all: Vec<Route>,
+    /// The only language that the audio may be in, as far as the request says.
+    pub given: Option<Language>,
+    /// The worker has more models, which it loads when one is needed.
+    pub has_more: bool,
 }
 
 impl Routes {
@@ -39,50 +46,68 @@ impl Routes {
         let allowed = allowed(options.model.as_deref(), models, warnings);
         let able = able(options, &allowed)?;
         let mut writers = writers(options, &able, warnings)?;
-        let route = |index: usize, languages: Vec<Language>| {
-            Route::new(options, &*models[index], Window { model: index, languages, ..template.clone() })
-        };
-        let detector = allowed.iter().find(|(_, model)| model.capabilities().detects_language);
-        let Some((index, detector)) = detector.filter(|_| writers.len() > 1) else {
-            // Without a detector there is no choosing, so the best of them takes all that it knows.
-            let (index, model) =
-                *able.iter().find(|(index, _)| writers.contains_key(index)).unwrap_or(&able[0]);
-            let mut languages: Vec<Language> = writers.into_values().flatten().collect();
-            languages.retain(|language| model.capabilities().languages.contains(language));
-            languages.sort_unstable();
-            let mut first = route(index, languages);
-            warnings.append(&mut first.warnings);
-            return Ok(Self { first, others: Vec::new(), detects: model.capabilities().detects_language });
-        };
-        let heard = |languages: &[Language]| -> Vec<Language> {
-            languages
-                .iter()
-                .copied()
-                .filter(|language| detector.capabilities().languages.contains(language))
-                .collect()
-        };
-        let own = writers.remove(index).unwrap_or_default();
-        let others: Vec<Route> =
-            writers.into_iter().map(|(index, languages)| route(index, heard(&languages))).collect();
-        let handed_over: Vec<Language> =
-            others.iter().flat_map(|other| other.template.languages.clone()).collect();
-        let mut first = route(*index, [&own[..], &handed_over].concat());
-        first.template.detect_only = handed_over;
-        Ok(Self { first, others, detects: true })
+        let possible: Vec<Language> = writers.values().flatten().copied().collect();
+        let given = Some(possible[0]).filter(|_| possible.len() == 1);
+        // A model that cannot tell languages by their sound gets a second opinion from the first that can.
+        let detects = |model: &dyn SpeechModel| model.capabilities().detects_language;
+        let needs_second = able.iter().any(|(index, model)| writers.contains_key(index) && !detects(*model));
+        let second = able.iter().find(|(_, model)| needs_second && detects(*model));
+        let mut all = Vec::new();
+        for (index, model) in
+            able.iter().filter(|(index, _)| writers.contains_key(index)).chain(second).collect::<Vec<_>>()
+        {
+            if all.iter().any(|route: &Route| route.template.model == *index) {
+                continue;
+            }
+            let writes = writers.remove(index).unwrap_or_default();
+            // Beside a given language it may find any, to notice speech that is in another.
+            let is_open = given.is_some() && needs_second;
+            let mut languages = model.capabilities().languages.clone();
+            languages.retain(|language| is_open || possible.contains(language));
+            all.push(Route::new(
+                options,
+                *model,
+                writes,
+                Window { model: *index, languages, ..template.clone() },
+            ));
+        }
+        if let [only] = &mut all[..] {
+            warnings.append(&mut only.warnings);
+        }
+        Ok(Self { all, given, has_more: false })
     }
 
-    /// The one that writes a language. For audio without one, it is the earliest among the worker's models.
-    pub fn writer(&self, language: Option<Language>) -> &Route {
-        let is_writer = |other: &&Route| match language {
-            Some(language) => other.template.languages.contains(&language),
-            None => other.template.model < self.first.template.model,
-        };
-        self.others.iter().find(is_writer).unwrap_or(&self.first)
+    /// Whether these models can begin on the request as well as any more could.
+    pub fn suffice(options: &Options, models: &[Arc<dyn SpeechModel>]) -> bool {
+        let mut warnings = Vec::new();
+        let allowed = allowed(options.model.as_deref(), models, &mut warnings);
+        let is_served =
+            able(options, &allowed).and_then(|able| writers(options, &able, &mut warnings)).is_ok();
+        is_served && warnings.is_empty()
     }
 
-    /// Whether `first` only detects this language.
-    pub fn hands_over(&self, language: Language) -> bool {
-        self.first.template.detect_only.contains(&language)
+    /// The index of the route that writes a language, or of the first if none does.
+    pub fn writer(&self, language: Option<Language>) -> usize {
+        let writes = |route: &Route, language| route.writes.contains(&language);
+        let knows = |route: &Route, language| route.template.languages.contains(&language);
+        let find = |test: &dyn Fn(&Route, Language) -> bool| {
+            self.all.iter().position(|route| language.is_some_and(|language| test(route, language)))
+        };
+        find(&writes).or_else(|| find(&knows)).unwrap_or(0)
+    }
+
+    pub fn route(&self, language: Option<Language>) -> &Route {
+        &self.all[self.writer(language)]
+    }
+
+    /// Whether a window on this route is for a language that another writes.
+    pub fn is_second_opinion(&self, route: usize, language: Option<Language>) -> bool {
+        language.is_some() && route != self.writer(language)
+    }
+
+    /// The index of the route that gives second opinions. With `has_more`, it is that of a route still to come.
+    pub fn second(&self) -> Option<usize> {
+        self.all.iter().position(|route| route.detects).or(self.has_more.then_some(self.all.len()))
     }
 }
 
@@ -103,7 +128,7 @@ fn allowed<'a>(
     if let Some(named) = all().find(|(_, model)| is(model.name())).or_else(by_last_part) {
         return vec![named];
     }
-    if !is(ANY_MODEL) {
+    if !is(ANY_MODEL) && !is("auto") {
         warnings.push(format!(
             "`model` is {} and was ignored, because the pool has {}",
             quoted(name),
@@ -127,12 +152,7 @@ fn able<'a>(options: &Options, allowed: &[Candidate<'a>]) -> Result<Vec<Candidat
             allowed[0].1.name()
         )));
     }
-    able.sort_by_key(|(_, model)| {
-        (
-            translation(*model) != Translation::Supported,
-            has_prompt(options) && model.capabilities().max_prompt_tokens == 0,
-        )
-    });
+    able.sort_by_key(|(_, model)| translation(*model) != Translation::Supported);
     Ok(able)
 }
 
@@ -159,67 +179,21 @@ fn writers(
     Ok(writers)
 }
 
-fn has_prompt(options: &Options) -> bool {
-    options.prompt.as_deref().is_some_and(|prompt| !prompt.trim().is_empty())
-}
-
 fn names(models: &[Candidate]) -> String {
     models.iter().map(|(_, model)| model.name()).collect::<Vec<_>>().join(", ")
 }
 
 impl Route {
-    fn new(options: &Options, model: &dyn SpeechModel, mut template: Window) -> Self {
+    fn new(options: &Options, model: &dyn SpeechModel, writes: Vec<Language>, mut template: Window) -> Self {
         let (can, name, mut warnings) = (model.capabilities(), model.name(), Vec::new());
-        let room = can.max_prompt_tokens;
-        if room == 0 && has_prompt(options) {
-            warnings
-                .push(format!("`prompt` was ignored, because {name} takes none; give names as `keywords`"));
-        }
         // A model that takes no prompt is a transducer, whose search does not sample.
-        if room == 0 && template.temperature > 0.0 {
+        if can.max_prompt_tokens == 0 && template.temperature > 0.0 {
             warnings.push(format!("`temperature` was ignored, because {name} takes none"));
         }
-        template.prompt = model.tokenize(options.prompt.as_deref().unwrap_or_default());
-        if template.prompt.len() > room {
-            let tokens = template.prompt.len();
-            warnings.push(format!("the prompt has {tokens} tokens, and only the last {room} were used"));
-            template.prompt.drain(..tokens - room);
-        }
-        if let Some(keywords) = options.keywords.as_deref().filter(|keywords| !keywords.is_empty()) {
-            warnings.extend(favour(keywords, model, &mut template));
-        }
+        let prompt = Prompt::new(options, model, &mut template, &mut warnings);
         if let (Task::Translate, Translation::Untrained(why)) = (template.task, can.translation) {
             warnings.push(format!("`task` is translate, but {name} {why}"));
         }
-        Self { template, name: name.to_owned(), warnings }
+        Self { template, name: name.to_owned(), detects: can.detects_language, writes, prompt, warnings }
     }
-}
-
-/// Gives the keywords to the model's search, or else puts as many as fit before the prompt. Returns a warning
-/// if any are left out.
-fn favour(keywords: &[String], model: &dyn SpeechModel, template: &mut Window) -> Option<String> {
-    if let Some(tree) = model.keywords(keywords) {
-        let left_out = template.keywords.insert(tree.into()).unspellable();
-        return left_out.first().map(|first| {
-            let (count, name, first) = (left_out.len(), model.name(), quoted(&keywords[*first]));
-            format!("{count} of the keywords, such as {first}, have characters that {name} cannot write, and were ignored")
-        });
-    }
-    let (mut room, mut listed) = (model.capabilities().max_prompt_tokens - template.prompt.len(), Vec::new());
-    for (index, keyword) in keywords.iter().enumerate() {
-        let tokens =
-            model.tokenize(&format!("{keyword}{}", if index + 1 < keywords.len() { ',' } else { '.' }));
-        let Some(left) = room.checked_sub(tokens.len()) else { break };
-        listed.push(tokens);
-        room = left;
-    }
-    template.prompt.splice(..0, listed.concat());
-    (listed.len() < keywords.len()).then(|| {
-        format!(
-            "only the first {} of {} keywords fit the prompt of {}",
-            listed.len(),
-            keywords.len(),
-            model.name()
-        )
-    })
 }

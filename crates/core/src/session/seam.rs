@@ -36,6 +36,24 @@ pub fn join(earlier: &mut [Phrase], later: &mut [Phrase], overlap: Range<f64>) {
     }
 }
 
+/// For two windows that meet without overlapping, of which the later begins with the phrase at `at`. If they do not
+/// meet at a pause, both may have written the word that was cut in two.
+pub fn drop_doubled_word(phrases: &mut [Phrase], at: usize, pauses: &[Range<f64>]) {
+    let (earlier, later) = phrases.split_at_mut(at);
+    let Some((phrase, next)) = earlier.last_mut().zip(later.first().and_then(|next| next.words.first()))
+    else {
+        return;
+    };
+    let is_same = |last: &Word| {
+        let is_apart = pauses.iter().any(|pause| last.start < pause.start && pause.end < next.end);
+        last.key() == next.key() && next.start - last.end < TOLERANCE / 2.0 && !is_apart
+    };
+    if phrase.words.last().is_some_and(is_same) {
+        phrase.words.pop();
+        phrase.fit();
+    }
+}
+
 /// How many words of each come up to and including the one to join at.
 fn common_word(
     first: &[(String, f64)],

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use whisperq_engine::{SpeechModel, Window};
-use whisperq_protocol::language::Script;
 use whisperq_protocol::{Error, Options, Task, samples};
 
 use super::cut::LOOKAHEAD;
 use super::language::MAX_HELD_SAMPLES;
 use super::{Cutting, Detection, Routes};
 use crate::quality::Ladder;
+use crate::transcript::Style;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -17,7 +17,7 @@ pub struct Settings {
     pub cutting: Cutting,
     /// Each stretch of speech is transcribed in its own language.
     pub mixed: bool,
-    pub script: Option<Script>,
+    pub style: Style,
     /// How many spans may wait for the engine at once.
     pub ahead: usize,
 }
@@ -51,13 +51,13 @@ impl Settings {
             overlap: template.task == Task::Transcribe,
         };
         let routes = Routes::new(options, models, &template, warnings)?;
-        Ok(Self { routes, cutting, mixed: options.mixes_languages(), script: options.script(), ahead })
+        Ok(Self { routes, cutting, mixed: options.mixes_languages(), style: Style::new(options), ahead })
     }
 
     /// About the most that a session holds of a recording, besides the spans that wait for the engine.
     pub fn held_samples(&self, length: usize, channels: usize) -> usize {
         let uncut = length.min(self.cutting.window + LOOKAHEAD) * channels;
-        let voting = if self.routes.first.template.language().is_none() { MAX_HELD_SAMPLES } else { 0 };
+        let voting = if self.routes.given.is_none() { MAX_HELD_SAMPLES } else { 0 };
         // Each channel also keeps the sum of the others, to find their echo.
         (uncut + voting).min(length * channels) + if channels > 1 { uncut } else { 0 }
     }

@@ -23,10 +23,14 @@ pub struct Span {
     pub evidence: Evidence,
     /// In seconds from the start of the audio.
     pub pauses: Vec<Range<f64>>,
+    /// Its samples that were far quieter than the rest, and have been raised.
+    pub quiet_turns: Vec<Range<usize>>,
     /// Sound in it that is echo, or that has no voice.
     pub skipped: Vec<Skipped>,
     /// It shares samples with a neighbour.
     pub overlaps: bool,
+    /// It ends at a commit or at the end of the audio.
+    pub closes: bool,
     /// No later span of any channel starts before this sample.
     pub settled: usize,
 }

@@ -1,5 +1,6 @@
 //! Where one channel has a voice.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use whisperq_audio::silero::{self, Silero};
@@ -14,8 +15,8 @@ pub const WORD: usize = 12;
 const FAINT: f32 = 0.1;
 /// Faint sound within this many frames of speech belongs to it.
 const NEAR: usize = 28;
-/// Such a voice must rise above its surroundings in this many frames, 0.5 s.
-const LEAST_FAINT: usize = 32;
+/// Such a voice must rise above its surroundings in this many frames, 0.16 s, as the shortest word does.
+const LEAST_FAINT: usize = 10;
 
 #[derive(Clone)]
 pub enum Detection {
@@ -36,7 +37,16 @@ pub enum Evidence {
     Signal,
     /// The trained detector doubts it.
     Faint,
+    /// The trained detector finds a voice, but one too short for most words.
+    Blip,
     Speech,
+}
+
+impl Evidence {
+    /// Whether the trained detector has heard it, and is not convinced.
+    pub fn is_weak(self) -> bool {
+        matches!(self, Self::Faint | Self::Blip)
+    }
 }
 
 /// Positions are in samples from the start of the audio.
@@ -92,6 +102,23 @@ impl Voice {
                 if activity.voiced.contains(&true) { levels(samples) } else { vec![0.0; evidence.len()] };
         }
         (activity, evidence)
+    }
+
+    /// For samples in which `activity` finds no voice: what the signal detector finds, if that is more lenient.
+    pub fn likely_sound(&self, samples: &[f32], gap: usize) -> Option<Activity> {
+        matches!(self.detection, Detection::Silero(_)).then(|| Activity::of(samples, gap))
+    }
+
+    /// The evidence for a range whose first voiced frame has `evidence`.
+    pub fn weigh(&self, evidence: Evidence, range: Range<usize>) -> Evidence {
+        let frames =
+            (range.start - self.first) / silero::FRAME..(range.end - self.first).div_ceil(silero::FRAME);
+        let mut probabilities = self.probabilities.iter().take(frames.end).skip(frames.start);
+        if evidence == Evidence::Faint && probabilities.any(|it| *it >= ONSET) {
+            Evidence::Blip
+        } else {
+            evidence
+        }
     }
 
     /// Like `activity`, but without levels unless they were needed anyway.

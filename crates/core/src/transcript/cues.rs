@@ -96,10 +96,12 @@ fn measure<'a>(word: &'a Word, next: Option<&Word>) -> Measured<'a> {
     let is_among = |list: &str, word: &Word| list.split(' ').any(|known| known == word.key());
     let ends_sentence = word.ends_sentence() || next.is_none_or(|next| next.start - word.end >= PAUSE_S);
     let cost = match next {
+        // A speaker may pause after an initial or an ordinal, but a reader must not.
+        Some(_) if !ends_sentence && word.is_abbreviated => ORPHAN,
         Some(next) if !ends_sentence => {
             let by_text = if word.text.ends_with([',', ';', ':', '–', '—', '，', '、', '；', '،']) {
                 BREAK_AT_CLAUSE
-            } else if is_among(ARTICLES, word) || is_among(CONJUNCTIONS, word) || word.text.ends_with('.') {
+            } else if is_among(ARTICLES, word) || is_among(CONJUNCTIONS, word) {
                 BREAK_AFTER_ARTICLE
             } else if is_among(CONJUNCTIONS, next) {
                 BREAK_BEFORE_CONJUNCTION

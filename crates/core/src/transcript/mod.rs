@@ -1,6 +1,10 @@
 //! A session's final phrases, gathered as text, chunks, words and subtitles.
 
 mod cues;
+mod hesitations;
+mod numbers;
+mod stops;
+mod style;
 mod subtitles;
 mod words;
 
@@ -11,13 +15,14 @@ use whisperq_protocol::{
 };
 
 use crate::session::Event;
+pub use style::Style;
 pub use subtitles::convert_subtitles;
 pub use words::{Phrase, Word, is_unspaced};
 
 const MAX_WARNINGS: usize = 20;
 /// Stretches that are less than this many seconds apart are reported as one.
 const JOINED_S: f64 = 1.0;
-/// Shorter sound without a voice is not reported.
+/// Shorter sound without a voice is reported only if there is no text at all.
 const LEAST_SKIPPED_S: f64 = 2.0;
 
 /// Adds a chunk's or a final's text to a running text, and gives what was added.
@@ -33,6 +38,19 @@ pub fn append(text: &mut String, more: &str) -> String {
     added
 }
 
+/// For speech that is not in the recording's language. `None` is a language that the model lacks.
+pub fn language_warning(Range { start, end }: &Range<f64>, language: Option<Language>) -> String {
+    let cause = match language.map(Language::code) {
+        Some(code) => {
+            format!("another language, \"{code}\"; language: \"mixed\" transcribes each in its own")
+        }
+        None => "a language that the model lacks, or is very unclear, so its text may be made up; \
+            a worker with model.name = \"auto\" has more languages"
+            .to_owned(),
+    };
+    format!("the speech from {start:.1} s to {end:.1} s seems to be in {cause}")
+}
+
 #[derive(Default)]
 pub struct Transcript {
     split: bool,
@@ -40,7 +58,7 @@ pub struct Transcript {
     statistics: bool,
     phrases: Vec<Phrase>,
     skipped: Vec<Skipped>,
-    other_languages: Vec<(Range<f64>, Language)>,
+    other_languages: Vec<(Range<f64>, Option<Language>)>,
     warnings: Vec<String>,
 }
 
@@ -89,17 +107,20 @@ impl Transcript {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let other = self.other_languages.iter().take(MAX_WARNINGS).map(|(Range { start, end }, language)| {
-            let code = language.code();
-            format!("the speech from {start:.1} s to {end:.1} s seems to be in another language, \"{code}\"; language: \"mixed\" transcribes each in its own")
-        });
+        let other = self
+            .other_languages
+            .iter()
+            .take(MAX_WARNINGS)
+            .map(|(time, language)| language_warning(time, *language));
         other.chain(self.warnings.iter().cloned())
     }
 
     pub fn skipped(&self) -> Vec<Skipped> {
         let mut skipped = self.skipped.clone();
         skipped.retain(|sound| {
-            sound.reason != SkipReason::NoSpeech || sound.end - sound.start > LEAST_SKIPPED_S
+            sound.reason != SkipReason::NoSpeech
+                || sound.end - sound.start > LEAST_SKIPPED_S
+                || self.phrases.is_empty()
         });
         skipped.iter_mut().for_each(|sound| sound.channel = sound.channel.filter(|_| self.split));
         skipped.sort_by(|a, b| a.start.total_cmp(&b.start));

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use icu_segmenter::{WordSegmenter, WordSegmenterBorrowed};
 
+use super::stops;
 use crate::session::{Evidence, Pass, Span};
 use whisperq_engine::{Segment, TokenId};
 use whisperq_protocol::language::{Language, Script};
@@ -34,6 +35,8 @@ pub struct Word {
     pub start: f64,
     pub end: f64,
     pub probability: f32,
+    /// Its full stop is its own, and ends no sentence.
+    pub(super) is_abbreviated: bool,
     /// Those that begin in it, with their probabilities.
     tokens: Vec<(TokenId, f32)>,
 }
@@ -76,24 +79,21 @@ impl Phrase {
             let Range { start, end } = if aligned { without_pauses(time, &span.pauses) } else { time };
             let probability = marks.iter().map(|mark| mark.1).sum::<f32>() / marks.len() as f32;
             let tokens = by_byte[bytes.clone()].iter().filter_map(|mark| Some((mark.2?, mark.1))).collect();
-            Word { text: text[bytes].to_owned(), start, end, probability, tokens }
+            Word { text: text[bytes].to_owned(), start, end, probability, is_abbreviated: false, tokens }
         };
-        let words = word_ranges(&text).into_iter().map(word).collect();
+        let mut words: Vec<Word> = word_ranges(&text).into_iter().map(word).collect();
+        for at in 0..words.len() {
+            let next = words.get(at + 1).map(|next| next.text.as_str());
+            words[at].is_abbreviated = stops::is_abbreviated(&words[at].text, next, pass.language);
+        }
         let mut window = Statistics::default();
         window.no_speech_prob = hypothesis.no_speech_prob;
         (window.compression_ratio, window.temperature) =
             hypothesis.decode.map(|decode| (decode.compression_ratio, decode.temperature)).unzip();
         let (start, end, segment_start) =
             (offset + extent.start, offset + extent.end, offset + segment.start);
-        let mut phrase = Self {
-            channel: span.channel,
-            start,
-            end,
-            words,
-            segment_start,
-            language: hypothesis.language,
-            window,
-        };
+        let mut phrase =
+            Self { channel: span.channel, start, end, words, segment_start, language: pass.language, window };
         if aligned {
             phrase.fit();
         }
@@ -183,13 +183,30 @@ impl Phrase {
 }
 
 impl Word {
+    /// One word in place of several, with their time and their tokens.
+    pub(super) fn merged(words: &[Self], text: String) -> Self {
+        Self {
+            text,
+            start: words[0].start,
+            end: words[words.len() - 1].end,
+            probability: words.iter().map(|word| word.probability).sum::<f32>() / words.len() as f32,
+            is_abbreviated: false,
+            tokens: words.iter().flat_map(|word| &word.tokens).copied().collect(),
+        }
+    }
+
+    /// The space and punctuation before its letters, the letters, and the punctuation after them.
+    pub(super) fn parts(&self) -> (&str, &str, &str) {
+        let (opening, rest) = self.text.split_at(self.text.find(is_spoken).unwrap_or(0));
+        let (letters, closing) = rest.split_at(rest.trim_end_matches(|letter| !is_spoken(letter)).len());
+        (opening, letters, closing)
+    }
+
     pub fn ends_sentence(&self) -> bool {
-        const TITLES: [&str; 7] = ["mr", "mrs", "ms", "dr", "st", "prof", "sr"];
-        let is_abbreviation = TITLES.contains(&self.key().as_str());
         self.text
             .trim_end_matches(['"', '\'', '”', '’', '»', '」', ')'])
             .ends_with(['.', '?', '!', '…', '。', '？', '！', '؟', '।'])
-            && !is_abbreviation
+            && !self.is_abbreviated
     }
 
     /// For comparing: in lower case, without punctuation.

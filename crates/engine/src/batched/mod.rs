@@ -32,7 +32,7 @@ use super::{Engine, EngineInfo, Fault, Hypothesis, Outcome, Turn, WINDOW_SAMPLES
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, TokenId};
 use crate::ops::choose_backend;
-use crate::settings::Settings;
+use crate::settings::{Kernels, Settings};
 use crate::spectrogram::FeatureExtractor;
 use crate::whisper::Whisper;
 use align::{Aligner, Alignment};
@@ -116,6 +116,15 @@ struct Scores {
 /// Choosing tokens for fewer rows than this is not worth waking another thread for.
 const ROWS_PER_TASK: usize = 16;
 
+/// What the weights take once they are loaded. The tuned kernels hold them in 8 bits, and ggml as the file does.
+pub fn held_bytes(model: &Model, is_gpu: bool, kernels: Kernels) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    let tuned = cpu::held_bytes(model, kernels);
+    #[cfg(not(target_arch = "x86_64"))]
+    let tuned = (None, kernels).0;
+    tuned.filter(|_| !is_gpu).unwrap_or(model.file.bytes())
+}
+
 pub struct Batched {
     info: EngineInfo,
     model: Arc<Model>,
@@ -136,7 +145,8 @@ impl Batched {
         let pool = settings.thread_pool()?;
         let (dims, is_gpu, mel) =
             (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
-        let memory_budget = memory::budget(&device, model.file.bytes(), settings.memory)?;
+        let memory_budget =
+            memory::budget(&device, held_bytes(&model, is_gpu, settings.kernels), settings.memory)?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
         let folding = Folding::new(settings.fold_padding, dims);
         let mut info = EngineInfo {

@@ -89,7 +89,7 @@ impl Row {
         }
         let Some(opening) = self.opening else {
             let Opening { language, language_probability, no_speech_prob, .. } = self.open(scores, vocab);
-            if !self.window.detect_only.contains(&language) {
+            if !self.window.detect_only {
                 return Ok(Next::Continue);
             }
             let (no_speech_prob, empty) = (Some(no_speech_prob), Hypothesis::new(language, Vec::new()));

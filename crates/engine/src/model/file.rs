@@ -72,6 +72,10 @@ impl ModelFile {
         Some(Tensor { kind: *kind, rows: *rows, columns: *columns, bytes: &self.map[bytes.clone()] })
     }
 
+    pub fn parameters(&self) -> usize {
+        self.tensors.values().map(|entry| entry.rows * entry.columns).sum()
+    }
+
     pub fn bytes(&self) -> usize {
         self.map.len()
     }

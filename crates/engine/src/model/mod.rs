@@ -34,6 +34,7 @@ pub use tensor::Tensor;
 pub use vocab::{Special, TokenId, Vocab};
 
 /// A model of either family, ready for an engine to load.
+#[derive(Clone)]
 pub enum Prepared {
     Whisper(Arc<Model>),
     Parakeet(Arc<parakeet::Model>),
@@ -87,13 +88,6 @@ impl Prepared {
         match self {
             Self::Whisper(model) => &model.file.path,
             Self::Parakeet(model) => &model.file.path,
-        }
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        match self {
-            Self::Whisper(model) => model.file.bytes(),
-            Self::Parakeet(model) => model.file.bytes(),
         }
     }
 }

@@ -58,6 +58,10 @@ impl File {
         Tensor { kind, rows, columns, bytes: &self.map[bytes] }
     }
 
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, Tensor<'_>)> {
+        self.tensors.keys().map(|name| (name.as_str(), self.tensor(name)))
+    }
+
     /// `norm` is the one whose result it multiplies.
     pub fn matrix<'a>(&'a self, layer: &str, norm: Option<&'a Affine>) -> Matrix<'a> {
         let bias = self.tensor(&format!("{layer}.bias")).to_f32();

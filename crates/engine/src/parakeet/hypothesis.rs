@@ -1,8 +1,7 @@
-//! From a window's emissions to timed segments, and to a language.
+//! From a window's emissions to timed segments.
 
 use std::ops::Range;
 
-use whatlang::{Detector, Lang};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::seconds;
 
@@ -13,14 +12,12 @@ use crate::{DecodeStats, Hypothesis, Segment, Token};
 
 /// A pause of this many seconds ends a segment, so that any speech in it can be noticed and decoded again.
 const PAUSE_S: f64 = 1.0;
-/// A language that is found with less confidence is a guess.
-const GUESS: f32 = 0.1;
 
-/// The emissions are for the window's samples in `range`, and in one of the languages `candidates`.
-pub fn read(emissions: &[Emission], range: Range<usize>, candidates: &[Language]) -> Hypothesis {
+/// The emissions are for the window's samples in `range`. The model does not know their language, and
+/// `language` is only passed on.
+pub fn read(emissions: &[Emission], range: Range<usize>, language: Language) -> Hypothesis {
     let segments = segments(emissions, seconds(range.start)..seconds(range.end));
     let text: String = emissions.iter().map(|emission| &*emission.text).collect();
-    let (language, language_probability) = language(&text, candidates);
     let total: f32 = emissions.iter().map(|emission| emission.probability.ln()).sum();
     let decode = DecodeStats {
         tokens: emissions.len(),
@@ -30,7 +27,7 @@ pub fn read(emissions: &[Emission], range: Range<usize>, candidates: &[Language]
         end_logprob: Some(0.0),
         ..DecodeStats::default()
     };
-    Hypothesis { language_probability, decode: Some(decode), ..Hypothesis::new(language, segments) }
+    Hypothesis { decode: Some(decode), ..Hypothesis::new(language, segments) }
 }
 
 fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
@@ -56,21 +53,4 @@ fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
         }
     }
     segments
-}
-
-/// There is at least one candidate, and English is the first if it is one. The library knows all of
-/// Parakeet's languages but Maltese.
-fn language(text: &str, candidates: &[Language]) -> (Language, f32) {
-    if let [only] = candidates {
-        return (*only, 1.0);
-    }
-    let ours = |lang: Lang| Language::parse(lang.code()).filter(|language| candidates.contains(language));
-    let allowed = Lang::all().iter().copied().filter(|lang| ours(*lang).is_some()).collect();
-    let found = Detector::with_allowlist(allowed).detect(text);
-    let found = found.and_then(|info| Some((ours(info.lang())?, info.confidence() as f32)));
-    // A few words give it too little to go by, and without accents they are most often English.
-    let may_be_english = text.is_ascii() && candidates.contains(&Language::ENGLISH);
-    let found = found.filter(|(_, confidence)| *confidence >= GUESS || !may_be_english);
-    let unsure = 1.0 / candidates.len() as f32;
-    found.map_or((candidates[0], unsure), |(language, confidence)| (language, confidence.max(unsure)))
 }

@@ -8,6 +8,13 @@ use crate::TokenId;
 
 pub type Node = usize;
 
+/// For each letter of a keyword, in natural logarithms of probability.
+const BONUS: f32 = 1.25;
+/// The same for a hint. It may be a common word, which must not replace one that the model is sure of.
+const HINT_BONUS: f32 = 0.6;
+/// The commonest words take fewer tokens than this, and are no hints.
+const RARE: usize = 3;
+
 /// A vocabulary's tokens by their letters, whatever the case.
 pub struct Spellings {
     tokens: HashMap<Vec<char>, Vec<TokenId>>,
@@ -22,6 +29,17 @@ impl Spellings {
         }
         Self { longest: tokens.keys().map(Vec::len).max().unwrap_or(0), tokens }
     }
+
+    /// The fewest tokens that spell these letters, if any do.
+    fn length(&self, letters: &[char]) -> Option<usize> {
+        let mut fewest = vec![Some(0)];
+        for end in 1..=letters.len() {
+            let starts = end.saturating_sub(self.longest)..end;
+            let spelled = starts.filter(|start| self.tokens.contains_key(&letters[*start..end]));
+            fewest.push(spelled.filter_map(|start| Some(fewest[start]? + 1)).min());
+        }
+        fewest[letters.len()]
+    }
 }
 
 pub struct Keywords {
@@ -29,20 +47,28 @@ pub struct Keywords {
     edges: Vec<Vec<(TokenId, Node)>>,
     /// By node: the keyword that ends there, with a space before it.
     ends: Vec<Option<String>>,
+    /// By node: that of the strongest keyword that passes through it.
+    bonuses: Vec<f32>,
     unspellable: Vec<usize>,
 }
 
 impl Keywords {
     pub(super) const ROOT: Node = 0;
 
-    pub(super) fn new(keywords: &[String], Spellings { tokens, longest }: &Spellings) -> Self {
-        let mut tree = Self { edges: vec![Vec::new()], ends: vec![None], unspellable: Vec::new() };
+    pub(super) fn new(keywords: &[String], hints: &[String], spellings: &Spellings) -> Self {
+        let Spellings { tokens, longest } = spellings;
+        let mut tree =
+            Self { edges: vec![Vec::new()], ends: vec![None], bonuses: vec![0.0], unspellable: Vec::new() };
         let mut children: HashMap<(Node, char), Node> = HashMap::new();
-        for (index, keyword) in keywords.iter().enumerate() {
+        for (index, keyword) in keywords.iter().chain(hints).enumerate() {
             let spelling: String = keyword.split_whitespace().flat_map(|word| [" ", word]).collect();
             let letters: Vec<char> = spelling.chars().map(folded).collect();
-            if letters.is_empty() || !letters.chunks(1).all(|letter| tokens.contains_key(letter)) {
-                tree.unspellable.push(index);
+            let is_hint = index >= keywords.len();
+            let Some(length) = spellings.length(&letters).filter(|length| *length > 0) else {
+                tree.unspellable.extend((!is_hint).then_some(index));
+                continue;
+            };
+            if is_hint && length < RARE {
                 continue;
             }
             let mut path = vec![Self::ROOT];
@@ -51,6 +77,7 @@ impl Keywords {
                 if node == tree.edges.len() {
                     tree.edges.push(Vec::new());
                     tree.ends.push(None);
+                    tree.bonuses.push(if is_hint { HINT_BONUS } else { BONUS });
                     for from in (at + 1).saturating_sub(*longest)..=at {
                         let spelled = tokens.get(&letters[from..=at]).into_iter().flatten();
                         tree.edges[path[from]].extend(spelled.map(|token| (*token, node)));
@@ -69,8 +96,14 @@ impl Keywords {
         &self.unspellable
     }
 
-    pub(super) fn tokens(&self, node: Node) -> impl Iterator<Item = TokenId> {
-        self.edges[node].iter().map(|(token, _)| *token)
+    /// The tokens that lead on from a node, each with the node that it leads to.
+    pub(super) fn edges(&self, node: Node) -> &[(TokenId, Node)] {
+        &self.edges[node]
+    }
+
+    /// For the text of a token that leads to this node.
+    pub(super) fn bonus(&self, node: Node, text: &str) -> f32 {
+        self.bonuses[node] * text.chars().filter(|letter| letter.is_alphanumeric()).count() as f32
     }
 
     pub(super) fn follow(&self, node: Node, token: TokenId) -> Option<Node> {

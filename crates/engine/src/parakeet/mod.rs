@@ -16,6 +16,7 @@ mod graph;
 mod hypothesis;
 mod keywords;
 mod layout;
+mod letters;
 mod model;
 mod probe;
 mod search;
@@ -35,7 +36,7 @@ use whisperq_protocol::language::Language;
 
 use crate::ggml::Device;
 use crate::ops::choose_backend;
-use crate::settings::Settings;
+use crate::settings::{Kernels, Settings};
 use crate::spectrogram::{FeatureExtractor, HOP, Spectrogram};
 use crate::{
     Engine, EngineInfo, Fault, Hypothesis, Outcome, SpeechModel, TokenId, Turn, Window, WindowId, memory,
@@ -126,6 +127,15 @@ impl Attempt {
     }
 }
 
+/// What the weights take once they are loaded. The tuned kernels hold them in 8 bits, and ggml as the file does.
+pub fn held_bytes(model: &Model, is_gpu: bool, kernels: Kernels) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    let tuned = cpu::held_bytes(model, kernels);
+    #[cfg(not(target_arch = "x86_64"))]
+    let tuned = (None, kernels).0;
+    tuned.filter(|_| !is_gpu).unwrap_or(model.file.bytes())
+}
+
 pub struct Parakeet {
     info: EngineInfo,
     model: Arc<Model>,
@@ -152,7 +162,8 @@ impl Parakeet {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
         let (pool, is_gpu) = (settings.thread_pool()?, device.is_gpu());
         let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
-        let memory_budget = memory::budget(&device, model.file.bytes(), settings.memory)?;
+        let memory_budget =
+            memory::budget(&device, held_bytes(&model, is_gpu, settings.kernels), settings.memory)?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
         let mut info = EngineInfo {
             name: "batched",
@@ -273,8 +284,9 @@ impl Parakeet {
             if !frames.iter().all(|value| value.is_finite()) {
                 return Err(Fault::not_a_number());
             }
-            let excerpt = &attempt.excerpt;
-            Ok(hypothesis::read(&excerpt.choose(emissions), excerpt.range.clone(), attempt.languages(model)))
+            let (excerpt, mut emissions) = (&attempt.excerpt, attempt.excerpt.choose(emissions));
+            letters::restore(&mut emissions, model.vocab.unknown);
+            Ok(hypothesis::read(&emissions, excerpt.range.clone(), attempt.languages(model)[0]))
         };
         attempts.iter().zip(encoded).zip(emissions).map(read).collect()
     }

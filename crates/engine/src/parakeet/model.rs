@@ -88,7 +88,7 @@ impl SpeechModel for Model {
         Vec::new()
     }
 
-    fn keywords(&self, keywords: &[String]) -> Option<Keywords> {
-        Some(Keywords::new(keywords, &self.spellings))
+    fn keywords(&self, keywords: &[String], hints: &[String]) -> Option<Keywords> {
+        Some(Keywords::new(keywords, hints, &self.spellings))
     }
 }

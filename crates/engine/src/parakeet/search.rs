@@ -11,8 +11,6 @@ use super::Model;
 use super::keywords::{Keywords, Node};
 use crate::TokenId;
 
-/// For each letter of a keyword, in natural logarithms of probability.
-const BONUS: f32 = 1.25;
 /// A path ends when it is this far behind the best, or is not among so many.
 const BEAM: f32 = 10.0;
 const MOST_PATHS: usize = 6;
@@ -120,10 +118,11 @@ impl<'a, S: Clone> Search<'a, S> {
             let ongoing = path.prefix.map(|prefix| prefix.node);
             let may_begin = !path.is_forced() || ongoing.and_then(|node| keywords.ending(node)).is_some();
             let nodes = ongoing.into_iter().chain(may_begin.then_some(Keywords::ROOT));
-            let merit = |token: TokenId| logprob(token) - logprob(best) + bonus(self.model.vocab.text(token));
-            let branches = nodes.flat_map(|node| keywords.tokens(node)).filter(|token| *token != best);
-            let mut branches: Vec<_> =
-                branches.map(|token| (merit(token), token)).filter(|it| it.0 > -BEAM).collect();
+            let merit = |&(token, node): &(TokenId, Node)| {
+                (logprob(token) - logprob(best) + keywords.bonus(node, self.model.vocab.text(token)), token)
+            };
+            let branches = nodes.flat_map(|node| keywords.edges(node)).filter(|(token, _)| *token != best);
+            let mut branches: Vec<_> = branches.map(merit).filter(|it| it.0 > -BEAM).collect();
             branches.sort_by(|a, b| b.0.total_cmp(&a.0));
             for (_, token) in branches.into_iter().take(MOST_BRANCHES) {
                 self.extend(path.clone(), token, logprob(token), duration, true);
@@ -182,7 +181,8 @@ impl<S> Path<S> {
             self.complete_keyword(keywords);
         }
         let step = |prefix: Prefix| {
-            let (node, bonus) = (keywords.follow(prefix.node, token)?, prefix.bonus + bonus(text));
+            let node = keywords.follow(prefix.node, token)?;
+            let bonus = prefix.bonus + keywords.bonus(node, text);
             Some(Prefix { node, bonus, forced: prefix.forced || forced, ..prefix })
         };
         let continued = self.prefix.and_then(step);
@@ -218,10 +218,6 @@ fn respell(emissions: &mut [Emission], keyword: &str) {
         };
         emission.text = emission.text.chars().zip(&mut letters).map(choose).collect::<String>().into();
     }
-}
-
-fn bonus(text: &str) -> f32 {
-    BONUS * text.chars().filter(|letter| letter.is_alphanumeric()).count() as f32
 }
 
 fn argmax(values: &[f32]) -> usize {

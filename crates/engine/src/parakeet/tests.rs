@@ -214,7 +214,8 @@ fn an_unfit_checkpoint_is_refused_with_the_cause() {
 /// Searches logits that depend on the frame alone. Each frame lists its likely tokens, and lasts one step.
 fn searched(frames: &[Vec<(&str, f32)>], keywords: &[&str]) -> String {
     let model = model();
-    let keywords = model.keywords(&keywords.iter().map(|word| word.to_string()).collect::<Vec<_>>()).unwrap();
+    let keywords =
+        model.keywords(&keywords.iter().map(|word| word.to_string()).collect::<Vec<_>>(), &[]).unwrap();
     let mut search =
         Search::new(&model, Bias { keywords: Some(&keywords), suppressed: &[] }, frames.len(), ());
     loop {
@@ -248,7 +249,7 @@ fn a_keyword_wins_a_close_call_and_only_as_a_whole_word() {
     assert_eq!(searched(&said(2.0, "."), &["Annas"]), " anne.");
     assert_eq!(searched(&said(2.0, "."), &["Anna", "Anne"]), " anne.");
     assert_eq!(searched(&[vec![("▁An", 0.0)], vec![("ne", 0.0), ("na", -1.0)]], &["anna"]), " Anna");
-    assert_eq!(model().keywords(&["Anna".into(), "C++".into()]).unwrap().unspellable(), [1]);
+    assert_eq!(model().keywords(&["Anna".into(), "C++".into()], &["C#".into()]).unwrap().unspellable(), [1]);
 }
 
 #[test]

@@ -9,7 +9,11 @@ use whisperq_protocol::language::Language;
 use crate::TokenId;
 
 /// By token. A word's first begins with a space, and the blank and controls such as `<unk>` have no text.
-pub struct Vocab(Vec<Arc<str>>);
+pub struct Vocab {
+    texts: Vec<Arc<str>>,
+    /// It stands for a letter that has no token.
+    pub unknown: Option<TokenId>,
+}
 
 impl Vocab {
     pub fn new(ids: &HashMap<String, TokenId>, size: usize) -> Result<Self> {
@@ -22,15 +26,15 @@ impl Vocab {
         }
         texts[size - 1] = Some("".into());
         ensure!(texts.iter().all(Option::is_some), "its tokenizer is smaller than its vocab_size");
-        Ok(Self(texts.into_iter().flatten().collect()))
+        Ok(Self { texts: texts.into_iter().flatten().collect(), unknown: ids.get("<unk>").copied() })
     }
 
     pub fn text(&self, token: TokenId) -> &Arc<str> {
-        &self.0[token as usize]
+        &self.texts[token as usize]
     }
 
     pub fn blank(&self) -> TokenId {
-        self.0.len() as TokenId - 1
+        self.texts.len() as TokenId - 1
     }
 
     /// The Greek and Cyrillic tokens, if none of these languages is written in them.
@@ -47,6 +51,6 @@ impl Vocab {
     }
 
     pub fn texts(&self) -> impl Iterator<Item = (TokenId, &str)> {
-        (0..).zip(self.0.iter().map(|text| &**text))
+        (0..).zip(self.texts.iter().map(|text| &**text))
     }
 }

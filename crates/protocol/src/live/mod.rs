@@ -5,7 +5,7 @@ mod read;
 use serde::{Deserialize, Serialize};
 
 use crate::request::PcmEncoding;
-use crate::{Error, Word};
+use crate::{Error, SkipReason, Word};
 pub use read::{Frame, Open};
 
 /// The pause that ends an utterance, unless the caller gives another.
@@ -125,6 +125,8 @@ pub enum LiveEventKind {
     Partial { text: String, start: f64, channel: usize },
     /// Text that never changes. It replaces the channel's last partial.
     Final(Utterance),
+    /// An utterance or a commit whose sound got no words. It replaces the channel's last partial.
+    Skipped { start: f64, end: f64, reason: SkipReason, channel: usize },
     /// All is final.
     Done { duration: f64, warnings: Vec<String> },
     /// The stream is over.
@@ -147,7 +149,7 @@ pub struct Utterance {
     pub end: f64,
     /// As given or detected.
     pub language: String,
-    /// The language holds for the rest of the stream, so a caller that resumes should name it.
+    /// The language holds for the rest of the stream, because the opening or the pool's defaults gave it.
     pub language_holds: bool,
     /// How sure the model was, from 0 to 1.
     pub confidence: f64,

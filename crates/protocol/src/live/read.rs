@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::{Format, SILENCE_MS, SampleEncoding};
 use crate::field::Field;
+use crate::language::Language;
 use crate::request::{flatten, name_unknown, read_body, read_bytes, read_header, take};
 use crate::value::Value;
 use crate::{Error, Options, SAMPLE_RATE};
@@ -12,7 +13,7 @@ const MAX_CHANNELS: usize = 8;
 /// JSON has exact numbers up to twice this.
 const MAX_OFFSET: usize = 1 << 52;
 /// The fields of a request that a stream takes too.
-const SHARED: [&str; 11] = [
+const SHARED: [&str; 12] = [
     "id",
     "model",
     "language",
@@ -24,6 +25,7 @@ const SHARED: [&str; 11] = [
     "temperature",
     "chunk_length_s",
     "detect_voice",
+    "verbatim",
 ];
 
 #[derive(Debug)]
@@ -33,6 +35,8 @@ pub struct Open {
     pub offset: u64,
     /// By channel. It may be shorter.
     pub final_until: Vec<f64>,
+    /// That of each channel's last final. It may be shorter too.
+    pub last_language: Vec<Option<Language>>,
     pub partials: bool,
     pub silence_ms: u64,
     pub options: Options,
@@ -47,6 +51,7 @@ impl Open {
             format: Format { encoding: SampleEncoding::S16Le, rate: SAMPLE_RATE, channels: 1 },
             offset: 0,
             final_until: Vec::new(),
+            last_language: Vec::new(),
             partials: true,
             silence_ms: SILENCE_MS,
             options: defaults.clone(),
@@ -69,6 +74,7 @@ impl Open {
                 "channels" => open.format.channels = field.whole(1..=MAX_CHANNELS)?,
                 "offset" => open.offset = field.whole(0..=MAX_OFFSET)? as u64,
                 "final_until" => open.final_until = times(&field)?,
+                "last_language" => open.last_language = languages(&field)?,
                 "partials" => open.partials = field.boolean()?,
                 "silence_ms" => open.silence_ms = field.whole(0..=10_000)? as u64,
                 name if SHARED.contains(&name) => drop(open.options.set(name, value)?),
@@ -94,6 +100,19 @@ fn times(field: &Field) -> Result<Vec<f64>, Error> {
     let fit =
         |times: &Vec<f64>| times.len() <= MAX_CHANNELS && times.iter().all(|time| (0.0..1e12).contains(time));
     times.filter(fit).ok_or_else(|| field.wrong("a list of seconds, one for each channel"))
+}
+
+/// One code, or a list with a code or nil for each channel.
+fn languages(field: &Field) -> Result<Vec<Option<Language>>, Error> {
+    let language = |value: &Value| match value {
+        Value::Nil => Some(None),
+        code => Language::parse(code.text()?).map(Some),
+    };
+    let languages = match field.value {
+        Value::List(values) if values.len() <= MAX_CHANNELS => values.iter().map(language).collect(),
+        one => language(one).map(|language| vec![language]),
+    };
+    languages.ok_or_else(|| field.wrong("a list of language codes, one for each channel"))
 }
 
 /// A message on a stream's subject. Its parts apply in the order of these fields.
@@ -158,6 +177,7 @@ mod tests {
             ("offset", json!(1)),
             ("channels", json!(9)),
             ("final_until", json!([-1])),
+            ("last_language", json!(["de", "klingon"])),
         ] {
             let mut fields = json!({"events": "_INBOX.a"});
             fields[name] = value;

@@ -8,18 +8,18 @@ mod intake;
 mod partial;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use whisperq_audio::live::Decoder;
 use whisperq_engine::{Hypothesis, Window, WindowId};
 use whisperq_protocol::live::{Format, Open, SILENCE_MS};
 use whisperq_protocol::{
-    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Utterance, Word, rounded, samples, seconds,
+    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, Utterance, Word, rounded, samples, seconds,
 };
 
 use super::endpoint::{self, Speech};
-use super::{Action, Detection, Endpointing, Event, Session, Settings};
-use crate::quality;
-use crate::transcript::Phrase;
+use super::{Action, Endpointing, Event, Session, Settings};
+use crate::transcript::{Phrase, language_warning};
 pub use intake::{Intake, Piece};
 use partial::Partials;
 
@@ -65,7 +65,12 @@ pub struct Stream {
 /// Times and samples are the session's.
 #[derive(Default)]
 struct Channel {
-    has_spoken: bool,
+    /// Up to when its `speech_started` events account for speech.
+    announced_until: f64,
+    /// Sound without a voice since its last commit, if nothing has answered that commit yet.
+    passed_over: Option<Skipped>,
+    /// It has had a final or a `skipped` since its last commit.
+    is_answered: bool,
     /// The end of its last final.
     final_until: f64,
     settled: f64,
@@ -83,11 +88,13 @@ impl Stream {
         let channel = |index: usize| {
             let given = open.final_until.get(index).copied().unwrap_or(0.0);
             let final_until = (given - open.format.seconds(open.offset)).max(0.0);
-            Channel { final_until, has_spoken: given > 0.0, ..Channel::default() }
+            Channel { final_until, ..Channel::default() }
         };
         let (channels, mut session) =
             (Vec::from_iter((0..open.format.channels).map(channel)), Session::new(settings));
         session.cutter.muted_until = channels.iter().map(|channel| samples(channel.final_until)).collect();
+        session.speaking =
+            (0..).zip(&open.last_language).filter_map(|(index, last)| Some((index, (*last)?))).collect();
         Self {
             session,
             decoder: Decoder::new(open.format),
@@ -135,14 +142,26 @@ impl Stream {
             if !started && self.session.settings.cutting.live.is_some_and(|live| live.cuts) {
                 self.awaited.push_back(self.offset_of(seconds(at)));
             }
-            let at = rounded(self.time(seconds(at)));
-            self.tell(if started {
-                LiveEventKind::SpeechStarted { at, channel }
-            } else {
-                LiveEventKind::SpeechStopped { at, channel }
-            });
+            self.announce(channel, seconds(at), started);
         }
         Ok(())
+    }
+
+    fn announce(&mut self, channel: usize, time: f64, started: bool) {
+        self.channels[channel].announced_until = if started { f64::MAX } else { time };
+        let at = rounded(self.time(time));
+        self.tell(if started {
+            LiveEventKind::SpeechStarted { at, channel }
+        } else {
+            LiveEventKind::SpeechStopped { at, channel }
+        });
+    }
+
+    /// The pause that would end an utterance which is going on. `None` if there is none, or if only a commit ends it.
+    pub fn open_pause(&self) -> Option<Duration> {
+        let live =
+            self.session.settings.cutting.live.filter(|live| live.cuts && self.session.cutter.is_open())?;
+        Some(Duration::from_secs_f64(seconds(live.pause)))
     }
 
     pub fn on_result(&mut self, id: WindowId, hypothesis: Hypothesis) {
@@ -155,6 +174,8 @@ impl Stream {
             match self.session.poll() {
                 Some(Action::Submit(id, window)) => return Some(Output::Submit(id, window)),
                 Some(Action::Emit(event)) => self.settle(event),
+                // A worker has all its models before it takes a stream.
+                Some(Action::NeedModels) => self.session.settings.routes.has_more = false,
                 Some(Action::Done) => return Some(Output::Done(rounded(self.format.seconds(self.fed)))),
                 Some(Action::NeedAudio) | None => {
                     let settled = self.settled();
@@ -199,7 +220,12 @@ impl Stream {
         channels[channel].partials.reached = session.cutter.utterance(channel)?.end;
         let span = session.cutter.peek(channel)?;
         self.drafting = Some(channel);
-        Some(channels[channel].partials.begin(span, session.language, &session.settings, self.forces_prefix))
+        Some(channels[channel].partials.begin(
+            span,
+            session.expected(channel),
+            &session.settings,
+            self.forces_prefix,
+        ))
     }
 
     /// False once the utterance of the partial that is running has been cut.
@@ -217,30 +243,20 @@ impl Stream {
         }
     }
 
-    fn settle(&mut self, Event { mut phrases, warnings, until, channel, voice_end, skipped, .. }: Event) {
-        let (tokens, logprob) = tokens_and_logprob(&phrases);
-        let judges = !self.channels[channel].has_spoken
-            && !matches!(self.session.settings.cutting.detection, Detection::Off);
-        let is_stray = judges && !phrases.is_empty() && quality::is_stray(tokens, logprob);
-        if is_stray {
-            phrases.clear();
-        }
-        self.channels[channel].has_spoken |= !phrases.is_empty();
-        // The session's own warnings have its times, and not the stream's.
-        if is_stray
-            || !warnings.is_empty()
-            || skipped.iter().any(|skipped| skipped.reason == SkipReason::Doubtful)
+    fn settle(&mut self, event: Event) {
+        self.warn(&event);
+        let skipped = self.skipped(&event);
+        let Event { phrases, until, channel, voice_end, .. } = event;
+        // A faint voice is announced once it has given words, unless later speech has been.
+        if let Some((first, last)) = phrases.first().zip(phrases.last())
+            && first.start >= self.channels[channel].announced_until
         {
-            let [from, to] = [self.channels[channel].settled, until].map(|time| self.time(time));
-            self.warnings.push(format!(
-                "the model was unsure of a voice between {from:.1} s and {to:.1} s, so words may be missing"
-            ));
-            self.warnings.truncate(MAX_WARNINGS);
+            self.announce(channel, first.start, true);
+            self.announce(channel, last.end, false);
         }
-        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language).peekable();
         // A partial of speech that has given no text is taken back.
-        if utterances.peek().is_none()
-            && (voice_end.is_some() || !skipped.is_empty())
+        if phrases.is_empty()
+            && (voice_end.is_some() || skipped.is_some())
             && self.channels[channel].shows_partial
         {
             self.channels[channel].shows_partial = false;
@@ -250,6 +266,12 @@ impl Stream {
                 channel,
             });
         }
+        if let Some(Skipped { start, end, reason, .. }) = skipped {
+            let [start, end] = [start, end].map(|time| rounded(self.time(time)));
+            self.channels[channel].settled = self.channels[channel].settled.max(until);
+            self.tell(LiveEventKind::Skipped { start, end, reason, channel });
+        }
+        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language).peekable();
         while let Some(phrases) = utterances.next() {
             let is_last = utterances.peek().is_none();
             let utterance = self.utterance(phrases, channel, voice_end.filter(|_| is_last));
@@ -261,6 +283,45 @@ impl Stream {
             self.tell(LiveEventKind::Final(utterance));
         }
         self.channels[channel].settled = self.channels[channel].settled.max(until);
+    }
+
+    /// The session's own warnings have its times, and not the stream's.
+    fn warn(&mut self, event: &Event) {
+        if !event.warnings.is_empty()
+            || event.skipped.iter().any(|skipped| skipped.reason == SkipReason::Doubtful)
+        {
+            let [from, to] = [self.channels[event.channel].settled, event.until].map(|time| self.time(time));
+            self.warnings.push(format!(
+                "the model was unsure of a voice between {from:.1} s and {to:.1} s, so words may be missing"
+            ));
+        }
+        for (time, _) in event.other_languages.iter().filter(|(_, language)| language.is_none()) {
+            self.warnings.push(language_warning(&(self.time(time.start)..self.time(time.end)), None));
+        }
+        self.warnings.truncate(MAX_WARNINGS);
+    }
+
+    /// What stands for an utterance that got no words, or for a commit whose sound had no utterance.
+    fn skipped(&mut self, event: &Event) -> Option<Skipped> {
+        let channel = &mut self.channels[event.channel];
+        let joined = |mut first: Skipped, next: Skipped| {
+            (first.start, first.end) = (first.start.min(next.start), first.end.max(next.end));
+            first
+        };
+        let (unheard, heard): (Vec<_>, Vec<_>) = event
+            .skipped
+            .iter()
+            .cloned()
+            .partition(|it| matches!(it.reason, SkipReason::NoSpeech | SkipReason::Echo));
+        channel.passed_over = channel.passed_over.take().into_iter().chain(unheard).reduce(joined);
+        let wordless = heard.into_iter().reduce(joined).filter(|_| event.phrases.is_empty());
+        channel.is_answered |= wordless.is_some() || !event.phrases.is_empty();
+        if !event.closes {
+            return wordless;
+        }
+        let is_answered = std::mem::take(&mut channel.is_answered);
+        let passed_over = channel.passed_over.take().filter(|_| !is_answered);
+        wordless.or(passed_over)
     }
 
     /// It reaches to the end of the voice, because a stream that is resumed is muted up to its end.
@@ -277,7 +338,7 @@ impl Stream {
         (utterance.start, utterance.end) = (rounded(self.time(start)), rounded(self.time(end)));
         utterance.language = phrases[0].language.code().to_owned();
         utterance.language_holds = self.session.language == Some(phrases[0].language);
-        utterance.confidence = rounded(tokens_and_logprob(phrases).1.exp().into());
+        utterance.confidence = rounded(mean_logprob(phrases).exp().into());
         utterance.channel = channel;
         utterance.words =
             self.words.then(|| phrases.iter().flat_map(|phrase| &phrase.words).map(word).collect());
@@ -302,10 +363,9 @@ impl Stream {
     }
 }
 
-/// The latter is their mean.
-fn tokens_and_logprob(phrases: &[Phrase]) -> (usize, f32) {
+fn mean_logprob(phrases: &[Phrase]) -> f32 {
     let statistics = || phrases.iter().map(Phrase::statistics);
     let total: f32 = statistics().map(|each| each.avg_logprob * each.tokens.len() as f32).sum();
     let tokens: usize = statistics().map(|each| each.tokens.len()).sum();
-    (tokens, total / tokens.max(1) as f32)
+    total / tokens.max(1) as f32
 }

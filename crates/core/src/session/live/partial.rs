@@ -6,10 +6,12 @@ use whisperq_engine::{Hypothesis, Token, Window};
 use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
-use crate::quality::{self, Draft, Verdict};
+use crate::quality::reading::Reading;
+use crate::quality::{self, Draft, Verdict, opinion};
 use crate::session::join::Joiner;
-use crate::session::retry::Part;
+use crate::session::retry::{Goal, Part};
 use crate::session::{Pass, Settings, Span, window};
+use crate::text_language::identify;
 use crate::transcript::Phrase;
 
 /// The first comes after this much of an utterance, and the others at this interval.
@@ -22,13 +24,13 @@ const UNSETTLED_TOKENS: usize = 2;
 pub struct Partials {
     /// How far the latest pass reached.
     pub reached: usize,
-    /// The one that is running.
-    span: Option<Span>,
+    /// The one that is running, with the language that its channel is expected to speak.
+    running: Option<(Span, Part, Option<Language>)>,
     tokens: Vec<Token>,
+    /// The route that wrote them, and their language. They mean nothing to another model.
+    source: Option<(usize, Language)>,
     /// How many of them the pass before had too.
     agreed: usize,
-    /// As an earlier pass detected it, for another model to write.
-    language: Option<Language>,
 }
 
 impl Partials {
@@ -41,32 +43,45 @@ impl Partials {
     pub fn begin(
         &mut self,
         span: Span,
-        language: Option<Language>,
+        expected: Option<Language>,
         settings: &Settings,
         forces_prefix: bool,
     ) -> Window {
-        let part = Part { range: 0..span.samples.len(), language: language.or(self.language) };
-        let prefix =
-            self.tokens[..self.agreed].iter().filter(|_| forces_prefix).map(|token| token.id).collect();
+        let route = settings.routes.writer(expected);
+        let agreed = self.source.filter(|(source, _)| *source == route && self.agreed > 0);
+        let language = settings.routes.given.or(agreed.map(|(_, language)| language));
+        let part = Part { range: 0..span.samples.len(), route, goal: Goal::Text(language) };
+        let is_forced = forces_prefix && agreed.is_some();
+        let prefix = self.tokens[..self.agreed].iter().filter(|_| is_forced).map(|token| token.id).collect();
         let window = window(&span, &[], &part, &settings.routes);
-        self.span = Some(span);
+        self.running = Some((span, part, expected));
         Window { prefix, fallback: Some(&Draft), timestamps: false, align: false, ..window }
     }
 
     /// The text and its start, unless the pass gave none that can be believed. Then the next comes sooner.
     pub fn finish(&mut self, hypothesis: Hypothesis, settings: &Settings) -> Option<(String, f64)> {
-        let span = self.span.take()?;
-        if self.language.is_none()
-            && hypothesis.decode.is_none()
-            && settings.routes.hands_over(hypothesis.language)
-        {
-            (self.language, self.reached) = (Some(hypothesis.language), 0);
-            return None;
-        }
-        let range = 0..span.samples.len();
-        let verdict = quality::judge(&hypothesis, span.evidence, span.voice_in(range.clone()));
-        if verdict != Verdict::Accept || quality::is_incomplete(&hypothesis) {
+        let (span, Part { range, route, .. }, expected) = self.running.take()?;
+        let (own, voice_s) = (&settings.routes.all[route], span.voice_in(range.clone()));
+        let mut pass =
+            Pass { range, language: hypothesis.language, hypothesis: hypothesis.into(), kept: true };
+        let is_doubted = if own.detects {
+            let is_clear = quality::language::is_clear(pass.hypothesis.language_probability, voice_s);
+            expected.is_some_and(|expected| expected != pass.language) && !is_clear
+        } else {
+            let reading = Reading::new(&span, &pass.range, std::slice::from_ref(&pass));
+            pass.language = expected.unwrap_or_else(|| identify(&reading.text, &own.template.languages).0);
+            // A partial gets no second opinion.
+            opinion::doubts_text(&reading, pass.language)
+                && (opinion::is_lost(&reading) || span.evidence.is_weak())
+        };
+        let (hypothesis, source) = (&pass.hypothesis, Some((route, pass.language)));
+        let is_believed = !is_doubted
+            && quality::judge(hypothesis, span.evidence, voice_s) == Verdict::Accept
+            && !quality::is_incomplete(hypothesis);
+        if std::mem::replace(&mut self.source, source) != source || !is_believed {
             (self.tokens, self.agreed) = (Vec::new(), 0);
+        }
+        if !is_believed {
             self.reached = self.reached.saturating_sub(INTERVAL / 2);
             return None;
         }
@@ -79,10 +94,8 @@ impl Partials {
                 .get(*at)
                 .is_some_and(|token| token.bytes.first().is_some_and(|byte| *byte == b' ' || *byte >= 0xe0))
         };
-        (self.agreed, self.tokens) = ((0..=settled).rfind(begins_word).unwrap_or(0), tokens.clone());
-        let phrases = Joiner::new(settings.script)
-            .push(&span, &[Pass { range, hypothesis: hypothesis.into(), kept: true }])
-            .phrases;
+        (self.agreed, self.tokens) = ((0..=settled).rfind(begins_word).unwrap_or(0), tokens);
+        let phrases = Joiner::new(settings.style).push(&span, &[pass]).phrases;
         Some((phrases.iter().map(Phrase::text).collect::<String>().trim().to_owned(), phrases.first()?.start))
     }
 }

@@ -1,19 +1,22 @@
 //! Streams against a model that hears each window as one word.
 
 use whisperq_protocol::live::{Format, Frame, Open};
-use whisperq_protocol::{LiveEventKind, Options, SampleEncoding, Utterance};
+use whisperq_protocol::{LiveEventKind, Options, SampleEncoding, SkipReason, Utterance};
 
+use super::opinion::Script;
+use super::route::{BOTH, asked, language};
 use super::*;
 use crate::session::live::{Intake, MAX_AHEAD_S, Output, Piece, Stream};
 
 fn open(channels: usize, silence_ms: u64) -> Open {
     let format = Format { encoding: SampleEncoding::F32Le, rate: SAMPLE_RATE, channels };
-    let (events, final_until, warnings) = Default::default();
+    let (events, final_until, last_language, warnings) = Default::default();
     Open {
         events,
         format,
         offset: 0,
         final_until,
+        last_language,
         partials: true,
         silence_ms,
         options: Options::default(),
@@ -41,11 +44,19 @@ fn stream(
     most: usize,
     random: &mut fastrand::Rng,
 ) -> Vec<(LiveEventKind, u64, u64)> {
-    let mut stream = Stream::new(
-        settings(Cutting { detection: silero(), ..CUTTING }, &[Language::ENGLISH], 16),
-        open,
-        true,
-    );
+    stream_to(settings(CUTTING, &[Language::ENGLISH], 16), &mut fluent, open, (audio, commits), most, random)
+}
+
+fn stream_to(
+    mut settings: Settings,
+    model: &mut dyn FnMut(&Window) -> Hypothesis,
+    open: &Open,
+    (audio, commits): (&[u8], &[u64]),
+    most: usize,
+    random: &mut fastrand::Rng,
+) -> Vec<(LiveEventKind, u64, u64)> {
+    settings.cutting.detection = silero();
+    let mut stream = Stream::new(settings, open, true);
     let mut intake = Intake::new(open.format, open.offset, open.format.bytes(MAX_AHEAD_S));
     commits
         .iter()
@@ -53,7 +64,7 @@ fn stream(
     let mut events = Vec::new();
     while events.len() < most {
         match stream.poll() {
-            Some(Output::Submit(id, window)) => stream.on_result(id, fluent(&window)),
+            Some(Output::Submit(id, window)) => stream.on_result(id, model(&window)),
             Some(Output::Event(kind, offset)) => {
                 intake.settled = offset;
                 events.push((kind, offset, intake.received()));
@@ -63,7 +74,7 @@ fn stream(
                 (Some(piece), _) => stream.feed(piece).unwrap(),
                 (None, Some(channel)) => {
                     let window = stream.partial(channel);
-                    stream.on_partial(window.as_ref().map(fluent));
+                    stream.on_partial(window.as_ref().map(&mut *model));
                 }
                 (None, None) => {
                     let from = intake.received() as usize;
@@ -179,4 +190,70 @@ fn a_stream_that_is_resumed_after_any_event_has_each_utterance_once() {
 fn samples_that_are_not_numbers_are_refused() {
     let mut stream = Stream::new(settings(CUTTING, &[], 2), &open(1, 500), true);
     assert!(stream.feed(Piece::Audio(bytes(&[vec![f32::NAN; 9]]))).is_err());
+}
+
+#[test]
+fn a_stream_follows_its_speakers_language_and_one_models_tokens_never_reach_another() {
+    let english = "We are going to walk along the river this evening with them.";
+    let (clear, lost) =
+        (Script(english, 0.95, "en"), Script("Tong din yang cash when do your chambiant hu tru.", 0.4, "en"));
+    let chinese = Script("我 们 今 天 晚 上 沿 着 河 边 散 步", 0.9, "zh");
+    // The loudness of each sentence tells the scripted models what is spoken.
+    let mut audio = sentences(&[0.5, 4.5, 8.5, 12.5, 16.5], 21);
+    audio[4 * SAMPLE_RATE..12 * SAMPLE_RATE].iter_mut().for_each(|sample| *sample *= 0.2);
+    let loud = whisperq_audio::level::amplitude(&audio[..SAMPLE_RATE]);
+    for (last, expected) in
+        [(None, &[0, 0, 1, 1, 1, 0, 0][..]), (Some(language("zh")), &[1, 0, 0, 1, 1, 1, 0, 0])]
+    {
+        let (mut finals_by, mut prefixes) = (Vec::new(), 0);
+        let mut model = |window: &Window| {
+            let is_english = whisperq_audio::level::amplitude(&window.samples) > loud / 2.0;
+            let script = if is_english { clear } else { [lost, chinese][window.model] };
+            assert!(window.prefix.iter().all(|id| *id as usize == window.model));
+            prefixes += window.prefix.len();
+            finals_by.extend(window.timestamps.then_some(window.model));
+            let mut hypothesis = script.hypothesis(window);
+            hypothesis.segments[0].tokens.iter_mut().for_each(|token| token.id = window.model as u32);
+            hypothesis
+        };
+        let open = Open { last_language: vec![last], ..open(1, 500) };
+        let settings = asked(BOTH, r#"{"return_timestamps": true}"#).unwrap().0;
+        let random = &mut fastrand::Rng::with_seed(3);
+        let said = finals(&stream_to(
+            settings,
+            &mut model,
+            &open,
+            (&bytes(&[audio.clone()]), &[]),
+            usize::MAX,
+            random,
+        ));
+        assert_eq!(Vec::from_iter(said.iter().map(|said| &*said.language)), ["en", "zh", "zh", "en", "en"]);
+        assert!(
+            said.iter().all(|said| !said.language_holds && (said.text == english) == (said.language == "en"))
+        );
+        assert!(prefixes > 0 && finals_by == expected, "{finals_by:?}");
+    }
+}
+
+#[test]
+fn an_utterance_or_a_commit_whose_sound_gets_no_words_is_skipped() {
+    let mut audio = sentences(&[0.5], 16);
+    let mut random = fastrand::Rng::with_seed(4);
+    audio[5 * SAMPLE_RATE..11 * SAMPLE_RATE]
+        .iter_mut()
+        .for_each(|sample| *sample = 0.1 * (random.f32() - 0.5));
+    let open = open(1, 0);
+    let commits = [4.0, 4.9, 15.0].map(|seconds| open.format.bytes(seconds));
+    let mut silent = |_: &Window| Hypothesis::new(Language::ENGLISH, Vec::new());
+    let settings = settings(CUTTING, &[Language::ENGLISH], 16);
+    let events =
+        stream_to(settings, &mut silent, &open, (&bytes(&[audio]), &commits), usize::MAX, &mut random);
+    let skipped = events.iter().filter_map(|(kind, ..)| match kind {
+        LiveEventKind::Skipped { start, end, reason, .. } => Some((start.floor(), end.round(), *reason)),
+        _ => None,
+    });
+    assert_eq!(
+        Vec::from_iter(skipped),
+        [(0.0, 3.0, SkipReason::Doubtful), (4.0, 11.0, SkipReason::NoSpeech)]
+    );
 }

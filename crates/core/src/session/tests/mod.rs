@@ -2,7 +2,9 @@
 
 mod cut;
 mod live;
+mod opinion;
 mod route;
+mod style;
 mod text;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -12,7 +14,7 @@ use whisperq_engine::{Segment, Token};
 use whisperq_protocol::{SAMPLE_RATE, seconds};
 
 use super::*;
-use crate::transcript::Transcript;
+use crate::transcript::{Style, Transcript};
 
 const CUTTING: Cutting = Cutting {
     window: 30 * SAMPLE_RATE,
@@ -44,15 +46,17 @@ fn speech() -> Vec<f32> {
 
 fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings {
     let template = Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) };
+    let (writes, given) = (Language::all().collect(), template.language());
+    let (name, prompt, warnings) = Default::default();
     Settings {
         routes: Routes {
-            first: Route { template, name: String::new(), warnings: Vec::new() },
-            others: Vec::new(),
-            detects: true,
+            all: vec![Route { template, name, detects: true, writes, prompt, warnings }],
+            given,
+            has_more: false,
         },
         cutting,
         mixed: false,
-        script: None,
+        style: Style::default(),
         ahead,
     }
 }
@@ -199,7 +203,7 @@ fn endless_input_takes_bounded_memory() {
                     session.push(&[if talks || pushes == 0 { voice.clone() } else { vec![0.0; 80_000] }]);
                     pushes += 1;
                 }
-                Action::Emit(_) | Action::Done => {}
+                Action::Emit(_) | Action::NeedModels | Action::Done => {}
             }
             let samples: usize = session.spans.iter().map(|open| open.span.samples.len()).sum();
             assert!(
@@ -269,7 +273,7 @@ fn most_of_the_speech_decides_the_language_and_the_rest_is_named() {
                         event
                             .other_languages
                             .iter()
-                            .map(|(time, language)| (time.end < 3.5, language.code())),
+                            .map(|(time, language)| (time.end < 3.5, language.unwrap().code())),
                     );
                 }
                 _ => {}

@@ -30,7 +30,7 @@ impl SpeechModel for Described {
     }
 }
 
-fn language(code: &str) -> Language {
+pub fn language(code: &str) -> Language {
     Language::parse(code).unwrap()
 }
 
@@ -61,12 +61,17 @@ fn model(name: &'static str) -> Arc<dyn SpeechModel> {
     ))
 }
 
-const BOTH: &[&str] = &["nvidia/parakeet", "openai/base"];
+pub const BOTH: &[&str] = &["nvidia/parakeet", "openai/base"];
 
-fn asked(models: &[&'static str], request: &str) -> Result<(Settings, Vec<String>), Error> {
-    let (mut options, mut warnings) = (Options::default(), Vec::new());
+fn options(request: &str) -> Options {
     let Ok(Value::Map(fields)) = Value::from_json(request.as_bytes()) else { panic!("{request}") };
+    let mut options = Options::default();
     fields.iter().for_each(|(name, value)| assert!(options.set(name, value).unwrap()));
+    options
+}
+
+pub fn asked(models: &[&'static str], request: &str) -> Result<(Settings, Vec<String>), Error> {
+    let (options, mut warnings) = (options(request), Vec::new());
     let models: Vec<_> = models.iter().map(|name| model(name)).collect();
     Ok((Settings::new(&options, &models, Detection::Signal, 4, &mut warnings)?, warnings))
 }
@@ -79,10 +84,16 @@ fn a_request_goes_to_the_first_model_that_can_do_all_of_it() {
         (BOTH, r#"{"language": "en", "prompt": " "}"#, "nvidia/parakeet", ""),
         (BOTH, r#"{"language": "zh"}"#, "openai/base", ""),
         (BOTH, r#"{"task": "translate"}"#, "openai/base", ""),
-        (BOTH, r#"{"language": "en", "prompt": "Hello"}"#, "openai/base", ""),
+        (BOTH, r#"{"language": "en", "prompt": "Hello"}"#, "nvidia/parakeet", ""),
+        (BOTH, r#"{"prompt": "Hello", "model": "base"}"#, "openai/base", ""),
         (BOTH, r#"{"language": "en", "model": " Base"}"#, "openai/base", ""),
         (BOTH, r#"{"model": "nvidia/parakeet"}"#, "nvidia/parakeet", ""),
-        (BOTH, r#"{"model": "parakeet", "prompt": "Hello"}"#, "nvidia/parakeet", "`prompt` was ignored"),
+        (
+            BOTH,
+            r#"{"model": "parakeet", "temperature": 0.5}"#,
+            "nvidia/parakeet",
+            "`temperature` was ignored",
+        ),
         (BOTH, r#"{"language": "en", "model": "whisper-1"}"#, "nvidia/parakeet", ""),
         (
             BOTH,
@@ -96,15 +107,15 @@ fn a_request_goes_to_the_first_model_that_can_do_all_of_it() {
             "nvidia/parakeet",
             "does not know the language \"zh\"",
         ),
-        (&["nvidia/parakeet", "base.en"], r#"{"prompt": "Hello"}"#, "base.en", ""),
+        (&["base.en", "nvidia/parakeet"], r#"{"language": "de"}"#, "nvidia/parakeet", ""),
         (&["nvidia/parakeet", "base.en"], "{}", "nvidia/parakeet", ""),
         (&["turbo", "openai/base"], "{}", "turbo", ""),
         (&["turbo", "openai/base"], r#"{"task": "translate"}"#, "openai/base", ""),
         (&["nvidia/parakeet", "turbo"], r#"{"task": "translate"}"#, "turbo", "cannot translate"),
     ] {
         let (Settings { routes, .. }, warnings) = asked(models, request).unwrap();
-        assert!(routes.first.name == expected && routes.others.is_empty(), "{request}");
-        assert_eq!(models[routes.first.template.model], expected);
+        let first = &routes.all[0];
+        assert!(first.name == expected && models[first.template.model] == expected, "{request}");
         assert!(
             warnings.concat().contains(warning) && warnings.is_empty() == warning.is_empty(),
             "{warnings:?}"
@@ -122,48 +133,33 @@ fn a_request_goes_to_the_first_model_that_can_do_all_of_it() {
 fn keywords_go_whole_before_the_prompt_as_far_as_they_fit() {
     let (settings, warnings) =
         asked(&BOTH[1..], r#"{"prompt": "Hello", "keywords": "Ann, Bo Li, Cyd"}"#).unwrap();
-    assert_eq!(settings.routes.first.template.prompt, [4, 2, 3, 5]);
+    assert_eq!(settings.routes.all[0].template.prompt, [4, 2, 3, 5]);
     assert_eq!(warnings, ["only the first 2 of 3 keywords fit the prompt of openai/base"]);
 }
 
-/// Gives the model of each window in turn, the language and the text. `spoken` is what each window is found to be in.
-fn windows_for(models: &[&'static str], spoken: &[&str]) -> (Vec<usize>, Option<Language>, Transcript) {
-    let (mut session, mut transcript) = (Session::new(asked(models, "{}").unwrap().0), Transcript::default());
-    session.push(&[spoken.iter().flat_map(|_| [speech(), vec![0.0; 5 * SAMPLE_RATE]].concat()).collect()]);
-    session.end();
-    while session.cut() {}
-    let (mut used, mut spoken, mut random) = (Vec::new(), spoken.iter(), fastrand::Rng::with_seed(0));
-    loop {
-        match session.poll().unwrap() {
-            Action::Submit(id, window) => {
-                used.push(window.model);
-                let found = window.language().unwrap_or_else(|| language(spoken.next().unwrap()));
-                let mut hypothesis =
-                    words(found, 5 * window.seconds() as usize, window.seconds(), &mut random);
-                hypothesis.segments.retain(|_| !window.detect_only.contains(&found));
-                session.on_result(id, hypothesis);
-            }
-            Action::Emit(event) => drop(transcript.add(event)),
-            _ => return (used, session.language(), transcript),
-        }
+#[test]
+fn a_prompt_in_another_language_than_the_text_is_cut_down_to_its_names() {
+    let prompt = "Hello, how are you doing today? I hope that you are well, and Ada too.";
+    for (fields, expected) in [
+        (r#""language": "en""#, &[5, 3, 3, 4][..]),
+        (r#""language": "es""#, &[4]),
+        (r#""language": "es", "task": "translate""#, &[5, 3, 3, 4]),
+    ] {
+        let routes = asked(&BOTH[1..], &format!(r#"{{"prompt": "{prompt}", {fields}}}"#)).unwrap().0.routes;
+        let part = Part { range: 0..0, route: 0, goal: Goal::Text(routes.given) };
+        assert_eq!(window(&Span::default(), &[], &part, &routes).prompt, expected, "{fields}");
     }
 }
 
 #[test]
-fn whisper_detects_and_then_the_first_model_for_that_language_writes() {
-    let (used, found, transcript) = windows_for(BOTH, &["de"]);
-    assert_eq!((used, found, transcript.chunks().len()), (vec![1, 0], Some(language("de")), 1));
-    assert_eq!(windows_for(BOTH, &["zh"]).0, [1]);
-
-    let (used, found, transcript) = windows_for(BOTH, &["zh", "en", "en"]);
-    assert_eq!((used, found), (vec![1, 1, 1, 0, 0, 0], Some(Language::ENGLISH)));
-    assert!(
-        transcript.skipped().is_empty() && transcript.warnings().any(|warning| warning.contains("\"zh\""))
-    );
-}
-
-#[test]
-fn a_model_that_cannot_be_told_a_language_runs_each_window_once() {
-    let (used, found, transcript) = windows_for(&BOTH[..1], &["de", "en", "en"]);
-    assert_eq!((used, found, transcript.warnings().count()), (vec![0; 3], Some(Language::ENGLISH), 0));
+fn only_a_request_that_the_first_model_cannot_serve_needs_the_others_at_once() {
+    for (request, suffices) in [
+        (r#"{"prompt": "Hello", "model": "whisper-1"}"#, true),
+        (r#"{"languages": ["de", "en"]}"#, true),
+        (r#"{"languages": ["de", "zh"]}"#, false),
+        (r#"{"task": "translate"}"#, false),
+        (r#"{"model": "base"}"#, false),
+    ] {
+        assert_eq!(Routes::suffice(&options(request), &[model(BOTH[0])]), suffices, "{request}");
+    }
 }

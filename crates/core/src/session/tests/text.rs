@@ -16,13 +16,18 @@ fn hypothesis(tokens: impl IntoIterator<Item = Vec<u8>>, start: f64, step: f64) 
 }
 
 /// It shares the time in `shared` with the span before.
-fn span(channel: usize, shared: std::ops::Range<f64>, settled: f64) -> Span {
+pub fn span(channel: usize, shared: std::ops::Range<f64>, settled: f64) -> Span {
     let [offset, shared_until, settled] = [shared.start, shared.end, settled].map(whisperq_protocol::samples);
     Span { channel, offset, shared_until, settled, ..Span::default() }
 }
 
-fn pass(hypothesis: Hypothesis) -> [Pass; 1] {
-    [Pass { range: 0..30 * SAMPLE_RATE, hypothesis: hypothesis.into(), kept: true }]
+pub fn pass(hypothesis: Hypothesis) -> [Pass; 1] {
+    [Pass {
+        range: 0..30 * SAMPLE_RATE,
+        language: hypothesis.language,
+        hypothesis: hypothesis.into(),
+        kept: true,
+    }]
 }
 
 fn call() -> Transcript {
@@ -31,7 +36,7 @@ fn call() -> Transcript {
     Transcript::new(&options)
 }
 
-fn by_word(text: &str, start: f64, step: f64) -> Hypothesis {
+pub fn by_word(text: &str, start: f64, step: f64) -> Hypothesis {
     hypothesis(text.split(' ').map(|word| format!(" {word}").into()), start, step)
 }
 
@@ -241,7 +246,7 @@ fn chinese_is_written_in_the_script_asked_for() {
     for (script, expected) in
         [(Script::Simplified, "他的头发后来发现了"), (Script::Traditional, "他的頭髮後來發現了")]
     {
-        let event = Joiner::new(Some(script))
+        let event = Joiner::new(Style { script: Some(script), ..Style::default() })
             .push(&span(0, 0.0..0.0, 99.0), &pass(hypothesis(["他的头发後來发现了".into()], 0.0, 3.0)));
         assert_eq!(event.phrases[0].text(), expected);
     }
@@ -257,5 +262,35 @@ fn a_sentence_that_is_both_unsure_and_too_fast_is_skipped() {
         let skipped: Vec<String> = transcript.skipped().into_iter().filter_map(|sound| sound.text).collect();
         assert_eq!(transcript.text() == "Right.", is_dropped);
         assert_eq!(skipped.concat().trim(), if is_dropped { "I think that is it." } else { "" });
+    }
+}
+
+#[test]
+fn a_cue_does_not_end_at_an_initial_even_where_the_speaker_pauses() {
+    let text = "The famous speech was given by President John F. Kennedy in the summer of that year.";
+    let mut hypothesis = by_word(text, 0.0, 0.3);
+    let later = hypothesis.segments[0].tokens[9..].iter_mut().flat_map(|token| &mut token.time);
+    later.for_each(|time| *time = time.start + 0.5..time.end + 0.5);
+    let srt = transcript_of(hypothesis).subtitles(Subtitles::Srt, Default::default(), 9.0);
+    assert!(srt.contains("F. Kennedy") && srt.contains("\n2\n"), "{srt}");
+}
+
+#[test]
+fn an_unsure_word_where_the_voice_ends_is_skipped() {
+    for (text, probability, voice_s, expected) in [
+        ("A thin figure, and", 0.3, 1.1, "A thin figure,"),
+        ("A thin figure, and", 0.9, 1.1, "A thin figure, and"),
+        ("A thin figure, Ann.", 0.3, 1.4, "A thin figure, Ann."),
+        ("She is so thin", 0.3, 1.1, "She is so thin"),
+    ] {
+        let mut hypothesis = by_word(text, 0.0, 0.3);
+        hypothesis.decode = Some(DecodeStats { end_logprob: Some(0.0), ..DecodeStats::default() });
+        hypothesis.segments[0].tokens[3].probability = probability;
+        let voiced = vec![true; whisperq_protocol::samples(voice_s) / whisperq_audio::vad::HOP];
+        let event = Joiner::default().push(&Span { voiced, ..span(0, 0.0..0.0, 99.0) }, &pass(hypothesis));
+        assert_eq!(
+            (event.phrases[0].text().trim(), event.skipped.len()),
+            (expected, usize::from(text != expected))
+        );
     }
 }

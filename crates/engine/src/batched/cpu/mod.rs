@@ -14,7 +14,7 @@ use super::features::Features;
 use super::weights::Weights;
 use super::{Backend, Feed, HeadScores, Prefill, Scores, Slot, forward};
 use crate::model::Model;
-use crate::ops::cpu::kernels::{BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd};
+use crate::ops::cpu::kernels::{BLOCK, HEAD, Head, Narrow, Norm, Packed, Simd, packed_bytes};
 use crate::ops::cpu::{Cpu, InstructionSet, Table};
 use crate::ops::{Affine, Matrix};
 use crate::settings::Kernels;
@@ -25,17 +25,27 @@ use passes::{Decode, Encode};
 const POSITIONS_PER_PASS: usize = 1600;
 
 /// `None` if the processor or the model's shape rules the kernels out.
+fn instruction_set(model: &Model, kernels: Kernels) -> Option<InstructionSet> {
+    let dims = model.dims();
+    InstructionSet::choose(kernels).filter(|_| dims.head_width() == HEAD && dims.width.is_multiple_of(BLOCK))
+}
+
+/// Of the weights, if the kernels will run them. Rows of the token embedding are also read from the file.
+pub(super) fn held_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
+    instruction_set(model, kernels)?;
+    Some(
+        packed_bytes(model.file.parameters())
+            + model.file.tensor("decoder.token_embedding.weight").bytes.len(),
+    )
+}
+
 pub(super) fn load(
     model: &Arc<Model>,
     kernels: Kernels,
     pool: &Arc<ThreadPool>,
     info: &mut EngineInfo,
 ) -> Option<Box<dyn Backend>> {
-    let dims = model.dims();
-    if dims.head_width() != HEAD || !dims.width.is_multiple_of(BLOCK) {
-        return None;
-    }
-    Some(match InstructionSet::choose(kernels)? {
+    Some(match instruction_set(model, kernels)? {
         InstructionSet::Avx512Vnni(simd) => Box::new(Tuned::load(simd, model, pool, info)),
         InstructionSet::Avx512(simd) => Box::new(Tuned::load(simd, model, pool, info)),
         InstructionSet::Avx2(simd) => Box::new(Tuned::load(simd, model, pool, info)),

@@ -12,7 +12,7 @@ use super::layout::DISTANCES;
 use super::weights::{Product, Storage, Weights};
 use super::{Backend, Encoded, Model, encoded_frames, forward};
 use crate::model::Tensor;
-use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd};
+use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd, packed_bytes};
 use crate::ops::cpu::{Cpu, InstructionSet, Table, rescore};
 use crate::ops::{Affine, Matrix, Ops};
 use crate::settings::Kernels;
@@ -27,19 +27,34 @@ const FRAMES_PER_PASS: usize = 800;
 type Heads<S> = Vec<Positions<S, BLOCK>>;
 
 /// `None` if the processor or the model's shape rules the kernels out.
+fn instruction_set(model: &Model, kernels: Kernels) -> Option<InstructionSet> {
+    let encoder = &model.config.encoder;
+    let widths =
+        [encoder.intermediate_size, encoder.subsampling_conv_channels, model.config.decoder_hidden_size];
+    let fits = encoder.head_width() == BLOCK && widths.iter().all(|width| width.is_multiple_of(BLOCK));
+    InstructionSet::choose(kernels).filter(|_| fits)
+}
+
+/// Of the weights, if the kernels will run them. Matrices are packed, and all else takes what it does in the file.
+pub(super) fn held_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
+    instruction_set(model, kernels)?;
+    let held = |(name, tensor): (&str, Tensor)| {
+        if name.ends_with(".weight") {
+            packed_bytes(tensor.rows * tensor.columns)
+        } else {
+            tensor.bytes.len()
+        }
+    };
+    Some(model.file.tensors().map(held).sum())
+}
+
 pub(super) fn load(
     model: &Arc<Model>,
     kernels: Kernels,
     pool: &Arc<ThreadPool>,
     info: &mut EngineInfo,
 ) -> Option<Box<dyn Backend>> {
-    let encoder = &model.config.encoder;
-    let widths =
-        [encoder.intermediate_size, encoder.subsampling_conv_channels, model.config.decoder_hidden_size];
-    if encoder.head_width() != BLOCK || !widths.iter().all(|width| width.is_multiple_of(BLOCK)) {
-        return None;
-    }
-    Some(match InstructionSet::choose(kernels)? {
+    Some(match instruction_set(model, kernels)? {
         InstructionSet::Avx512Vnni(simd) => Box::new(Tuned::load(simd, model, pool, info)),
         InstructionSet::Avx512(simd) => Box::new(Tuned::load(simd, model, pool, info)),
         InstructionSet::Avx2(simd) => Box::new(Tuned::load(simd, model, pool, info)),

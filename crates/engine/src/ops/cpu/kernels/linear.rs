@@ -36,6 +36,11 @@ pub struct Packed<S> {
     blocks: usize,
 }
 
+/// About what so many weights take once they are packed.
+pub fn packed_bytes(weights: usize) -> usize {
+    weights.div_ceil(BLOCK) * WORDS * size_of::<u32>()
+}
+
 /// Where a product goes. Each has a row for each input row.
 pub enum Output<'a> {
     Store(&'a mut [f32]),

@@ -22,7 +22,7 @@ use std::ops::Range;
 
 pub use attention::{HEAD, Head, padded_bias};
 pub use convolution::{Filter, Image, downsample, gated_convolution, stem_row};
-pub use linear::{Output, Packed};
+pub use linear::{Output, Packed, packed_bytes};
 pub use pairs::{Narrow, Pair, Wide};
 pub use relative::Positions;
 pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best, normalise};

@@ -1,0 +1,144 @@
+//! What a model gets of a request's prompt and keywords.
+
+use std::collections::HashSet;
+
+use whisperq_engine::{SpeechModel, TokenId, Window};
+use whisperq_protocol::language::Language;
+use whisperq_protocol::{MAX_KEYWORDS, Options, Task, quoted};
+
+use crate::text_language::is_foreign;
+
+/// Longer words are left out, as longer keywords are refused.
+const MAX_LETTERS: usize = 100;
+
+/// A prompt's words, each once and in order.
+#[derive(Debug, Default, PartialEq)]
+struct Vocabulary {
+    /// Those that a capital or a digit marks as a name.
+    names: Vec<String>,
+    others: Vec<String>,
+}
+
+impl Vocabulary {
+    fn new(prompt: &str) -> Self {
+        // German gives every noun a capital. A list in any language gives one to its first entry too.
+        let marks_names = is_foreign(prompt, Language::parse("de").unwrap_or(Language::ENGLISH))
+            || !is_foreign(prompt, Language::ENGLISH);
+        let (mut found, mut seen) = (Self::default(), HashSet::new());
+        for sentence in prompt.split_inclusive(['.', '!', '?', ':', '\n']) {
+            let is_joining = |letter: char| matches!(letter, '-' | '\'' | '’');
+            let pieces = sentence.split(|letter: char| !letter.is_alphanumeric() && !is_joining(letter));
+            let words: Vec<&str> =
+                pieces.map(|piece| piece.trim_matches(is_joining)).filter(|it| !it.is_empty()).collect();
+            let is_list = !words.iter().any(|word| word.starts_with(char::is_lowercase));
+            for (index, word) in words.into_iter().enumerate() {
+                let word = word.strip_suffix("'s").or(word.strip_suffix("’s")).unwrap_or(word);
+                let has_capital =
+                    word.starts_with(char::is_uppercase) && (is_list || (index > 0 && marks_names));
+                let is_name =
+                    has_capital || word.chars().skip(1).any(|it| it.is_uppercase() || it.is_numeric());
+                let is_word =
+                    (3..=MAX_LETTERS).contains(&word.chars().count()) && word.contains(char::is_alphabetic);
+                if is_word && seen.insert((word.to_lowercase(), is_name)) {
+                    if is_name { &mut found.names } else { &mut found.others }.push(word.to_owned());
+                }
+            }
+        }
+        // Whisper too keeps the end of a prompt that is too long.
+        for list in [&mut found.names, &mut found.others] {
+            list.drain(..list.len().saturating_sub(MAX_KEYWORDS));
+        }
+        found
+    }
+}
+
+/// A prompt in a model's own tokens.
+#[derive(Clone, Default)]
+pub struct Prompt {
+    text: String,
+    /// The keywords and the prompt's names, without its sentences.
+    names: Vec<TokenId>,
+}
+
+impl Prompt {
+    /// Gives `template` the prompt and the keywords, in the form that its model takes.
+    pub fn new(
+        options: &Options,
+        model: &dyn SpeechModel,
+        template: &mut Window,
+        warnings: &mut Vec<String>,
+    ) -> Self {
+        let (text, name) = (options.prompt.as_deref().unwrap_or_default(), model.name());
+        let (keywords, Vocabulary { names, others }) =
+            (options.keywords.as_deref().unwrap_or_default(), Vocabulary::new(text));
+        let all = [keywords, &names].concat();
+        if all.is_empty() && text.trim().is_empty() {
+            return Self::default();
+        }
+        if let Some(tree) = model.keywords(&all, &others) {
+            let left_out: Vec<_> =
+                tree.unspellable().iter().filter_map(|index| keywords.get(*index)).collect();
+            warnings.extend(left_out.first().map(|first| {
+                let (count, first) = (left_out.len(), quoted(first));
+                format!("{count} of the keywords, such as {first}, have characters that {name} cannot write, and were ignored")
+            }));
+            template.keywords = Some(tree.into());
+            return Self::default();
+        }
+        let (room, mut tokens) = (model.capabilities().max_prompt_tokens, model.tokenize(text));
+        if tokens.len() > room {
+            warnings
+                .push(format!("the prompt has {} tokens, and only the last {room} were used", tokens.len()));
+            tokens.drain(..tokens.len() - room);
+        }
+        let listed = list(keywords, model, room - tokens.len());
+        if listed.len() < keywords.len() {
+            let (fit, count) = (listed.len(), keywords.len());
+            warnings.push(format!("only the first {fit} of {count} keywords fit the prompt of {name}"));
+        }
+        template.prompt = [listed.concat(), tokens].concat();
+        Self { text: text.to_owned(), names: list(&all, model, room).concat() }
+    }
+
+    /// What a window in this language gets in place of the whole prompt, if it must not get that: Whisper goes on
+    /// in the prompt's language, whatever is spoken.
+    pub fn substitute(&self, language: Language, task: Task) -> Option<&[TokenId]> {
+        let written = if task == Task::Translate { Language::ENGLISH } else { language };
+        is_foreign(&self.text, written).then_some(&self.names)
+    }
+}
+
+/// The tokens of each word, as a list with commas, as far as they fit.
+fn list(words: &[String], model: &dyn SpeechModel, mut room: usize) -> Vec<Vec<TokenId>> {
+    let entry = |(index, word): (usize, &String)| {
+        let tokens = model.tokenize(&format!("{word}{}", if index + 1 < words.len() { ',' } else { '.' }));
+        room = room.checked_sub(tokens.len())?;
+        Some(tokens)
+    };
+    words.iter().enumerate().map_while(entry).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_told_from_the_other_words_of_a_prompt() {
+        for (prompt, names, others) in [
+            (
+                "Today Ada Lovelace's team runs gRPC on k8s. I use it.",
+                "Ada Lovelace gRPC k8s",
+                "Today team runs use",
+            ),
+            ("Artevelde, San Luis\r\nO'Brien", "Artevelde San Luis O'Brien", ""),
+            (
+                "Wir sprechen heute mit den Kunden über die Rechnung und das iPhone.",
+                "iPhone",
+                "Wir sprechen heute mit den Kunden über die Rechnung und das",
+            ),
+        ] {
+            let found = Vocabulary::new(prompt);
+            assert_eq!([found.names.join(" "), found.others.join(" ")], [names, others]);
+        }
+    }
+}
