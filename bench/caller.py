@@ -38,7 +38,7 @@ async def stream(client: Client, worker: Worker, path: Path, fields: Fields) -> 
     """Sends the file and a second of silence as fast as the worker takes them. The events are gathered as a reply."""
     probe = json.loads(await output("ffprobe", "-v", "error", "-show_streams", "-of", "json", path))
     channels = probe["streams"][0]["channels"] if fields.get("channels") == "split" else 1
-    pcm = await output("ffmpeg", "-v", "error", "-i", path, "-ac", str(channels), *"-ar 16000 -f s16le -".split())
+    pcm = await output("ffmpeg", "-v", "error", "-i", path, "-ac", str(channels), "-ar", "16000", "-f", "s16le", "-")
     second = 32_000 * channels
     pcm += bytes(second)
     inbox = await client.subscribe(client.new_inbox())

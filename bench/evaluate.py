@@ -18,11 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import caller
-import nats
 import pool
 from clips import read_manifest
 from expectations import Fields, faults
 from scoring import Count, errors_by_word, interval, normalised, percentage
+
+import nats
 
 IN_FLIGHT = 24
 # Streams are sent faster than they are spoken, and a worker that falls behind sends some away.

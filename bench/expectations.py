@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from clips import UNSPACED, words
@@ -29,7 +30,7 @@ def error_percentage(reference: str, text: str, language: str, anywhere: bool = 
 
 def pairs(text: str) -> list[str]:
     split = words(text)
-    return [word for word, following in zip(split, split[1:], strict=False) if word == following]
+    return [word for word, following in pairwise(split) if word == following]
 
 
 def text_faults(expect: Fields, text: str, language: str) -> Iterator[str]:
@@ -101,6 +102,6 @@ def faults(expect: Fields, reply: Fields) -> Iterator[str]:
         said = normalised(reply["text"], "en").split()[:-1]
         if not said or said != normalised(expect["starts_as"], "en").split()[: len(said)]:
             yield "it does not begin as the whole clip does"
-    if (pattern := expect.get("unbroken")) and re.search(pattern, reply["text"]):
-        if not any(re.search(pattern, cue) for cue in reply["subtitles"].split("\n\n")):
-            yield "a cue ends inside it"
+    pattern, cues = expect.get("unbroken"), (reply.get("subtitles") or "").split("\n\n")
+    if pattern and re.search(pattern, reply["text"]) and not any(re.search(pattern, cue) for cue in cues):
+        yield "a cue ends inside it"

@@ -188,9 +188,11 @@ async fn a_worker_says_that_it_lacks_the_voice_model_and_gets_it_later() {
         (Worker::spawn(&nats.url(), &mut serve).await.ready().await, nats.client().await);
     let state = async |worker: &Worker| {
         let status = run(command(&[]).args(["status", "--nats-url", &nats.url()])).1;
-        let reply =
-            ask(&client, json!({"audio": bin(&wav(&[media::tune(8), weather_pcm()].concat()))})).await;
-        let passes_over_music = list(&reply["skipped"]).iter().any(|sound| sound["reason"] == "no_speech");
+        let fields = json!({"language": "en", "partials": false});
+        let mut stream = stream::Stream::open(&client, fields).await.unwrap();
+        stream.send(&media::tune(4), 3200).await;
+        stream.end().await;
+        let passes_over_music = stream.all("speech_started").is_empty();
         (status.contains("audio.voice_model"), worker.metric("voice_model_missing").await, passes_over_music)
     };
     assert_eq!(state(&worker).await, (true, 1.0, false));

@@ -60,7 +60,8 @@ async fn alone_it_gives_all_that_whisper_does_or_says_why_not() {
         chinese["warnings"][0].as_str().unwrap().contains("a language that the model lacks"),
         "{chinese}"
     );
-    for (file, word) in [("greek.opus", "δρόμος"), ("russian.opus", "ёжик")] {
+    for (file, word) in [("greek.opus", "τους ανθρώπους"), ("russian.opus", "ёжик живёт")]
+    {
         let reply = with(&fixture(file), json!({})).await;
         assert!(words(&reply["text"]).contains(word), "{reply}");
     }
@@ -133,17 +134,17 @@ async fn by_default_it_writes_its_own_languages_and_whisper_the_rest() {
     let call = fixture("telephone.wav");
     assert_eq!(
         with(&call, json!({"language": "en"})).await["text"],
-        "No, it is 820 people, but one of them is late."
+        "Yes. It is 820 people, but one of them is late."
     );
     let verbatim = with(&call, json!({"verbatim": true})).await;
     assert!(words(&verbatim["text"]).contains("eight hundred"), "{verbatim}");
 
-    let no = pcm("-i telephone.wav -t 0.5");
-    assert_eq!(words(&with(&wav(&no), json!({})).await["text"]), "no");
+    let yes = pcm("-i telephone.wav -t 0.9");
+    assert_eq!(words(&with(&wav(&yes), json!({})).await["text"]), "yes");
     let mut stream = Stream::open(&client, json!({})).await.unwrap();
-    stream.send(&[silence(3), no, silence(3), tune(4), silence(1)].concat(), 640).await;
+    stream.send(&[silence(3), yes, silence(3), tune(4), silence(1)].concat(), 640).await;
     stream.end().await;
-    assert_eq!(Vec::from_iter(stream.all("final").iter().map(|said| words(&said["text"]))), ["no"]);
+    assert_eq!(Vec::from_iter(stream.all("final").iter().map(|said| words(&said["text"]))), ["yes"]);
     assert_eq!(stream.all("speech_started").len(), 1);
 
     let (worked, _, errors) =

@@ -5,6 +5,7 @@ const DOUBTFUL = 0.5;
 const REASONS = {
   no_speech: "no speech",
   repetition: "the model repeated itself",
+  hesitation: "only a hesitation",
   echo: "an echo of the other side",
 };
 

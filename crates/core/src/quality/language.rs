@@ -8,7 +8,7 @@ use crate::session::{Pass, Span};
 /// Probabilities of a language. Clear speech in one is above the last.
 pub const SURE: f32 = 0.8;
 pub const CLEAR: f32 = 0.9;
-const HESITANT: f32 = 0.97;
+pub const HESITANT: f32 = 0.97;
 
 /// The seconds of speech that passes count for. Sound that gives few words counts for little, however long
 /// it is.

@@ -4,11 +4,11 @@
 //!
 //! 1. `fallback`: the engine decodes a window again if the text loops, is unsure or may leave words out.
 //! 2. `judge`, here: a whole hypothesis is dropped if nobody said it.
-//! 3. `language`: a span is decoded again by utterances if it may hold two languages.
-//! 4. `coverage`: a span is decoded again in halves if its text is too short for the voice in it, and then
+//! 3. `opinion`: Parakeet's text, as a `reading`, gets a second model's opinion if its language or its words are in doubt.
+//! 4. `language`: a span is decoded again by utterances if it may hold two languages.
+//! 5. `coverage`: a span is decoded again in halves if its text is too short for the voice in it, and then
 //!    any voice that lies between its segments.
-//! 5. `text`: markers, babble and loops are removed from the words that remain.
-//! 6. `is_stray`, here: a live channel's first words are dropped if they are few and unsure.
+//! 6. `text`: markers, babble and loops are removed from the words that remain.
 //!
 //! A rule does not apply where the engine reports its evidence as unknown.
 

@@ -4,7 +4,7 @@
 use whisperq_engine::Hypothesis;
 use whisperq_protocol::language::Language;
 
-use super::language::SURE;
+use super::language::{CLEAR, HESITANT, SURE};
 use super::reading::{Reading, Sentence};
 use super::{BRIEF_S, SURELY_NO_SPEECH};
 use crate::session::Evidence;
@@ -25,6 +25,10 @@ mod confidence {
 /// Whisper's confidences. Its text is worth having above the first, and below the second it found nothing.
 const SECOND_SURE: f32 = 0.5;
 const SECOND_GUESS: f32 = 0.2;
+/// Whisper's `no_speech_prob` is above it for all noise that the trained detector doubts, and below it for chanting.
+const SPEECH: f32 = 0.25;
+/// A language with this probability is likelier than all the others together.
+const LIKELY: f32 = 0.5;
 /// Seconds of voice. A detection costs little beside so much, and rules out a language close to the text's.
 const LONG_S: f64 = 15.0;
 /// Seconds of voice. The model may take less for English, whatever the language.
@@ -43,11 +47,13 @@ pub fn is_lost(reading: &Reading) -> bool {
     reading.confidence < confidence::LOST
 }
 
-/// Whether it is long enough to be speech, and yet makes no sense to the model.
-pub fn is_nonsense(reading: &Reading) -> bool {
-    is_lost(reading)
-        && reading.voice_s >= BRIEF_S
-        && (reading.evidence == Evidence::Speech || !reading.is_sparse())
+/// Whether it is long enough to be speech, and yet makes no sense to the model. It is fairly sure of some languages
+/// that it lacks, such as Arabic, but their text then reads as none.
+pub fn is_nonsense(reading: &Reading, read: (Language, f32)) -> bool {
+    let is_speech = reading.voice_s >= BRIEF_S && !may_be_noise(reading);
+    let is_unreadable =
+        reading.voice_s >= 2.0 * BRIEF_S && reading.confidence < confidence::USUAL && read.1 < SURE;
+    is_speech && (is_lost(reading) || is_unreadable)
 }
 
 /// Whether the text, or an unsure part of it, is in another language.
@@ -69,13 +75,19 @@ pub fn is_uneven(reading: &Reading, language: Language) -> bool {
         .any(|part| is_foreign(&part.text, language) || (is_nonsense(part) && !is_lost(reading)))
 }
 
+fn may_be_noise(reading: &Reading) -> bool {
+    reading.evidence != Evidence::Speech && (reading.text.is_empty() || reading.is_sparse())
+}
+
 /// `read` is the language of the text, and the confidence in that.
 pub fn doubts_language(reading: &Reading, read: (Language, f32), expected: Option<Language>) -> bool {
-    if reading.evidence != Evidence::Speech && (reading.text.is_empty() || reading.is_sparse()) {
-        return false;
+    // Without the trained detector, few words may as well be speech in a language that the model lacks.
+    let may_be_speech = !reading.evidence.is_weak() && reading.voice_s >= BRIEF_S;
+    if may_be_noise(reading) {
+        return may_be_speech && (expected.is_none() || is_lost(reading));
     }
     match expected {
-        Some(language) => strays(reading, language) || is_nonsense(reading),
+        Some(language) => strays(reading, language) || is_nonsense(reading, read),
         None if read.0 == Language::ENGLISH => reading.confidence < confidence::USUAL || read.1 < GUESS,
         None => reading.confidence < confidence::CLEAR || read.1 < SURE || reading.voice_s >= LONG_S,
     }
@@ -84,7 +96,7 @@ pub fn doubts_language(reading: &Reading, read: (Language, f32), expected: Optio
 /// Whether both models find that a few words are in another language than the expected one.
 pub fn agree_on(reading: &Reading, heard: &Hypothesis, expected: Language) -> bool {
     heard.language != expected
-        && heard.language_probability >= 0.5
+        && heard.language_probability >= LIKELY
         && reading.confidence >= confidence::USUAL
         && strays(reading, expected)
         && !strays(reading, heard.language)
@@ -97,18 +109,16 @@ pub fn believes(
     heard: &Hypothesis,
     expected: Option<Language>,
 ) -> bool {
-    let probability = heard.language_probability;
-    match expected {
-        Some(language) => {
-            heard.language == language
-                || agree_on(reading, heard, language)
-                || (is_nonsense(reading) && probability >= super::language::CLEAR)
-        }
-        None => {
-            heard.language == read.0
-                || probability >= if is_lost(reading) || read.1 < SURE { 0.5 } else { SURE }
-        }
-    }
+    let least = match expected {
+        _ if may_be_noise(reading) => CLEAR,
+        Some(language) if heard.language == language || agree_on(reading, heard, language) => 0.0,
+        Some(language) if is_lost(reading) || strays(reading, language) => CLEAR,
+        Some(_) => HESITANT,
+        None if heard.language == read.0 => 0.0,
+        None if is_lost(reading) || read.1 < SURE => LIKELY,
+        None => SURE,
+    };
+    heard.language_probability >= least
 }
 
 /// The seconds of speech that a detection counts for.
@@ -122,8 +132,8 @@ pub fn heard_s(reading: &Reading, heard: &Hypothesis) -> f64 {
 
 pub fn doubts_text(first: &Reading, language: Language) -> bool {
     match first.evidence {
-        // Nothing is dropped then, so only the language is in question.
-        Evidence::Assumed => strays(first, language),
+        // Nothing is dropped then, but Whisper is the better at singing.
+        Evidence::Assumed => is_lost(first) || strays(first, language),
         _ if first.is_hum() && first.confidence < confidence::USUAL => true,
         Evidence::Speech => {
             is_lost(first) || first.is_sparse() || first.is_shouted() || strays(first, language)
@@ -141,44 +151,78 @@ pub fn doubts_text(first: &Reading, language: Language) -> bool {
 
 /// For text that is doubted. Without a `second`, the first model's own confidence decides.
 pub fn choose(first: &Reading, second: Option<&Reading>, language: Language) -> Choice {
-    let is_voice = matches!(first.evidence, Evidence::Assumed | Evidence::Speech);
-    let is_sentence = |reading: &Reading| reading.words().len() >= SENTENCE && !reading.is_sparse();
-    // Text of this much speech is never dropped for being unsure.
-    let is_speech = first.evidence == Evidence::Assumed
-        || (first.is_kept
-            && first.voice_s >= BRIEF_S
-            && !first.is_hum()
-            && (is_voice || (is_sentence(first) && !is_lost(first))));
+    let stands = match second {
+        Some(second) if agree(first, second) => true,
+        Some(second) if second.is_kept && is_better(first, second, language) => return Choice::Second,
+        Some(second) => is_speech(first) || is_supported(first, second),
+        None => {
+            is_speech(first) || is_word(first) || (is_voice(first) && first.is_kept && !first.is_shouted())
+        }
+    };
+    if stands { Choice::First } else { Choice::Neither }
+}
+
+fn is_voice(reading: &Reading) -> bool {
+    matches!(reading.evidence, Evidence::Assumed | Evidence::Speech)
+}
+
+fn is_sentence(reading: &Reading) -> bool {
+    reading.words().len() >= SENTENCE && !reading.is_sparse()
+}
+
+/// Whether it is too much speech to be dropped for being unsure.
+fn is_speech(first: &Reading) -> bool {
+    let is_long = first.is_kept && first.voice_s >= BRIEF_S && !first.is_hum();
+    first.evidence == Evidence::Assumed
+        || (is_long && (is_voice(first) || (is_sentence(first) && !is_lost(first))))
+}
+
+/// Whether it is sure enough for a few words. The less the detector found, the more that takes.
+fn is_word(first: &Reading) -> bool {
     let least = match first.evidence {
         Evidence::Faint => confidence::USUAL,
         Evidence::Signal => confidence::LOST,
         _ => confidence::GUESS,
     };
-    let is_word = first.confidence >= least && !first.is_shouted() && !first.is_sparse() && !first.is_hum();
-    let Some(second) = second else {
-        let is_guess = is_voice && first.is_kept && !first.is_shouted();
-        return if is_speech || is_word || is_guess { Choice::First } else { Choice::Neither };
-    };
-    let hears_words = second.no_speech < SURELY_NO_SPEECH && !second.is_shouted();
-    let is_better = if strays(first, language) {
-        is_speech || is_voice || is_word
-    } else {
-        // Whisper is the worse of the two at a single word.
-        let has_more = first.text.is_empty() || second.words().len() > 1;
-        let own = if first.is_sparse() && is_sentence(second) { 0.0 } else { first.confidence };
-        let is_surer = second.confidence
-            > own.max(if is_voice && first.voice_s < BRIEF_S { SECOND_GUESS } else { SECOND_SURE });
-        has_more && is_surer && (is_voice || is_sentence(second))
-    };
-    let is_confirmed = !first.is_hum() || second.confidence >= SECOND_GUESS;
-    let agree = first.words() == second.words() && !first.text.is_empty() && !first.is_sparse();
-    if agree && hears_words && (first.evidence != Evidence::Faint || second.confidence >= SECOND_GUESS) {
-        Choice::First
-    } else if second.is_kept && is_better {
-        Choice::Second
-    } else if is_speech || (hears_words && (is_word || (is_voice && !first.is_shouted() && is_confirmed))) {
-        Choice::First
-    } else {
-        Choice::Neither
+    first.confidence >= least && !first.is_shouted() && !first.is_sparse() && !first.is_hum()
+}
+
+fn agree(first: &Reading, second: &Reading) -> bool {
+    let letters = first.words().concat();
+    !letters.is_empty()
+        && letters == second.words().concat()
+        && !may_be_noise(first)
+        && second.no_speech < SURELY_NO_SPEECH
+        && (first.evidence != Evidence::Faint || second.confidence >= SECOND_GUESS)
+}
+
+/// Whether the second model hears speech there too, though in other words.
+fn is_supported(first: &Reading, second: &Reading) -> bool {
+    if second.no_speech >= SURELY_NO_SPEECH || second.is_shouted() || first.is_shouted() {
+        return false;
     }
+    if first.is_hum() {
+        return is_voice(first) && second.confidence >= SECOND_GUESS;
+    }
+    is_voice(first) || is_word(first) || (second.no_speech < SPEECH && first.confidence >= confidence::GUESS)
+}
+
+fn is_better(first: &Reading, second: &Reading, language: Language) -> bool {
+    // It has only one attempt, and may have stopped early.
+    if 3 * second.words().len() < 2 * first.words().len() && first.voice_s >= BRIEF_S {
+        return false;
+    }
+    if strays(first, language) {
+        // Whisper makes up a translation for speech that it cannot follow.
+        return if is_speech(first) {
+            second.confidence >= SECOND_SURE
+        } else {
+            is_voice(first) || is_word(first)
+        };
+    }
+    // Whisper is the worse of the two at a single word.
+    let has_more = first.text.is_empty() || second.words().len() > 1;
+    let own = if first.is_sparse() && is_sentence(second) { 0.0 } else { first.confidence };
+    let least = if is_voice(first) && first.voice_s < BRIEF_S { SECOND_GUESS } else { SECOND_SURE };
+    has_more && second.confidence > own.max(least) && (is_voice(first) || is_sentence(second))
 }

@@ -7,6 +7,9 @@ use whisperq_engine::Token;
 use super::rate;
 use crate::session::{Evidence, Pass, Span};
 
+/// The sneezes and cries in `noise/` stay below this confidence.
+const ACRONYM: f32 = 0.78;
+
 pub struct Reading {
     /// That of the passes that are kept, or of all if none is.
     pub text: String,
@@ -54,10 +57,9 @@ impl Reading {
         words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
     }
 
-    /// Whether it has too few words for its voice to be speech. A word may be drawn out for a second.
+    /// Whether it has too few words for its voice to be speech.
     pub fn is_sparse(&self) -> bool {
-        let unspaced = self.text.chars().filter(|letter| crate::transcript::is_unspaced(*letter)).count();
-        ((self.words().len() + unspaced) as f64) < rate::INVENTED * self.voice_s
+        (self.words().len() as f64) < rate::INVENTED * self.voice_s
     }
 
     /// Parakeet writes "Mm-hmm" for music as readily as for an answer.
@@ -65,10 +67,10 @@ impl Reading {
         !self.text.is_empty() && self.words().concat().chars().all(|letter| matches!(letter, 'm' | 'h'))
     }
 
-    /// The models spell a sneeze or a scream in capitals.
+    /// The models spell a sneeze or a scream in capitals, and are less sure of that than of an acronym.
     pub fn is_shouted(&self) -> bool {
-        !self.text.contains(char::is_lowercase)
-            && self.text.chars().filter(|it| it.is_uppercase()).count() > 2
+        let capitals = self.text.chars().filter(|letter| letter.is_uppercase()).count();
+        capitals > 2 && !self.text.contains(char::is_lowercase) && self.confidence < ACRONYM
     }
 }
 

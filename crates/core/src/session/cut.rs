@@ -289,7 +289,7 @@ impl Channel {
             Some(_) => match speechless(&activity.voiced[..window / HOP], &evidence)
                 .map_or_else(|| pause(&activity.levels[..window / HOP]), Ok)
             {
-                Err(_) if self.cutting.overlap => (window, Some(OVERLAP.min(window / 3))),
+                Err(_) if self.cutting.overlap => (window, Some(overlap(&activity.levels, window))),
                 Ok(at) | Err(at) => (at * HOP, Some(0)),
             },
         };
@@ -356,20 +356,32 @@ fn speechless(voiced: &[bool], evidence: &[Evidence]) -> Option<usize> {
 /// stretch, the longer the better. It is an error if that is no pause.
 fn pause(levels: &[f32]) -> Result<usize, usize> {
     let loud = quantile(levels.to_vec(), 0.8).unwrap_or(0.0);
-    let mut quietest = levels.len();
+    let mut middle = levels.len();
     for length in [3 * PAUSE, 2 * PAUSE, PAUSE] {
-        let stretches = levels.windows(length).map(|stretch| stretch.iter().sum::<f32>()).enumerate();
-        if let Some((first, power)) =
-            stretches.skip(levels.len() * 3 / 5).rev().min_by(|a, b| a.1.total_cmp(&b.1))
-        {
-            quietest = first + length / 2;
+        if let Some((frame, power)) = quietest(levels, levels.len() * 3 / 5, length) {
+            middle = frame;
             // A final "s" is as quiet in these bands as a short pause, and a word that is cut there is written twice.
             if length > PAUSE && power <= QUIET * loud * length as f32 {
-                return Ok(quietest);
+                return Ok(middle);
             }
         }
     }
-    Err(quietest)
+    Err(middle)
+}
+
+/// How many samples the next window repeats. It begins at a quiet moment, because Parakeet may write nothing for a
+/// window that begins inside a word.
+fn overlap(levels: &[f32], window: usize) -> usize {
+    let usual = OVERLAP.min(window / 3);
+    let start = quietest(&levels[..(window - usual / 2) / HOP], (window - usual * 5 / 4) / HOP, PAUSE);
+    start.map_or(usual, |(frame, _)| window - frame * HOP)
+}
+
+/// The middle and the power of the quietest stretch of `length` frames, from the frame `first` on.
+fn quietest(levels: &[f32], first: usize, length: usize) -> Option<(usize, f32)> {
+    let stretches = levels.windows(length).map(|stretch| stretch.iter().sum::<f32>()).enumerate();
+    let (start, power) = stretches.skip(first).rev().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some((start + length / 2, power))
 }
 
 fn pauses(activity: &Activity, frames: usize, evidence: Evidence) -> impl Iterator<Item = Range<usize>> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use std::ops::Range;
 
+use whisperq_audio::vad::HOP;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{SkipReason, Skipped, seconds};
 
@@ -67,8 +68,10 @@ impl Joiner {
         let settled = self.open.first().map_or(until, |open| until.min((open.start - LEAD_S).max(last_end)));
         self.settled = self.settled.max(settled);
         event.until = self.settled;
-        let is_whole = span.settled >= span.offset + span.samples.len();
-        event.voice_end = span.voice_time(0..span.samples.len()).filter(|_| is_whole).map(|voice| voice.end);
+        // The span's samples have been let go, and its last frame may be short.
+        let length = span.voiced.len() * HOP;
+        let voice = span.voice_time(0..length).filter(|_| span.settled + HOP > span.offset + length);
+        event.voice_end = voice.map(|voice| voice.end.min(until));
         event
     }
 

@@ -31,7 +31,7 @@ pub struct Stretch {
     pub is_sure: bool,
     /// It is written in its language whichever is expected.
     pub is_independent: bool,
-    /// The only model there is makes no sense of it.
+    /// No model makes sense of it.
     pub is_unknown: bool,
 }
 

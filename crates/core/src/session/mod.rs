@@ -2,9 +2,9 @@
 //!
 //! Samples are pushed in, and `poll` gives windows to run and events to emit. `cut` divides the samples into
 //! spans by what `voice` finds, `retry` says which windows a span needs, `language` settles what is spoken,
-//! `route` which model writes it, and `join` makes final phrases of the results. The outcome depends neither on
-//! how the samples are divided into pushes nor on the order in which results return, but for which detection
-//! settles the language of live audio. `endpoint` finds its utterances, and `live` makes a stream of a session.
+//! `route` which model writes it, `review` asks for a second opinion, and `join` makes final phrases of the results.
+//! The outcome depends neither on how the samples are divided into pushes nor on the order in which results return.
+//! `endpoint` finds the utterances of live audio, and `live` makes a stream of a session.
 
 mod cut;
 mod endpoint;
@@ -82,7 +82,7 @@ struct OpenSpan {
     span: Span,
     running: Vec<(WindowId, Part)>,
     results: Vec<(Part, Arc<Hypothesis>)>,
-    /// As of its first window.
+    /// The language that its stretches are found with in mind.
     expected: Option<Language>,
     /// `None` until its languages are known.
     stretches: Option<Vec<Stretch>>,
@@ -90,6 +90,14 @@ struct OpenSpan {
     held: Option<Option<Language>>,
     /// `None` while it needs more windows.
     passes: Option<Vec<Pass>>,
+}
+
+impl OpenSpan {
+    fn expect(&mut self, language: Option<Language>) {
+        if std::mem::replace(&mut self.expected, language) != language {
+            self.stretches = None;
+        }
+    }
 }
 
 impl Session {
@@ -211,9 +219,15 @@ impl Session {
         }
         if votes.is_settled() || (self.cutter.is_drained() && self.voted == self.spans.len()) {
             (self.language, self.language_probability) = votes.leader().unzip();
-            // Later spans are heard with that language in mind, whether or not they were cut before it was known.
-            for open in self.spans.iter_mut().skip(self.voted).filter(|_| !self.settings.mixed) {
-                (open.expected, open.stretches) = (self.language, None);
+            // Later spans are heard with that language in mind, whether or not they were cut before it was known. So are
+            // those that would be written in another, which takes more against a known language.
+            let is_first_writer = self.settings.routes.writer(self.language) == 0;
+            for (index, open) in self.spans.iter_mut().enumerate().filter(|(_, open)| open.held.is_none()) {
+                let differs =
+                    |stretch: &Stretch| stretch.is_independent && Some(stretch.language) != self.language;
+                if index >= self.voted || (is_first_writer && open.stretches.iter().flatten().any(differs)) {
+                    open.expect(self.language.filter(|_| !self.settings.mixed));
+                }
             }
             (self.votes, self.voted) = (None, 0);
             (0..self.spans.len()).for_each(|index| self.find_languages(index));
@@ -225,11 +239,16 @@ impl Session {
         let follows = self.settings.cutting.live.is_some() && self.language.is_none();
         let mut waiting_channels = Vec::new();
         for index in 0..self.spans.len() {
-            let (channel, expected) =
-                (self.spans[index].span.channel, self.expected(self.spans[index].span.channel));
-            let OpenSpan { stretches, held, .. } = &mut self.spans[index];
+            let channel = self.spans[index].span.channel;
+            let expected = self.expected(channel);
             let is_due =
                 self.settings.mixed || (self.votes.is_none() && !waiting_channels.contains(&channel));
+            // An earlier utterance may have changed the language since this one was cut.
+            if follows && is_due && self.spans[index].held.is_none() {
+                self.spans[index].expect(expected);
+                self.find_languages(index);
+            }
+            let OpenSpan { stretches, held, .. } = &mut self.spans[index];
             let Some(stretches) = stretches.as_mut().filter(|_| is_due) else {
                 waiting_channels.extend(follows.then_some(channel));
                 continue;

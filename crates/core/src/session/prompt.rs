@@ -30,17 +30,24 @@ impl Vocabulary {
             let pieces = sentence.split(|letter: char| !letter.is_alphanumeric() && !is_joining(letter));
             let words: Vec<&str> =
                 pieces.map(|piece| piece.trim_matches(is_joining)).filter(|it| !it.is_empty()).collect();
-            let is_list = !words.iter().any(|word| word.starts_with(char::is_lowercase));
+            let is_shouted = !sentence.contains(char::is_lowercase) && !is_list(sentence);
+            let is_title = !words.iter().any(|word| word.starts_with(char::is_lowercase));
             for (index, word) in words.into_iter().enumerate() {
                 let word = word.strip_suffix("'s").or(word.strip_suffix("’s")).unwrap_or(word);
                 let has_capital =
-                    word.starts_with(char::is_uppercase) && (is_list || (index > 0 && marks_names));
-                let is_name =
-                    has_capital || word.chars().skip(1).any(|it| it.is_uppercase() || it.is_numeric());
+                    word.starts_with(char::is_uppercase) && (is_title || (index > 0 && marks_names));
+                // Capitals throughout may be only emphasis, and a name's spelling is laid over the text.
+                let is_name = word.contains(char::is_numeric)
+                    || (word.contains(char::is_lowercase)
+                        && (has_capital || word.chars().skip(1).any(char::is_uppercase)));
                 let is_word =
                     (3..=MAX_LETTERS).contains(&word.chars().count()) && word.contains(char::is_alphabetic);
                 if is_word && seen.insert((word.to_lowercase(), is_name)) {
-                    if is_name { &mut found.names } else { &mut found.others }.push(word.to_owned());
+                    if is_name { &mut found.names } else { &mut found.others }.push(if is_shouted {
+                        word.to_lowercase()
+                    } else {
+                        word.to_owned()
+                    });
                 }
             }
         }
@@ -104,8 +111,13 @@ impl Prompt {
     /// in the prompt's language, whatever is spoken.
     pub fn substitute(&self, language: Language, task: Task) -> Option<&[TokenId]> {
         let written = if task == Task::Translate { Language::ENGLISH } else { language };
-        is_foreign(&self.text, written).then_some(&self.names)
+        (is_foreign(&self.text, written) && !is_list(&self.text)).then_some(&self.names)
     }
+}
+
+/// Whether it is terms with commas or line breaks between them, which are in no language.
+fn is_list(text: &str) -> bool {
+    text.split([',', ';', '\n']).all(|term| term.split_whitespace().count() < 3 && term.chars().count() < 40)
 }
 
 /// The tokens of each word, as a list with commas, as far as they fit.
@@ -130,6 +142,7 @@ mod tests {
                 "Ada Lovelace gRPC k8s",
                 "Today team runs use",
             ),
+            ("TRANSCRIBE THIS CALL. It is about NATS.", "", "transcribe this call about NATS"),
             ("Artevelde, San Luis\r\nO'Brien", "Artevelde San Luis O'Brien", ""),
             (
                 "Wir sprechen heute mit den Kunden über die Rechnung und das iPhone.",

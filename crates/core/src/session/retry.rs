@@ -70,7 +70,13 @@ impl Plan<'_> {
         let review =
             |pass: Pass| if self.routes.all[route].detects { Ok(vec![pass]) } else { self.review(pass) };
         let whole = self.decode_in_halves(route, range.clone(), Some(language))?;
-        let mut passes = all(whole.into_iter().map(review))?.concat();
+        let reviewed = all(whole.iter().cloned().map(review))?;
+        // A second opinion answers for all of its range, and its tokens are another model's.
+        let own = |(pass, reviewed): (Pass, &Vec<Pass>)| {
+            let stands = reviewed.iter().any(|it| it.kept && Arc::ptr_eq(&it.hypothesis, &pass.hypothesis));
+            Pass { kept: stands, ..pass }
+        };
+        let passes: Vec<Pass> = whole.into_iter().zip(&reviewed).map(own).collect();
         let gaps = coverage::gaps(self.span, range, &passes);
         let filled = all(gaps.into_iter().map(|gap| self.decode(route, gap, Some(language))))?.concat();
         let judge = |gap: Pass| match gap.kept {
@@ -79,9 +85,7 @@ impl Plan<'_> {
             false if self.span.voice_in(gap.range.clone()) < coverage::UNEXPLAINED_S => Ok(vec![gap]),
             _ => review(gap),
         };
-        let new = all(filled.into_iter().map(judge))?.concat();
-        passes.extend(new);
-        Ok(passes)
+        Ok([reviewed, all(filled.into_iter().map(judge))?].concat().concat())
     }
 
     /// Like `decode`, but in halves if the text of the whole is too short for its voice.

@@ -10,7 +10,7 @@ use whisperq_protocol::language::Language;
 
 use super::language::Stretch;
 use super::retry::{Goal, Outcome, Part, Pass, Plan};
-use crate::quality::language::speech_s;
+use crate::quality::language::{SURE, speech_s};
 use crate::quality::opinion::{self, Choice};
 use crate::quality::reading::Reading;
 use crate::text_language;
@@ -35,23 +35,22 @@ impl Plan<'_> {
             let own = Stretch::new(range, expected.map_or(read, |language| (language, 1.0)), weight);
             return Ok(Stretch { is_independent: own.is_sure, ..own });
         }
-        let unsure = Stretch::new(range.clone(), expected.map_or(read, |language| (language, 0.0)), weight);
+        let is_unknown = opinion::is_nonsense(&reading, read);
+        let guess = Stretch::new(range.clone(), expected.map_or(read, |language| (language, 0.0)), weight);
+        let unsure = Stretch { is_sure: false, is_unknown, ..guess };
         let Some(second) = self.routes.second() else {
-            let own = Stretch::new(range, read, weight);
-            return Ok(if own.is_sure && !opinion::is_lost(&reading) {
-                Stretch { is_independent: true, ..own }
-            } else {
-                Stretch { is_unknown: opinion::is_nonsense(&reading), is_sure: false, ..unsure }
-            });
+            let own = Stretch { is_independent: true, ..Stretch::new(range, read, weight) };
+            return Ok(if own.is_sure && !is_unknown { own } else { unsure });
         };
         let heard = self.hear(second, &range, &reading, read.0, expected)?;
         if !opinion::believes(&reading, read, &heard, expected) {
-            return Ok(Stretch { is_sure: false, ..unsure });
+            return Ok(unsure);
         }
         let found = (heard.language, heard.language_probability);
         let stretch = Stretch::new(range, found, weight.max(opinion::heard_s(&reading, &heard)));
         let is_agreed = expected.is_some_and(|language| opinion::agree_on(&reading, &heard, language));
-        Ok(Stretch { is_independent: stretch.is_sure || is_agreed, ..stretch })
+        let is_unknown = is_unknown && heard.language_probability < SURE;
+        Ok(Stretch { is_independent: stretch.is_sure || is_agreed, is_unknown, ..stretch })
     }
 
     /// The second model's detection, on an excerpt if that settles it.

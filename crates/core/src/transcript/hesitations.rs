@@ -3,6 +3,7 @@
 use whisperq_protocol::language::Language;
 
 use super::Word;
+use crate::text_language::identify;
 
 /// The first are a word in no language. Each of the others is one somewhere, as "um" is in German and Portuguese.
 /// Sounds that answer, such as "mm-hmm" and "uh-huh", are words.
@@ -31,10 +32,27 @@ fn is_hesitation(word: &Word, next: Option<&Word>, language: Language) -> bool {
     !is_acronym && !is_half && lists.flat_map(|(_, list)| list.split(' ')).any(|sound| sound == lower)
 }
 
+/// "Um" and "er" with no comma after them are also words of German and its neighbours.
+fn is_homograph(word: &Word) -> bool {
+    ["um", "er"].contains(&word.key().as_str()) && word.parts().2.is_empty()
+}
+
+/// Whether a few words that are taken for English look more like German. They are too few for `is_foreign`.
+fn may_be_german(words: &[Word]) -> bool {
+    let text: String =
+        words.iter().filter(|word| !is_homograph(word)).map(|word| word.text.as_str()).collect();
+    let candidates = Vec::from_iter(["en", "de"].into_iter().filter_map(Language::parse));
+    identify(&text, &candidates).0 != Language::ENGLISH
+}
+
 pub fn remove(words: &mut Vec<Word>, language: Language) {
+    let keeps_homographs =
+        language == Language::ENGLISH && words.iter().any(is_homograph) && may_be_german(words);
     let mut at = 0;
     while at < words.len() {
-        if !is_hesitation(&words[at], words.get(at + 1), language) {
+        if !is_hesitation(&words[at], words.get(at + 1), language)
+            || (keeps_homographs && is_homograph(&words[at]))
+        {
             at += 1;
             continue;
         }

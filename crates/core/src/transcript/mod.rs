@@ -44,9 +44,7 @@ pub fn language_warning(Range { start, end }: &Range<f64>, language: Option<Lang
         Some(code) => {
             format!("another language, \"{code}\"; language: \"mixed\" transcribes each in its own")
         }
-        None => "a language that the model lacks, or is very unclear, so its text may be made up; \
-            a worker with model.name = \"auto\" has more languages"
-            .to_owned(),
+        None => "a language that the model lacks, or is very unclear, so its text may be made up".to_owned(),
     };
     format!("the speech from {start:.1} s to {end:.1} s seems to be in {cause}")
 }

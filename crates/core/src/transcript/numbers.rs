@@ -17,6 +17,11 @@ const PAUSE_S: f64 = 0.6;
 /// The library's sums overflow on more digits, and only decimals have so many words.
 const MAX_WORDS: usize = 18;
 
+/// Within a number, the first kind stands only after a word such as "hundred".
+const AND: [&str; 4] = ["and", "und", "en", "og"];
+const AND_AFTER_TENS: [&str; 3] = ["y", "e", "et"];
+const BETWEEN: [&str; 4] = ["between", "zwischen", "tussen", "mellem"];
+
 struct Token {
     lower: String,
     is_parted: bool,
@@ -61,7 +66,8 @@ pub fn write_as_digits(words: &mut Vec<Word>, language: Language) {
         Token { lower, is_parted: is_parted || (run > 0 && run % MAX_WORDS == 0) }
     };
     let tokens = (0..words.len()).map(token).collect();
-    let reader = Reader { words, tokens, interpreter, is_english: language == Language::ENGLISH };
+    let mut reader = Reader { words, tokens, interpreter, is_english: language == Language::ENGLISH };
+    (1..words.len()).for_each(|at| reader.tokens[at].is_parted |= reader.joins_two_numbers(at));
     let mut numbers: Vec<Occurence> = reader
         .find(0..words.len())
         .into_iter()
@@ -86,6 +92,20 @@ impl Reader<'_> {
     fn find(&self, range: Range<usize>) -> Vec<Occurence> {
         let found = find_numbers(self.tokens[range.clone()].iter(), &self.interpreter, 0.0).into_iter();
         found.map(|it| Occurence { start: range.start + it.start, end: range.start + it.end, ..it }).collect()
+    }
+
+    /// Whether the word at `at` is the "and" of a range or a pair. The library takes any for that of "a hundred and one".
+    fn joins_two_numbers(&self, at: usize) -> bool {
+        let (word, scale) = (self.tokens[at].lower.as_str(), self.scale(at - 1));
+        if !AND.contains(&word) && !AND_AFTER_TENS.contains(&word) {
+            return false;
+        }
+        let is_number = |at: &usize| text2digits(&self.tokens[*at].lower, &self.interpreter).is_ok();
+        let before = (0..at).rev().find(|at| !is_number(at) && self.tokens[*at].lower != "a");
+        let is_range = before.is_some_and(|at| BETWEEN.contains(&self.tokens[at].lower.as_str()));
+        let mut after = (at + 1..self.tokens.len()).take_while(is_number);
+        (AND.contains(&word) && (scale.is_none() || is_range))
+            || (scale.is_some() && after.any(|at| self.scale(at) == scale))
     }
 
     /// The library reads "zero three eight" as 03 and 8.
@@ -130,17 +150,19 @@ impl Reader<'_> {
         // "Hundreds", "two thirds", and "a thirty second delay".
         let is_ambiguous = self.is_english
             && (last.ends_with('s') || last.ends_with("second") || (last == "o" && !is_in_series));
+        // "At one point five people left."
+        let is_idiom =
+            before.is_some_and(|at| word(at) == "at") && word(start) == "one" && number.text.contains('.');
         let is_fraction = number.text.contains('/');
-        if is_name || is_ambiguous || is_fraction {
+        if is_name || is_ambiguous || is_idiom || is_fraction {
             return None;
         }
         // "25 million" is easier to read than its zeros.
-        if self.scale(end - 1).is_some_and(|zeros| zeros >= 6) {
-            let count = self
-                .find(start..end - 1)
-                .pop()
-                .filter(|count| count.end - start > 1 || self.scale(start).is_none());
-            return self.digits(&count?, false);
+        let is_large = |at: usize| self.scale(at).is_some_and(|zeros| zeros >= 6);
+        if is_large(end - 1) && !(start..end - 1).any(is_large) {
+            let count = self.find(start..end - 1).pop();
+            return self
+                .digits(&count.filter(|count| count.end - start > 1 || self.scale(start).is_none())?, false);
         }
         let is_small = number.value < LEAST && number.value.fract() == 0.0;
         if (is_small && !is_in_series) || (number.is_ordinal && number.value <= LEAST) {

@@ -30,12 +30,13 @@ impl Style {
         let language = if self.translated { Language::ENGLISH } else { phrase.language };
         // One language's filler or number may be another's word.
         if self.as_print && !is_foreign(&phrase.text(), language) {
+            // First, so that two numbers with a hesitation between them stay two.
+            numbers::write_as_digits(&mut phrase.words, language);
             let count = phrase.words.len();
             hesitations::remove(&mut phrase.words, language);
             if phrase.words.len() < count {
                 phrase.fit();
             }
-            numbers::write_as_digits(&mut phrase.words, language);
         }
     }
 }

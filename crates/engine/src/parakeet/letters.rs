@@ -11,19 +11,38 @@ fn is_cyrillic(letter: char) -> bool {
     ('\u{400}'..='\u{4ff}').contains(&letter)
 }
 
-/// The token also stands for quotation marks and dashes, so only its place tells a letter: a final sigma ends a Greek
-/// word, and a capital yo begins a Cyrillic one.
+/// How the Russian words that begin with yo go on. No word begins so.
+const AFTER_YO: [&str; 9] = ["жик", "жиц", "лк", "лоч", "мк", "рш", "рз", "рни", "кну"];
+
+/// The token also stands for quotation marks, dashes and apostrophes, so only its place tells a letter.
 pub fn restore(emissions: &mut [Emission], unknown: Option<TokenId>) {
-    for at in (0..emissions.len()).filter(|at| Some(emissions[*at].token) == unknown).collect::<Vec<_>>() {
-        let letters =
-            |emissions: &[Emission]| emissions.iter().map(|emission| &*emission.text).collect::<String>();
-        let (before, after) = (letters(&emissions[at.saturating_sub(2)..at]), letters(&emissions[at + 1..]));
-        let letter = match (before.chars().next_back(), after.chars().next()) {
-            (Some(last), next) if is_greek(last) && !next.is_some_and(char::is_alphabetic) => "ς",
-            (None | Some(' '), Some(next)) if is_cyrillic(next) && next.is_lowercase() => "Ё",
-            _ => continue,
-        };
-        emissions[at].text = letter.into();
+    let (mut before, mut is_quoting) = (String::new(), false);
+    for at in 0..emissions.len() {
+        if Some(emissions[at].token) == unknown {
+            let after: String = emissions[at + 1..].iter().take(4).map(|emission| &*emission.text).collect();
+            let rest = after.split(|letter: char| !letter.is_alphabetic()).next().unwrap_or_default();
+            let is_last = emissions.get(at + 1).is_none_or(|next| Some(next.token) != unknown);
+            let letter = match before.chars().next_back().filter(|last| last.is_alphabetic()) {
+                None if rest == "ж" || AFTER_YO.iter().any(|stem| rest.starts_with(stem)) => {
+                    if before.trim_end().ends_with(|last: char| last.is_alphanumeric() || last == ',') {
+                        "ё"
+                    } else {
+                        "Ё"
+                    }
+                }
+                None => {
+                    is_quoting = !rest.is_empty();
+                    ""
+                }
+                Some(_) if rest.is_empty() && is_last && std::mem::take(&mut is_quoting) => "",
+                Some(last) if is_greek(last) && last != 'ς' && rest.is_empty() => "ς",
+                Some(last) if is_cyrillic(last) && rest.starts_with(['я', 'ю', 'є', 'ї']) => "'",
+                Some(last) if is_cyrillic(last) && last.is_lowercase() && last != 'ё' => "ё",
+                Some(_) => "",
+            };
+            emissions[at].text = letter.into();
+        }
+        before += &emissions[at].text;
     }
 }
 
@@ -35,8 +54,9 @@ mod tests {
     fn the_unknown_token_is_a_letter_only_where_one_can_stand() {
         for (tokens, expected) in [
             (" δρόμο|?|,| μα|?", " δρόμος, μας"),
-            (" |?|жик| |?|Правда|?", " Ёжик Правда"),
-            (" |?|δρό|?|μο| rock|?|n", " δρόμο rockn"),
+            (" |?|жик| жив|?|т| под| |?|лкой| вс|?", " Ёжик живёт под ёлкой всё"),
+            (" |?|серый|?| м|?|яч", " серый м'яч"),
+            (" |?|δρόμο|?| |?|δρόμο|?|?| rock|?|n", " δρόμο δρόμος rockn"),
         ] {
             let emission = |text: &str| {
                 let (token, text) = ((text != "?").into(), text.replace('?', "").into());

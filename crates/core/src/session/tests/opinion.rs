@@ -84,6 +84,7 @@ fn whisper_is_asked_only_in_doubt_and_writes_what_parakeet_cannot() {
         (r#"{"language": "de"}"#, Script(ENGLISH, 0.95, ""), german, &[0, 1], "de", GERMAN),
         ("{}", Script(ENGLISH, 0.7, ""), german, &[0, 1, 1], "de", GERMAN),
         // It was spoken so.
+        (r#"{"language": "en"}"#, Script(GERMAN, 0.7, ""), german, &[0, 1], "en", GERMAN),
         (r#"{"language": "de"}"#, Script(ENGLISH, 0.95, ""), english, &[0, 1], "de", ENGLISH),
         // Parakeet writes nothing for some clear speech, whole or in halves.
         (r#"{"language": "en"}"#, Script("", 0.0, ""), english, &[0, 0, 0, 1], "en", ENGLISH),
@@ -91,7 +92,11 @@ fn whisper_is_asked_only_in_doubt_and_writes_what_parakeet_cannot() {
         for is_lazy in [false, true] {
             let heard = hear(BOTH, request, [parakeet, whisper], usize::MAX, is_lazy);
             assert_eq!((&heard.models[..], heard.language, &*heard.text), (models, found, text), "{request}");
-            assert_eq!(heard.warnings.contains("\"en\""), (found, text) == ("de", ENGLISH), "{heard:?}");
+            assert_eq!(
+                heard.warnings.contains("another language"),
+                [("de", ENGLISH), ("en", GERMAN)].contains(&(found, text)),
+                "{heard:?}"
+            );
         }
     }
 }
@@ -116,7 +121,8 @@ fn an_unsure_word_stands_unless_whisper_finds_no_speech_or_it_is_in_the_wrong_la
         ("en", Script("No.", 0.3, ""), Script("no", 0.1, "en"), "No."),
         ("en", Script("Two.", 0.45, ""), Script("too", 0.6, "en"), "Two."),
         ("en", Script("Yeah.", 0.45, ""), Script("you", 0.1, ""), ""),
-        ("en", Script("ACHOO!", 0.8, ""), Script("Hush!", 0.3, "en"), ""),
+        ("en", Script("ACHOO!", 0.7, ""), Script("Hush!", 0.3, "en"), ""),
+        ("en", Script("BMW.", 0.7, ""), Script("B.M.W.", 0.3, "en"), "BMW."),
         ("en", Script("Sí.", 0.7, ""), Script("Three.", 0.5, "en"), "Three."),
         ("de", Script("When the", 0.7, ""), Script("Wenn Sie", 0.5, "de"), "Wenn Sie"),
     ] {

@@ -26,6 +26,8 @@ fn hesitations_go_with_their_commas_and_another_languages_words_stay() {
             "\"iPhones\" are in the ER. Uh huh, mm-hmm.",
         ),
         ("de", "Äh, er kommt um acht, ähm, glaube ich.", "Er kommt um acht glaube ich."),
+        ("en", "Er kommt um acht.", "Er kommt um acht."),
+        ("en", "Um can you help me? Um yes. My um number is um", "Can you help me? Yes. My number is"),
         ("pt", "Eu tenho um carro.", "Eu tenho um carro."),
         (
             "en",
@@ -61,6 +63,14 @@ fn numbers_are_digits_where_print_has_them() {
             "The twenty-first and the second, at twenty, five of them.",
             "The 21st and the second, at 20, five of them.",
         ),
+        (
+            "en",
+            "Between two thousand and three thousand, or fifty and five hundred.",
+            "Between 2000 and 3000, or 50 and 500.",
+        ),
+        ("en", "One hundred and two hundred, or two hundred and ten thousand.", "100 and 200, or 210,000."),
+        ("en", "One billion two hundred million, or twenty, um, five.", "1,200,000,000, or 20 five."),
+        ("de", "Es sind zwischen fünf und zwanzig Leute da.", "Es sind zwischen fünf und 20 Leute da."),
         ("de", "Es waren achthundertzwanzig Leute und eine Katze.", "Es waren 820 Leute und eine Katze."),
         (
             "fr",
@@ -76,6 +86,7 @@ fn numbers_are_digits_where_print_has_them() {
         "A thirty second delay at ten thirty, in nineteen oh five.",
         "No one saw Twelve Monkeys, one one one of them.",
         "One or two, O Lord.",
+        "At one point five people left.",
     ] {
         assert_eq!(written("en", unchanged, PRINT).text(), unchanged);
     }
