@@ -1,10 +1,11 @@
 //! The temporary folder: whether it works, and who has how much of it.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use whisperq_core::schedule::{Held, Quota};
 use whisperq_protocol::{Error, Priority};
 
 /// A folder that cannot take this much is as good as full.
@@ -32,47 +33,50 @@ pub async fn fault() -> Option<String> {
 }
 
 /// `queue.max_temp_bytes`
-pub struct Budget {
-    used: AtomicU64,
-    most: u64,
-}
+pub struct Budget(Mutex<(Quota, Held)>);
 
 /// One request's part of it, until this is dropped.
 pub struct Lease<'a> {
     budget: &'a Budget,
-    /// What all requests together may have, for this one to add to it.
-    most: u64,
-    bytes: AtomicU64,
+    priority: Priority,
+    bytes: AtomicUsize,
 }
 
 impl Budget {
     pub fn new(most: usize) -> Self {
-        Self { used: 0.into(), most: most as u64 }
+        Self((Quota::new(most), Held::default()).into())
     }
 
-    /// Low priority leaves the last quarter to others.
     pub fn lease(&self, priority: Priority) -> Lease<'_> {
-        let most = if priority == Priority::Low { self.most / 4 * 3 } else { self.most };
-        Lease { budget: self, most, bytes: 0.into() }
+        Lease { budget: self, priority, bytes: 0.into() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, (Quota, Held)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Lease<'_> {
     /// A lone request is never refused.
     pub fn add(&self, bytes: u64) -> Result<(), Error> {
-        let own = self.bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        let all = self.budget.used.fetch_add(bytes, Ordering::Relaxed) + bytes;
-        if all > self.most.max(own) {
+        let (quota, held) = &mut *self.budget.lock();
+        let own = self.bytes.load(Ordering::Relaxed);
+        let (others, need) = (held.without(self.priority, own), own + bytes as usize);
+        quota.admit(self.priority, others, need).map_err(|excess| {
+            let cause = excess.describe("queue.max_temp_bytes", "bytes");
             let message =
-                "the temporary files are at queue.max_temp_bytes; retry after retry_after_ms, or add workers";
-            return Err(Error::busy(message, Duration::from_secs(5)));
-        }
+                format!("the temporary folder is full: {cause}; retry after retry_after_ms, or add workers");
+            Error::busy(message, Duration::from_secs(5))
+        })?;
+        *held = others.with(self.priority, need);
+        self.bytes.store(need, Ordering::Relaxed);
         Ok(())
     }
 }
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(*self.bytes.get_mut(), Ordering::Relaxed);
+        let (_, held) = &mut *self.budget.lock();
+        *held = held.without(self.priority, *self.bytes.get_mut());
     }
 }

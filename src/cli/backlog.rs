@@ -16,11 +16,14 @@ use super::origin::Origin;
 use super::output::{Output, STEPS};
 use super::remote::permitted;
 use super::signals;
+use super::terminal::{printable, report};
 use crate::settings::Settings;
 
 const UPLOADS: usize = 4;
 /// After Ctrl-C, jobs that are on their way have this long to be acknowledged.
 const LAST_ACKS: Duration = Duration::from_secs(1);
+/// `collect` looks for workers once it has run for this long.
+const FIRST_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -49,7 +52,7 @@ pub async fn submit(inputs: &[Input], options: &Options, settings: &Settings) ->
         (index, async { anyhow::Ok(client.submit(input.open().await?, options).await?) }.await)
     };
     let print = |index: usize, job: &Job| {
-        let name = inputs[index].relative.display().to_string().replace(char::is_control, " ");
+        let name = printable(inputs[index].relative.display());
         writeln!(std::io::stdout(), "{}\t{name}", job.id)
     };
     // Jobs that are queued, and wait for their turn in the list.
@@ -59,7 +62,7 @@ pub async fn submit(inputs: &[Input], options: &Options, settings: &Settings) ->
         let mut jobs = stream::iter(waiting).map(send).buffer_unordered(UPLOADS);
         let (mut next, mut failed) = (0, 0);
         while let Some((index, job)) = jobs.next().await {
-            let job = job.inspect_err(|error| eprintln!("{}: {error:#}", inputs[index].path.display()));
+            let job = job.inspect_err(|error| report(format!("{}: {error:#}", inputs[index].path.display())));
             failed += usize::from(job.is_err());
             held.insert(index, job.ok());
             while let Some(job) = held.remove(&next) {
@@ -89,8 +92,8 @@ pub fn read_list(mut lines: Vec<String>) -> Result<Vec<(String, String)>> {
         [path] if !is_token(path) && Path::new(path).is_file() => Some(std::fs::read_to_string(path)),
         _ => None,
     };
-    if let Some(text) = list.transpose().context("cannot read the list of jobs")? {
-        lines = text.trim_start_matches('\u{feff}').lines().map(str::to_owned).collect();
+    if let Some(text) = list.transpose().context("cannot read the list of jobs as UTF-8 text")? {
+        lines = text.split(['\r', '\n']).map(|line| line.trim_start_matches('\u{feff}').to_owned()).collect();
     }
     let mut seen = HashSet::new();
     let jobs: Vec<_> = (lines.iter().filter(|line| !line.trim().is_empty()))
@@ -130,5 +133,17 @@ pub async fn collect(Collection { ids, output, no_wait }: Collection, settings: 
         }
         writer.finish()
     };
-    permitted(&client, |_| true, work).await
+    let note_idleness = async {
+        tokio::time::sleep(FIRST_WAIT).await;
+        if client.workers().await.is_ok_and(|workers| workers.is_empty()) && !no_wait {
+            report(
+                "whisperq: warning: no worker is running, so queued jobs wait; start one with `whisperq serve`",
+            );
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = permitted(&client, |subject| !subject.starts_with("$SRV."), work) => outcome,
+        never = note_idleness => never,
+    }
 }

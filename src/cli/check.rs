@@ -4,9 +4,12 @@ use std::io;
 use std::process::Command;
 
 use anyhow::Result;
-use whisperq_engine::{Freshness, Memory, Prepared, Settings, report_verdict};
+use whisperq_engine::{Freshness, Memory, Prepared, Settings, report_free_memory, report_verdict};
 
-pub fn run(settings: &Settings) -> Result<()> {
+pub fn run(settings: &Settings, free_memory: bool) -> Result<()> {
+    if free_memory {
+        return report_free_memory(settings);
+    }
     report(Prepared::new(&settings.model, Freshness::Cached)?, settings)
 }
 

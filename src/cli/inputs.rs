@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncSeekExt};
 use whisperq_protocol::names::new_id;
 
 use super::origin::Origin;
 use super::targets;
+use super::terminal::report;
 
 /// In a folder, files with these are sent whatever they hold, so that a damaged one is reported.
 const EXTENSIONS: &str = "3g2 3ga 3gp aac ac3 aif aifc aiff amr ape asf au avi awb caf dss flac flv m2ts m4a m4b m4v \
@@ -24,8 +25,7 @@ pub struct Input {
 
 impl Input {
     fn new(path: PathBuf, relative: PathBuf) -> Self {
-        let origin =
-            if path == Path::new("-") { Origin::Job(new_id()) } else { Origin::File(absolute(&path)) };
+        let origin = if path == Path::new("-") { Origin::Job(new_id()) } else { Origin::of_file(&path) };
         Self { path, relative, origin }
     }
 
@@ -50,6 +50,15 @@ impl Input {
         tokio::io::copy(&mut pipe, &mut copy).await?;
         copy.rewind().await?;
         Ok(copy.into_std().await)
+    }
+
+    /// The file that it is read from, if that is one on this machine.
+    pub fn identity(&self) -> Option<(u64, u64)> {
+        match self.origin {
+            _ if self.is_stdin() => targets::identity("/dev/stdin".as_ref()),
+            Origin::File(_) => targets::identity(&self.path),
+            Origin::Job(_) => None,
+        }
     }
 
     fn is_stdin(&self) -> bool {
@@ -94,48 +103,75 @@ fn tell_apart(inputs: &mut [Input]) {
     }
 }
 
-pub fn find(paths: &[PathBuf]) -> Result<Vec<Input>> {
+#[derive(Default)]
+pub struct Found {
+    pub inputs: Vec<Input>,
+    /// Each has been reported.
+    pub unreadable_folders: usize,
+    /// In the folder that is being walked.
+    passed_over: usize,
+}
+
+pub fn find(paths: &[PathBuf]) -> Result<Found> {
     ensure!(
         paths.iter().filter(|path| *path == Path::new("-")).count() < 2,
         "standard input can be read only once"
     );
-    let mut inputs = Vec::new();
+    let mut found = Found::default();
     for path in paths {
         if path == Path::new("-") || !path.is_dir() {
             let name = path.file_name().filter(|name| *name != "-").unwrap_or("stdin".as_ref());
-            inputs.push(Input::new(path.clone(), name.into()));
+            found.inputs.push(Input::new(path.clone(), name.into()));
             continue;
         }
-        let (before, mut passed_over) = (inputs.len(), 0);
-        walk(path, Path::new(""), &mut inputs, &mut passed_over)?;
-        ensure!(inputs.len() > before, "the folder {} has no audio or video files", path.display());
-        if passed_over > 0 {
-            let files = if passed_over == 1 { "file that is" } else { "files that are" };
-            eprintln!("{}: passed over {passed_over} {files} not audio or video", path.display());
+        let before = found.inputs.len() + found.unreadable_folders;
+        found.walk(path, Path::new(""));
+        ensure!(
+            found.inputs.len() + found.unreadable_folders > before,
+            "the folder {} has no audio or video files",
+            path.display()
+        );
+        if let count @ 1.. = std::mem::take(&mut found.passed_over) {
+            let files = if count == 1 { "file that is" } else { "files that are" };
+            report(format!("{}: passed over {count} {files} not audio or video", path.display()));
         }
     }
-    tell_apart(&mut inputs);
-    Ok(inputs)
+    tell_apart(&mut found.inputs);
+    Ok(found)
 }
 
-/// Hidden entries and links to folders are left out, and what may be transcripts is not counted.
-fn walk(folder: &Path, within: &Path, inputs: &mut Vec<Input>, passed_over: &mut usize) -> Result<()> {
-    let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let mut entries = entries.with_context(|| format!("cannot read the folder {}", folder.display()))?;
-    entries.sort_by_key(std::fs::DirEntry::file_name);
-    for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
-        let (path, relative) = (entry.path(), within.join(entry.file_name()));
-        let extension = path.extension().unwrap_or_default();
-        if entry.file_type()?.is_dir() {
-            walk(&path, &relative, inputs, passed_over)?;
-        } else if EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known)) || is_media(&path)
-        {
-            inputs.push(Input::new(path, relative));
-        } else if !targets::EXTENSIONS.iter().any(|own| extension == &own[1..]) {
-            *passed_over += 1;
+impl Found {
+    /// Hidden entries are left out, and what may be transcripts is not counted.
+    fn walk(&mut self, folder: &Path, within: &Path) {
+        let mut entries = match folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+            Ok(entries) => entries,
+            Err(error) => {
+                self.unreadable_folders += 1;
+                return report(format!("{}: cannot read the folder: {error}", folder.display()));
+            }
+        };
+        entries.sort_by_key(std::fs::DirEntry::file_name);
+        for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+            let (path, relative) = (entry.path(), within.join(entry.file_name()));
+            let extension = path.extension().unwrap_or_default();
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.walk(&path, &relative);
+            } else if path.is_dir() {
+                report(format!(
+                    "{}: passed over a link to a folder; name it to transcribe it",
+                    path.display()
+                ));
+            } else if path.exists() && !path.is_file() {
+                report(format!("{}: passed over a pipe, a socket or a device", path.display()));
+            } else if EXTENSIONS.split(' ').any(|known| extension.eq_ignore_ascii_case(known))
+                || is_media(&path)
+            {
+                self.inputs.push(Input::new(path, relative));
+            } else if !targets::EXTENSIONS.iter().any(|own| extension == &own[1..]) {
+                self.passed_over += 1;
+            }
         }
     }
-    Ok(())
 }
 
 /// One that cannot be opened may be, and then the error is shown.

@@ -10,6 +10,7 @@ use whisperq_client::Client;
 use super::backlog::read_list;
 use super::remote::permitted;
 use super::status::table;
+use super::terminal::{printable, report};
 use crate::nats::admin::{Admin, Summary};
 use crate::settings::Settings;
 
@@ -94,10 +95,12 @@ async fn for_each(
         match (outcome.map_err(|error| format!("{error:#}")), json) {
             (Ok(note), true) => print(json!({"id": id, done: true, "note": note}))?,
             (Err(error), true) => print(json!({"id": id, done: false, "error": error}))?,
-            (Ok(note), false) => {
-                print(format!("{}: {done}{}", plain(id), note.map_or("".into(), |note| format!("; {note}"))))?
-            }
-            (Err(error), false) => eprintln!("{}: {error}", plain(id)),
+            (Ok(note), false) => print(format!(
+                "{}: {done}{}",
+                printable(id),
+                note.map_or("".into(), |note| format!("; {note}"))
+            ))?,
+            (Err(error), false) => report(format!("{id}: {error}")),
         }
     }
     ensure!(failed == 0, "{failed} of {} jobs were not {done}", jobs.len());
@@ -107,7 +110,7 @@ async fn for_each(
 fn listing(jobs: &[Summary]) -> String {
     let row = |job: &Summary| {
         [
-            plain(&job.id),
+            printable(&job.id),
             job.state.to_owned(),
             job.queued_at.clone().unwrap_or("-".into()),
             job.duration.map_or("-".into(), |seconds| format!("{seconds:.1}")),
@@ -128,14 +131,9 @@ fn description(job: &Summary, result: &Value) -> String {
         lines.push(("text", reply["text"].clone()));
     }
     let line = |(name, value): &(&str, Value)| {
-        format!("{name:10}{}", value.as_str().map_or_else(|| value.to_string(), plain))
+        format!("{name:10}{}", value.as_str().map_or_else(|| value.to_string(), printable))
     };
     lines.iter().filter(|(_, value)| !value.is_null()).map(line).collect::<Vec<_>>().join("\n")
-}
-
-/// Another caller chose this text, and a terminal would obey control characters in it.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 fn print(text: impl std::fmt::Display) -> Result<()> {

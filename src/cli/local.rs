@@ -16,7 +16,7 @@ use super::models::{self, Loading};
 use super::pace::Pace;
 use super::serve;
 use super::transcribe::Transcriber;
-use crate::pipeline::{Call, Objects, Pipeline, Reserve};
+use crate::pipeline::{Call, Objects, Pipeline, Reserve, UsedObject};
 use crate::settings::Settings;
 
 /// A file waits this long at most before it asks again for room in the queue.
@@ -106,8 +106,8 @@ impl Transcriber for Local {
 }
 
 impl Objects for OpenFile {
-    fn fetch<'a>(&'a self, _: &'a str, _: Reserve<'a>) -> BoxFuture<'a, Result<(File, String), Error>> {
+    fn fetch<'a>(&'a self, _: &'a str, _: Reserve<'a>) -> BoxFuture<'a, Result<(File, UsedObject), Error>> {
         let file = self.0.try_clone().map_err(|error| Error::internal(error.to_string()));
-        future::ready(file.map(|file| (file, String::new()))).boxed()
+        future::ready(file.map(|file| (file, UsedObject::default()))).boxed()
     }
 }

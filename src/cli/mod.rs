@@ -19,6 +19,7 @@ mod serve;
 mod signals;
 mod status;
 mod targets;
+mod terminal;
 mod timing;
 mod transcribe;
 mod unused;
@@ -90,7 +91,11 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// The start-up check that a worker on a GPU runs in a child process
     #[command(hide = true)]
-    CheckEngines,
+    CheckEngines {
+        /// Only print the device's free bytes
+        #[arg(long)]
+        free_memory: bool,
+    },
     /// Time the batched engine's graphs at a fixed number of steps, for the GPU kit
     #[command(hide = true)]
     TimeEngine(timing::Arguments),
@@ -132,7 +137,7 @@ impl Command {
             Self::Transcribe(_) => Role::Caller,
             Self::Listen(_) => Role::Listener,
             Self::Collect(_) | Self::Jobs(_) | Self::Status(_) => Role::Observer,
-            Self::Bench(_) | Self::Completions { .. } | Self::CheckEngines | Self::TimeEngine(_) => {
+            Self::Bench(_) | Self::Completions { .. } | Self::CheckEngines { .. } | Self::TimeEngine(_) => {
                 Role::Tool
             }
         }
@@ -173,7 +178,7 @@ pub fn run() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(error) => {
-            eprintln!("whisperq: {error:#}");
+            format!("whisperq: {error:#}").lines().for_each(terminal::report);
             // As a shell reports a signal.
             error
                 .downcast_ref()
@@ -233,7 +238,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             Ok(())
         }
         Command::TimeEngine(arguments) => timing::run(arguments, &settings.engine),
-        Command::CheckEngines => check::run(&settings.engine),
+        Command::CheckEngines { free_memory } => check::run(&settings.engine, free_memory),
     }
 }
 

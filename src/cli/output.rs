@@ -1,6 +1,6 @@
 //! Writes transcripts, to standard output or to a folder.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use whisperq_core::transcript::convert_subtitles;
 use whisperq_protocol::{Reply, Subtitles};
 
 use super::inputs::Input;
+use super::terminal::{printable, report};
 use super::{targets, unused};
 
 /// The bar's steps for each file.
@@ -38,7 +39,7 @@ pub struct Output {
     /// Keep the transcripts that are in the folder, and write only those that are missing
     #[arg(long, conflicts_with = "overwrite")]
     skip_existing: bool,
-    /// Replace transcripts that differ without a warning
+    /// Replace files that differ from their new transcripts
     #[arg(long)]
     overwrite: bool,
 }
@@ -49,6 +50,8 @@ pub struct Writer<'a> {
     inputs: &'a [Input],
     /// Of each input, if there is a folder.
     stems: Option<Vec<PathBuf>>,
+    /// The inputs' identities. No transcript takes the place of one.
+    protected: HashSet<(u64, u64)>,
     pending: Vec<usize>,
     /// Replies that wait for their turn on standard output.
     held: HashMap<usize, Result<Reply>>,
@@ -70,7 +73,7 @@ impl Format {
             Ok(convert_subtitles(text, format))
         };
         match self {
-            Self::Text if labelled => Ok(format!("{name}: {}\n", reply.text)),
+            Self::Text if labelled => Ok(format!("{}: {}\n", printable(name), reply.text)),
             Self::Text => Ok(format!("{}\n", reply.text)),
             Self::Json => {
                 let mut fields = serde_json::to_value(reply)?;
@@ -146,10 +149,19 @@ impl Output {
                 );
             }
         }
-        let stems = self.stems(inputs);
-        let pending = self.pending(inputs.len(), stems.as_deref());
-        let bar = ProgressBar::hidden();
-        Ok(Writer { output: self, inputs, stems, pending, held: HashMap::new(), done: 0, failed: 0, bar })
+        let mut writer = Writer {
+            output: self,
+            inputs,
+            stems: self.stems(inputs),
+            protected: inputs.iter().filter_map(Input::identity).collect(),
+            pending: Vec::new(),
+            held: HashMap::new(),
+            done: 0,
+            failed: 0,
+            bar: ProgressBar::hidden(),
+        };
+        writer.pending = writer.unwritten();
+        Ok(writer)
     }
 
     fn stems(&self, inputs: &[Input]) -> Option<Vec<PathBuf>> {
@@ -161,11 +173,15 @@ impl Output {
         }
         Some(stems)
     }
+}
 
-    fn pending(&self, count: usize, stems: Option<&[PathBuf]>) -> Vec<usize> {
-        let is_written =
-            |index: usize| stems.is_some_and(|stems| self.to_write(&stems[index]).next().is_none());
-        let pending: Vec<_> = (0..count).filter(|index| !is_written(*index)).collect();
+impl Writer<'_> {
+    fn unwritten(&self) -> Vec<usize> {
+        let is_written = |index: &usize| {
+            self.stems.as_ref().is_some_and(|stems| self.to_write(&stems[*index]).next().is_none())
+        };
+        let count = self.inputs.len();
+        let pending: Vec<_> = (0..count).filter(|index| !is_written(index)).collect();
         if pending.len() < count {
             eprintln!(
                 "whisperq: skipping {} of {count} files, which have their transcripts",
@@ -176,12 +192,14 @@ impl Output {
     }
 
     fn to_write(&self, stem: &Path) -> impl Iterator<Item = (Format, PathBuf)> {
-        let paths = self.format.iter().map(move |format| (*format, format.path(stem)));
-        paths.filter(|(_, path)| !(self.skip_existing && path.is_file()))
+        let paths = self.output.format.iter().map(move |format| (*format, format.path(stem)));
+        paths.filter(|(_, path)| !(self.output.skip_existing && path.is_file() && !self.is_input(path)))
     }
-}
 
-impl Writer<'_> {
+    fn is_input(&self, path: &Path) -> bool {
+        targets::identity(path).is_some_and(|file| self.protected.contains(&file))
+    }
+
     /// The indices of the inputs that need a reply.
     pub fn pending(&self) -> Vec<usize> {
         self.pending.clone()
@@ -245,7 +263,7 @@ impl Writer<'_> {
             Err(error) => Err(error),
         };
         if let Err(error) = written {
-            self.bar.suspend(|| eprintln!("{name}: {error:#}"));
+            self.bar.suspend(|| report(format!("{name}: {error:#}")));
             self.failed += 1;
             // A name may be too long or taken. After any other failure to write, the rest would be lost as well.
             ensure!(!error.is::<FolderFault>(), "stopped, because transcripts cannot be written");
@@ -255,24 +273,39 @@ impl Writer<'_> {
         Ok(())
     }
 
+    /// A format that cannot be written does not keep the others from it.
     fn save(&self, reply: &Reply, input: &Input, stem: &Path) -> Result<()> {
-        for (format, path) in self.output.to_write(stem) {
-            let text = format.render(reply, &input.path.display().to_string(), false)?;
-            let differs = std::fs::read(&path).ok().map(|old| format.differs(&old, &text));
-            if differs == Some(false) {
-                continue;
-            }
-            targets::write_whole(&path, &text, &input.origin).map_err(|cause| write_error(&path, cause))?;
-            if differs == Some(true) && !self.output.overwrite {
-                let news = "replaced a transcript that differed; --skip-existing keeps them, and --overwrite silences this";
-                self.warn(&path.display().to_string(), news);
+        let mut problems = Vec::new();
+        for (format, path) in self.to_write(stem) {
+            match self.save_as(format, reply, input, &path) {
+                Err(error) if error.is::<FolderFault>() => return Err(error),
+                outcome => problems.extend(outcome.err().map(|error| error.to_string())),
             }
         }
+        ensure!(problems.is_empty(), "{}", problems.join("; "));
         Ok(())
     }
 
+    fn save_as(&self, format: Format, reply: &Reply, input: &Input, path: &Path) -> Result<()> {
+        let text = format.render(reply, &input.path.display().to_string(), false)?;
+        if path.symlink_metadata().is_ok() {
+            let name = path.display();
+            ensure!(!self.is_input(path), "{name} is an input, and was kept; choose another --output-dir");
+            ensure!(path.is_file() || !path.exists(), "cannot write {name}: it is not a regular file");
+            if std::fs::read(path).is_ok_and(|old| !format.differs(&old, &text)) {
+                input.origin.note_in(path);
+                return Ok(());
+            }
+            ensure!(
+                self.output.overwrite,
+                "{name} differs from the new transcript, and was kept; --overwrite replaces it, and --skip-existing passes over it"
+            );
+        }
+        targets::write_whole(path, &text, &input.origin).map_err(|cause| write_error(path, cause))
+    }
+
     fn warn(&self, name: &str, warning: &str) {
-        self.bar.suspend(|| eprintln!("{name}: warning: {warning}"));
+        self.bar.suspend(|| report(format!("{name}: warning: {warning}")));
     }
 }
 

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use super::inputs::Input;
 use super::origin::Origin;
+use super::terminal::report;
 
 pub const EXTENSIONS: [&str; 4] = [".txt", ".json", ".srt", ".vtt"];
 
@@ -42,7 +43,9 @@ pub fn stems<'a>(names: impl Iterator<Item = &'a Path> + Clone) -> Vec<PathBuf> 
 /// passes over a name that is another recording's.
 pub fn fit_to_folder(stems: &mut [PathBuf], inputs: &[Input], folder: &Path) {
     let files = |stem: &Path| EXTENSIONS.map(|extension| suffixed(stem, extension));
-    let origin = |stem: &Path| files(stem).iter().find_map(|file| Origin::of(file));
+    // One format that is another recording's rules the name out.
+    let made =
+        |stem: &Path, input: &Input| files(stem).iter().filter_map(|file| input.origin.made(file)).min();
     let numbered = |stem: PathBuf| (2..).map(move |copy| suffixed(&stem, &format!("-{copy}")));
     let (mut taken, mut new) = (HashSet::new(), Vec::new());
     for (stem, input) in stems.iter_mut().zip(inputs) {
@@ -53,19 +56,27 @@ pub fn fit_to_folder(stems: &mut [PathBuf], inputs: &[Input], folder: &Path) {
                     .chain(numbered(name).take_while(|name| files(name).iter().any(|file| file.exists())))
             });
         let mut names = [stem.clone()].into_iter().chain(earlier.into_iter().flatten());
-        match names.find(|name| origin(name).as_ref() == Some(&input.origin) && taken.insert(name.clone())) {
+        match names.find(|name| made(name, input) == Some(true) && taken.insert(name.clone())) {
             Some(own) => *stem = own,
             None => new.push((stem, input)),
         }
     }
     let reserved: HashSet<PathBuf> = new.iter().map(|(stem, _)| stem.to_path_buf()).collect();
     for (stem, input) in new {
-        let is_free = |name: &PathBuf| !origin(name).is_some_and(|origin| origin.rules_out(&input.origin));
         let others = numbered(stem.clone()).filter(|name| !reserved.contains(name));
         let mut names = [stem.clone()].into_iter().chain(others);
-        *stem =
-            names.find(|name| is_free(name) && taken.insert(name.clone())).expect("the numbers do not end");
+        let free = names.find(|name| made(name, input) != Some(false) && taken.insert(name.clone()));
+        let wanted = std::mem::replace(stem, free.expect("the numbers do not end"));
+        if wanted != *stem {
+            let (name, wanted, stem) = (input.path.display(), wanted.display(), stem.display());
+            report(format!("{name}: warning: {wanted}.* is of another recording, so this one's is {stem}.*"));
+        }
     }
+}
+
+/// What a file is, whichever name or link leads to it.
+pub fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
 pub fn suffixed(path: &Path, suffix: &str) -> PathBuf {
@@ -88,7 +99,7 @@ pub fn write_whole(path: &Path, text: &str, origin: &Origin) -> io::Result<()> {
         file.as_file().set_permissions(existing.permissions())?;
     }
     file.write_all(text.as_bytes())?;
-    origin.note_in(file.as_file());
+    origin.note_in(file.path());
     file.as_file().sync_data()?;
     file.persist(path)?;
     Ok(())

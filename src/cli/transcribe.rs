@@ -11,7 +11,7 @@ use whisperq_client::Options;
 use whisperq_protocol::{Progress, Reply};
 
 use super::fields::FileFields;
-use super::inputs::{self, Input};
+use super::inputs::{self, Found, Input};
 use super::local::Local;
 use super::output::{Output, STEPS, Writer};
 use super::pace::Pace;
@@ -60,15 +60,23 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
     arguments.warn_of_flags(&options, settings);
     options.subtitles = options.subtitles.or(output.subtitles());
     options.model = model;
-    let mut inputs = inputs::find(&arguments.files)?;
+    let Found { mut inputs, unreadable_folders, .. } = inputs::find(&arguments.files)?;
     if output.has_folder() {
         inputs::drop_repeats(&mut inputs);
     }
+    if !inputs.is_empty() {
+        send(&arguments, &inputs, options, settings).await?;
+    }
+    ensure!(unreadable_folders == 0, "{unreadable_folders} of the folders could not be read");
+    Ok(())
+}
+
+async fn send(arguments: &Arguments, inputs: &[Input], options: Options, settings: &Settings) -> Result<()> {
     let timeout = options.timeout();
     if arguments.submit {
-        return backlog::submit(&inputs, &options, settings).await;
+        return backlog::submit(inputs, &options, settings).await;
     }
-    let writer = output.writer(&inputs)?;
+    let writer = arguments.output.writer(inputs)?;
     if writer.pending().is_empty() {
         return Ok(());
     }
@@ -76,7 +84,7 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
         return signals::interruptible(async {
             let local = Local::load(settings).await?;
             tokio::select! {
-                outcome = transcribe(&local, local.pace(settings, timeout), &inputs, &options, writer) => outcome,
+                outcome = transcribe(&local, local.pace(settings, timeout), inputs, &options, writer) => outcome,
                 fault = local.fault() => fault,
             }
         })
@@ -87,7 +95,7 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
         remote.map_err(|error| anyhow!("{error:#}; or add --local to transcribe without a server"))?;
     let work = async {
         let pace = remote.pace(writer.pending().len(), timeout).await;
-        transcribe(&remote, pace, &inputs, &options, writer).await
+        transcribe(&remote, pace, inputs, &options, writer).await
     };
     let is_needed = |subject: &str| !subject.starts_with("$SRV.") && !subject.contains(".cancel.");
     // Dropping the work cancels its requests and removes its uploads.

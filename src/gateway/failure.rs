@@ -27,8 +27,13 @@ impl Failure {
         Self { field, ..protocol::Error::bad_request(message).into() }
     }
 
-    pub fn too_large() -> Self {
-        protocol::Error::too_large("the request is larger than gateway.max_upload_bytes").into()
+    /// `size` is `None` if the request did not say it.
+    pub fn too_large(size: Option<usize>, limit: usize) -> Self {
+        let size = size.map_or(format!("over {limit}"), |size| size.to_string());
+        protocol::Error::too_large(format!(
+            "the request has {size} bytes and gateway.max_upload_bytes is {limit}"
+        ))
+        .into()
     }
 }
 

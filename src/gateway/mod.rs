@@ -2,12 +2,15 @@
 
 mod failure;
 mod hugging_face;
+mod json_limit;
+mod multipart;
 mod observe;
 mod openai;
 mod openapi;
 mod page;
 mod realtime;
 mod routes;
+mod sites;
 mod upload;
 
 use std::sync::Arc;
@@ -45,17 +48,20 @@ pub struct Gateway {
     /// That of requests to the pool.
     subject: String,
     settings: settings::Gateway,
-    permits: Arc<Semaphore>,
+    requests: Arc<Semaphore>,
+    streams: Arc<Semaphore>,
     /// WebSockets outlive their requests, and close at `stop`.
     sockets: TaskTracker,
     stop: CancellationToken,
 }
 
-/// A request's place among `gateway.max_requests`, which a response that streams must keep.
+/// A request's place among `gateway.max_requests` or `max_streams`, which a response that streams must keep.
 type Permit = Arc<OwnedSemaphorePermit>;
 
 /// Returns after `stop`, when the requests in progress are answered.
 pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: CancellationToken) -> Result<()> {
+    settings.gateway.check_key()?;
+    raise_file_limit();
     let address = settings.gateway.listen.context("the setting `gateway.listen` must be an address")?;
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener =
@@ -63,12 +69,13 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
     // A WebSocket is told of `busy` at once.
     let client = Client::with_settings(&settings.pool, true).await?.retry_busy_for(Duration::ZERO);
     let subject = names::transcribe(&settings.pool.nats.prefix);
-    let (permits, sockets) = (Semaphore::new(settings.gateway.max_requests).into(), TaskTracker::new());
+    let sockets = TaskTracker::new();
     let gateway = Arc::new(Gateway {
         client: client.clone(),
         subject,
         settings: settings.gateway.clone(),
-        permits,
+        requests: Semaphore::new(settings.gateway.max_requests).into(),
+        streams: Semaphore::new(settings.gateway.max_streams).into(),
         sockets: sockets.clone(),
         stop: stop.clone(),
     });
@@ -90,10 +97,25 @@ pub async fn serve(settings: &Settings, stop: CancellationToken, abandon: Cancel
     Ok(())
 }
 
+/// Each caller takes a socket and each upload a file, and many systems begin with a limit of 1,024.
+fn raise_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: two system calls, on a structure that is ours.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
+        }
+    }
+}
+
 fn router(gateway: Arc<Gateway>) -> Router {
     let guarded = |access| middleware::from_fn_with_state((gateway.clone(), access), guard);
     let add = |router: Router<_>, route: routes::Route| match route.access {
-        Access::Open => router.route(route.path, route.handler),
+        Access::Probe => router.route(route.path, route.handler),
+        Access::Open => router.route(
+            route.path,
+            route.handler.route_layer(middleware::from_fn_with_state(gateway.clone(), guard_open)),
+        ),
         access => router.route(route.path, route.handler.route_layer(guarded(access))),
     };
     let refusal = |status, code, message| {
@@ -128,7 +150,15 @@ fn router(gateway: Arc<Gateway>) -> Router {
     )
 }
 
-/// What all routes but the open ones share: the key, the limits, the span and the shape of errors.
+/// The answer is plain text, since a person will most often see it in place of the page.
+async fn guard_open(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+    match sites::check(&gateway.settings, request.headers()) {
+        Ok(()) => next.run(request).await,
+        Err(failure) => (failure.status, failure.message + "\n").into_response(),
+    }
+}
+
+/// What all routes that need the key share: the key, the limits, the span and the shape of errors.
 async fn guard(
     State((gateway, access)): State<(Arc<Gateway>, Access)>,
     request: Request,
@@ -139,7 +169,7 @@ async fn guard(
     let mut request = gateway.lingering(request);
     let answer = async {
         gateway.check(request.headers())?;
-        let permit = if access == Access::Permit { Some(gateway.permit().await?) } else { None };
+        let permit = gateway.permit(access).await?;
         permit.iter().for_each(|permit| drop(request.extensions_mut().insert(permit.clone())));
         Ok::<_, Failure>(next.run(request).await)
     };
@@ -148,7 +178,7 @@ async fn guard(
     let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
     if response.status().is_server_error() {
         observation.error = Some(failure.code);
-        tracing::warn!(route, code = failure.code, cause = ?failure.message, "failed");
+        tracing::warn!(route, code = failure.code, cause = failure.message, "failed");
     }
     let body =
         if routes::is_hugging_face(&route) { hugging_face::error(&failure) } else { openai::error(&failure) };
@@ -157,6 +187,7 @@ async fn guard(
 
 impl Gateway {
     fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
+        sites::check(&self.settings, headers)?;
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
         let given = bearer
@@ -170,17 +201,28 @@ impl Gateway {
             return Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }
         match text(header::CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok()) {
-            Some(length) if length > self.settings.max_upload_bytes => Err(Failure::too_large()),
+            Some(length) if length > self.settings.max_upload_bytes => {
+                Err(Failure::too_large(Some(length), self.settings.max_upload_bytes))
+            }
             _ => Ok(()),
         }
     }
 
     /// Many front ends do not retry, so it waits a moment.
-    async fn permit(&self) -> Result<Permit, Failure> {
-        match tokio::time::timeout(self.settings.busy_wait, self.permits.clone().acquire_owned()).await {
-            Ok(Ok(permit)) => Ok(permit.into()),
-            _ => Err(protocol::Error::busy("the gateway is at gateway.max_requests", Duration::from_secs(1))
-                .into()),
+    async fn permit(&self, access: Access) -> Result<Option<Permit>, Failure> {
+        let (permits, limit, what, setting) = match access {
+            Access::Permit => {
+                (&self.requests, self.settings.max_requests, "requests", "gateway.max_requests")
+            }
+            Access::Stream => (&self.streams, self.settings.max_streams, "WebSockets", "gateway.max_streams"),
+            _ => return Ok(None),
+        };
+        match tokio::time::timeout(self.settings.busy_wait, permits.clone().acquire_owned()).await {
+            Ok(Ok(permit)) => Ok(Some(permit.into())),
+            _ => {
+                let message = format!("there would be {} {what} and {setting} is {limit}", limit + 1);
+                Err(protocol::Error::busy(message, Duration::from_secs(1)).into())
+            }
         }
     }
 
@@ -207,7 +249,13 @@ impl Gateway {
         let client = self.client.clone().retry_busy_for(self.settings.busy_wait);
         let reply = client.transcribe_with_progress(file, &options, on_progress);
         let reply = tokio::time::timeout(self.settings.timeout, reply).await;
-        let late = || Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", "gateway.timeout_s has passed");
+        let late = || {
+            let message = format!(
+                "the pool has not answered and gateway.timeout_s is {}",
+                self.settings.timeout.as_secs_f64()
+            );
+            Failure::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message)
+        };
         let reply = reply.map_or_else(|_| Err(late()), |reply| Ok(reply?));
         reply.inspect_err(|failure| trace::fail(&span, failure.code))
     }

@@ -54,7 +54,7 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
             "X-Request-Id": header("The request's id in the worker's log"),
         });
     }
-    if route.access != Access::Open {
+    if !matches!(route.access, Access::Open | Access::Probe) {
         let error = if routes::is_hugging_face(route.path) {
             schemas.subschema_for::<hugging_face::ErrorBody>()
         } else {

@@ -21,11 +21,16 @@ pub type Content = (&'static str, fn(&mut SchemaGenerator) -> Schema);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
+    /// It is for health checks and metrics, which may come under any name.
+    Probe,
+    /// It needs no key.
     Open,
     /// It needs the key.
     Key,
     /// It needs the key, and one of `gateway.max_requests`.
     Permit,
+    /// It needs the key, and one of `gateway.max_streams`.
+    Stream,
 }
 
 pub struct Route {
@@ -42,7 +47,7 @@ pub struct Route {
 }
 
 pub fn all() -> Vec<Route> {
-    use Access::{Key, Open, Permit};
+    use Access::{Key, Open, Permit, Probe, Stream};
     const TEXT: Content = of::<String>("text/plain");
     const JSON: &str = "application/json";
     let form: [Content; 1] = [("multipart/form-data", openapi::form)];
@@ -62,7 +67,7 @@ pub fn all() -> Vec<Route> {
             &form,
             &transcripts,
         ),
-        get("/v1/realtime", "realtime", Permit, realtime::connect).described(
+        get("/v1/realtime", "realtime", Stream, realtime::connect).described(
             "OpenAI's Realtime WebSocket, for transcription",
             &[],
             &[],
@@ -103,13 +108,13 @@ pub fn all() -> Vec<Route> {
             &[],
             &[of::<serde_json::Value>(JSON)],
         ),
-        get("/healthz", "health", Open, async || "ok\n").described("Whether the gateway runs", &[], &[TEXT]),
-        get("/readyz", "readiness", Open, ready).described(
+        get("/healthz", "health", Probe, async || "ok\n").described("Whether the gateway runs", &[], &[TEXT]),
+        get("/readyz", "readiness", Probe, ready).described(
             "Whether it reaches NATS and can keep uploads; otherwise 503",
             &[],
             &[TEXT],
         ),
-        get("/metrics", "metrics", Open, http::metrics).described("Metrics, for Prometheus", &[], &[TEXT]),
+        get("/metrics", "metrics", Probe, http::metrics).described("Metrics, for Prometheus", &[], &[TEXT]),
     ]
 }
 

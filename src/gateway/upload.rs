@@ -46,7 +46,9 @@ impl Gateway {
         upload: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         let late = |_| {
-            Failure::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", "gateway.upload_timeout_s has passed")
+            let limit = self.settings.upload_timeout.as_secs_f64();
+            let message = format!("the upload has not ended and gateway.upload_timeout_s is {limit}");
+            Failure::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", message)
         };
         timeout(self.settings.upload_timeout, upload).await.map_err(late)?
     }
@@ -60,7 +62,7 @@ impl Gateway {
         while let Some(bytes) = content.next().await.transpose()? {
             size += bytes.len();
             if size > self.settings.max_upload_bytes {
-                return Err(Failure::too_large());
+                return Err(Failure::too_large(None, self.settings.max_upload_bytes));
             }
             file.write_all(&bytes).await?;
         }

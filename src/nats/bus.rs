@@ -65,7 +65,8 @@ impl Bus {
             && self.reply_prefixes.iter().any(|prefix| subject.starts_with(prefix));
         if !allowed {
             METRICS.refused_subjects.add(1, &[]);
-            tracing::warn!(subject = %quoted(subject), "refused to publish outside nats.reply_prefixes");
+            let subject: String = subject.chars().take(200).collect();
+            tracing::warn!(subject, "refused to publish outside nats.reply_prefixes");
         }
         allowed
     }

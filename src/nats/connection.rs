@@ -166,7 +166,7 @@ impl Events {
                 tracing::error!("messages arrived faster than they could be refused, and some were dropped");
             }
             Event::Disconnected | Event::ServerError(_) | Event::ClientError(_) if is_new => {
-                tracing::warn!(event = ?text, servers = addresses(settings), "trouble with NATS");
+                tracing::warn!(event = text, servers = addresses(settings), "trouble with NATS");
                 if matches!(event, Event::ClientError(_)) {
                     tokio::spawn(explain_failure(settings.clone()));
                 }
@@ -191,7 +191,7 @@ impl Events {
 /// While it reconnects, the client calls a wrong certificate an "IO error". A single attempt gives the cause.
 async fn explain_failure(settings: Arc<Nats>) -> Result<()> {
     if let Err(error) = connect_options(&settings)?.connect(nats::servers(&settings)?).await {
-        tracing::warn!(cause = ?error.to_string(), "cannot connect to NATS");
+        tracing::warn!(cause = error.to_string(), "cannot connect to NATS");
     }
     Ok(())
 }

@@ -158,14 +158,14 @@ impl Executor {
         METRICS.audio.add(answer.audio_seconds(), &[]);
         self.add_to_totals(answer, arrived.elapsed());
         match answer.error() {
-            None => tracing::info!(?id, ms, audio_s = answer.audio_seconds(), "transcribed"),
+            None => tracing::info!(id, ms, audio_s = answer.audio_seconds(), "transcribed"),
             // An overloaded worker should not spend its time logging that.
-            Some(error) if error.retry_after_ms.is_some() => tracing::debug!(?id, "busy"),
+            Some(error) if error.retry_after_ms.is_some() => tracing::debug!(id, "busy"),
             // Messages may quote a caller's values, so only our own faults' are logged.
             Some(error) if error.code.status() >= 500 => {
-                tracing::warn!(?id, ms, code = error.code.name(), cause = ?error.message, "failed")
+                tracing::warn!(id, ms, code = error.code.name(), cause = error.message, "failed")
             }
-            Some(error) => tracing::info!(?id, ms, code = error.code.name(), "refused"),
+            Some(error) => tracing::info!(id, ms, code = error.code.name(), "refused"),
         }
     }
 

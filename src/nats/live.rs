@@ -191,7 +191,7 @@ async fn serve(
     let error = tokio::join!(work, forward).0.err();
     let outcome = error.as_ref().map_or("ok", |error| error.code.name());
     METRICS.live_ended.add(1, &label("outcome", outcome));
-    tracing::info!(?id, outcome, audio_s = seconds(settled - open.offset), "a stream ended");
+    tracing::info!(id, outcome, audio_s = seconds(settled - open.offset), "a stream ended");
     if let Some(error) = error {
         let event = LiveEvent::new(&id, seq + 1, settled, LiveEventKind::Error { error: error.clone() });
         bus.publish(&open.events, encoding.encode(&event), Some(&error), encoding).await;

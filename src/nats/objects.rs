@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::time::Duration;
 
-use async_nats::jetstream::object_store::ObjectInfo;
 use futures_util::future::{BoxFuture, FutureExt};
 use whisperq_client::cleanup::Cleanup;
 use whisperq_client::jetstream::JetStream;
-use whisperq_client::objects::{Fault, ObjectStores, digest};
+use whisperq_client::objects::{Entry, Fault, ObjectStores};
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Error, Priority};
 
@@ -32,6 +31,18 @@ struct Downloader<'a> {
     priority: Priority,
 }
 
+impl UsedObject {
+    pub fn new(object: &Entry, delete_after: bool) -> Self {
+        let nuid = Some(object.nuid.clone());
+        Self { name: object.name.clone(), digest: object.digest().into(), nuid, delete_after }
+    }
+
+    /// Whether that is the upload that was used.
+    pub fn is(&self, object: &Entry) -> bool {
+        self.nuid.as_ref().map_or(self.digest == object.digest(), |nuid| *nuid == object.nuid)
+    }
+}
+
 impl Stores {
     pub fn new(jetstream: &JetStream, settings: &Settings) -> Self {
         Self {
@@ -53,12 +64,18 @@ impl Stores {
     /// Those that their request asked to have deleted, unless they have been replaced since.
     pub async fn delete_used(&self, objects: &[UsedObject]) {
         for object in objects.iter().filter(|object| object.delete_after) {
-            self.delete(&object.name, |info| digest(info) == object.digest).await;
+            let deleted = match self.pool.audio.info(&object.name).await {
+                Ok(Some(present)) if object.is(&present) => self.pool.audio.delete(present).await,
+                other => other.map(drop),
+            };
+            if let Err(error) = deleted.map_err(Error::from) {
+                tracing::warn!(cause = error.message, "cannot delete an audio object; it will expire");
+            }
         }
     }
 
-    /// Those that a request names, as they are now, and whether it asks to have each deleted.
-    pub async fn named(&self, call: &Call) -> Vec<(ObjectInfo, bool)> {
+    /// Those that a request names, as they are now.
+    pub async fn named(&self, call: &Call) -> Vec<UsedObject> {
         let (body, header) = (call.body.clone(), call.options_header.clone());
         let named = tokio::task::spawn_blocking(move || message::objects_named(body, header.as_deref()));
         let mut wishes: HashMap<String, bool> = HashMap::new();
@@ -68,26 +85,9 @@ impl Stores {
         let mut found = Vec::new();
         for (name, delete_after) in wishes {
             let Ok(info) = self.pool.audio.info(&name).await else { break };
-            found.extend(info.map(|info| (info, delete_after)));
+            found.extend(info.map(|info| UsedObject::new(&info, delete_after)));
         }
         found
-    }
-
-    /// Of what [`named`](Self::named) gave, those that are to be deleted.
-    pub async fn delete_found(&self, objects: Vec<(ObjectInfo, bool)>) {
-        for (object, _) in objects.into_iter().filter(|(_, delete_after)| *delete_after) {
-            self.delete(&object.name, |info| info.nuid == object.nuid).await;
-        }
-    }
-
-    async fn delete(&self, name: &str, is_same: impl Fn(&ObjectInfo) -> bool) {
-        let deleted = match self.pool.audio.info(name).await {
-            Ok(Some(info)) if is_same(&info) => self.pool.audio.delete(info).await,
-            other => other.map(drop),
-        };
-        if let Err(error) = deleted.map_err(Error::from) {
-            tracing::warn!(cause = error.message, "cannot delete an audio object; it will expire");
-        }
     }
 
     /// Decoders seek, so the object is streamed to a file that has no name.
@@ -96,13 +96,13 @@ impl Stores {
         name: &str,
         priority: Priority,
         reserve: Reserve<'_>,
-    ) -> Result<(File, String), Fault> {
+    ) -> Result<(File, UsedObject), Fault> {
         let info = self.pool.audio.find(name).await?;
         reserve(info.size as u64).map_err(Fault::Refused)?;
         let _turn = self.downloads.of(priority).acquire().await;
         let mut file = tokio::fs::File::from_std(tempfile::tempfile().map_err(Fault::Io)?);
         self.pool.audio.copy(&info, &mut file).await?;
-        Ok((file.into_std().await, digest(&info)))
+        Ok((file.into_std().await, UsedObject::new(&info, false)))
     }
 }
 
@@ -111,7 +111,7 @@ impl Objects for Downloader<'_> {
         &'a self,
         name: &'a str,
         reserve: Reserve<'a>,
-    ) -> BoxFuture<'a, Result<(File, String), Error>> {
+    ) -> BoxFuture<'a, Result<(File, UsedObject), Error>> {
         let judge = |fault: Fault| match fault {
             Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
             // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.

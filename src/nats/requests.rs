@@ -176,7 +176,7 @@ impl Requests {
         // One that was cancelled while it was being refused must not be sent again.
         if incoming.cancellable.leave() && answer.error().is_some() {
             answer = Answer::failure(answer.id(), Error::cancelled());
-            self.executor.objects.delete_found(self.executor.objects.named(&incoming.call).await).await;
+            self.executor.objects.delete_used(&self.executor.objects.named(&incoming.call).await).await;
         }
         let span =
             trace::sending(info_span!(parent: &incoming.call.span, "send", otel.kind = "producer"), "send");

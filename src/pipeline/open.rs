@@ -18,27 +18,29 @@ use crate::temporary::{self, Lease};
 
 /// Where audio that a request only names comes from.
 pub trait Objects: Sync {
-    /// A private copy of the object, and its digest.
+    /// A private copy of the object, and which upload that is.
     fn fetch<'a>(
         &'a self,
         name: &'a str,
         reserve: Reserve<'a>,
-    ) -> BoxFuture<'a, Result<(File, String), Error>>;
+    ) -> BoxFuture<'a, Result<(File, UsedObject), Error>>;
 }
 
 /// It is given an object's size before any of that is written, and may refuse it.
 pub type Reserve<'a> = &'a (dyn Fn(u64) -> Result<(), Error> + Sync);
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct UsedObject {
     pub name: String,
     pub digest: String,
+    /// It tells two uploads of the same bytes apart. Results of earlier releases lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nuid: Option<String>,
     pub delete_after: bool,
 }
 
 pub type Opened = Result<(Recording, Option<UsedObject>), Error>;
-/// With its digest.
-type Fetched = Result<(Source, String), Error>;
+type Fetched = Result<(Source, UsedObject), Error>;
 
 /// It serves all the recordings of one request, and accounts for their temporary files until it is dropped.
 pub struct Opener<'a> {
@@ -91,8 +93,8 @@ impl<'a> Opener<'a> {
             Audio::File(bytes) => (Sound::File(Source::Bytes(bytes)), None, self.decoders),
             Audio::Pcm(pcm) => (Sound::Raw(pcm), None, self.decoders),
             Audio::Object(object) => {
-                let (source, digest) = self.fetch(&object.name).await?;
-                let used = UsedObject { name: object.name, digest, delete_after: object.delete_after };
+                let (source, used) = self.fetch(&object.name).await?;
+                let used = UsedObject { delete_after: object.delete_after, ..used };
                 (Sound::File(source), Some(used), &self.surveyors)
             }
         };
@@ -140,12 +142,13 @@ impl<'a> Opener<'a> {
         let reserve = |bytes: u64| {
             if held + bytes > most as u64 {
                 return Err(Error::too_large(format!(
-                    "the request's objects together are larger than limits.max_object_bytes, {most}; send fewer"
+                    "the request's objects have {} bytes or more and limits.max_object_bytes is {most}; send fewer",
+                    held + bytes
                 )));
             }
             self.space.add(bytes)
         };
-        let outcome = self.objects.fetch(name, &reserve).await.map(|(file, digest)| (file.into(), digest));
+        let outcome = self.objects.fetch(name, &reserve).await.map(|(file, used)| (file.into(), used));
         fetched.entry(name.to_owned()).or_insert(outcome).clone()
     }
 }

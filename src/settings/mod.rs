@@ -1,15 +1,18 @@
 //! Typed settings. `config/whisperq.toml` holds the defaults and says what each one means.
 
+mod gateway;
+
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use whisperq_client::settings::{self as client, Reader, secret, size};
+use whisperq_client::settings::{self as client, Reader, size};
 use whisperq_core::schedule;
 use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings, user_cache_dir};
-use whisperq_protocol::field::Field;
-use whisperq_protocol::{Error, Options};
+use whisperq_protocol::Options;
+
+pub use gateway::Gateway;
 
 /// What `model.name = "auto"` stands for.
 pub const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
@@ -66,20 +69,6 @@ pub struct Live {
     pub idle: Duration,
 }
 
-#[derive(Clone)]
-pub struct Gateway {
-    pub listen: Option<SocketAddr>,
-    pub key: Option<String>,
-    pub max_upload_bytes: usize,
-    /// As browsers write them, or only `*`.
-    pub allow_origins: Vec<String>,
-    pub max_requests: usize,
-    pub busy_wait: Duration,
-    pub header_timeout: Duration,
-    pub upload_timeout: Duration,
-    pub timeout: Duration,
-}
-
 #[derive(Clone, Debug)]
 pub struct Log {
     pub level: String,
@@ -124,17 +113,7 @@ impl Settings {
             },
             shutdown_grace: read.duration("shutdown.grace_s", 0.0)?,
             http_listen: read.address("http.listen")?,
-            gateway: Gateway {
-                listen: read.address("gateway.listen")?,
-                key: secret(read, "gateway.key")?,
-                max_upload_bytes: read.size("gateway.max_upload_bytes")?,
-                max_requests: read.whole("gateway.max_requests", 1..=100_000)?,
-                allow_origins: read.with("gateway.allow_origins", origins)?,
-                busy_wait: read.duration("gateway.busy_wait_s", 0.0)?,
-                header_timeout: read.duration("gateway.header_timeout_s", 0.001)?,
-                upload_timeout: read.duration("gateway.upload_timeout_s", 0.001)?,
-                timeout: read.duration("gateway.timeout_s", 0.001)?,
-            },
+            gateway: Gateway::read(read)?,
             log: Log {
                 level: read.text("log.level")?,
                 json: read.choice("log.format", &[("text", false), ("json", true)])?,
@@ -174,25 +153,6 @@ impl Settings {
         }
         models
     }
-}
-
-/// As a browser sends them: without a path, and without the scheme's own port.
-fn origins(field: Field) -> Result<Vec<String>, Error> {
-    let wrong = || field.wrong("\"*\" or a list of origins such as \"https://app.example.com\"");
-    let texts = field.value.texts().ok_or_else(wrong)?;
-    if texts.iter().any(|text| text.trim() == "*") {
-        return Ok(vec!["*".into()]);
-    }
-    let origin = |text: &str| {
-        let url = reqwest::Url::parse(text).ok().filter(|url| matches!(url.path(), "" | "/"))?;
-        let host = url.host_str().filter(|host| !host.contains('*'))?;
-        Some(format!(
-            "{}://{host}{}",
-            url.scheme(),
-            url.port().map_or(String::new(), |port| format!(":{port}"))
-        ))
-    };
-    texts.into_iter().map(|text| origin(text).ok_or_else(wrong)).collect()
 }
 
 fn read_engine(read: &mut Reader) -> Result<engine::Settings> {

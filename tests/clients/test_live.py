@@ -145,7 +145,7 @@ def test_the_beta_protocol_a_key_as_a_subprotocol_and_a_full_pool(pool):
             assert json.loads(second.recv())["error"]["code"] == "busy"
             with pytest.raises(ConnectionClosed, match="1013"):
                 second.recv()
-    eventually(lambda: worker.metric('live_ended_total{outcome="cancelled"}') == 1)
+    eventually(lambda: worker.metric('live_ended_total{outcome="ok"}') == 1)
 
 
 def test_the_example_resumes(pool):

@@ -8,19 +8,19 @@ use tempfile::TempDir;
 use crate::common::*;
 
 /// It has none of the tests' usual settings, of which it would warn.
-fn whisperq(folder: &TempDir, url: &str, arguments: &str) -> Command {
+pub fn whisperq(folder: &TempDir, url: &str, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_whisperq"));
     command.env_clear().env("WHISPERQ_NATS__URL", url).current_dir(folder).args(arguments.split(' '));
     command
 }
 
-fn put(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) {
+pub fn put(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) {
     let path = folder.path().join(name);
     std::fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::fs::write(path, content).unwrap();
 }
 
-fn text(folder: &TempDir, name: &str) -> String {
+pub fn text(folder: &TempDir, name: &str) -> String {
     std::fs::read_to_string(folder.path().join(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
 }
 
@@ -29,7 +29,7 @@ fn count(folder: impl AsRef<Path>) -> usize {
 }
 
 /// The fake engine hears it as its number of samples.
-fn tone(samples: usize) -> Vec<u8> {
+pub fn tone(samples: usize) -> Vec<u8> {
     let sample = |at: usize| (((at as f64 * 0.1).sin() * 8e3) as i16).to_le_bytes();
     wav(&(0..samples).flat_map(sample).collect::<Vec<_>>())
 }
@@ -78,10 +78,10 @@ async fn an_interrupted_run_goes_on_and_keeps_what_was_edited() {
     assert_eq!((out(&folder), text(&folder, "out/10.txt").as_str()), (80, "corrected\n"));
     let (worked, _, errors) = run(&mut transcribe("-f text,json"));
     assert!(
-        worked && errors.lines().count() == 1 && errors.contains("10.txt: warning: replaced"),
+        !worked && errors.contains("10.txt differs") && errors.contains("1 of 40 files failed"),
         "{errors}"
     );
-    put(&folder, "out/10.txt", "corrected\n");
+    assert_eq!(text(&folder, "out/10.txt"), "corrected\n");
     assert_eq!(run(&mut transcribe("--overwrite")), (true, String::new(), String::new()));
     assert!(text(&folder, "out/10.txt").contains("2010"));
 }

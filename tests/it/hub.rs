@@ -257,3 +257,24 @@ async fn a_download_waits_for_pythons_lock_and_mends_what_was_left() {
     std::fs::write(blobs.join(&etag), [&weights[..weights.len() - 2], &[1, 2]].concat()).unwrap();
     assert!(run(&mut pull_into(&home, &endpoint)).2.contains("is damaged; delete it"));
 }
+
+#[test]
+fn a_model_that_cannot_be_used_is_named_as_such_before_its_weights_are_fetched() {
+    let ctc = [
+        ("config.json", r#"{"model_type": "parakeet_ctc"}"#),
+        ("tokenizer.json", "{}"),
+        ("model.safetensors", "weights"),
+    ];
+    for (files, cause) in
+        [(&[("tuned.nemo", "weights")][..], "NeMo archive"), (&ctc, "parakeet_ctc"), (&[], "no such model")]
+    {
+        let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        files.iter().for_each(|(name, content)| std::fs::write(source.path().join(name), content).unwrap());
+        let mut pull = command(&["model.name=someone/tuned"]);
+        pull.env_clear().env("HF_HOME", home.path()).env("HF_TOKEN", "secret");
+        pull.env("HF_ENDPOINT", hub(source.path().into(), Mood::Usual));
+        let (worked, _, errors) = run(pull.args(["model", "pull"]));
+        assert!(!worked && errors.contains(cause), "{errors}");
+        assert!(!home.path().join("hub/models--someone--tuned/snapshots/abc/model.safetensors").exists());
+    }
+}

@@ -56,7 +56,7 @@ async fn jobs_are_listed_shown_and_withdrawn_with_or_without_a_worker() {
     jobs.upload("sound", &fixture("weather.wav")).await;
     jobs.submit("unwanted", naming("sound", true)).await;
     jobs.submit("held", hum_request(2001)).await;
-    assert_eq!(pool.states(), ["good done", "bad failed", "held queued", "unwanted queued"]);
+    assert_eq!(pool.states(), ["good done", "bad failed", "unwanted queued", "held queued"]);
     let listed = pool.run("caller", "list --state FAILED").1;
     assert!(listed.lines().count() == 2 && listed.contains("bad_audio"), "{listed}");
     assert!(pool.json("caller", "show good")["result"]["text"].as_str().unwrap().contains("2000"));
@@ -106,8 +106,9 @@ async fn deleting_a_job_takes_its_transcript_and_its_audio() {
     jobs.submit("second", naming("shared", false)).await;
     assert_eq!(list(&pool.json("caller", "show large")["result"]["results"]).len(), 100);
 
-    let (worked, _, errors) = pool.run("caller", "delete first");
+    let (worked, _, errors) = pool.run("caller", "delete failed");
     assert!(!worked && errors.contains("lacks permission for the subject $JS.API."), "{errors}");
+    assert!(jobs.has_audio("damaged").await);
     let (worked, output, errors) = pool.run("admin", "delete failed large first");
     assert!(worked && output.contains("first: deleted; its audio stays"), "{output}{errors}");
     assert_eq!(pool.states(), ["second queued"]);

@@ -137,3 +137,22 @@ async fn a_ready_worker_can_be_discovered() {
     assert_eq!([&stats["num_requests"], &stats["num_errors"]], [2, 1]);
     assert_eq!(worker.log().matches("no JetStream").count(), 1);
 }
+
+#[tokio::test]
+async fn a_callers_id_is_plain_in_json_logs_and_escaped_in_text() {
+    let (nats, id) = (Nats::plain().await, "a \"b\"\n\u{1b}[2J");
+    for format in ["json", "text"] {
+        let setting = format!("log.format={format}");
+        let mut serve = command(&[&setting, &format!("nats.url={}", nats.url())]);
+        let mut worker = Process::spawn(serve.env("WHISPERQ_FAKE_ENGINE", "0").arg("serve"));
+        worker.logs("ready").await;
+        ask(&nats.client().await, with(hum_request(2000), "id", id)).await;
+        let log = worker.log();
+        let line = log.lines().find(|line| line.contains("transcribed")).unwrap();
+        if format == "json" {
+            assert_eq!(serde_json::from_str::<Value>(line).unwrap()["id"], id);
+        } else {
+            assert!(line.contains(&format!("id={id:?}")), "{line}");
+        }
+    }
+}

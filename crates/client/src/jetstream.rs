@@ -2,19 +2,22 @@
 //!
 //! Only a stream's leader is sure to have that, so reads go to it. But it answers in base64, and an answer of over
 //! `max_payload` breaks a leaf node's link. So in a domain, a message that may be large comes by Direct Get from
-//! any replica, and the leader says whether there is one.
+//! any replica, and the leader says whether there is one. A list of a stream's subjects has no page size and would
+//! break that link too, so streams are walked by sequence.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_nats::jetstream::context::AccountErrorKind;
 use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::stream::{
-    DirectGetError, DirectGetErrorKind, LastRawMessageErrorKind, RawMessageError, Stream,
+    DirectGetError, DirectGetErrorKind, LastRawMessageErrorKind, RawMessageError, State, Stream,
 };
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_nats::{Client, StatusCode};
 use futures_util::TryStreamExt;
+use futures_util::stream::{select_all, try_unfold};
 
 use crate::settings::Nats;
 
@@ -22,6 +25,15 @@ use crate::settings::Nats;
 const DIRECT_HEADERS: usize = 640;
 /// A replica that is behind is asked this often, and this many times.
 pub const CATCH_UP: (Duration, usize) = (Duration::from_millis(50), 100);
+/// A walk reads so many parts of its range side by side.
+const WALKERS: u64 = 16;
+
+/// Whether a message's base64 form is sure to fit `max_payload`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Size {
+    Small,
+    Any,
+}
 
 #[derive(Clone)]
 pub struct JetStream {
@@ -72,9 +84,37 @@ impl JetStream {
         Ok(self.context.get_stream_no_info(name).await?)
     }
 
-    /// Each subject that matches, and how many messages it has.
-    pub async fn subjects(&self, stream: &str, filter: &str) -> Result<Vec<(String, usize)>> {
-        Ok(self.stream(stream).await?.info_with_subjects(filter).await?.try_collect().await?)
+    pub async fn state(&self, stream: &str) -> Result<State> {
+        Ok(self.stream(stream).await?.get_info().await?.state)
+    }
+
+    /// The messages of one subject, which has no wildcard.
+    pub async fn count(&self, stream: &str, subject: &str) -> Result<usize> {
+        let subjects = self.stream(stream).await?.info_with_subjects(subject).await?;
+        Ok(subjects.try_fold(0, async |sum, (_, count)| Ok(sum + count)).await?)
+    }
+
+    /// The messages that match `filter` and have these sequences, in no order.
+    pub fn walk<'a>(
+        &'a self,
+        stream: &'a str,
+        filter: &'a str,
+        sequences: RangeInclusive<u64>,
+        size: Size,
+    ) -> impl futures_util::Stream<Item = Result<StreamMessage>> + Unpin + 'a {
+        let (first, end) = ((*sequences.start()).max(1), *sequences.end() + 1);
+        let length = end.saturating_sub(first).div_ceil(WALKERS).max(WALKERS);
+        let part = move |start: u64| {
+            let end = end.min(start + length);
+            Box::pin(try_unfold(start, move |from| async move {
+                let next = if from < end { self.next(stream, filter, from, size).await? } else { None };
+                let next = next.filter(|message| message.sequence < end);
+                Ok(next
+                    .map(|message| (message.sequence + 1, message))
+                    .map(|(after, message)| (message, after)))
+            }))
+        };
+        select_all((first..end).step_by(length as usize).map(part))
     }
 
     /// The last message of a subject whose messages are small.
@@ -87,7 +127,7 @@ impl JetStream {
             return self.last_small(stream, subject).await;
         }
         for _ in 0..CATCH_UP.1 {
-            if self.subjects(stream, subject).await?.is_empty() {
+            if self.count(stream, subject).await? == 0 {
                 return Ok(None);
             }
             match self.stream(stream).await?.direct_get_last_for_subject(subject).await {
@@ -102,9 +142,15 @@ impl JetStream {
     }
 
     /// The first message of a subject from a sequence on. In a domain, a replica that is behind may find none.
-    pub async fn next(&self, stream: &str, subject: &str, from: u64) -> Result<Option<StreamMessage>> {
+    pub async fn next(
+        &self,
+        stream: &str,
+        subject: &str,
+        from: u64,
+        size: Size,
+    ) -> Result<Option<StreamMessage>> {
         let stream = self.stream(stream).await?;
-        if self.has_domain() {
+        if self.has_domain() && size == Size::Any {
             match stream.direct_get_next_for_subject(subject, Some(from)).await {
                 Err(error) if error.kind() == DirectGetErrorKind::NotFound => return Ok(None),
                 Err(error) if lacks_direct_get(&error) => {}

@@ -41,6 +41,7 @@ impl Job {
 #[derive(Default, Deserialize)]
 struct Mark {
     seq: Option<u64>,
+    queued_at_us: Option<u64>,
     state: Option<String>,
 }
 
@@ -84,24 +85,39 @@ impl Client {
     async fn result_after(&self, job: &Job, stored: Option<StreamMessage>) -> Result<Option<Reply>, Error> {
         let (id, prefix) = (checked(&job.id)?, &self.settings.nats.prefix);
         self.check_connection()?;
-        // Only a worker can say that an id is unknown, or has been queued anew.
         let status = self.nats.request(names::status(prefix) + id, "".into()).await;
         let status = status.map(|message| Mark::read(&message.payload)).unwrap_or_default();
-        match status.state.as_deref() {
-            Some("queued" | "running") => return Ok(None),
-            Some("unknown") => {
-                return Err(invalid(format!("there is no job {id}, or its result has expired")));
-            }
-            _ => {}
+        let status = if status.state.is_some() { status } else { self.stored_status(id).await? };
+        if matches!(status.state.as_deref(), Some("queued" | "running")) {
+            return Ok(None);
         }
-        let stored = match stored {
-            Some(stored) if Mark::read(&stored.payload).seq == status.seq => Some(stored),
-            _ => self.stored(id).await?,
+        if status.seq < Some(job.seq) {
+            return Err(invalid(format!("there is no job {id}, or its result has expired")));
+        }
+        let is_named = |stored: &StreamMessage| Mark::read(&stored.payload).seq == status.seq;
+        let stored = match stored.filter(is_named) {
+            Some(stored) => Some(stored),
+            None => self.stored(id).await?.filter(is_named),
         };
-        match stored.filter(|stored| Mark::read(&stored.payload).seq >= Some(job.seq)) {
+        match stored {
             Some(stored) => self.read_answer(&stored.payload).await.map(Some),
             None => Ok(None),
         }
+    }
+
+    /// What a worker would say, for when none does. A job leaves the stream only after its result is stored, so the
+    /// stream is read first.
+    async fn stored_status(&self, id: &str) -> Result<Mark, Error> {
+        let prefix = &self.settings.nats.prefix;
+        let queued = self.jetstream.last(&names::jobs_stream(prefix), &(names::jobs(prefix) + id)).await;
+        let queued =
+            queued.map_err(|error| unavailable(format!("cannot read the jobs ({error}); {NO_JOBS}")))?;
+        let result = self.stored(id).await?.map(|stored| Mark::read(&stored.payload)).unwrap_or_default();
+        let is_unanswered = |job: StreamMessage| {
+            let queued_at_us = (job.time.unix_timestamp_nanos() / 1000) as u64;
+            result.seq < Some(job.sequence) || result.queued_at_us < Some(queued_at_us)
+        };
+        Ok(Mark { state: queued.is_some_and(is_unanswered).then(|| "queued".into()), ..result })
     }
 
     /// Waits for the job's transcript, also through a minute without the server.
@@ -119,7 +135,7 @@ impl Client {
         }
     }
 
-    /// A status makes a worker fetch the whole job, so it is asked for when the job's key has changed.
+    /// A status fetches the whole job, so it is asked for when the job's key has changed.
     /// `asked` is when that was last done, and the key's revision before it.
     async fn result_if_changed(
         &self,

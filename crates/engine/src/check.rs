@@ -1,7 +1,8 @@
 //! The start-up check on a GPU: does the batched engine compute there what it does on the CPU?
 //!
 //! ggml aborts on errors, so the check runs in a child process. Only a comparison that ran to its end
-//! is a verdict. A crash or a lack of memory may not happen again, and is not remembered.
+//! is a verdict. A crash or a lack of memory may not happen again, and is not remembered. A card in exclusive-process
+//! mode serves one process at a time, so the parent does not touch it until its children have ended.
 
 use std::io;
 use std::path::Path;
@@ -12,23 +13,34 @@ use sha2::{Digest, Sha256};
 
 use super::{batched, parakeet};
 use crate::ggml::Device;
+use crate::memory::Space;
 use crate::model::Prepared;
 use crate::settings::Settings;
 
 const AGREED: &str = "The device agrees with the CPU.";
 
+/// The GPU's free bytes. Asking makes a context on it, so a child does, with `report_free_memory`.
+pub(super) fn free_memory(child: io::Result<Command>) -> Option<usize> {
+    ask(child.ok()?.arg("--free-memory")).ok()?.parse().ok()
+}
+
+pub fn report_free_memory(settings: &Settings) -> Result<()> {
+    println!("{}", Device::open(settings.gpu, settings.threads)?.free_memory());
+    Ok(())
+}
+
 /// Remembered for this build, model, device and size of batch. Free memory limits that size too.
 pub(super) fn verdict(
     model: &Path,
-    device: &Device,
+    device: &Space,
     settings: &Settings,
     child: io::Result<Command>,
 ) -> Result<(), String> {
     let mut child = child.map_err(|error| format!("cannot find this program: {error}"))?;
     let stamp = |path: &Path| path.metadata().map(|metadata| (metadata.len(), metadata.modified().ok())).ok();
-    let batch = (settings.max_size, settings.max_inflight, settings.memory, device.free_memory() >> 30);
+    let batch = (settings.max_size, settings.max_inflight, settings.memory, device.available >> 30);
     let key =
-        format!("{:?}", (stamp(child.get_program().as_ref()), stamp(model), device.description(), batch));
+        format!("{:?}", (stamp(child.get_program().as_ref()), stamp(model), &device.description, batch));
     let path = settings.model.cache_dir.join("checks").join(format!("{:.32x}", Sha256::digest(key)));
     remember(&path, &mut child)
 }

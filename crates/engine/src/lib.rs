@@ -32,7 +32,7 @@ mod window;
 use std::sync::Arc;
 
 pub use capabilities::{Capabilities, SpeechModel, Translation};
-pub use check::report_verdict;
+pub use check::{report_free_memory, report_verdict};
 pub use environment::{expanded, user_cache_dir, variable};
 pub use fallback::{Fallback, FallbackPolicy};
 pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};

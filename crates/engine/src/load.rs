@@ -11,10 +11,14 @@ use super::parakeet::{self, Parakeet};
 use super::whispercpp::WhisperCpp;
 use super::{Engine, check, memory};
 use crate::ggml::Device;
+use crate::memory::Space;
 use crate::model::{Model, Prepared};
 use crate::settings::{EngineKind, Memory, ModelSettings, Settings};
 
 const TOO_LARGE: &str = "the device cannot run the largest batch; lower batch.memory";
+
+/// The error says why the batched engine cannot be trusted on the GPU.
+type Verdict = Result<(), String>;
 
 /// Which of a worker's models to load, where it does not load all at once.
 #[derive(Clone, Copy, Default)]
@@ -25,7 +29,8 @@ pub struct Stage {
     pub deferred: usize,
 }
 
-/// `child` gives the command that runs `report_verdict` with the settings that it is given, for a GPU.
+/// `child` gives the command that runs `report_verdict` with the settings that it is given, for a GPU. With the argument
+/// `--free-memory`, it runs `report_free_memory`.
 ///
 /// What `batch.memory` leaves beside all the weights is shared evenly.
 pub fn load(
@@ -34,28 +39,44 @@ pub fn load(
     settings: &Settings,
     child: impl Fn(&Settings) -> io::Result<Command>,
 ) -> Result<Vec<Box<dyn Engine>>> {
-    let shared = match models.len() + stage.deferred {
+    let gpu = Device::find_gpu(settings.gpu);
+    let is_gpu = gpu.is_some();
+    let is_checked = is_gpu && settings.kind != EngineKind::Batched;
+    let asked = gpu
+        .filter(|_| is_checked)
+        .and_then(|description| Some(Space { description, available: check::free_memory(child(settings))? }));
+    let space = match asked {
+        Some(space) => space,
+        None => Space::of(&Device::open(settings.gpu, settings.threads)?),
+    };
+    let share = match models.len() + stage.deferred {
         1 => None,
         count => {
-            let device = Device::open(settings.gpu, settings.threads)?;
-            let weights = models.iter().map(|(_, model)| held_bytes(model, device.is_gpu(), settings)).sum();
-            Some((memory::budget(&device, weights, settings.memory)? / count, device.is_gpu()))
+            let weights = models.iter().map(|(_, model)| held_bytes(model, is_gpu, settings)).sum();
+            Some(memory::budget(&space, weights, settings.memory)? / count)
         }
     };
-    let load = |(own, model): &(ModelSettings, Prepared)| {
+    let mut checked = Vec::new();
+    for (own, model) in &models[stage.loaded..] {
         // The check's verdict is remembered by this figure, so it must not follow every change in free memory.
         let rounded = |share: usize| if share >> 28 > 0 { share >> 28 << 28 } else { share.max(1) };
-        let memory = shared.map_or(settings.memory, |(share, is_gpu)| {
+        let memory = share.map_or(settings.memory, |share| {
             Memory::Bytes(held_bytes(model, is_gpu, settings) + rounded(share))
         });
-        let settings = &Settings { model: own.clone(), memory, ..settings.clone() };
-        let verdict = |device: &Device| check::verdict(model.path(), device, settings, child(settings));
-        match model {
-            Prepared::Whisper(model) => whisper(model.clone(), settings, verdict),
-            Prepared::Parakeet(model) => parakeet(model.clone(), settings, verdict),
-        }
+        let settings = Settings { model: own.clone(), memory, ..settings.clone() };
+        let is_whisper_cpp = settings.kind == EngineKind::WhisperCpp && matches!(model, Prepared::Whisper(_));
+        let verdict = if is_checked && !is_whisper_cpp {
+            check::verdict(model.path(), &space, &settings, child(&settings))
+        } else {
+            Ok(())
+        };
+        checked.push((model, settings, verdict));
+    }
+    let load = |(model, settings, verdict): (&Prepared, Settings, Verdict)| match model {
+        Prepared::Whisper(model) => whisper(model.clone(), &settings, verdict),
+        Prepared::Parakeet(model) => parakeet(model.clone(), &settings, verdict),
     };
-    models[stage.loaded..].iter().map(load).collect()
+    checked.into_iter().map(load).collect()
 }
 
 fn held_bytes(model: &Prepared, is_gpu: bool, settings: &Settings) -> usize {
@@ -66,27 +87,16 @@ fn held_bytes(model: &Prepared, is_gpu: bool, settings: &Settings) -> usize {
     }
 }
 
-fn whisper(
-    model: Arc<Model>,
-    settings: &Settings,
-    verdict: impl Fn(&Device) -> Result<(), String>,
-) -> Result<Box<dyn Engine>> {
+fn whisper(model: Arc<Model>, settings: &Settings, verdict: Verdict) -> Result<Box<dyn Engine>> {
     #[cfg(feature = "fake")]
     if let Some(fake) = super::fake::Fake::from_environment(&model, settings) {
         return Ok(Box::new(fake));
     }
     let device = Device::open(settings.gpu, settings.threads)?;
-    let batched = match settings.kind {
-        EngineKind::Auto if device.is_gpu() => match verdict(&device) {
-            Ok(()) => true,
-            Err(reason) => {
-                tracing::warn!(%reason, "using whispercpp, because the batched engine failed its check on this device");
-                false
-            }
-        },
-        kind => kind != EngineKind::WhisperCpp,
-    };
-    if !batched {
+    if let Err(reason) = &verdict {
+        tracing::warn!(%reason, "using whispercpp, because the batched engine failed its check on this device");
+    }
+    if verdict.is_err() || settings.kind == EngineKind::WhisperCpp {
         return Ok(Box::new(WhisperCpp::load(model, &device, settings)?));
     }
     let is_gpu = device.is_gpu();
@@ -98,16 +108,9 @@ fn whisper(
 }
 
 /// It has no other engine to fall back on, only the CPU.
-fn parakeet(
-    model: Arc<parakeet::Model>,
-    settings: &Settings,
-    verdict: impl Fn(&Device) -> Result<(), String>,
-) -> Result<Box<dyn Engine>> {
+fn parakeet(model: Arc<parakeet::Model>, settings: &Settings, verdict: Verdict) -> Result<Box<dyn Engine>> {
     let mut device = Device::open(settings.gpu, settings.threads)?;
-    if device.is_gpu()
-        && settings.kind != EngineKind::Batched
-        && let Err(reason) = verdict(&device)
-    {
+    if let Err(reason) = verdict {
         if settings.gpu == Some(true) {
             bail!("{} failed its check on this device: {reason}", model.name);
         }

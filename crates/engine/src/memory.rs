@@ -7,19 +7,31 @@ use anyhow::{Result, ensure};
 use crate::ggml::Device;
 use crate::settings::Memory;
 
-/// Call it before the bytes of `weights` go onto the device.
-pub fn budget(device: &Device, weights: usize, setting: Memory) -> Result<usize> {
-    let available =
-        if device.is_gpu() { device.free_memory() } else { device.free_memory().min(container_limit()) };
+/// What is known of a device without holding it.
+pub struct Space {
+    pub description: String,
+    /// In bytes.
+    pub available: usize,
+}
+
+impl Space {
+    pub fn of(device: &Device) -> Self {
+        let limit = if device.is_gpu() { usize::MAX } else { container_limit() };
+        Self { description: device.description(), available: device.free_memory().min(limit) }
+    }
+}
+
+/// Take `space` before the bytes of `weights` go onto the device.
+pub fn budget(space: &Space, weights: usize, setting: Memory) -> Result<usize> {
     let allowed = match setting {
-        Memory::Fraction(fraction) => (available as f64 * fraction) as usize,
+        Memory::Fraction(fraction) => (space.available as f64 * fraction) as usize,
         Memory::Bytes(bytes) => bytes,
     };
     ensure!(
         allowed > weights,
         "batch.memory allows {} MiB on {}, and the weights alone take {} MiB; raise it or use a smaller model",
         allowed >> 20,
-        device.description(),
+        space.description,
         weights >> 20
     );
     Ok(allowed - weights)

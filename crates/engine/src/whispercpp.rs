@@ -44,7 +44,7 @@ impl WhisperCpp {
             model.name
         );
         let dims = model.dims();
-        let memory_budget = memory::budget(device, model.file.bytes(), settings.memory)?;
+        let memory_budget = memory::budget(&memory::Space::of(device), model.file.bytes(), settings.memory)?;
         // An estimate of a state's caches and compute buffers.
         let bytes_per_window = (110 << 20) + dims.width * (dims.decoder_layers * 10_000 + 60_000);
         let threads = settings.threads;

@@ -322,9 +322,7 @@ pub fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
         Value::Text(text) => text,
         other => return Err(wrong_type(name, "binary data or base64 text", &other)),
     };
-    let text = text.trim_start();
-    let is_data_url = text.get(..5).is_some_and(|start| start.eq_ignore_ascii_case("data:"));
-    let encoded = text.rsplit_once(',').filter(|_| is_data_url).map_or(text, |(_, data)| data);
+    let encoded = without_data_url(&text);
     let standard = encoded.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(|byte| match byte {
         b'-' => b'+',
         b'_' => b'/',
@@ -335,6 +333,13 @@ pub fn read_bytes(name: &str, value: Value) -> Result<Bytes, Error> {
             "`{name}` is a string but not base64; send the file's content, never a path or URL"
         ))
     })
+}
+
+/// What follows a prefix such as `data:audio/wav;base64,`.
+pub fn without_data_url(text: &str) -> &str {
+    let text = text.trim_start();
+    let is_data_url = text.get(..5).is_some_and(|start| start.eq_ignore_ascii_case("data:"));
+    text.rsplit_once(',').filter(|_| is_data_url).map_or(text, |(_, data)| data)
 }
 
 #[cfg(test)]

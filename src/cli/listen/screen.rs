@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use console::{Term, measure_text_width};
 use whisperq_protocol::{LiveEvent, LiveEventKind};
 
+use crate::cli::terminal::printable;
+
 pub struct Screen {
     out: Term,
     json: bool,
@@ -60,10 +62,6 @@ impl Drop for Screen {
     fn drop(&mut self) {
         let _ = self.clear();
     }
-}
-
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 /// The longest end of `text` that fits so many columns.

@@ -1,8 +1,6 @@
 //! Reads the multipart form of OpenAI's audio routes.
 
-use axum::extract::Multipart;
-use axum::extract::multipart::{Field, MultipartError};
-use axum::http::StatusCode;
+use axum::extract::Request;
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,6 +12,7 @@ use whisperq_protocol::language::Language;
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{MAX_KEYWORDS, Subtitles, Task, quoted};
 
+use crate::gateway::multipart::{Part, Parts};
 use crate::gateway::{Failure, Gateway};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
@@ -113,21 +112,23 @@ impl Wishes {
 }
 
 impl Form {
-    pub async fn read(gateway: &Gateway, mut upload: Multipart) -> Result<Self, Failure> {
+    pub async fn read(gateway: &Gateway, request: Request) -> Result<Self, Failure> {
+        let mut parts = Parts::new(request, gateway.settings.max_upload_bytes).await?;
         let mut form = Self::default();
-        while let Some(field) = upload.next_field().await.map_err(unreadable)? {
+        while let Some(mut part) = parts.next().await? {
             // Lists come as `name`, `name[]` or `name[0]`.
-            let name = field.name().unwrap_or_default();
+            let name = part.name();
             let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
             let list = index.filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit()));
             let name = list.map_or(name, |(name, _)| name).to_owned();
             if name != "file" {
-                let text = read_text(field, &name).await;
+                let text = read_text(&mut part, &name).await?;
                 form.set(name, text)?;
+                part.skip().await?;
             } else if form.file.is_some() {
                 return Err(Failure::bad_request(Some("file"), "send one `file` in each request"));
             } else {
-                form.file = Some(gateway.spool(field.map_err(unreadable)).await?);
+                form.file = Some(gateway.spool(part.content()).await?);
             }
         }
         form.check()?;
@@ -254,26 +255,18 @@ fn add<T: PartialEq>(set: &mut Vec<T>, entry: T) {
     }
 }
 
-async fn read_text(mut field: Field<'_>, name: &str) -> Result<String, Failure> {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = field.chunk().await.map_err(unreadable)? {
-        bytes.extend(chunk);
-        if bytes.len() > MAX_FIELD_BYTES {
-            let message =
-                format!("the field {} has over {MAX_FIELD_BYTES} bytes; audio goes in `file`", quoted(name));
-            return Err(Failure::bad_request(None, message));
+/// The outer error is the form's, and the inner one this field's.
+async fn read_text(part: &mut Part<'_>, name: &str) -> Result<Result<String, Failure>, Failure> {
+    let wrong = |problem: &str| {
+        Failure::bad_request(None, format!("the field {} {problem}; audio goes in `file`", quoted(name)))
+    };
+    let (mut bytes, mut content) = (Vec::new(), part.content());
+    while let Some(chunk) = content.try_next().await? {
+        if bytes.len() + chunk.len() > MAX_FIELD_BYTES {
+            return Ok(Err(wrong(&format!("has over {MAX_FIELD_BYTES} bytes"))));
         }
+        bytes.extend(chunk);
     }
-    let text = String::from_utf8(bytes);
-    let text = text.map_err(|_| {
-        Failure::bad_request(None, format!("the field {} is not UTF-8; audio goes in `file`", quoted(name)))
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-fn unreadable(error: MultipartError) -> Failure {
-    match error.status() {
-        StatusCode::PAYLOAD_TOO_LARGE => Failure::too_large(),
-        _ => Failure::bad_request(None, "the form is cut off or is not valid multipart/form-data"),
-    }
+    let text = str::from_utf8(&bytes).map_err(|_| wrong("is not UTF-8"));
+    Ok(text.map(|text| text.trim_start_matches('\u{feff}').to_owned()))
 }

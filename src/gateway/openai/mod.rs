@@ -6,8 +6,7 @@ pub mod form;
 
 use std::sync::Arc;
 
-use axum::extract::multipart::MultipartRejection;
-use axum::extract::{Extension, Multipart, Path, State};
+use axum::extract::{Extension, Path, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -18,13 +17,11 @@ use super::{Failure, Gateway, Permit, annotated, json};
 use bodies::{ErrorBody, Model, ModelList, Transcription};
 use form::{Form, Format};
 
-type Upload = Result<Multipart, MultipartRejection>;
-
 pub async fn transcribe(
     State(gateway): State<Arc<Gateway>>,
     Extension(permit): Extension<Permit>,
     headers: HeaderMap,
-    upload: Upload,
+    upload: Request,
 ) -> Result<Response, Failure> {
     answer(gateway, permit, Task::Transcribe, headers, upload).await
 }
@@ -33,7 +30,7 @@ pub async fn translate(
     State(gateway): State<Arc<Gateway>>,
     Extension(permit): Extension<Permit>,
     headers: HeaderMap,
-    upload: Upload,
+    upload: Request,
 ) -> Result<Response, Failure> {
     answer(gateway, permit, Task::Translate, headers, upload).await
 }
@@ -43,10 +40,8 @@ async fn answer(
     permit: Permit,
     task: Task,
     headers: HeaderMap,
-    upload: Upload,
+    upload: Request,
 ) -> Result<Response, Failure> {
-    let upload = upload
-        .map_err(|_| Failure::bad_request(None, "send multipart/form-data with the audio as `file`"))?;
     let mut form = gateway.in_time(Form::read(&gateway, upload)).await?;
     let file = form.file.take();
     let file = file

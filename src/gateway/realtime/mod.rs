@@ -1,6 +1,7 @@
-//! OpenAI's Realtime protocol, for transcription. `session` has a connection's settings, and `items` makes its
-//! events of a live stream's.
+//! OpenAI's Realtime protocol, for transcription. `caller` is a connection's socket, `session` has its settings, and
+//! `items` makes its events of a live stream's.
 
+mod caller;
 mod items;
 mod session;
 
@@ -8,23 +9,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
+use axum::extract::ws::{WebSocketUpgrade, close_code};
 use axum::extract::{Extension, State};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::Response;
 use base64::prelude::*;
+use bytes::Bytes;
 use serde_json::{Value, json};
 use whisperq_client::{LiveAudio, LiveEvents};
-use whisperq_protocol::{LiveEvent, names, quoted};
+use whisperq_protocol::{Error, LiveEvent, names, quoted};
 
-use super::{Failure, Gateway, Permit, openai};
+use super::{Failure, Gateway, Permit, json_limit, openai};
+use caller::{Caller, MAX_EVENT_BYTES};
 use items::Items;
 use session::Session;
 
-/// OpenAI takes 15 MiB of audio in one event, and this is that in base64.
-const MAX_EVENT_BYTES: usize = 21 << 20;
-/// A caller is pinged after this long without a message, and one that then stays silent for as long is gone.
-const QUIET: Duration = Duration::from_secs(60);
+/// As much as OpenAI takes in one event.
+const MAX_AUDIO_BYTES: usize = 15 << 20;
+/// Of an event that is not audio. Its fields are copied several times.
+const MAX_UPDATE_BYTES: usize = 1 << 20;
+const MAX_EVENT_ID_BYTES: usize = 512;
+/// The library's own size would be most of an idle session's memory.
+const READ_BUFFER_BYTES: usize = 16 << 10;
+/// After the caller has closed in good order, its stream has this long to end so too.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
 
 /// A browser cannot set headers, and gives the key as a subprotocol.
 pub fn key(headers: &HeaderMap) -> Option<&str> {
@@ -51,19 +59,28 @@ pub async fn connect(
     let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     let session =
         Session::new(is_beta, query.find(|(name, _)| name == "model").map(|(_, model)| model.into_owned()));
-    let upgrade =
-        upgrade.protocols(["realtime"]).max_message_size(MAX_EVENT_BYTES).max_frame_size(MAX_EVENT_BYTES);
+    let upgrade = upgrade
+        .protocols(["realtime"])
+        .max_message_size(MAX_EVENT_BYTES)
+        .max_frame_size(MAX_EVENT_BYTES)
+        .read_buffer_size(READ_BUFFER_BYTES);
     let sockets = gateway.sockets.clone();
     Ok(upgrade.on_upgrade(move |socket| {
-        let connection =
-            Connection { gateway, socket, session, items: Items::default(), stream: None, _permit: permit };
+        let connection = Connection {
+            gateway,
+            caller: Caller::new(socket),
+            session,
+            items: Items::default(),
+            stream: None,
+            _permit: permit,
+        };
         sockets.track_future(connection.run())
     }))
 }
 
 struct Connection {
     gateway: Arc<Gateway>,
-    socket: WebSocket,
+    caller: Caller,
     session: Session,
     items: Items,
     /// It is opened when it is needed, and anew when the settings change.
@@ -76,6 +93,8 @@ enum Fault {
     Refused(Failure),
     /// The pool cannot go on.
     Fatal(Failure),
+    CallerClosed,
+    /// Without a word.
     CallerLeft,
 }
 
@@ -87,80 +106,71 @@ impl From<Failure> for Fault {
 
 impl Connection {
     async fn run(mut self) {
-        let (code, reason) = match self.converse().await {
+        let outcome = self.converse().await;
+        let stream = self.stream.take().filter(|_| matches!(outcome, Err(Fault::CallerClosed)));
+        let (code, reason) = match outcome {
             Ok(()) => (close_code::AWAY, "the gateway is stopping"),
-            Err(Fault::CallerLeft) => (close_code::NORMAL, ""),
+            Err(Fault::CallerClosed | Fault::CallerLeft) => (close_code::NORMAL, ""),
             Err(Fault::Refused(failure) | Fault::Fatal(failure)) => {
                 let failed = self.items.fail(&openai::error(&failure)["error"]);
-                let _ = self.send_all(failed.into_iter().chain([error(&failure, &Value::Null)])).await;
-                (
-                    if failure.status == StatusCode::TOO_MANY_REQUESTS {
-                        close_code::AGAIN
-                    } else {
-                        close_code::ERROR
-                    },
-                    failure.code,
-                )
+                let _ = self.caller.send(failed.into_iter().chain([error(&failure, &Value::Null)])).await;
+                let code = match failure.status {
+                    StatusCode::TOO_MANY_REQUESTS => close_code::AGAIN,
+                    StatusCode::PAYLOAD_TOO_LARGE => close_code::SIZE,
+                    _ => close_code::ERROR,
+                };
+                (code, failure.code)
             }
         };
-        self.stream = None;
-        // Closing with unread messages would reset the connection, and the caller might lose the last events.
-        let close = async {
-            let _ = self.socket.send(Message::Close(Some(CloseFrame { code, reason: reason.into() }))).await;
-            while let Some(Ok(_)) = self.socket.recv().await {}
+        // Dropping the events would cancel the stream.
+        let end_stream = async {
+            let Some((audio, mut events)) = stream else { return };
+            drop(audio);
+            while events.next().await.is_some() {}
         };
-        let _ = tokio::time::timeout(Duration::from_secs(2), close).await;
+        let _ = tokio::join!(tokio::time::timeout(LAST_EVENTS, end_stream), self.caller.close(code, reason));
     }
 
     /// Until the gateway stops.
     async fn converse(&mut self) -> Result<(), Fault> {
-        self.send(self.session.event("created")).await?;
-        let (mut heard, mut pinged) = (tokio::time::Instant::now(), false);
+        self.caller.send([self.session.event("created")]).await?;
         loop {
             tokio::select! {
                 biased;
                 () = self.gateway.stop.cancelled() => return self.finish_stream().await,
                 event = next_event(&mut self.stream) => self.pass_on(event).await?,
-                message = self.socket.recv() => {
-                    match message {
-                        Some(Ok(Message::Ping(_) | Message::Pong(_))) => {}
-                        Some(Ok(Message::Close(_)) | Err(_)) | None => return Err(Fault::CallerLeft),
-                        Some(Ok(message)) => self.answer(&message.into_data()).await?,
-                    }
-                    (heard, pinged) = (tokio::time::Instant::now(), false);
-                }
-                () = tokio::time::sleep_until(heard + QUIET) => {
-                    if pinged {
-                        return Err(Fault::CallerLeft);
-                    }
-                    self.write(Message::Ping("".into())).await?;
-                    (heard, pinged) = (tokio::time::Instant::now(), true);
-                }
+                message = self.caller.next() => self.answer(message?).await?,
             }
         }
     }
 
-    async fn answer(&mut self, message: &[u8]) -> Result<(), Fault> {
-        let event: Value = serde_json::from_slice(message).unwrap_or_default();
-        match self.apply(&event).await {
-            Err(Fault::Refused(failure)) => self.send(error(&failure, &event["event_id"])).await,
+    async fn answer(&mut self, message: Bytes) -> Result<(), Fault> {
+        if let Err(failure) = json_limit::check(&message) {
+            return self.caller.send([error(&failure, &Value::Null)]).await;
+        }
+        let (event, size): (Value, _) = (serde_json::from_slice(&message).unwrap_or_default(), message.len());
+        drop(message);
+        match self.apply(&event, size).await {
+            Err(Fault::Refused(failure)) => self.caller.send([error(&failure, &event["event_id"])]).await,
             outcome => outcome,
         }
     }
 
-    async fn apply(&mut self, event: &Value) -> Result<(), Fault> {
+    async fn apply(&mut self, event: &Value, size: usize) -> Result<(), Fault> {
         match event["type"].as_str() {
             Some(kind @ ("session.update" | "transcription_session.update")) => {
+                check_size("the event", size, MAX_UPDATE_BYTES)?;
                 self.update(self.session.updated(kind, &event["session"])?).await?;
-                self.send(self.session.event("updated")).await
+                self.caller.send([self.session.event("updated")]).await
             }
             Some("input_audio_buffer.append") => {
                 let samples = event["audio"].as_str().and_then(|text| BASE64_STANDARD.decode(text).ok());
                 let samples = samples.ok_or_else(|| {
                     Failure::bad_request(Some("audio"), "`audio` must be samples in base64")
                 })?;
+                check_size("the event's audio", samples.len(), MAX_AUDIO_BYTES)?;
                 if self.stream.is_none() {
-                    self.stream = Some(self.open(&self.session).await.map_err(Fault::Fatal)?);
+                    self.stream = Some(self.open(self.session.clone()).await?.map_err(opening_fault)?);
                     self.items.begin(&self.session);
                 }
                 self.items.append(samples.len());
@@ -170,9 +180,9 @@ impl Connection {
                 let events =
                     if kind.ends_with("clear") { self.items.clear() } else { self.items.commit()? };
                 if let Some((audio, _)) = &mut self.stream {
-                    let _ = audio.commit().await;
+                    let _ = self.caller.listen_during(audio.commit()).await?;
                 }
-                self.send_all(events).await
+                self.caller.send(events).await
             }
             Some(other) => {
                 let message = format!("a transcription session has no event {}", quoted(other));
@@ -192,6 +202,7 @@ impl Connection {
                     biased;
                     Some(event) = events.next() => self.pass_on(event).await?,
                     _ = &mut sending => break,
+                    fault = self.caller.listen() => return Err(fault),
                 }
             }
         }
@@ -202,16 +213,16 @@ impl Connection {
     /// A worker judges the settings, so they hold only once a stream has opened with them.
     async fn update(&mut self, session: Session) -> Result<(), Fault> {
         if self.stream.is_none() || !session.has_same_stream(&self.session) {
-            let opened = match self.open(&session).await {
-                Err(failure) if failure.status == StatusCode::BAD_REQUEST => return Err(failure.into()),
-                Err(failure) if self.stream.is_none() => return Err(Fault::Fatal(failure)),
+            let opened = match self.open(session.clone()).await?.map_err(opening_fault) {
+                Err(fault @ Fault::Refused(_)) => return Err(fault),
+                Err(fault) if self.stream.is_none() => return Err(fault),
                 opened => opened,
             };
             self.finish_stream().await?;
             // A full pool now has the old stream's place.
             self.stream = Some(match opened {
                 Ok(stream) => stream,
-                Err(_) => self.open(&session).await.map_err(Fault::Fatal)?,
+                Err(_) => self.open(session.clone()).await?.map_err(Fault::Fatal)?,
             });
             self.items.begin(&session);
         }
@@ -219,19 +230,17 @@ impl Connection {
         Ok(())
     }
 
-    fn open(
-        &self,
-        session: &Session,
-    ) -> impl Future<Output = Result<(LiveAudio, LiveEvents), Failure>> + use<> {
-        let (client, options) = (self.gateway.client.clone(), session.live_options());
-        async move { Ok(client.live(&options).await?) }
+    /// The inner error is the pool's.
+    async fn open(&mut self, session: Session) -> Result<Result<(LiveAudio, LiveEvents), Failure>, Fault> {
+        let opened = self.caller.listen_during(self.gateway.client.live(&session.live_options())).await?;
+        Ok(opened.map_err(Failure::from))
     }
 
     /// The audio so far is committed and transcribed.
     async fn finish_stream(&mut self) -> Result<(), Fault> {
         let Some((audio, mut events)) = self.stream.take() else { return Ok(()) };
         drop(audio);
-        while let Some(event) = events.next().await {
+        while let Some(event) = self.caller.listen_during(events.next()).await? {
             self.pass_on(event).await?;
         }
         Ok(())
@@ -239,25 +248,21 @@ impl Connection {
 
     async fn pass_on(&mut self, event: Result<LiveEvent, whisperq_client::Error>) -> Result<(), Fault> {
         let events = self.items.follow(event.map_err(|error| Fault::Fatal(error.into()))?);
-        self.send_all(events).await
+        self.caller.send(events).await
     }
+}
 
-    async fn send_all(&mut self, events: impl IntoIterator<Item = Value>) -> Result<(), Fault> {
-        for event in events {
-            self.send(event).await?;
-        }
-        Ok(())
+/// Settings that the worker refuses leave the session as it was.
+fn opening_fault(failure: Failure) -> Fault {
+    match failure.status {
+        StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE => Fault::Refused(failure),
+        _ => Fault::Fatal(failure),
     }
+}
 
-    async fn send(&mut self, mut event: Value) -> Result<(), Fault> {
-        event["event_id"] = new_id("event").into();
-        self.write(Message::Text(event.to_string().into())).await
-    }
-
-    async fn write(&mut self, message: Message) -> Result<(), Fault> {
-        let sent = tokio::time::timeout(QUIET, self.socket.send(message)).await;
-        matches!(sent, Ok(Ok(()))).then_some(()).ok_or(Fault::CallerLeft)
-    }
+fn check_size(what: &str, size: usize, limit: usize) -> Result<(), Failure> {
+    let too_large = || Error::too_large(format!("{what} has {size} bytes and the limit is {limit}")).into();
+    (size <= limit).then_some(()).ok_or_else(too_large)
 }
 
 /// Without a stream it never returns.
@@ -265,17 +270,17 @@ async fn next_event(
     stream: &mut Option<(LiveAudio, LiveEvents)>,
 ) -> Result<LiveEvent, whisperq_client::Error> {
     match stream {
-        Some((_, events)) => events
-            .next()
-            .await
-            .unwrap_or_else(|| Err(whisperq_protocol::Error::internal("the stream has ended").into())),
+        Some((_, events)) => {
+            events.next().await.unwrap_or_else(|| Err(Error::internal("the stream has ended").into()))
+        }
         None => std::future::pending().await,
     }
 }
 
 fn error(failure: &Failure, event_id: &Value) -> Value {
     let mut event = openai::error(failure);
-    (event["type"], event["error"]["event_id"]) = ("error".into(), json!(event_id.as_str()));
+    (event["type"], event["error"]["event_id"]) =
+        ("error".into(), json!(event_id.as_str().filter(|id| id.len() <= MAX_EVENT_ID_BYTES)));
     event
 }
 

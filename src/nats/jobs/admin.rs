@@ -1,6 +1,6 @@
 //! Lists, withdraws and deletes jobs for an operator. It works on what is stored, so no worker need be running.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,16 +10,17 @@ use async_nats::jetstream::message::StreamMessage;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::sync::OnceCell;
-use whisperq_client::jetstream::JetStream;
-use whisperq_client::objects::{ObjectStores, digest};
+use tokio::sync::{Mutex, OnceCell};
+use whisperq_client::jetstream::{JetStream, Size};
+use whisperq_client::objects::ObjectStores;
 use whisperq_client::{Client, NO_JOBS};
 use whisperq_protocol::{Answer, Error, names};
 
 use super::ledger::{Bucket, Mark, StoredResult, VERSION};
+use super::needed::NeededAudio;
 use super::results::fields;
-use super::sweep::named_by_queued_jobs;
 use crate::nats::message;
+use crate::pipeline::UsedObject;
 
 const READS_AT_ONCE: usize = 32;
 /// A job stays in the stream for a moment after its result. It is looked for this often, and this many times.
@@ -32,16 +33,15 @@ pub struct Admin<'a> {
     objects: &'a ObjectStores,
     prefix: &'a str,
     results: Bucket,
-    /// The audio objects that queued jobs name.
-    needed: OnceCell<HashSet<String>>,
+    needed: Mutex<NeededAudio>,
+    may_delete_results: OnceCell<()>,
 }
 
 #[derive(Serialize)]
 pub struct Summary {
     pub id: String,
     pub state: &'static str,
-    /// A list does not fetch unfinished jobs, and lacks this and the time for them.
-    pub seq: Option<u64>,
+    pub seq: u64,
     pub queued_at: Option<String>,
     pub duration: Option<f64>,
     pub error: Option<Error>,
@@ -56,13 +56,11 @@ struct Said {
 }
 
 impl Summary {
-    fn new(id: &str, state: &'static str, mark: Option<Mark>) -> Self {
-        let time = |mark: Mark| {
-            let time = DateTime::from_unix_timestamp((mark.queued_at_us / 1_000_000) as i64).ok()?;
-            time.format(&time::format_description::well_known::Rfc3339).ok()
-        };
-        let (seq, queued_at) = (mark.map(|mark| mark.seq), mark.and_then(time));
-        Self { id: id.to_owned(), state, seq, queued_at, duration: None, error: None }
+    fn new(id: &str, state: &'static str, mark: Mark) -> Self {
+        let time = DateTime::from_unix_timestamp((mark.queued_at_us / 1_000_000) as i64).ok();
+        let queued_at =
+            time.and_then(|time| time.format(&time::format_description::well_known::Rfc3339).ok());
+        Self { id: id.to_owned(), state, seq: mark.seq, queued_at, duration: None, error: None }
     }
 
     fn finished(key: &str, StoredResult { mark, answer, .. }: &StoredResult) -> Self {
@@ -70,7 +68,7 @@ impl Summary {
         Self {
             duration: answer.get("duration").and_then(Value::as_f64),
             error: error.and_then(|error| Error::deserialize(error).ok()),
-            ..Self::new(id, if error.is_some() { "failed" } else { "done" }, Some(*mark))
+            ..Self::new(id, if error.is_some() { "failed" } else { "done" }, *mark)
         }
     }
 }
@@ -84,42 +82,50 @@ impl<'a> Admin<'a> {
             objects,
             prefix,
             results: Bucket::results(jetstream, prefix),
-            needed: OnceCell::new(),
+            needed: Mutex::default(),
+            may_delete_results: OnceCell::new(),
         }
     }
 
     /// Finished jobs in the order in which they were queued, and then the running and the queued ones.
     pub async fn list(&self) -> Result<Vec<Summary>> {
         // A job leaves the stream only after its result is stored, so the stream is read first.
-        let start = names::jobs(self.prefix);
-        let queued = self.jetstream.subjects(&names::jobs_stream(self.prefix), ">").await.map_err(no_jobs)?;
-        let queued: BTreeSet<_> =
-            queued.iter().filter_map(|(subject, _)| subject.strip_prefix(&start)).collect();
-        let (begun, stored) =
-            (Bucket::attempts(self.jetstream, self.prefix).keys().await?, self.results.keys().await?);
-        let queued_keys: HashSet<_> = queued.iter().map(|id| names::job_key(id)).collect();
+        let (stream, start) = (names::jobs_stream(self.prefix), names::jobs(self.prefix));
+        let state = self.jetstream.state(&stream).await.map_err(no_jobs)?;
+        let queued = self.jetstream.walk(&stream, ">", state.first_sequence..=state.last_sequence, Size::Any);
+        let queued =
+            queued.map_ok(|job| (job.subject.strip_prefix(&start).unwrap_or("").to_owned(), mark(&job)));
+        let mut queued: Vec<(String, Mark)> = queued.try_collect().await?;
 
-        let finished = stream::iter(stored.difference(&queued_keys)).map(async |key| {
-            anyhow::Ok(self.results.get(key).await?.0.map(|result| Summary::finished(key, &result)))
-        });
-        let unfinished = stream::iter(queued).map(async |id| {
+        // By key. A bucket that an operator made may keep earlier revisions.
+        let mut results = HashMap::<String, (u64, Option<(Mark, Summary)>)>::new();
+        let note = |key: &str, revision, result: Option<StoredResult>| {
+            if results.get(key).is_none_or(|(other, _)| *other < revision) {
+                let result = result.map(|result| (result.mark, Summary::finished(key, &result)));
+                results.insert(key.to_owned(), (revision, result));
+            }
+        };
+        self.results.walk(note).await?;
+        queued.retain(|(id, job)| {
             let key = names::job_key(id);
-            let state = if begun.contains(&key) || stored.contains(&key) {
-                self.state(id).await.unwrap_or_default()
-            } else {
-                None
-            };
-            anyhow::Ok(match state.as_deref() {
-                Some("done" | "failed") => {
-                    self.results.get(&key).await?.0.map(|result| Summary::finished(&key, &result))
-                }
-                Some("running") => Some(Summary::new(id, "running", None)),
-                _ => Some(Summary::new(id, "queued", None)),
-            })
+            let is_finished =
+                matches!(results.get(&key), Some((_, Some((result, _)))) if result.settles(*job));
+            if !is_finished {
+                results.remove(&key);
+            }
+            !is_finished
         });
-        let all = finished.buffered(READS_AT_ONCE).chain(unfinished.buffered(READS_AT_ONCE));
-        let mut jobs: Vec<Summary> = all.try_collect::<Vec<_>>().await?.into_iter().flatten().collect();
-        jobs.sort_by_key(|job| (job.state == "queued", job.seq.unwrap_or(u64::MAX)));
+
+        let attempts = Bucket::attempts(self.jetstream, self.prefix);
+        let unfinished = stream::iter(&queued).map(async |(id, job)| {
+            let has_begun = attempts.has(&names::job_key(id)).await?;
+            let runs =
+                has_begun && self.state(id).await.is_ok_and(|state| state.as_deref() == Some("running"));
+            anyhow::Ok(Summary::new(id, if runs { "running" } else { "queued" }, *job))
+        });
+        let mut jobs: Vec<Summary> = unfinished.buffer_unordered(READS_AT_ONCE).try_collect().await?;
+        jobs.extend(results.into_values().filter_map(|(_, result)| Some(result?.1)));
+        jobs.sort_by_key(|job| (job.state == "queued", job.state == "running", job.seq));
         Ok(jobs)
     }
 
@@ -133,7 +139,7 @@ impl<'a> Admin<'a> {
             (Some(job), None, _) => {
                 let state =
                     if self.state(id).await?.as_deref() == Some("running") { "running" } else { "queued" };
-                Ok((Summary::new(id, state, Some(mark(&job))), None))
+                Ok((Summary::new(id, state, mark(&job)), None))
             }
             (None, None, _) => bail!(UNKNOWN),
         }
@@ -170,7 +176,7 @@ impl<'a> Admin<'a> {
             audio_objects: Vec::new(),
             answer,
         };
-        result.note_kept_audio(kept.iter());
+        result.note_kept_audio(kept.iter().map(|object| UsedObject::new(object, false)));
         self.results
             .put(&names::job_key(id), &result, revision)
             .await
@@ -190,6 +196,8 @@ impl<'a> Admin<'a> {
             }
             (None, None, _) => bail!(UNKNOWN),
         };
+        // A user who would be refused at the end must not have deleted the audio by then.
+        self.may_delete_results.get_or_try_init(|| self.results.check_purge()).await?;
         // Without its result, a job that is still in the stream would run again.
         if let Some(job) = job {
             self.see_off(id, &job).await?;
@@ -199,12 +207,15 @@ impl<'a> Admin<'a> {
             Some(name) => self.objects.replies.info(name).await.map_err(Error::from)?,
             None => None,
         };
-        for object in if reply.is_some() { self.whole(&result).await? } else { result }.audio_objects {
+        let objects = if result.audio_objects.is_empty() && reply.is_some() {
+            self.whole(&result).await.unwrap_or(result).audio_objects
+        } else {
+            result.audio_objects
+        };
+        for object in objects {
             let info = self.objects.audio.info(&object.name).await.map_err(Error::from)?;
-            let Some(info) = info.filter(|info| digest(info) == object.digest) else { continue };
-            let needed =
-                self.needed.get_or_try_init(|| named_by_queued_jobs(self.jetstream, self.prefix)).await?;
-            if needed.contains(&object.name) {
+            let Some(info) = info.filter(|info| object.is(info)) else { continue };
+            if self.is_needed(&object.name).await? {
                 note = Some("its audio stays, because a queued job needs it".to_owned());
             } else {
                 self.objects.audio.delete(info).await.map_err(Error::from)?;
@@ -214,6 +225,11 @@ impl<'a> Admin<'a> {
             self.objects.replies.delete(info).await.map_err(Error::from)?;
         }
         self.results.purge(&names::job_key(id), revision).await.map(|()| note)
+    }
+
+    async fn is_needed(&self, audio: &str) -> Result<bool> {
+        let mut needed = self.needed.lock().await;
+        needed.refresh(self.jetstream, self.prefix).await.map(|()| needed.has(audio))
     }
 
     /// The job if it is in the stream, its result if it has one, and its key's revision.

@@ -40,8 +40,7 @@ impl Jobs {
         // A caller that sees the result may upload under the same names at once.
         let objects = self.executor.objects.named(&job.call).await;
         let (mut result, answer) = job.result(Answered::failure(id, Error::cancelled()));
-        result
-            .note_kept_audio(objects.iter().filter(|(_, delete_after)| !delete_after).map(|(info, _)| info));
+        result.note_kept_audio(objects.iter().filter(|object| !object.delete_after).cloned());
         if let Err(error) = self.replace(&job, &result, revision).await {
             let (present, _) = self.ledger.results.get::<StoredResult>(&job.key).await?;
             return if present.is_some_and(|present| present.mark.settles(job.mark)) {
@@ -50,7 +49,7 @@ impl Jobs {
                 Err(error)
             };
         }
-        self.executor.objects.delete_found(objects).await;
+        self.executor.objects.delete_used(&objects).await;
         // A worker that runs it will find the result, announce it and acknowledge the job.
         if !is_running {
             self.executor.record(&answer, &job.call);

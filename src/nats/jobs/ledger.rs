@@ -3,21 +3,18 @@
 //! Every write names the revision that it replaces, so a worker that was paused cannot undo what others have
 //! done since.
 
-use std::collections::HashSet;
-
 use anyhow::Result;
 use async_nats::HeaderMap;
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::message::{PublishMessage, StreamMessage};
-use async_nats::jetstream::object_store::ObjectInfo;
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::nats::Connection;
 use crate::pipeline::UsedObject;
-use whisperq_client::jetstream::{JetStream, refusal};
-use whisperq_client::objects::digest;
+use whisperq_client::jetstream::{JetStream, Size, refusal};
 use whisperq_protocol::{Encoding, names};
 
 pub const VERSION: u32 = 1;
@@ -61,14 +58,10 @@ pub struct StoredResult {
 
 impl StoredResult {
     /// Audio that was not transcribed stays in the store, and whoever deletes the result must be able to find it.
-    pub fn note_kept_audio<'a>(&mut self, objects: impl Iterator<Item = &'a ObjectInfo>) {
-        for info in objects {
-            if self.audio_objects.iter().all(|object| object.name != info.name) {
-                self.audio_objects.push(UsedObject {
-                    name: info.name.clone(),
-                    digest: digest(info),
-                    delete_after: false,
-                });
+    pub fn note_kept_audio(&mut self, objects: impl IntoIterator<Item = UsedObject>) {
+        for kept in objects {
+            if self.audio_objects.iter().all(|object| object.name != kept.name) {
+                self.audio_objects.push(UsedObject { delete_after: false, ..kept });
             }
         }
     }
@@ -205,12 +198,27 @@ impl Bucket {
             .await
     }
 
-    pub async fn keys(&self) -> Result<HashSet<String>> {
-        let (subjects, start) = (self.jetstream.subjects(&self.stream(), ">").await?, self.subject(""));
-        Ok(subjects
-            .iter()
-            .filter_map(|(subject, _)| Some(subject.strip_prefix(&start)?.to_owned()))
-            .collect())
+    pub async fn has(&self, key: &str) -> Result<bool> {
+        Ok(self.jetstream.count(&self.stream(), &self.subject(key)).await? > 0)
+    }
+
+    /// Gives `visit` each key with a revision and that revision's value, as `get` would, in no order.
+    pub async fn walk<T: DeserializeOwned>(&self, mut visit: impl FnMut(&str, u64, Option<T>)) -> Result<()> {
+        let (stream, start) = (self.stream(), self.subject(""));
+        let state = self.jetstream.state(&stream).await?;
+        let mut messages =
+            self.jetstream.walk(&stream, ">", state.first_sequence..=state.last_sequence, Size::Any);
+        while let Some(message) = messages.try_next().await? {
+            if let Some(key) = message.subject.strip_prefix(&start) {
+                visit(key, message.sequence, rmp_serde::from_slice(&message.payload).ok());
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails unless this user may purge. No key has the name that it purges.
+    pub async fn check_purge(&self) -> Result<()> {
+        self.purge("purge=check", 1).await
     }
 
     /// Leaves nothing of the key, unless it has been written again since that revision.

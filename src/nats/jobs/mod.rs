@@ -4,6 +4,7 @@ pub mod admin;
 mod cancel;
 mod job;
 mod ledger;
+mod needed;
 mod results;
 mod run;
 mod status;
@@ -43,6 +44,8 @@ pub struct Jobs {
     permits: Arc<Semaphore>,
     /// The jobs that this worker holds, and whether each has begun to run.
     held: Mutex<HashMap<Mark, bool>>,
+    /// That of the latest job. The next is taken to have the same, and so to find the room that is kept for low priority.
+    latest_priority: Mutex<Priority>,
     /// For reading a whole job from the stream, as a status or a cancellation does.
     lookups: Semaphore,
     /// Shared by ordinary jobs, and taken whole by one that was in a crash.
@@ -68,6 +71,7 @@ impl Jobs {
             ledger,
             permits: Semaphore::new(permits).into(),
             held: Mutex::default(),
+            latest_priority: Mutex::default(),
             lookups: Semaphore::new(LOOKUPS),
             company: RwLock::new(()),
         });
@@ -108,7 +112,8 @@ impl Jobs {
 
     async fn free_permits(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
-        while !self.executor.pipeline.has_room(Priority::Normal, 0) {
+        let has_room = |priority| self.executor.pipeline.has_room(priority, 0);
+        while !has_room(Priority::Normal) && !has_room(*lock(&self.latest_priority)) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
@@ -121,6 +126,7 @@ impl Jobs {
             return nak(&message, PULL_LIFE).await;
         }
         let Some(job) = Job::delivered(&message, &self.bus, queue.result_limit) else { return };
+        *lock(&self.latest_priority) = self.executor.pipeline.priority(&job.call);
         // After a lapse, a job can come again to the worker that is still running it.
         if lock(&self.held).contains_key(&job.mark) {
             return;

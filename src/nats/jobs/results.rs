@@ -53,7 +53,11 @@ impl Jobs {
             match stored {
                 Ok(stored) => return Some(stored),
                 Err(error) => {
-                    tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot store a result; trying again")
+                    tracing::warn!(
+                        id = job.id,
+                        cause = format!("{error:#}"),
+                        "cannot store a result; trying again"
+                    )
                 }
             }
             self.shutdown.stop.run_until_cancelled(tokio::time::sleep(RETRY_DELAY)).await?;

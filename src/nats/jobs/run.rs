@@ -9,8 +9,7 @@ use super::ledger::{Attempts, StoredResult, VERSION};
 use super::results::errors;
 use super::{Jobs, RETRY_DELAY};
 use crate::nats::{Interrupted, lock, message};
-use crate::pipeline::Answered;
-use whisperq_client::objects::digest;
+use crate::pipeline::{Answered, UsedObject};
 use whisperq_protocol::{Answer, Error, ErrorCode, names, quoted};
 
 /// When the worker stops, jobs have this long. Unlike requests, they lose nothing by moving.
@@ -27,7 +26,7 @@ impl Jobs {
     /// `Ok` once a result is stored; otherwise the delay with which to give the job back.
     pub(super) async fn see_through(&self, job: &Job) -> Result<(), Duration> {
         let give_back = |error: anyhow::Error| {
-            tracing::warn!(id = ?job.id, cause = format!("{error:#}"), "cannot begin a job");
+            tracing::warn!(id = job.id, cause = format!("{error:#}"), "cannot begin a job");
             RETRY_DELAY
         };
         let cancellable = self.executor.cancellable.enter_job(&job.id);
@@ -42,8 +41,7 @@ impl Jobs {
                 {
                     Turn::Result(mut result) => {
                         if result.request_sha256.is_none() {
-                            let named = self.executor.objects.named(&job.call).await;
-                            result.note_kept_audio(named.iter().map(|(info, _)| info));
+                            result.note_kept_audio(self.executor.objects.named(&job.call).await);
                         }
                         self.store(job, &result, revision).await.ok_or(RETRY_DELAY)?
                     }
@@ -90,10 +88,15 @@ impl Jobs {
         if earlier.request_sha256 != Some(job.fingerprint()) {
             return Ok(None);
         }
-        for object in &earlier.audio_objects {
-            let info = self.executor.objects.pool.audio.info(&object.name).await.map_err(Error::from)?;
-            if info.is_some_and(|info| digest(&info) != object.digest) {
-                return Ok(None);
+        let mut audio_objects = Vec::new();
+        for used in &earlier.audio_objects {
+            let entry = self.executor.objects.pool.audio.entry(&used.name).await.map_err(Error::from)?;
+            // An object that is gone may have been any audio, unless its entry says that it was this.
+            match entry.filter(|entry| entry.digest() == used.digest) {
+                Some(entry) if !entry.is_deleted || (used.delete_after && used.is(&entry)) => {
+                    audio_objects.push(UsedObject::new(&entry, used.delete_after))
+                }
+                _ => return Ok(None),
             }
         }
         if let Some(object) = earlier.object() {
@@ -110,7 +113,7 @@ impl Jobs {
             let Some(whole) = whole else { return Ok(None) };
             earlier = whole;
         }
-        Ok(Some(StoredResult { mark: job.mark, ..earlier }))
+        Ok(Some(StoredResult { mark: job.mark, audio_objects, ..earlier }))
     }
 
     /// The attempt is on record before it begins, because a crash leaves no time to write it.

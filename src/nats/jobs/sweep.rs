@@ -1,21 +1,42 @@
 //! Deletes old audio. The server cannot age it out, because audio that a queued job names must stay.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::datetime::{DateTime, now};
-use async_nats::jetstream::object_store::ObjectInfo;
+use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use whisperq_client::jetstream::Size;
+use whisperq_client::objects::Entry;
+use whisperq_protocol::names;
 
 use super::Jobs;
 use super::ledger::SWEEP_KEY;
-use crate::nats::message;
-use whisperq_client::jetstream::JetStream;
-use whisperq_protocol::names;
+use super::needed::NeededAudio;
 
 /// An upload that has had no chunk for this long is taken to be abandoned.
 const ABANDONED: Duration = Duration::from_secs(3600);
+/// So many objects are deleted at once, after a look at the jobs that were queued meanwhile.
+const AT_ONCE: usize = 32;
+/// In the attempts bucket, it holds the `Bookmark`.
+const BOOKMARK_KEY: &str = "sweep=chunks";
+
+/// How far the chunks have been searched for those of no object. That means reading them, so it is not done twice.
+#[derive(Serialize, Deserialize)]
+struct Bookmark {
+    sequence: u64,
+    /// The search starts over after `jobs.audio_ttl_s`, since a client may leave an object's chunks when it replaces it.
+    began_ms: u64,
+}
+
+struct Listed {
+    subject: String,
+    entry: Entry,
+    time: DateTime,
+}
 
 impl Jobs {
     pub(super) async fn sweep_audio(self: Arc<Self>) {
@@ -30,7 +51,7 @@ impl Jobs {
 
     async fn sweep(&self, interval: Duration) -> Result<()> {
         // One worker of the pool sweeps in each interval.
-        let time_ms = (now().unix_timestamp_nanos() / 1_000_000) as u64;
+        let time_ms = now_ms();
         let (last_ms, revision) = self.ledger.attempts.get::<u64>(SWEEP_KEY).await?;
         let is_recent =
             last_ms.is_some_and(|last_ms| time_ms.abs_diff(last_ms) < interval.as_millis() as u64);
@@ -38,77 +59,101 @@ impl Jobs {
             return Ok(());
         }
 
+        let (jetstream, audio, began) = (&self.executor.jetstream, &self.executor.objects.pool.audio, now());
+        let (stream, filter) = (audio.stream(), audio.entries());
+        let (mut objects, mut read_until) = (Vec::new(), 0);
+        let mut state = jetstream.state(&stream).await?;
+        // An entry that is written again moves to the end, where the second pass finds it.
+        for _ in 0..2 {
+            let sequences = state.first_sequence.max(read_until + 1)..=state.last_sequence;
+            let mut entries = jetstream.walk(&stream, &filter, sequences, Size::Small);
+            while let Some(message) = entries.try_next().await? {
+                let subject = message.subject.to_string();
+                objects.push(Listed { subject, entry: Entry::read(&message), time: message.time });
+            }
+            read_until = state.last_sequence;
+            state = jetstream.state(&stream).await?;
+        }
+        self.delete_expired(&objects).await?;
+
+        // Chunks are read only if the entries do not account for them all.
+        let accounted: usize =
+            objects.iter().map(|listed| listed.entry.chunks.saturating_add(1).min(1 << 32)).sum();
+        if state.last_sequence == read_until && state.messages == accounted as u64 {
+            return Ok(());
+        }
+        let in_use = objects.iter().filter(|listed| !listed.entry.is_deleted);
+        let in_use = in_use.map(|listed| audio.chunks(&listed.entry.nuid)).collect();
+        self.delete_abandoned(&in_use, read_until, began).await
+    }
+
+    async fn delete_expired(&self, objects: &[Listed]) -> Result<()> {
         let (jetstream, audio) = (&self.executor.jetstream, &self.executor.objects.pool.audio);
-        let name = audio.stream();
-        let store = jetstream.stream(&name).await?;
-        let is_old = |time: DateTime| now() - time > self.settings.audio_ttl;
-        let (mut expired, mut in_use, began) = (Vec::new(), HashSet::new(), now());
-        for subject in subjects(jetstream, &name, &audio.entries()).await? {
-            let Some(entry) = jetstream.last_small(&name, &subject).await? else { continue };
-            let info: ObjectInfo = match serde_json::from_slice(&entry.payload) {
-                Ok(info) => info,
-                // Its chunks cannot be told from abandoned ones.
-                Err(_) => anyhow::bail!("{name} has an entry that is not an object's"),
-            };
-            let chunks = audio.chunks(&info.nuid);
-            if is_old(entry.time) {
-                expired.push((info, entry, chunks));
-            } else {
-                in_use.insert(chunks);
+        let store = jetstream.stream(&audio.stream()).await?;
+        let is_old = |listed: &Listed| now() - listed.time > self.settings.audio_ttl;
+        // An object that is renamed keeps its chunks.
+        let young: HashSet<&str> =
+            objects.iter().filter(|listed| !is_old(listed)).map(|listed| &*listed.entry.nuid).collect();
+        // A wildcard in a stored subject would purge its neighbours.
+        let mut expired: Vec<&Listed> = objects.iter().collect();
+        expired.retain(|listed| is_old(listed) && names::is_literal(&listed.subject));
+        expired.sort_by_key(|listed| listed.entry.sequence);
+        let mut needed = NeededAudio::default();
+        for group in expired.chunks(AT_ONCE) {
+            needed.refresh(jetstream, &self.bus.prefix).await?;
+            let mut deletions = Vec::new();
+            for Listed { subject, entry, .. } in group {
+                if needed.has(&entry.name) {
+                    continue;
+                }
+                let has_chunks =
+                    !entry.is_deleted && names::is_token(&entry.nuid) && !young.contains(&*entry.nuid);
+                let store = &store;
+                deletions.push(async move {
+                    if has_chunks {
+                        store.purge().filter(audio.chunks(&entry.nuid)).await?;
+                    }
+                    // Only up to the entry that was seen, in case the object has just been replaced.
+                    store.purge().filter(subject).sequence(entry.sequence + 1).await
+                });
             }
-        }
-        let named = if expired.iter().all(|(info, ..)| info.deleted) {
-            HashSet::new()
-        } else {
-            named_by_queued_jobs(jetstream, &self.bus.prefix).await?
-        };
-        for (info, entry, chunks) in expired {
-            if named.contains(&info.name) {
-                in_use.insert(chunks);
-            } else {
-                // Only up to the entry that was seen, in case the object has just been replaced.
-                store.purge().filter(entry.subject.as_str()).sequence(entry.sequence + 1).await?;
-            }
-        }
-        // This also clears uploads that never finished.
-        let is_abandoned = |time: DateTime| began - time > self.settings.audio_ttl.min(ABANDONED);
-        for subject in subjects(jetstream, &name, &audio.chunks(">")).await? {
-            if !in_use.contains(&subject)
-                && jetstream.last(&name, &subject).await?.is_some_and(|chunk| is_abandoned(chunk.time))
-            {
-                store.purge().filter(subject).await?;
-            }
+            try_join_all(deletions).await?;
         }
         Ok(())
     }
-}
 
-pub async fn named_by_queued_jobs(jetstream: &JetStream, prefix: &str) -> Result<HashSet<String>> {
-    let stream = names::jobs_stream(prefix);
-    let (mut named, mut next) = (HashSet::new(), 1);
-    // The leader's list, in case a replica that is behind ends the walk early.
-    let mut unseen: HashSet<String> = subjects(jetstream, &stream, ">").await?.into_iter().collect();
-    loop {
-        let job = match jetstream.next(&stream, ">", next).await? {
-            Some(job) => {
-                next = job.sequence + 1;
-                job
-            }
-            None => {
-                let Some(subject) = unseen.extract_if(|_| true).next() else { return Ok(named) };
-                let Some(job) = jetstream.last(&stream, &subject).await? else { continue };
-                job
-            }
+    /// Deletes the chunks up to the sequence `last` whose subjects are not `in_use`.
+    async fn delete_abandoned(&self, in_use: &HashSet<String>, last: u64, began: DateTime) -> Result<()> {
+        let (jetstream, audio) = (&self.executor.jetstream, &self.executor.objects.pool.audio);
+        let (stream, filter) = (audio.stream(), audio.chunks(">"));
+        let (bookmark, revision) = self.ledger.attempts.get::<Bookmark>(BOOKMARK_KEY).await?;
+        let is_valid = |bookmark: &Bookmark| {
+            bookmark.sequence <= last
+                && u128::from(now_ms().abs_diff(bookmark.began_ms)) < self.settings.audio_ttl.as_millis()
         };
-        unseen.remove(job.subject.as_str());
-        let read =
-            move || message::objects_named(job.payload, message::header(Some(&job.headers), names::OPTIONS));
-        named.extend(tokio::task::spawn_blocking(read).await?.into_iter().map(|object| object.name));
+        let bookmark = bookmark.filter(is_valid).unwrap_or(Bookmark { sequence: 0, began_ms: now_ms() });
+        let mut strays = HashMap::<String, u64>::new();
+        let mut chunks = jetstream.walk(&stream, &filter, bookmark.sequence + 1..=last, Size::Any);
+        while let Some(chunk) = chunks.try_next().await? {
+            if !in_use.contains(chunk.subject.as_str()) && names::is_literal(&chunk.subject) {
+                let first = strays.entry(chunk.subject.to_string()).or_insert(chunk.sequence);
+                *first = chunk.sequence.min(*first);
+            }
+        }
+        let mut sequence = last;
+        for (subject, first) in strays {
+            match jetstream.last(&stream, &subject).await? {
+                Some(chunk) if began - chunk.time > self.settings.audio_ttl.min(ABANDONED) => {
+                    jetstream.stream(&stream).await?.purge().filter(subject).await?;
+                }
+                Some(_) => sequence = sequence.min(first - 1),
+                None => {}
+            }
+        }
+        self.ledger.attempts.put(BOOKMARK_KEY, &Bookmark { sequence, ..bookmark }, revision).await.map(drop)
     }
 }
 
-async fn subjects(jetstream: &JetStream, stream: &str, filter: &str) -> Result<Vec<String>> {
-    let found = jetstream.subjects(stream, filter).await?.into_iter().map(|(subject, _)| subject);
-    // A wildcard in a stored subject would purge its neighbours.
-    Ok(found.filter(|subject| !subject.split('.').any(|token| matches!(token, "*" | ">"))).collect())
+fn now_ms() -> u64 {
+    (now().unix_timestamp_nanos() / 1_000_000) as u64
 }

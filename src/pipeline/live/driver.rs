@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
-use whisperq_core::session::live::{Intake, Output, Piece, Stream};
-use whisperq_engine::Hypothesis;
+use whisperq_core::session::live::{Intake, MAX_AHEAD_S, Output, Piece, Stream};
+use whisperq_engine::{Hypothesis, Window};
 use whisperq_protocol::live::{Format, Frame};
-use whisperq_protocol::{Error, ErrorCode, LiveEventKind, Priority};
+use whisperq_protocol::{Error, ErrorCode, LiveEventKind, Priority, samples};
 
 use super::inbox::Inbox;
 use super::streams::Place;
@@ -21,6 +21,9 @@ const ALIVE: Duration = Duration::from_secs(2);
 const PARTIAL_PATIENCE: Duration = Duration::from_secs(3);
 /// A caller who is less than this many seconds ahead of the clock is speaking live.
 const LIVE_AHEAD_S: f64 = 5.0;
+/// A window takes the engine about as long as this many seconds of audio, however little it has. The pace of shorter
+/// ones therefore says nothing of ordinary utterances.
+const OVERHEAD_S: f64 = 2.0;
 
 /// A stream that has been admitted.
 pub struct Live {
@@ -31,6 +34,14 @@ pub struct Live {
     pub(super) format: Format,
     pub(super) partials: bool,
     pub max_ahead: u64,
+}
+
+/// What is measured of a final's window.
+struct Submitted {
+    /// `None` if the stream is sent faster than it is spoken, and so waits for its own work.
+    at: Option<Instant>,
+    /// `None` if it is no ordinary utterance.
+    cost: Option<usize>,
 }
 
 /// A pass over an open utterance. Dropping it drops its window.
@@ -71,6 +82,17 @@ struct Driver<'a> {
 }
 
 impl Driver<'_> {
+    fn note_submission(&self, window: &Window) -> Submitted {
+        let (runner, ahead_s, length) = (&self.pipeline.runner, self.inbox.ahead_s(), window.samples.len());
+        // One that is further ahead runs in the background, and holds up no final.
+        if ahead_s <= MAX_AHEAD_S {
+            self.place.record_load(runner.cost(window, length.max(samples(OVERHEAD_S))));
+        }
+        let is_live = ahead_s < LIVE_AHEAD_S;
+        let is_ordinary = is_live && window.seconds() >= OVERHEAD_S && !window.detect_only;
+        Submitted { at: is_live.then(Instant::now), cost: is_ordinary.then(|| runner.cost(window, length)) }
+    }
+
     async fn run(&self, mut stream: Stream, mut tell: impl FnMut(LiveEventKind, u64)) -> Result<(), Error> {
         let (inbox, idle) = (self.inbox, self.pipeline.settings.live.idle);
         let (decoders, (sender, mut results)) =
@@ -85,8 +107,7 @@ impl Driver<'_> {
             {
                 match output {
                     Output::Submit(id, window) => {
-                        // A stream that is sent faster than it is spoken waits for its own work.
-                        submitted.extend((inbox.ahead_s() < LIVE_AHEAD_S).then(|| (id, Instant::now())));
+                        submitted.insert(id, self.note_submission(&window));
                         self.admission.submit(id, window, inbox.ahead_s(), sender.clone());
                     }
                     Output::Event(kind, offset) => {
@@ -135,9 +156,12 @@ impl Driver<'_> {
             let overdue_at = inbox.due().zip(stream.open_pause()).map(|(due, pause)| due + pause);
             tokio::select! {
                 biased;
-                Some(Outcome { id, result, .. }) = results.recv() => {
+                Some(Outcome { id, result, took, .. }) = results.recv() => {
                     active = Instant::now();
-                    submitted.remove(&id).into_iter().for_each(|at: Instant| self.place.record_wait(at.elapsed()));
+                    if let Some(Submitted { at, cost }) = submitted.remove(&id) {
+                        at.into_iter().for_each(|at| self.place.record_wait(at.elapsed()));
+                        cost.into_iter().for_each(|cost| self.place.record_pace(took, cost));
+                    }
                     stream.on_result(id, result.map_err(|fault| Error::internal(fault.to_string()))?);
                 }
                 hypothesis = Partial::outcome(&mut partial) => {

@@ -13,7 +13,7 @@ use whisperq_engine::Window;
 use whisperq_protocol::live::Open;
 use whisperq_protocol::{Error, Options, samples};
 
-use super::{Pipeline, Runner};
+use super::Pipeline;
 pub use driver::Live;
 pub use streams::Streams;
 
@@ -45,14 +45,14 @@ impl Pipeline {
         // What is unsettled is held as it came, or as samples.
         let bytes = (max_ahead as usize).max(samples(MAX_AHEAD_S) * size_of::<f32>() * format.channels);
         if bytes > self.settings.schedule.max_bytes {
-            return Err(Error::too_large("a minute of such audio is more than queue.max_bytes"));
+            let most = self.settings.schedule.max_bytes;
+            return Err(Error::too_large(format!(
+                "a minute of such audio takes {bytes} bytes and queue.max_bytes is {most}"
+            )));
         }
         let Route { template, warnings: own, .. } = settings.routes.route(settings.routes.given);
         warnings.extend(own.iter().cloned());
-        let place = self.streams.admit(format.channels, self.max_streams(template)).ok_or_else(|| {
-            let message = "the worker is at live.max_streams; retry after retry_after_ms, or add workers";
-            Error::busy(message, RETRY_AFTER)
-        })?;
+        let place = self.streams.admit(format.channels, self.max_streams(template))?;
         let admission = self.runner.admit_stream(bytes)?;
         let forces_prefix = self.runner.engines().iter().all(|engine| engine.name == "batched");
         let mut stream = Stream::new(settings, open, forces_prefix);
@@ -69,8 +69,8 @@ impl Pipeline {
     fn max_streams(&self, template: &Window) -> usize {
         let measured = || {
             // The pace of full batches of files, or of the last streams to leave, says little about a new crowd.
-            let time = if self.streams.have_finals() { Runner::time } else { Runner::trial_time };
-            let each = time(&self.runner, template, samples(USUAL_UTTERANCE_S)).as_secs_f64();
+            let pace = self.streams.pace().unwrap_or(self.runner.trial_pace());
+            let each = pace * self.runner.cost(template, samples(USUAL_UTTERANCE_S)) as f64;
             (UTILISATION * USUAL_UTTERANCE_S / each).clamp(1.0, 100_000.0) as usize
         };
         self.settings.live.max_streams.unwrap_or_else(measured)

@@ -125,7 +125,7 @@ impl InferenceLoop {
             state.busy_since = None;
             state.scheduler.record(encoded - began, encoded.elapsed());
             for (id, result) in finished {
-                state.scheduler.finish(id);
+                let took = state.scheduler.finish(id);
                 if let Some((submission, entered)) = self.running.remove(&id) {
                     let decode = result.as_ref().ok().and_then(|hypothesis| hypothesis.decode);
                     let fallbacks = decode.map_or(0, |decode| decode.fallbacks);
@@ -140,7 +140,7 @@ impl InferenceLoop {
                         state.finished.push_back((began, submission.window.seconds()));
                         METRICS.model_audio.add(submission.window.seconds(), &self.labels[model]);
                     }
-                    let _ = submission.results.send(Outcome { id: submission.id, result, entered });
+                    let _ = submission.results.send(Outcome { id: submission.id, result, entered, took });
                 }
             }
         }

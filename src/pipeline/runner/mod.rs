@@ -27,6 +27,8 @@ pub struct Outcome {
     pub result: Result<Hypothesis, Fault>,
     /// When the window entered the engine, and in a batch of how many.
     pub entered: (Instant, usize),
+    /// Its part of the engine's time.
+    pub took: Duration,
 }
 
 struct Submission {
@@ -148,14 +150,9 @@ impl Runner {
         Admission { shared: self.shared.clone(), ticket, is_queued: false }
     }
 
-    /// What a window like `template` with so many samples has lately taken of the engine's time.
-    pub fn time(&self, template: &Window, samples: usize) -> Duration {
-        self.shared.lock().scheduler.time(self.cost(template, samples))
-    }
-
-    /// The same at the pace of the trial, which ran alone.
-    pub fn trial_time(&self, template: &Window, samples: usize) -> Duration {
-        Duration::from_secs_f64(self.shared.trial_pace * self.cost(template, samples) as f64)
+    /// The seconds that a unit of cost took in the trial at start-up, which ran alone.
+    pub fn trial_pace(&self) -> f64 {
+        self.shared.trial_pace
     }
 
     pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {
@@ -271,10 +268,15 @@ impl Shared {
 
 fn refusal(busy: Busy) -> Error {
     let cause = match busy.limit {
-        Limit::Depth => "the queue is at queue.max_depth",
-        Limit::Bytes => "the queue is at queue.max_bytes",
-        Limit::LowShare => "work of low priority has its three quarters of the queue",
-        Limit::Deadline => "the wait in the queue would come too near the request's deadline",
+        Limit::Depth(excess) => {
+            format!("the queue is full: {}", excess.describe("queue.max_depth", "requests"))
+        }
+        Limit::Bytes(excess) => format!("the queue is full: {}", excess.describe("queue.max_bytes", "bytes")),
+        Limit::Deadline { needed, left } => format!(
+            "it could take {} ms in this queue, and the request's deadline, from timeout_ms or limits.request_timeout_s, is in {} ms",
+            needed.as_millis(),
+            left.as_millis()
+        ),
     };
     Error::busy(format!("{cause}; retry after retry_after_ms, or add workers"), busy.retry_after)
 }

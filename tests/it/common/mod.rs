@@ -13,7 +13,7 @@ mod wire;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use network::{certificates, link};
+pub use network::{certificates, link, slow_link};
 pub use process::{Nats, Process, VOICE_MODEL, Worker, command, command_of, free_port, get, run};
 pub use serde_json::{Value, json};
 pub use wire::*;

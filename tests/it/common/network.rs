@@ -1,8 +1,11 @@
 //! What can stand between a client and its server.
 
 use std::process::Command;
+use std::time::Duration;
 
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
@@ -29,6 +32,41 @@ pub async fn link(ports: Vec<u16>) -> (String, watch::Sender<bool>) {
         }
     });
     (url, switch)
+}
+
+/// Forwards to the port, with this delay in each direction.
+pub async fn slow_link(port: u16, delay: Duration) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("nats://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((near, _)) = listener.accept().await {
+            let far = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            let [near, far] = [near, far].map(|socket| {
+                socket.set_nodelay(true).unwrap();
+                socket.into_split()
+            });
+            tokio::spawn(delay_bytes(near.0, far.1, delay));
+            tokio::spawn(delay_bytes(far.0, near.1, delay));
+        }
+    });
+    url
+}
+
+async fn delay_bytes(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, delay: Duration) {
+    let (sender, mut pieces) = tokio::sync::mpsc::unbounded_channel();
+    let read = async move {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(count @ 1..) = from.read(&mut buffer).await {
+            let _ = sender.send((tokio::time::Instant::now() + delay, buffer[..count].to_vec()));
+        }
+    };
+    let write = async {
+        while let Some((due, piece)) = pieces.recv().await {
+            tokio::time::sleep_until(due).await;
+            let _ = to.write_all(&piece).await;
+        }
+    };
+    tokio::join!(read, write);
 }
 
 /// `NAME.pem` and `NAME.key` for `ca`, for a `server` and a `client` that it signed, and for a `stranger`.

@@ -1,7 +1,7 @@
 //! The fallback for formats that are not decoded in process: ffmpeg turns them into a WAV file.
 //!
-//! It gets the bytes as an open file and never a caller's name, may use only plain media formats, and
-//! is bounded in time and output. It exits with 0 on cut-off files and logs errors on good ones, so
+//! It gets the bytes as an open file and never a caller's name, may use only plain media formats and
+//! common audio decoders, and is bounded in time and output. It exits with 0 on cut-off files and logs errors on good ones, so
 //! only a few of its messages are believed.
 
 use std::fs::File;
@@ -16,11 +16,20 @@ use super::tracks::{Tags, Track};
 use super::{DAMAGED, NO_TRACK, UNDECODABLE, bad_audio, check_length};
 use crate::Limits;
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{Error, SAMPLE_RATE};
+use whisperq_protocol::{Error, SAMPLE_RATE, quoted};
 
 /// None of these can name another file or an address.
 const FORMATS: &str = "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,gsm,ilbc,ircam,loas,\
     matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,sox,truehd,tta,voc,w64,wav,wv";
+/// The decoders for what those formats carry in recordings. Those of video and of games' sound never see a caller's bytes.
+const DECODERS: &str = "aac,aac_fixed,aac_latm,ac3,ac3_fixed,adpcm_ct,adpcm_ima_oki,adpcm_ima_qt,adpcm_ima_wav,adpcm_ms,\
+    adpcm_sbpro_2,adpcm_sbpro_3,adpcm_sbpro_4,adpcm_swf,adpcm_yamaha,alac,als,amrnb,amrwb,ape,atrac3,atrac3plus,cook,dca,\
+    dss_sp,dvaudio,eac3,evrc,flac,g722,g723_1,g726,g726le,g729,gsm,gsm_ms,ilbc,libgsm,libgsm_ms,libopencore_amrnb,\
+    libopencore_amrwb,libopus,libspeex,libvorbis,mace3,mace6,mlp,mp1,mp1float,mp2,mp2float,mp3,mp3float,mpc7,mpc8,\
+    msnsiren,nellymoser,opus,pcm_alaw,pcm_bluray,pcm_dvd,pcm_f16le,pcm_f24le,pcm_f32be,pcm_f32le,pcm_f64be,pcm_f64le,\
+    pcm_mulaw,pcm_s16be,pcm_s16le,pcm_s24be,pcm_s24le,pcm_s32be,pcm_s32le,pcm_s64be,pcm_s64le,pcm_s8,pcm_u8,qcelp,qdm2,\
+    real_144,real_288,s302m,shorten,sipr,siren,speex,truehd,truespeech,tta,vorbis,wavpack,wmalossless,wmapro,wmav1,wmav2,\
+    wmavoice";
 const DECODING_ERRORS: [&str; 3] = ["Error while decoding", "Decoding error", "Error submitting packet"];
 const SIGNS_OF_TRUNCATION: [&str; 2] = ["partial file", "ended prematurely"];
 /// Times are counted from the samples, plus the gaps of under an hour that the file's own times show.
@@ -78,6 +87,7 @@ impl Ffmpeg {
     pub fn filter(program: &str) -> Command {
         let mut command = Command::new(program);
         command.args(["-v", "fatal", "-protocol_whitelist", "pipe", "-format_whitelist", FORMATS]);
+        command.args(["-codec_whitelist", DECODERS]);
         command.args(["-analyzeduration", "500000", "-i", "pipe:0", "-map", "0:a:0", "-ac", "1"]);
         command.args(["-ar", &SAMPLE_RATE.to_string(), "-flush_packets", "1", "-f", "s16le", "pipe:1"]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -133,19 +143,19 @@ impl Ffmpeg {
         // Channels are kept apart, because its own mixing can cancel them.
         command.args(["-af", TIMELINE, "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
         command.args(["-fs", &room.to_string(), "-f", "wav", "pipe:1"]);
-        // Unless the video is used too, a transport stream's clock starts with its audio.
-        if description.contains("Input #0, mpeg") && !description.contains("unspecified size") {
+        // Unless the video is used too, a transport stream's clock starts with its audio. This muxer does not need
+        // the picture's size, which only a decoder would find.
+        if description.contains("Input #0, mpeg") && description.contains(": Video: ") {
             command.args([
                 "-map",
-                &map,
-                "-map",
-                "0:V:0?",
+                "0:V:0",
                 "-c",
                 "copy",
-                "-t",
-                "0.1",
+                "-frames:v",
+                "0",
                 "-f",
-                "null",
+                "mpegts",
+                "-y",
                 "/dev/null",
             ]);
         }
@@ -162,10 +172,11 @@ impl Ffmpeg {
             }
             String::from_utf8_lossy(&[log, end].concat()).into_owned()
         });
-        if !self.wait(&mut running, began, began.elapsed() + SUSPICION)? {
+        // Elsewhere, two programs that open /dev/stdin would move one offset.
+        if cfg!(target_os = "linux") && !self.wait(&mut running, began, began.elapsed() + SUSPICION)? {
             check_length(self.measure(&input, &map, &longest, began)?.unwrap_or(0.0), limits)?;
-            self.wait(&mut running, began, Duration::MAX)?;
         }
+        self.wait(&mut running, began, Duration::MAX)?;
         let (wav, log) = (Source::from(output), log.join().unwrap_or_default());
         let status = running.0.wait().map_err(failed)?;
         // A file's own names and tags are printed on indented lines.
@@ -174,6 +185,7 @@ impl Ffmpeg {
         // Any other signal is its own crash, on a file that it cannot read.
         let is_killed =
             matches!(status.signal(), Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
+        let most = (limits.max_object_bytes as u64).max(room);
         match wav.len() {
             _ if is_killed || logged(&SIGNS_OF_A_SIGNAL) => {
                 Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
@@ -185,16 +197,19 @@ impl Ffmpeg {
                     Ok(()) => Error::internal("ffmpeg could not write its output; send the request again"),
                 },
             ),
-            length if length >= room => Err(Error::too_large(
-                "the request's decoded audio is larger than limits.max_object_bytes; send it in parts",
-            )),
+            length if length >= room => Err(Error::too_large(format!(
+                "the request's decoded audio has {} bytes or more and limits.max_object_bytes is {most}; send it in parts",
+                most - room + length
+            ))),
             0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
-            0 => Err(bad_audio(UNDECODABLE)),
+            0 => Err(forbidden_codec(&description, track).unwrap_or_else(|| bad_audio(UNDECODABLE))),
             _ => Ok(Some(Converted { wav, log, failed: !status.success(), warning })),
         }
     }
 
-    fn command(&self, input: &File, output: &File) -> io::Result<Command> {
+    fn command(&self, mut input: &File, output: &File) -> io::Result<Command> {
+        // On macOS, /dev/stdin opens at the offset where the last program left this file.
+        input.rewind()?;
         let mut command = Command::new(&self.program);
         // Ctrl-C is for the worker, which finishes its work first.
         command.process_group(0);
@@ -206,6 +221,7 @@ impl Ffmpeg {
         command.args(["-nostdin", "-hide_banner", "-nostats", "-max_alloc", "268435456", "-threads", "1"]);
         // It would close a transport stream's gaps from ten seconds on.
         command.args(["-dts_delta_threshold", "3600"]);
+        command.args(["-codec_whitelist", DECODERS]);
         // Opened by name it can seek, which it would not do on `pipe:0`.
         command.args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i", "file:/dev/stdin"]);
         Ok(command)
@@ -248,9 +264,11 @@ impl Ffmpeg {
 
     fn check_time(&self, began: Instant) -> Result<(), Error> {
         if began.elapsed() > self.timeout || self.waiter.strong_count() == 0 {
-            return Err(Error::too_large(
-                "decoding took longer than audio.ffmpeg_timeout_s; send it in parts",
-            ));
+            return Err(Error::too_large(format!(
+                "decoding was stopped after {:.1} s and audio.ffmpeg_timeout_s is {}; send it in parts",
+                began.elapsed().as_secs_f64(),
+                self.timeout.as_secs_f64()
+            )));
         }
         Ok(())
     }
@@ -300,16 +318,22 @@ fn tags(line: &str) -> Option<Tags> {
     Some(Tags { language, is_default: rest.contains("(default)") })
 }
 
+/// The refusal for a track whose decoder is not among `DECODERS`.
+fn forbidden_codec(description: &str, track: usize) -> Option<Error> {
+    let line = description.lines().filter(|line| tags(line).is_some()).nth(track)?;
+    let codec = line.split_once(": Audio: ")?.1.split([' ', ',']).next()?;
+    let is_refused = description.contains(&format!("Codec ({codec}) not on whitelist"));
+    is_refused.then(|| {
+        bad_audio(format!("the codec {} is not taken; convert the file to FLAC or Opus", quoted(codec)))
+    })
+}
+
 fn spool(source: &Source) -> io::Result<File> {
     match source {
-        Source::File(file, _) if file.metadata()?.len() == source.len() => {
-            (&**file).rewind()?;
-            file.try_clone()
-        }
+        Source::File(file, _) if file.metadata()?.len() == source.len() => file.try_clone(),
         _ => {
             let mut file = tempfile::tempfile()?;
-            io::copy(&mut source.reader(), &mut file)?;
-            file.rewind().map(|()| file)
+            io::copy(&mut source.reader(), &mut file).map(|_| file)
         }
     }
 }

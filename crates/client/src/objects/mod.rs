@@ -3,17 +3,18 @@
 //! The NATS client's own object store is not used. It may ask a replica that is behind whether an object exists,
 //! needs a consumer for each download, which accounts can cap, and leaves the chunks of a failed upload.
 
+mod entry;
 mod upload;
 
-use async_nats::jetstream::object_store::ObjectInfo;
 use base64::prelude::{BASE64_URL_SAFE, Engine};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use whisperq_protocol::{Error, names, quoted};
 
 use crate::cleanup::Cleanup;
-use crate::jetstream::{CATCH_UP, JetStream};
+use crate::jetstream::{CATCH_UP, JetStream, Size};
 use crate::settings::Settings;
+pub use entry::Entry;
 pub use upload::Upload;
 
 pub struct ObjectStores {
@@ -66,11 +67,6 @@ impl ObjectStores {
     }
 }
 
-/// What tells an object from one that has replaced it.
-pub fn digest(info: &ObjectInfo) -> String {
-    info.digest.clone().unwrap_or_else(|| info.nuid.clone())
-}
-
 impl Store {
     pub fn stream(&self) -> String {
         format!("OBJ_{}", self.bucket)
@@ -86,29 +82,32 @@ impl Store {
         format!("$O.{}.M.>", self.bucket)
     }
 
-    fn entry(&self, name: &str) -> String {
+    fn entry_subject(&self, name: &str) -> String {
         format!("$O.{}.M.{}", self.bucket, BASE64_URL_SAFE.encode(name))
     }
 
+    /// Also one that says that the object has been deleted.
+    pub async fn entry(&self, name: &str) -> Result<Option<Entry>, Fault> {
+        match self.jetstream.last_small(&self.stream(), &self.entry_subject(name)).await {
+            Ok(message) => Ok(message.as_ref().map(Entry::read)),
+            Err(error) => Err(self.failure(error).await),
+        }
+    }
+
     /// `None` if there is no such object.
-    pub async fn info(&self, name: &str) -> Result<Option<ObjectInfo>, Fault> {
-        let entry = match self.jetstream.last_small(&self.stream(), &self.entry(name)).await {
-            Ok(Some(entry)) => entry,
-            Ok(None) => return Ok(None),
-            Err(error) => return Err(self.failure(error).await),
-        };
-        let info: ObjectInfo =
-            serde_json::from_slice(&entry.payload).map_err(|_| self.refusal(name, "is damaged"))?;
-        Ok(Some(info).filter(|info| !info.deleted))
+    pub async fn info(&self, name: &str) -> Result<Option<Entry>, Fault> {
+        Ok(self.entry(name).await?.filter(|entry| !entry.is_deleted))
     }
 
     /// An object that may be read.
-    pub async fn find(&self, name: &str) -> Result<ObjectInfo, Fault> {
+    pub async fn find(&self, name: &str) -> Result<Entry, Fault> {
         let info = self.info(name).await?.ok_or_else(|| self.refusal(name, "does not exist"))?;
         // A link could lead into any bucket that the worker may read.
-        let is_link = info.options.as_ref().is_some_and(|options| options.link.is_some());
-        if is_link || info.bucket != self.bucket || !names::is_token(&info.nuid) {
+        if info.is_link {
             return Err(self.refusal(name, "is a link, and links are not followed"));
+        }
+        if !names::is_token(&info.nuid) {
+            return Err(self.refusal(name, "is damaged"));
         }
         if info.size > self.max_bytes {
             let (size, most) = (info.size, self.max_bytes);
@@ -123,7 +122,7 @@ impl Store {
         self.copy(&self.find(name).await?, &mut body).await.map(|()| body)
     }
 
-    pub async fn copy(&self, info: &ObjectInfo, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Fault> {
+    pub async fn copy(&self, info: &Entry, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Fault> {
         let damaged = || self.refusal(&info.name, "does not match its size or digest; upload it again");
         let (mut hash, mut copied, mut next) = (Sha256::new(), 0, 1);
         while copied < info.size {
@@ -137,20 +136,21 @@ impl Store {
         }
         let is_other =
             |digest: &String| digest.trim_end_matches('=') != sha256_digest(hash).trim_end_matches('=');
-        if info.size > 0 && info.digest.as_ref().is_some_and(is_other) {
+        if info.size > 0 && info.sha256.as_ref().is_some_and(is_other) {
             return Err(damaged());
         }
         to.flush().await.map_err(Fault::Io)
     }
 
-    async fn chunk(&self, info: &ObjectInfo, from: u64) -> Result<(u64, bytes::Bytes), Fault> {
+    async fn chunk(&self, info: &Entry, from: u64) -> Result<(u64, bytes::Bytes), Fault> {
         let (stream, subject) = (self.stream(), self.chunks(&info.nuid));
         for _ in 0..CATCH_UP.1 {
-            if let Some(chunk) = self.jetstream.next(&stream, &subject, from).await.map_err(unreachable)? {
+            if let Some(chunk) =
+                self.jetstream.next(&stream, &subject, from, Size::Any).await.map_err(unreachable)?
+            {
                 return Ok((chunk.sequence, chunk.payload));
             }
-            let stored = self.jetstream.subjects(&stream, &subject).await.map_err(unreachable)?;
-            if stored.iter().all(|(_, count)| *count < info.chunks) {
+            if self.jetstream.count(&stream, &subject).await.map_err(unreachable)? < info.chunks.max(1) {
                 // It may just have been replaced, so another try can succeed.
                 let message = format!(
                     "the object {} in {} lacks chunks; upload it again",
@@ -167,12 +167,13 @@ impl Store {
         ))))
     }
 
-    /// The chunks go first, because a full store has no room for the entry that says so.
-    pub async fn delete(&self, info: ObjectInfo) -> Result<(), Fault> {
-        if names::is_token(&info.nuid) {
-            self.purge(&self.chunks(&info.nuid)).await.map_err(unreachable)?;
+    /// Deletes that upload, and leaves any that has replaced it. The chunks go first, because a full store has no room
+    /// for the entry that says so.
+    pub async fn delete(&self, object: Entry) -> Result<(), Fault> {
+        if names::is_token(&object.nuid) {
+            self.purge(&self.chunks(&object.nuid)).await.map_err(unreachable)?;
         }
-        self.write_entry(&ObjectInfo { size: 0, chunks: 0, deleted: true, ..info }).await
+        self.write_entry(Entry { size: 0, chunks: 0, is_deleted: true, ..object }).await
     }
 
     async fn purge(&self, subject: &str) -> anyhow::Result<()> {

@@ -1,12 +1,13 @@
 //! Writes an object, and takes all of it away again unless it is wanted.
 
-use async_nats::HeaderMap;
+use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::object_store::{ObjectInfo, ObjectOptions};
+use async_nats::{HeaderMap, header};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use whisperq_protocol::{Encoding, Error, names};
 
-use super::{Fault, Store, sha256_digest};
+use super::{Entry, Fault, Store, sha256_digest};
 use crate::jetstream::refusal;
 use crate::nats::body_room;
 
@@ -32,8 +33,7 @@ impl Store {
     }
 
     async fn write(&self, name: &str, mut content: impl AsyncRead + Unpin) -> Result<(), Fault> {
-        // In base64 too it fits a message.
-        let chunk_size = CHUNK.min(body_room(self.jetstream.max_message()) * 2 / 3).max(1);
+        let chunk_size = self.chunk_size();
         let (mut hash, mut size, mut chunks) = (Sha256::new(), 0, 0);
         loop {
             let mut chunk = Vec::with_capacity(chunk_size);
@@ -44,27 +44,43 @@ impl Store {
             (size, chunks) = (size + chunk.len(), chunks + 1);
             self.publish(self.chunks(name), HeaderMap::new(), chunk).await?;
         }
+        let sha256 = Some(sha256_digest(hash));
+        self.write_entry(Entry {
+            name: name.into(),
+            nuid: name.into(),
+            size,
+            chunks,
+            sha256,
+            ..Entry::default()
+        })
+        .await
+    }
+
+    /// In base64 too a chunk fits a message.
+    fn chunk_size(&self) -> usize {
+        CHUNK.min(body_room(self.jetstream.max_message()) * 2 / 3).max(1)
+    }
+
+    /// Nothing is written unless the name's latest entry still has `entry.sequence`, which is 0 for a new name.
+    pub(super) async fn write_entry(&self, entry: Entry) -> Result<(), Fault> {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::NATS_ROLLUP, "sub");
+        headers.insert(header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, entry.sequence.to_string());
         let info = ObjectInfo {
-            name: name.to_owned(),
+            name: entry.name,
             description: None,
             metadata: Default::default(),
             headers: None,
-            options: Some(ObjectOptions { link: None, max_chunk_size: Some(chunk_size) }),
+            options: Some(ObjectOptions { link: None, max_chunk_size: Some(self.chunk_size()) }),
             bucket: self.bucket.clone(),
-            nuid: name.to_owned(),
-            size,
-            chunks,
+            nuid: entry.nuid,
+            size: entry.size,
+            chunks: entry.chunks,
             modified: Some(async_nats::datetime::now()),
-            digest: Some(sha256_digest(hash)),
-            deleted: false,
+            digest: entry.sha256,
+            deleted: entry.is_deleted,
         };
-        self.write_entry(&info).await
-    }
-
-    pub(super) async fn write_entry(&self, info: &ObjectInfo) -> Result<(), Fault> {
-        let mut headers = HeaderMap::new();
-        headers.insert(async_nats::header::NATS_ROLLUP, "sub");
-        self.publish(self.entry(&info.name), headers, Encoding::Json.encode(info)).await
+        self.publish(self.entry_subject(&info.name), headers, Encoding::Json.encode(&info)).await
     }
 
     async fn publish(&self, subject: String, headers: HeaderMap, body: Vec<u8>) -> Result<(), Fault> {
@@ -72,6 +88,7 @@ impl Store {
             async { self.jetstream.context.publish_with_headers(subject, headers, body.into()).await?.await };
         match sent.await {
             Ok(_) => Ok(()),
+            Err(error) if refusal(&error) == Some(ErrorCode::STREAM_WRONG_LAST_SEQUENCE) => Ok(()),
             Err(error) if refusal(&error).is_some() => Err(Fault::Refused(Error::internal(format!(
                 "the object store {} has no room ({error}); raise its size, which jobs.objects_max_bytes gave it",
                 self.bucket
@@ -85,7 +102,7 @@ impl Store {
         // A purge could overtake a chunk that is still on its way. This one cannot, and its answer comes after.
         let _ = self.publish(self.chunks(&name), HeaderMap::new(), Vec::new()).await;
         if self.purge(&self.chunks(&name)).await.is_ok() {
-            let _ = self.purge(&self.entry(&name)).await;
+            let _ = self.purge(&self.entry_subject(&name)).await;
         }
     }
 }

@@ -81,6 +81,9 @@ fn content(read: &mut Reader, key: &str) -> Result<Option<String>> {
 pub fn secret(read: &mut Reader, key: &str) -> Result<Option<String>> {
     match (text(read, key)?, content(read, &format!("{key}_file"))?) {
         (Some(_), Some(_)) => bail!("set only one of `{key}` and `{key}_file`"),
+        (_, Some(content)) if content.trim().contains(['\r', '\n']) => {
+            bail!("the file that `{key}_file` names has more than one line; it must hold only the secret")
+        }
         (inline, from_file) => Ok(inline.or(from_file)),
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use whisperq_protocol::Priority;
 
 use super::share::HIGHER_SHARE;
-use super::{Admitted, Class, Scheduler, Ticket};
+use super::{Admitted, Class, Excess, Held, Scheduler, Ticket};
 
 /// Estimates err, and a refusal can be retried elsewhere while a time-out has wasted the work.
 const CAUTION: f64 = 1.25;
@@ -18,11 +18,9 @@ pub struct Busy {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
-    Depth,
-    Bytes,
-    Deadline,
-    /// The part of the queue that low priority may fill.
-    LowShare,
+    Depth(Excess),
+    Bytes(Excess),
+    Deadline { needed: Duration, left: Duration },
 }
 
 /// What a request turns out to need, once its audio has been opened.
@@ -36,21 +34,30 @@ pub struct Demand {
 
 impl<T> Scheduler<T> {
     pub fn admit(&mut self, priority: Priority, class: Class, bytes: usize) -> Result<Ticket, Busy> {
-        self.check_room(priority, bytes)?;
+        let (places, held) = self.held();
+        // Both hear of it, so that both keep room if it is of low priority.
+        let outcomes = (self.places.admit(priority, places, 1), self.bytes.admit(priority, held, bytes));
+        outcomes
+            .0
+            .map_err(Limit::Depth)
+            .and(outcomes.1.map_err(Limit::Bytes))
+            .map_err(|limit| self.full(limit))?;
         let ticket = Ticket(self.next_id());
         self.requests.insert(ticket, Admitted { priority, class, bytes, remaining: 0, deadline: None });
         Ok(ticket)
     }
 
     pub fn check_room(&self, priority: Priority, bytes: usize) -> Result<(), Busy> {
-        if self.depth() >= self.settings.max_depth {
-            return Err(self.full(Limit::Depth));
-        }
-        let low = self.requests.values().filter(|other| other.priority == Priority::Low);
-        if priority == Priority::Low && low.count() >= low_share(self.settings.max_depth) {
-            return Err(self.full(Limit::LowShare));
-        }
-        self.check_bytes(self.requests.values(), priority, bytes)
+        let (places, held) = self.held();
+        self.places.check(priority, places, 1).map_err(|excess| self.full(Limit::Depth(excess)))?;
+        self.bytes.check(priority, held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))
+    }
+
+    /// The places, and the bytes.
+    fn held(&self) -> (Held, Held) {
+        let queued = self.requests.values().filter(|request| !request.class.is_live());
+        let places = queued.fold(Held::default(), |held, request| held.with(request.priority, 1));
+        (places, bytes_of(self.requests.values()))
     }
 
     /// Whether a first window would be reached in time. It needs nothing of the audio, so a refusal
@@ -62,9 +69,12 @@ impl<T> Scheduler<T> {
     /// A refused request must still be released. A lone request is never refused.
     pub fn size(&mut self, now: Instant, ticket: Ticket, demand: Demand) -> Result<(), Busy> {
         let Some(own) = self.requests.get(&ticket) else { return Ok(()) };
-        self.check_bytes(self.sized(), own.priority, own.bytes + demand.bytes)?;
+        let (priority, class, need) = (own.priority, own.class, own.bytes + demand.bytes);
+        let streams = self.requests.values().filter(|request| request.class == Class::Stream);
+        let held = bytes_of(self.sized().chain(streams));
+        self.bytes.admit(priority, held, need).map_err(|excess| self.full(Limit::Bytes(excess)))?;
         if let Some(deadline) = demand.deadline {
-            self.check_time((own.priority, own.class), demand.cost, deadline.saturating_duration_since(now))?;
+            self.check_time((priority, class), demand.cost, deadline.saturating_duration_since(now))?;
         }
         self.requests.entry(ticket).and_modify(|request| {
             request.bytes += demand.bytes;
@@ -94,26 +104,10 @@ impl<T> Scheduler<T> {
         if needed <= left {
             return Ok(());
         }
-        Err(Busy { limit: Limit::Deadline, retry_after: (needed - left).max(self.pace.time(turn)).min(wait) })
-    }
-
-    pub(super) fn check_bytes<'a>(
-        &self,
-        others: impl Iterator<Item = &'a Admitted>,
-        priority: Priority,
-        bytes: usize,
-    ) -> Result<(), Busy> {
-        let (all, low) = others.fold((0, 0), |(all, low), other| {
-            (all + other.bytes, low + if other.priority == Priority::Low { other.bytes } else { 0 })
-        });
-        let exceeds = |held: usize, most: usize| held > 0 && held + bytes > most;
-        if exceeds(all, self.settings.max_bytes) {
-            Err(self.full(Limit::Bytes))
-        } else if priority == Priority::Low && exceeds(low, low_share(self.settings.max_bytes)) {
-            Err(self.full(Limit::LowShare))
-        } else {
-            Ok(())
-        }
+        Err(Busy {
+            limit: Limit::Deadline { needed, left },
+            retry_after: (needed - left).max(self.pace.time(turn)).min(wait),
+        })
     }
 
     fn window_cost(&self) -> usize {
@@ -121,7 +115,7 @@ impl<T> Scheduler<T> {
     }
 
     /// There is room again when the shortest request ends, having shared the engine with the next.
-    fn full(&self, limit: Limit) -> Busy {
+    pub(super) fn full(&self, limit: Limit) -> Busy {
         let cost = |request: &Admitted| {
             if request.remaining == 0 { self.window_cost() } else { request.remaining }
         };
@@ -136,6 +130,6 @@ impl<T> Scheduler<T> {
     }
 }
 
-fn low_share(limit: usize) -> usize {
-    (limit - limit.div_ceil(4)).max(1)
+pub(super) fn bytes_of<'a>(requests: impl Iterator<Item = &'a Admitted>) -> Held {
+    requests.fold(Held::default(), |held, request| held.with(request.priority, request.bytes))
 }

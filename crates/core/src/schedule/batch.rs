@@ -31,10 +31,12 @@ impl Reason {
 impl<T> Scheduler<T> {
     /// Chooses the `model` that runs next, and gives its next batch if one is due and its engine has room.
     pub fn poll(&mut self, now: Instant) -> Option<Batch<T>> {
-        for model in self.shares.order() {
+        let (urgent, others): (Vec<_>, Vec<_>) =
+            self.shares.order().into_iter().partition(|model| self.has_finals_on(*model));
+        for model in urgent.iter().chain(&others).copied() {
             let batch = self.batch_for(now, model);
             if self.running_on(model).next().is_some() {
-                self.shares.begin(model);
+                self.shares.begin(model, urgent.contains(&model));
                 return batch;
             }
         }
@@ -44,7 +46,28 @@ impl<T> Scheduler<T> {
     fn batch_for(&mut self, now: Instant, model: usize) -> Option<Batch<T>> {
         let capacity = &self.capacities[model];
         let room = capacity.batch_size.min(capacity.rows - self.running_on(model).count());
-        if room == 0 || self.is_catching_up(model) {
+        if room == 0 {
+            return None;
+        }
+        let holds_partials = self.partials > 0 && self.has_finals();
+        let (lead, reason) =
+            self.first_final(now, model).or_else(|| self.lead(now, model, holds_partials))?;
+        let chosen = self.gather(now, lead, room, holds_partials);
+        let ids: Vec<u64> =
+            chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
+        let lane = lead.work.lane;
+        (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
+    }
+
+    /// It waits for more finals only on a worker that has no other work, which could begin meanwhile.
+    fn first_final(&self, now: Instant, model: usize) -> Option<(&Queued<T>, Reason)> {
+        let first = self.waiting_finals(model).min_by_key(|queued| queued.id)?;
+        let due = self.due(now, &self.lanes[&first.work.lane], model);
+        Some((first, due.or((self.depth() > 0).then_some(Reason::Deadline))?))
+    }
+
+    fn lead(&self, now: Instant, model: usize, holds_partials: bool) -> Option<(&Queued<T>, Reason)> {
+        if self.is_catching_up(model) {
             return None;
         }
         let own = self.lanes.iter().filter(|(lane, _)| lane.model == model);
@@ -52,17 +75,10 @@ impl<T> Scheduler<T> {
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
         let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
-        let holds_partials = self.partials > 0 && self.has_finals();
         let candidates =
             candidates.filter(|(queued, _)| !holds_partials || queued.rank.class != Class::Partial);
         let is_owed = |queued: &Queued<T>| self.credits[model].is_owed(queued.rank.priority);
-        let (lead, reason) =
-            candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))?;
-        let chosen = self.gather(now, lead, room, holds_partials);
-        let ids: Vec<u64> =
-            chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
-        let lane = lead.work.lane;
-        (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
+        candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))
     }
 
     fn due(&self, now: Instant, lane: &[Queued<T>], model: usize) -> Option<Reason> {
@@ -111,8 +127,11 @@ impl<T> Scheduler<T> {
             self.lanes.insert(lane, staying);
         }
         let own = self.lanes.iter().filter(|(other, _)| other.model == lane.model).flat_map(|(_, lane)| lane);
-        let costs: Vec<_> = leaving.iter().map(|queued| (queued.rank.priority, queued.work.cost)).collect();
-        self.credits[lane.model].record(&costs, &own.map(|queued| queued.rank.priority).collect());
+        let shares = |queued: &&Queued<T>| !queued.rank.is_final();
+        let costs: Vec<_> =
+            leaving.iter().filter(shares).map(|queued| (queued.rank.priority, queued.work.cost)).collect();
+        self.credits[lane.model]
+            .record(&costs, &own.filter(shares).map(|queued| queued.rank.priority).collect());
         let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
             let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding[lane.model].clock);
             self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, joined });

@@ -20,12 +20,13 @@ impl Pace {
     }
 
     /// A window takes the share of the unsettled time that it has of the cost in the engine.
-    pub fn completed(&mut self, cost: usize, still_running: usize) {
+    pub fn completed(&mut self, cost: usize, still_running: usize) -> Duration {
         const KEPT: f64 = 63.0 / 64.0;
         let share = self.unsettled * cost as f64 / (cost + still_running).max(1) as f64;
         self.unsettled -= share;
         self.seconds = self.seconds * KEPT + share;
         self.cost = self.cost * KEPT + cost as f64;
+        Duration::from_secs_f64(share.max(0.0))
     }
 
     pub fn time(&self, cost: usize) -> Duration {

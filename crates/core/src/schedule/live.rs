@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use whisperq_protocol::Priority;
 
-use super::{Admitted, Busy, Class, Scheduler, Ticket};
+use super::admission::bytes_of;
+use super::{Admitted, Busy, Class, Limit, Queued, Scheduler, Ticket};
 
 /// While a stream is open, a batch stops growing when it is estimated to take this long. A final may wait for it.
 const LONGEST_ENCODE: Duration = Duration::from_millis(250);
@@ -13,7 +14,8 @@ const SLOWDOWN: u32 = 4;
 
 impl<T> Scheduler<T> {
     pub fn admit_stream(&mut self, bytes: usize) -> Result<Ticket, Busy> {
-        self.check_bytes(self.requests.values(), Priority::High, bytes)?;
+        let held = bytes_of(self.requests.values());
+        self.bytes.check(Priority::High, held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))?;
         self.streams += 1;
         self.lanes.values_mut().flatten().for_each(|queued| queued.rank.give_way_to_streams());
         Ok(self.admit_live(Class::Stream, bytes, None))
@@ -32,11 +34,6 @@ impl<T> Scheduler<T> {
         ticket
     }
 
-    /// The engine's time for so much cost, as it has lately been.
-    pub fn time(&self, cost: usize) -> Duration {
-        self.pace.time(cost)
-    }
-
     pub(super) fn time_beside_streams(&self, priority: Priority, cost: usize) -> Duration {
         let is_slowed =
             priority != Priority::High && self.streams > 0 && (self.partials > 0 || self.has_finals());
@@ -48,7 +45,20 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn has_finals(&self) -> bool {
-        self.runs(Class::Stream)
-            || self.lanes.values().flatten().any(|queued| queued.rank.class == Class::Stream)
+        (0..self.capacities.len()).any(|model| self.has_finals_on(model))
+    }
+
+    /// Waiting or running.
+    pub(super) fn has_finals_on(&self, model: usize) -> bool {
+        self.runs_final(model) || self.waiting_finals(model).next().is_some()
+    }
+
+    pub(super) fn runs_final(&self, model: usize) -> bool {
+        self.running_on(model).any(|running| running.rank.is_final())
+    }
+
+    pub(super) fn waiting_finals(&self, model: usize) -> impl Iterator<Item = &Queued<T>> {
+        let lanes = self.lanes.iter().filter(move |(lane, _)| self.streams > 0 && lane.model == model);
+        lanes.flat_map(|(_, lane)| lane).filter(|queued| queued.rank.is_final())
     }
 }

@@ -4,13 +4,14 @@
 //! driver calls `expire` and `poll` whenever anything has changed and at `next_wake`, and reports
 //! each window that leaves the engine to `finish`. `order` states the policy, and `batch` applies it.
 //! `share` divides the time among priorities, and among a worker's models, each of which has an engine.
-//! `live` admits streams.
+//! `quota` divides the queue's room among priorities, and `live` admits streams.
 
 mod admission;
 mod batch;
 mod estimate;
 mod live;
 mod order;
+mod quota;
 mod share;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub use batch::{Batch, Reason};
 use estimate::{Decoding, Pace};
 pub use order::Class;
 use order::Rank;
+pub use quota::{Excess, Held, Quota};
 use share::{Credits, Shares};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Priority, Task};
@@ -78,6 +80,8 @@ pub struct Scheduler<T> {
     settings: Settings,
     /// By model.
     capacities: Vec<Capacity>,
+    places: Quota,
+    bytes: Quota,
     shares: Shares,
     requests: BTreeMap<Ticket, Admitted>,
     /// Each in order of arrival, and none empty.
@@ -128,6 +132,8 @@ impl<T> Scheduler<T> {
     /// `took` and `cost` are those of a trial window, and start the estimates of time.
     pub fn new(settings: Settings, capacities: Vec<Capacity>, took: Duration, cost: usize) -> Self {
         let mut scheduler = Self {
+            places: Quota::new(settings.max_depth),
+            bytes: Quota::new(settings.max_bytes),
             settings,
             shares: Shares::default(),
             owed_to_background: Vec::new(),
@@ -179,20 +185,20 @@ impl<T> Scheduler<T> {
         self.record_turn(encoding + step);
     }
 
-    /// A window has left the engine, with a result or a fault.
-    pub fn finish(&mut self, window: u64) {
+    /// A window has left the engine, with a result or a fault. Gives its part of the engine's time.
+    pub fn finish(&mut self, window: u64) -> Duration {
         if let Some(running) = self.running.get(&window).filter(|running| !running.rank.is_background()) {
             self.decoding[running.model].completed(running.joined);
         }
-        self.remove(window);
+        self.remove(window)
     }
 
-    fn remove(&mut self, window: u64) {
-        let Some(running) = self.running.remove(&window) else { return };
-        self.pace.completed(running.cost, self.running.values().map(|other| other.cost).sum());
+    fn remove(&mut self, window: u64) -> Duration {
+        let Some(running) = self.running.remove(&window) else { return Duration::ZERO };
         if let Some(request) = self.requests.get_mut(&running.ticket) {
             request.remaining = request.remaining.saturating_sub(running.cost);
         }
+        self.pace.completed(running.cost, self.running.values().map(|other| other.cost).sum())
     }
 
     /// The request has been answered. Its windows go at the next `expire`.
@@ -218,7 +224,7 @@ impl<T> Scheduler<T> {
         });
         let cancelled: Vec<u64> =
             self.running.iter().filter(|(_, running)| !wanted(running.ticket)).map(|(id, _)| *id).collect();
-        cancelled.iter().for_each(|id| self.remove(*id));
+        cancelled.iter().for_each(|id| _ = self.remove(*id));
         cancelled
     }
 

@@ -8,7 +8,7 @@
 //! gets a quarter of its time while other work runs. A batch is cut short where it would make one of
 //! its own windows, or a running one in the foreground, miss its deadline.
 //!
-//! The finals of live streams go before all of that, in order. Partials follow high priority, in order, and start
+//! The finals of live streams go before all of that, in order, and the shares divide the time that they leave. Partials follow high priority, in order, and start
 //! only while no final waits or runs. While a stream is open, all work below high priority is background work.
 
 use std::time::{Duration, Instant};
@@ -22,8 +22,6 @@ use super::{Admitted, Queued, Scheduler, Work};
 const LONG_S: f64 = 60.0;
 /// The engine's time for other work, for each second of background work.
 const FOREGROUND_SHARE: f64 = 3.0;
-/// The same while a stream's final runs.
-const FINALS_SHARE: f64 = 9.0;
 /// Safety factor on the mean decode time, for windows with many tokens.
 const DECODE_TIME_MARGIN: u32 = 2;
 
@@ -69,6 +67,10 @@ impl Rank {
         self.gives_way |= self.priority != Priority::High;
     }
 
+    pub fn is_final(self) -> bool {
+        self.class == Class::Stream
+    }
+
     pub fn is_background(self) -> bool {
         self.gives_way || self.priority == Priority::Low
     }
@@ -105,7 +107,7 @@ impl<T> Scheduler<T> {
     /// Whom the next step of `model` is for.
     pub fn turn(&self) -> Turn {
         let is_contested = matches!(self.running_counts(self.model()), (1.., 1..));
-        if is_contested && self.owed_to_background[self.model()] <= 0.0 {
+        if is_contested && (self.owed_to_background[self.model()] <= 0.0 || self.runs_final(self.model())) {
             Turn::Foreground
         } else {
             Turn::All
@@ -119,22 +121,24 @@ impl<T> Scheduler<T> {
 
     pub(super) fn record_turn(&mut self, busy: Duration) {
         let (model, turn, seconds) = (self.model(), self.turn(), busy.as_secs_f64());
+        if self.runs_final(model) {
+            // Only another model's finals are its rivals.
+            if (0..self.capacities.len()).any(|other| other != model && self.has_finals_on(other)) {
+                self.shares.spent(busy, 1.0);
+            }
+            return;
+        }
         let (foreground, background) = self.running_counts(model);
         let mut queued = self.lanes.iter().filter(|(lane, _)| lane.model == model).flat_map(|(_, lane)| lane);
         let has_foreground = foreground > 0 || queued.any(|queued| !queued.rank.is_background());
-        let share = if self.runs(Class::Stream) { FINALS_SHARE } else { FOREGROUND_SHARE };
         let owed = &mut self.owed_to_background[model];
         *owed = match turn {
             _ if background == 0 => 0.0,
-            Turn::Foreground => *owed + seconds / share,
+            Turn::Foreground => *owed + seconds / FOREGROUND_SHARE,
             Turn::All if has_foreground => *owed - seconds,
             Turn::All => (*owed - seconds).max(0.0),
         };
         self.shares.spent(busy, if has_foreground { 1.0 } else { FOREGROUND_SHARE });
-    }
-
-    pub(super) fn runs(&self, class: Class) -> bool {
-        self.running.values().any(|running| running.rank.class == class)
     }
 
     /// In the foreground, and in the background.
@@ -144,7 +148,7 @@ impl<T> Scheduler<T> {
     }
 
     /// How many of these windows can be encoded without endangering the deadline of one of them or of one
-    /// that runs. The first waits only for those that are more urgent.
+    /// that runs. The first waits only for those that are more urgent, and a final for none.
     ///
     /// The decoder stands still while a batch is encoded, so under load a window with many words could
     /// time out with nearly all of its work done. Instead batches shrink as its deadline comes near.
@@ -163,7 +167,8 @@ impl<T> Scheduler<T> {
             let (endangered, own) =
                 (earliest.filter(|deadline| *deadline < done), deadline(queued.ticket, queued.rank));
             earliest = earliest.into_iter().chain(own).min();
-            endangered.is_none_or(|deadline| *index == 0 && own.is_some_and(|own| own <= deadline))
+            queued.rank.is_final()
+                || endangered.is_none_or(|deadline| *index == 0 && own.is_some_and(|own| own <= deadline))
         };
         batch.iter().enumerate().take_while(is_safe).count()
     }

@@ -27,8 +27,9 @@ impl Shares {
         models
     }
 
-    pub fn begin(&mut self, model: usize) {
-        let own = self.ahead[model];
+    /// A model that runs `out_of_turn`, for its finals, keeps its lead.
+    pub fn begin(&mut self, model: usize, out_of_turn: bool) {
+        let own = if out_of_turn { 0.0 } else { self.ahead[model] };
         self.ahead.iter_mut().for_each(|ahead| *ahead = (*ahead - own).max(0.0));
         self.current = model;
     }

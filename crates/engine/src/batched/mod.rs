@@ -145,8 +145,11 @@ impl Batched {
         let pool = settings.thread_pool()?;
         let (dims, is_gpu, mel) =
             (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
-        let memory_budget =
-            memory::budget(&device, held_bytes(&model, is_gpu, settings.kernels), settings.memory)?;
+        let memory_budget = memory::budget(
+            &memory::Space::of(&device),
+            held_bytes(&model, is_gpu, settings.kernels),
+            settings.memory,
+        )?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
         let folding = Folding::new(settings.fold_padding, dims);
         let mut info = EngineInfo {

@@ -30,10 +30,6 @@ pub struct Usage {
 impl Device {
     /// `gpu` is `None` to use one if there is one. It takes the GPU that whisper.cpp takes.
     pub fn open(gpu: Option<bool>, threads: usize) -> Result<Self> {
-        const GPUS: [sys::ggml_backend_dev_type; 2] = [
-            sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_GPU,
-            sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_IGPU,
-        ];
         #[cfg(target_arch = "x86_64")]
         ensure!(
             is_x86_feature_detected!("avx2"),
@@ -41,10 +37,7 @@ impl Device {
         );
         // SAFETY: the registry's devices live as long as the process, and nulls are checked.
         unsafe {
-            let mut devices =
-                (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index));
-            let found = devices
-                .find(|device| gpu != Some(false) && GPUS.contains(&sys::ggml_backend_dev_type(*device)));
+            let found = first_gpu().filter(|_| gpu != Some(false));
             let device = match found {
                 Some(device) => device,
                 None if gpu == Some(true) => bail!(
@@ -57,6 +50,17 @@ impl Device {
             ensure!(!device.is_null(), "ggml has no CPU device");
             Self::with_stream(device, found.is_some(), threads, Rc::default())
         }
+    }
+
+    /// The description of the GPU that `open` would take. This makes no context on it.
+    pub fn find_gpu(gpu: Option<bool>) -> Option<String> {
+        // Without AVX2, ggml's registry could not be asked, and `open` says so.
+        #[cfg(target_arch = "x86_64")]
+        if !is_x86_feature_detected!("avx2") {
+            return None;
+        }
+        // SAFETY: the device is the registry's.
+        first_gpu().filter(|_| gpu != Some(false)).map(|device| unsafe { describe(device) })
     }
 
     /// The same device with a queue of its own. On CUDA that has its own captured graph.
@@ -97,14 +101,8 @@ impl Device {
     }
 
     pub fn description(&self) -> String {
-        // SAFETY: the device is valid and both calls return its own C strings.
-        unsafe {
-            format!(
-                "{}: {}",
-                owned(sys::ggml_backend_dev_name(self.0.device)),
-                owned(sys::ggml_backend_dev_description(self.0.device))
-            )
-        }
+        // SAFETY: the device is valid.
+        unsafe { describe(self.0.device) }
     }
 
     /// In bytes. For the CPU it is all of the machine's memory.
@@ -148,6 +146,31 @@ impl Device {
 
     pub(super) fn backend(&self) -> sys::ggml_backend_t {
         self.0.backend
+    }
+}
+
+fn first_gpu() -> Option<sys::ggml_backend_dev_t> {
+    const GPUS: [sys::ggml_backend_dev_type; 2] = [
+        sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_GPU,
+        sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_IGPU,
+    ];
+    // SAFETY: the indices are the registry's, and its devices live as long as the process.
+    unsafe {
+        let mut devices = (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index));
+        devices.find(|device| GPUS.contains(&sys::ggml_backend_dev_type(*device)))
+    }
+}
+
+/// # Safety
+/// `device` must come from ggml's registry.
+unsafe fn describe(device: sys::ggml_backend_dev_t) -> String {
+    // SAFETY: the caller's promise, and both calls return the device's own C strings.
+    unsafe {
+        format!(
+            "{}: {}",
+            owned(sys::ggml_backend_dev_name(device)),
+            owned(sys::ggml_backend_dev_description(device))
+        )
     }
 }
 

@@ -18,17 +18,35 @@ pub const VOCAB: [&str; 2] = ["vocab.json", "added_tokens.json"];
 pub const WEIGHTS: &str = "model.safetensors";
 pub const SHARD_INDEX: &str = "model.safetensors.index.json";
 
-/// The `model_type` in its configuration. It is an error if the folder has no weights that can be read.
-pub fn model_type(folder: &Path) -> Result<Option<String>> {
+pub enum Family {
+    Whisper,
+    Parakeet,
+}
+
+/// By the `model_type` in its configuration.
+pub fn family(folder: &Path) -> Result<Family> {
     #[derive(Deserialize)]
     struct Config {
         model_type: Option<String>,
     }
-    let has = |name: &str| folder.join(name).is_file();
-    if !has(WEIGHTS) && !has(SHARD_INDEX) {
-        bail!(foreign::remedy_for_checkpoint(|name| Ok(has(name)))?);
+    match json::<Config>(folder, CONFIG)?.context("it has no config.json")?.model_type.as_deref() {
+        Some("parakeet_tdt") => Ok(Family::Parakeet),
+        Some(other) if !other.contains("whisper") => {
+            bail!("it is not a Whisper model or a Parakeet TDT model: its model_type is {other:?}")
+        }
+        _ => Ok(Family::Whisper),
     }
-    Ok(json::<Config>(folder, CONFIG)?.context("it has no config.json")?.model_type)
+}
+
+/// Fails unless it has weights in a form that can be read.
+pub fn check_weights(folder: &Path) -> Result<()> {
+    let has = |name: &str| folder.join(name).is_file();
+    if has(WEIGHTS) || has(SHARD_INDEX) {
+        return Ok(());
+    }
+    let mut names = folder.read_dir()?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let nemo = names.find(|name| name.ends_with(".nemo")).unwrap_or_default();
+    bail!(foreign::remedy_for_checkpoint(&nemo, |name| Ok(has(name)))?)
 }
 
 /// Whether every file that is needed is there.

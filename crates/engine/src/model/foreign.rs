@@ -9,14 +9,17 @@ const CTRANSLATE2: &str = "it is a CTranslate2 (faster-whisper) model; name the 
     from, such as openai/whisper-large-v3-turbo";
 const NEMO: &str = "it is a NeMo archive; convert it with Transformers' script for Parakeet, convert_nemo_to_hf.py, \
     and name the folder that it writes";
-const UNKNOWN: &str = "it has no model.safetensors; save it with save_pretrained(safe_serialization=True), with any adapter merged in";
+const UNKNOWN: &str = "it has no model.safetensors; save it with save_pretrained(safe_serialization=True), with any adapter merged in, \
+    or convert a .nemo archive with Transformers' convert_nemo_to_hf.py";
 
-/// For a folder or a repository without safetensors, which `has` looks for a file in.
-pub fn remedy_for_checkpoint(has: impl Fn(&str) -> Result<bool>) -> Result<&'static str> {
+/// For a folder or a repository without safetensors, which `has` looks for a file in. `nemo` is the name that a NeMo
+/// archive would have there.
+pub fn remedy_for_checkpoint(nemo: &str, has: impl Fn(&str) -> Result<bool>) -> Result<&'static str> {
     let known = [
         ("pytorch_model.bin", PYTORCH),
         ("pytorch_model.bin.index.json", PYTORCH),
         ("model.bin", CTRANSLATE2),
+        (nemo, NEMO),
     ];
     for (name, remedy) in known {
         if has(name)? {

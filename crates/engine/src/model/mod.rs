@@ -27,6 +27,7 @@ use crate::parakeet;
 use crate::settings::ModelSettings;
 use checkpoint::Checkpoint;
 pub use file::ModelFile;
+use folder::Family;
 pub use hub::{Freshness, fetch_file, is_id};
 pub use layout::{Dims, POSITIONS};
 pub use mel_filters::mel_filters;
@@ -58,18 +59,13 @@ impl Prepared {
             );
         };
         let unusable = || format!("the checkpoint {} cannot be used", folder.display());
-        match folder::model_type(&folder).with_context(unusable)?.as_deref() {
-            Some("parakeet_tdt") => {
+        folder::check_weights(&folder).with_context(unusable)?;
+        match folder::family(&folder).with_context(unusable)? {
+            Family::Parakeet => {
                 let checkpoint = parakeet::Checkpoint::read(&folder).with_context(unusable)?;
                 Ok(Self::Parakeet(parakeet::Model::convert(checkpoint, name, cache_dir)?.into()))
             }
-            Some(other) if !other.contains("whisper") => {
-                bail!(
-                    "{}: it is not a Whisper model or a Parakeet TDT model: its model_type is {other:?}",
-                    unusable()
-                )
-            }
-            _ => {
+            Family::Whisper => {
                 let checkpoint = Checkpoint::read(&folder).with_context(unusable)?;
                 let file = convert::cached(&checkpoint, name, cache_dir)?;
                 Ok(Self::Whisper(

@@ -162,8 +162,11 @@ impl Parakeet {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
         let (pool, is_gpu) = (settings.thread_pool()?, device.is_gpu());
         let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
-        let memory_budget =
-            memory::budget(&device, held_bytes(&model, is_gpu, settings.kernels), settings.memory)?;
+        let memory_budget = memory::budget(
+            &memory::Space::of(&device),
+            held_bytes(&model, is_gpu, settings.kernels),
+            settings.memory,
+        )?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
         let mut info = EngineInfo {
             name: "batched",

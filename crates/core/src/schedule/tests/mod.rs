@@ -200,17 +200,19 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     let (mut scheduler, now) = scheduler(Limits { max_depth: 3, ..limits() });
     let first = submit(&mut scheduler, now, Class::Request, 0, 1000);
     submit(&mut scheduler, now, Class::Request, 0, 1000);
-    assert_eq!(scheduler.admit(Priority::Normal, Class::Request, 999).unwrap_err().limit, Limit::Bytes);
+    let excess = |wanted, limit| Excess { wanted, allowed: limit, limit, part: quota::Part::Whole };
+    let refusal = scheduler.admit(Priority::Normal, Class::Request, 999).unwrap_err();
+    assert_eq!(refusal.limit, Limit::Bytes(excess(1001, 1000)));
     let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
     let within = |ms: u32| demand(500, 0, Some(now + ms * MS));
     assert_eq!(
         scheduler.size(now, ticket, within(200)),
-        Err(Busy { limit: Limit::Deadline, retry_after: 150 * MS })
+        Err(Busy { limit: Limit::Deadline { needed: 300 * MS, left: 200 * MS }, retry_after: 150 * MS })
     );
     assert_eq!(scheduler.size(now, ticket, within(301)), Ok(()));
     assert_eq!(
         scheduler.admit(Priority::Normal, Class::Request, 1),
-        Err(Busy { limit: Limit::Depth, retry_after: 250 * MS })
+        Err(Busy { limit: Limit::Depth(excess(4, 3)), retry_after: 250 * MS })
     );
     scheduler.release(first);
     assert!(scheduler.admit(Priority::Normal, Class::Request, 1).is_ok());
@@ -230,7 +232,7 @@ fn estimates_follow_the_engine() {
         let tickets = [0; 4].map(|_| submit(&mut scheduler, now, Class::Request, 0, 1000));
         let batch = scheduler.poll(now).unwrap();
         scheduler.record(1500 * MS, 500 * MS);
-        batch.windows.iter().for_each(|(id, _)| scheduler.finish(*id));
+        batch.windows.iter().for_each(|(id, _)| _ = scheduler.finish(*id));
         tickets.into_iter().for_each(|ticket| scheduler.release(ticket));
     }
     assert!((495 * MS..505 * MS).contains(&scheduler.pace.time(1000)));

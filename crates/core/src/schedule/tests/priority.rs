@@ -74,3 +74,18 @@ fn high_priority_does_not_wait_behind_an_overdue_backlog() {
         }
     }
 }
+
+#[test]
+fn room_is_kept_for_low_priority_while_it_asks_and_no_longer() {
+    let mut quota = Quota::new(60);
+    let held = |all, low| Held { all, low };
+    assert!(quota.admit(Priority::Normal, held(59, 0), 1).is_ok());
+    assert!(quota.admit(Priority::Low, held(60, 0), 1).is_err());
+    assert!(
+        quota.check(Priority::High, held(50, 0), 1).is_err()
+            && quota.check(Priority::Low, held(50, 0), 1).is_ok()
+    );
+    assert!(quota.check(Priority::High, held(59, 10), 1).is_ok());
+    (0..2000).for_each(|_| quota.admit(Priority::Normal, held(0, 0), 1).unwrap());
+    assert!(quota.check(Priority::Normal, held(59, 0), 1).is_ok());
+}

@@ -99,10 +99,15 @@ struct Hub {
 impl Hub {
     /// Returns the commit. The weights come last, so a folder that has them is complete.
     fn download(&self, revision: &str) -> Result<String> {
-        let config = self
-            .repository
-            .look_up(revision, CONFIG)?
-            .context("there is no such model or revision, and no folder of that name")?;
+        let has = |name: &str| Ok(self.repository.look_up(revision, name)?.is_some());
+        // NeMo names an archive after its repository.
+        let nemo = format!("{}.nemo", self.repository.name());
+        let Some(config) = self.repository.look_up(revision, CONFIG)? else {
+            let exists = has(&nemo)? || has(".gitattributes")? || has("README.md")?;
+            ensure!(exists, "there is no such model or revision, and no folder of that name");
+            ensure!(!has(WEIGHTS)?, "it has no {CONFIG}");
+            bail!(foreign::remedy_for_checkpoint(&nemo, has)?);
+        };
         let snapshot = self.folder.join("snapshots").join(&config.commit);
         let get = |name: &str| -> Result<bool> {
             let Some(remote) = self.repository.look_up(revision, name)? else { return Ok(false) };
@@ -110,11 +115,11 @@ impl Hub {
             self.save(&remote, name, &snapshot).with_context(|| format!("the file {name}"))?;
             Ok(true)
         };
-        let has = |name: &str| Ok(self.repository.look_up(revision, name)?.is_some());
-        if !has(WEIGHTS)? && !has(SHARD_INDEX)? {
-            bail!(foreign::remedy_for_checkpoint(has)?);
-        }
         get(CONFIG)?;
+        folder::family(&snapshot)?;
+        if !has(WEIGHTS)? && !has(SHARD_INDEX)? {
+            bail!(foreign::remedy_for_checkpoint(&nemo, has)?);
+        }
         get(GENERATION_CONFIG)?;
         ensure!(get(TOKENIZER)? || (get(VOCAB[0])? && get(VOCAB[1])?), "it has no {TOKENIZER}");
         if !get(WEIGHTS)? {

@@ -52,6 +52,11 @@ impl Repository {
         })
     }
 
+    /// Without its owner.
+    pub fn name(&self) -> &str {
+        self.id.rsplit('/').next().unwrap_or(&self.id)
+    }
+
     /// For messages.
     pub fn host(&self) -> String {
         self.endpoint.origin().ascii_serialization()

@@ -1,12 +1,14 @@
 //! Hugging Face's speech endpoint: raw audio, or JSON with `inputs` and `parameters`.
 
+mod inputs;
+
+use std::io::{BufReader, Seek};
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
-use bytes::Bytes;
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,19 +17,18 @@ use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio::sync::Semaphore;
 
-use super::{Failure, Gateway, annotated, json};
+use super::{Failure, Gateway, annotated, json, json_limit};
 use whisperq_client::Options;
 use whisperq_protocol::{self as protocol, request, value};
 
-/// JSON is read in memory, so few bodies are at a time.
+/// Decoding base64 takes a thread, so few bodies are read at a time.
 static PARSERS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(rename = "HuggingFaceRequest")]
 pub struct Payload {
     /// A file in base64.
-    #[schemars(with = "String")]
-    inputs: value::Value,
+    inputs: String,
     /// A request's fields, such as `language`. `return_timestamps` is true or "word".
     parameters: Option<Map<String, Value>>,
 }
@@ -64,12 +65,9 @@ pub async fn recognise(
     let mut file = gateway.in_time(gateway.spool(content)).await?;
     let mut parameters = Map::new();
     if is_json(&mut file).await? {
-        let (_turn, mut text) = (PARSERS.acquire().await, Vec::new());
-        file.read_to_end(&mut text).await?;
-        let parsed = tokio::task::spawn_blocking(move || parse(&text)).await;
-        let audio;
-        (audio, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
-        file = gateway.spool(futures_util::stream::iter([Ok(audio)])).await?;
+        let (_turn, body) = (PARSERS.acquire().await, file.into_std().await);
+        let parsed = tokio::task::spawn_blocking(move || parse(body)).await;
+        (file, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
     }
     let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
@@ -100,14 +98,22 @@ async fn is_json(file: &mut File) -> std::io::Result<bool> {
     Ok(request::without_mark(&head).starts_with(b"{"))
 }
 
-fn parse(text: &[u8]) -> Result<(Bytes, Map<String, Value>), protocol::Error> {
-    let payload: Payload = serde_json::from_slice(request::without_mark(text)).map_err(|error| {
+/// The audio, and the parameters.
+fn parse(body: std::fs::File) -> Result<(File, Map<String, Value>), Failure> {
+    let mut audio = tempfile::tempfile()?;
+    let text = inputs::extract(BufReader::new(body), &mut audio)?;
+    json_limit::check(&text)?;
+    let payload: Payload = serde_json::from_slice(request::without_mark(&text)).map_err(|error| {
         let (line, column) = (error.line(), error.column());
         protocol::Error::bad_request(format!(
-            "the body must be JSON with base64 audio in `inputs` and an object in `parameters`; see line {line}, column {column}"
+            "the body must be JSON with base64 audio in `inputs` and an object in `parameters`; see line {line}, column {column}, not counting the audio"
         ))
     })?;
-    Ok((request::read_bytes("inputs", payload.inputs)?, payload.parameters.unwrap_or_default()))
+    if !payload.inputs.is_empty() {
+        return Err(Failure::bad_request(None, "the body must have `inputs` once, and not in `parameters`"));
+    }
+    audio.rewind()?;
+    Ok((audio.into(), payload.parameters.unwrap_or_default()))
 }
 
 pub fn error(failure: &Failure) -> Value {

@@ -1,0 +1,59 @@
+//! An object's entry in its store. Clients write it loosely, so only what is needed is read: nats-py, for one, leaves
+//! an empty time and an empty digest when it deletes an object.
+
+use async_nats::jetstream::message::StreamMessage;
+use base64::prelude::{BASE64_URL_SAFE, Engine};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+/// One that cannot be read has only its name and its sequence.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entry {
+    pub name: String,
+    /// Each upload has its own, and its chunks are stored under it.
+    pub nuid: String,
+    pub size: usize,
+    pub chunks: usize,
+    pub sha256: Option<String>,
+    pub is_deleted: bool,
+    pub is_link: bool,
+    /// Of its message. A write that expects this cannot replace a later entry.
+    pub sequence: u64,
+}
+
+#[derive(Default, Deserialize)]
+struct Written {
+    nuid: Option<String>,
+    size: Option<usize>,
+    chunks: Option<usize>,
+    digest: Option<String>,
+    deleted: Option<bool>,
+    options: Option<Options>,
+}
+
+#[derive(Deserialize)]
+struct Options {
+    link: Option<IgnoredAny>,
+}
+
+impl Entry {
+    pub fn read(message: &StreamMessage) -> Self {
+        let written: Written = serde_json::from_slice(&message.payload).unwrap_or_default();
+        let name = message.subject.rsplit('.').next().and_then(|name| BASE64_URL_SAFE.decode(name).ok());
+        Self {
+            name: String::from_utf8_lossy(&name.unwrap_or_default()).into(),
+            nuid: written.nuid.unwrap_or_default(),
+            size: written.size.unwrap_or(0),
+            chunks: written.chunks.unwrap_or(0),
+            sha256: written.digest.filter(|digest| !digest.is_empty()),
+            is_deleted: written.deleted == Some(true),
+            is_link: written.options.is_some_and(|options| options.link.is_some()),
+            sequence: message.sequence,
+        }
+    }
+
+    /// It is the same for two uploads of the same bytes, unless their client wrote no hash.
+    pub fn digest(&self) -> &str {
+        self.sha256.as_ref().unwrap_or(&self.nuid)
+    }
+}
