@@ -62,7 +62,7 @@ impl Lease<'_> {
         let (quota, held) = &mut *self.budget.lock();
         let own = self.bytes.load(Ordering::Relaxed);
         let (others, need) = (held.without(self.priority, own), own + bytes as usize);
-        quota.admit(self.priority, others, need).map_err(|excess| {
+        quota.admit(Instant::now(), self.priority, others, need).map_err(|excess| {
             let cause = excess.describe("queue.max_temp_bytes", "bytes");
             let message =
                 format!("the temporary folder is full: {cause}; retry after retry_after_ms, or add workers");

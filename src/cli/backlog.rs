@@ -1,12 +1,12 @@
 //! `whisperq transcribe --submit` and `whisperq collect`, and the list of jobs that goes from one to the other.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{IsTerminal, Write};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use whisperq_client::{Client, Job, Options};
 use whisperq_protocol::names::is_token;
@@ -20,6 +20,7 @@ use super::terminal::{printable, report};
 use crate::settings::Settings;
 
 const UPLOADS: usize = 4;
+const UUID_BYTES: usize = 36;
 /// After Ctrl-C, jobs that are on their way have this long to be acknowledged.
 const LAST_ACKS: Duration = Duration::from_secs(1);
 /// `collect` looks for workers once it has run for this long.
@@ -49,7 +50,11 @@ pub async fn submit(inputs: &[Input], options: &Options, settings: &Settings) ->
     );
     let client = Client::with_settings(&settings.pool, false).await?;
     let send = async |(index, input): (usize, &Input)| {
-        (index, async { anyhow::Ok(client.submit(input.open().await?, options).await?) }.await)
+        let mut options = options.clone();
+        if options.id.is_none() {
+            options.id = Some(input.origin.new_job_id().await);
+        }
+        (index, async { anyhow::Ok(client.submit(input.open().await?, &options).await?) }.await)
     };
     let print = |index: usize, job: &Job| {
         let name = printable(inputs[index].relative.display());
@@ -114,22 +119,39 @@ pub async fn collect(Collection { ids, output, no_wait }: Collection, settings: 
         let relative =
             [&name, &id].map(|name| within(name)).into_iter().find(|path| path.file_name().is_some());
         let relative = relative.unwrap_or_else(|| "job".into());
-        (Job::named(&id), Input { path: relative.clone(), relative, origin: Origin::Job(id) })
+        (Job::named(&id), Input { path: relative.clone(), relative, origin: Origin::Job { id, seq: None } })
     };
-    let (jobs, inputs): (Vec<Job>, Vec<Input>) = read_list(ids)?.into_iter().map(read).unzip();
+    let (jobs, mut inputs): (Vec<Job>, Vec<Input>) = read_list(ids)?.into_iter().map(read).unzip();
     output.warn_of_flags(false);
-    let mut writer = output.writer(&inputs)?;
     let client = Client::with_settings(&settings.pool, false).await?;
     let work = async {
+        // An id that a person chose may have been used again since its transcript was written.
+        for input in inputs.iter_mut().filter(|_| output.has_folder()) {
+            if let Origin::Job { id, seq } = &mut input.origin
+                && id.len() != UUID_BYTES
+            {
+                *seq = client.latest_seq(id).await.unwrap_or_default();
+            }
+        }
+        let last_uses: HashMap<&str, usize> =
+            jobs.iter().enumerate().map(|(index, job)| (&*job.id, index)).collect();
+        let mut writer = output.writer(&inputs)?;
         let bar = writer.begin();
         for index in writer.pending() {
             let job = &jobs[index];
-            let reply = if no_wait { client.result(job).await } else { client.wait(job).await.map(Some) };
+            let reply = if last_uses[&*job.id] != index {
+                Err(anyhow!("a later job in the list has its id, {}, and has replaced its result", job.id))
+            } else if no_wait {
+                client
+                    .result(job)
+                    .await
+                    .map_err(Into::into)
+                    .and_then(|reply| reply.context("the job has not finished"))
+            } else {
+                client.wait(job).await.map_err(Into::into)
+            };
             bar.inc(STEPS);
-            writer.write(
-                index,
-                reply.map_err(Into::into).and_then(|reply| reply.context("the job has not finished")),
-            )?;
+            writer.write(index, reply)?;
         }
         writer.finish()
     };

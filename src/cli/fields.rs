@@ -54,7 +54,7 @@ pub struct FileFields {
     /// Which of a file's audio tracks, from 0
     #[arg(long, value_name = "NUMBER")]
     track: Option<String>,
-    /// False transcribes everything, singing too, and drops nothing
+    /// False transcribes everything, singing too, and drops nothing as doubtful
     #[arg(long, value_name = "BOOL")]
     detect_voice: Option<String>,
     /// Where Whisper's fallback ladder starts, from 0 to 1

@@ -5,7 +5,6 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncSeekExt};
-use whisperq_protocol::names::new_id;
 
 use super::origin::Origin;
 use super::targets;
@@ -25,7 +24,7 @@ pub struct Input {
 
 impl Input {
     fn new(path: PathBuf, relative: PathBuf) -> Self {
-        let origin = if path == Path::new("-") { Origin::Job(new_id()) } else { Origin::of_file(&path) };
+        let origin = if path == Path::new("-") { Origin::of_pipe() } else { Origin::of_file(&path) };
         Self { path, relative, origin }
     }
 
@@ -57,7 +56,7 @@ impl Input {
         match self.origin {
             _ if self.is_stdin() => targets::identity("/dev/stdin".as_ref()),
             Origin::File(_) => targets::identity(&self.path),
-            Origin::Job(_) => None,
+            Origin::Job { .. } => None,
         }
     }
 
@@ -106,8 +105,8 @@ fn tell_apart(inputs: &mut [Input]) {
 #[derive(Default)]
 pub struct Found {
     pub inputs: Vec<Input>,
-    /// Each has been reported.
-    pub unreadable_folders: usize,
+    /// Those that cannot be read or have nothing to transcribe. Each has been reported.
+    pub failed_folders: usize,
     /// In the folder that is being walked.
     passed_over: usize,
 }
@@ -124,13 +123,12 @@ pub fn find(paths: &[PathBuf]) -> Result<Found> {
             found.inputs.push(Input::new(path.clone(), name.into()));
             continue;
         }
-        let before = found.inputs.len() + found.unreadable_folders;
+        let before = found.inputs.len() + found.failed_folders;
         found.walk(path, Path::new(""));
-        ensure!(
-            found.inputs.len() + found.unreadable_folders > before,
-            "the folder {} has no audio or video files",
-            path.display()
-        );
+        if found.inputs.len() + found.failed_folders == before {
+            found.failed_folders += 1;
+            report(format!("{}: the folder has no audio or video files", path.display()));
+        }
         if let count @ 1.. = std::mem::take(&mut found.passed_over) {
             let files = if count == 1 { "file that is" } else { "files that are" };
             report(format!("{}: passed over {count} {files} not audio or video", path.display()));
@@ -146,7 +144,7 @@ impl Found {
         let mut entries = match folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) {
             Ok(entries) => entries,
             Err(error) => {
-                self.unreadable_folders += 1;
+                self.failed_folders += 1;
                 return report(format!("{}: cannot read the folder: {error}", folder.display()));
             }
         };

@@ -10,7 +10,7 @@ use whisperq_client::Client;
 use super::backlog::read_list;
 use super::remote::permitted;
 use super::status::table;
-use super::terminal::{printable, report};
+use super::terminal::{printable, printable_json, report};
 use crate::nats::admin::{Admin, Summary};
 use crate::settings::Settings;
 
@@ -62,13 +62,13 @@ pub async fn run(Arguments { action, json }: Arguments, settings: &Settings) -> 
                 jobs.retain(|job| {
                     state.is_empty() || state.iter().any(|state| state.eq_ignore_ascii_case(job.state))
                 });
-                print(if json { serde_json::to_string(&jobs)? } else { listing(&jobs) })
+                print(if json { printable_json(&json!(jobs)) } else { listing(&jobs) })
             }
             Action::Show { id } => {
                 let (summary, result) = admin.show(id.trim()).await?;
                 let mut job = serde_json::to_value(&summary)?;
                 job["result"] = result.unwrap_or_default();
-                print(if json { job.to_string() } else { description(&summary, &job["result"]) })
+                print(if json { printable_json(&job) } else { description(&summary, &job["result"]) })
             }
             Action::Cancel(Ids { ids }) => {
                 for_each(ids, "cancelled", json, async |id| admin.cancel(id).await).await
@@ -93,8 +93,8 @@ async fn for_each(
     while let Some((id, outcome)) = outcomes.next().await {
         failed += usize::from(outcome.is_err());
         match (outcome.map_err(|error| format!("{error:#}")), json) {
-            (Ok(note), true) => print(json!({"id": id, done: true, "note": note}))?,
-            (Err(error), true) => print(json!({"id": id, done: false, "error": error}))?,
+            (Ok(note), true) => print(printable_json(&json!({"id": id, done: true, "note": note})))?,
+            (Err(error), true) => print(printable_json(&json!({"id": id, done: false, "error": error})))?,
             (Ok(note), false) => print(format!(
                 "{}: {done}{}",
                 printable(id),

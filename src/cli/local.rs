@@ -59,6 +59,7 @@ impl Local {
             keep_alive: false,
             warnings: Vec::new(),
             progress: Some(progress),
+            fetched: Default::default(),
             span: tracing::Span::none(),
         };
         let work = async move {

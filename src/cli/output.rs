@@ -11,7 +11,7 @@ use whisperq_core::transcript::convert_subtitles;
 use whisperq_protocol::{Reply, Subtitles};
 
 use super::inputs::Input;
-use super::terminal::{printable, report};
+use super::terminal::{printable, printable_json, report};
 use super::{targets, unused};
 
 /// The bar's steps for each file.
@@ -78,7 +78,7 @@ impl Format {
             Self::Json => {
                 let mut fields = serde_json::to_value(reply)?;
                 fields["file"] = name.into();
-                Ok(format!("{fields}\n"))
+                Ok(printable_json(&fields) + "\n")
             }
             Self::Srt => subtitles(Subtitles::Srt),
             Self::Vtt => subtitles(Subtitles::Vtt),
@@ -178,7 +178,9 @@ impl Output {
 impl Writer<'_> {
     fn unwritten(&self) -> Vec<usize> {
         let is_written = |index: &usize| {
-            self.stems.as_ref().is_some_and(|stems| self.to_write(&stems[*index]).next().is_none())
+            self.stems
+                .as_ref()
+                .is_some_and(|stems| self.to_write(&self.inputs[*index], &stems[*index]).next().is_none())
         };
         let count = self.inputs.len();
         let pending: Vec<_> = (0..count).filter(|index| !is_written(index)).collect();
@@ -191,9 +193,12 @@ impl Writer<'_> {
         pending
     }
 
-    fn to_write(&self, stem: &Path) -> impl Iterator<Item = (Format, PathBuf)> {
+    fn to_write(&self, input: &Input, stem: &Path) -> impl Iterator<Item = (Format, PathBuf)> {
         let paths = self.output.format.iter().map(move |format| (*format, format.path(stem)));
-        paths.filter(|(_, path)| !(self.output.skip_existing && path.is_file() && !self.is_input(path)))
+        // Another run may have taken the name meanwhile.
+        let is_own =
+            |path: &Path| path.is_file() && !self.is_input(path) && input.origin.made(path) != Some(false);
+        paths.filter(move |(_, path)| !(self.output.skip_existing && is_own(path)))
     }
 
     fn is_input(&self, path: &Path) -> bool {
@@ -203,6 +208,10 @@ impl Writer<'_> {
     /// The indices of the inputs that need a reply.
     pub fn pending(&self) -> Vec<usize> {
         self.pending.clone()
+    }
+
+    pub fn has_folder(&self) -> bool {
+        self.stems.is_some()
     }
 
     /// Starts the bar, for the caller to advance.
@@ -276,7 +285,7 @@ impl Writer<'_> {
     /// A format that cannot be written does not keep the others from it.
     fn save(&self, reply: &Reply, input: &Input, stem: &Path) -> Result<()> {
         let mut problems = Vec::new();
-        for (format, path) in self.to_write(stem) {
+        for (format, path) in self.to_write(input, stem) {
             match self.save_as(format, reply, input, &path) {
                 Err(error) if error.is::<FolderFault>() => return Err(error),
                 outcome => problems.extend(outcome.err().map(|error| error.to_string())),
@@ -292,16 +301,24 @@ impl Writer<'_> {
             let name = path.display();
             ensure!(!self.is_input(path), "{name} is an input, and was kept; choose another --output-dir");
             ensure!(path.is_file() || !path.exists(), "cannot write {name}: it is not a regular file");
-            if std::fs::read(path).is_ok_and(|old| !format.differs(&old, &text)) {
+            let is_same = |old: Vec<u8>| {
+                old == text.as_bytes() || !(self.output.overwrite || format.differs(&old, &text))
+            };
+            if std::fs::read(path).is_ok_and(is_same) {
                 input.origin.note_in(path);
                 return Ok(());
             }
+            ensure!(
+                !self.output.skip_existing,
+                "{name} is not this recording's, and was kept; run this again"
+            );
             ensure!(
                 self.output.overwrite,
                 "{name} differs from the new transcript, and was kept; --overwrite replaces it, and --skip-existing passes over it"
             );
         }
-        targets::write_whole(path, &text, &input.origin).map_err(|cause| write_error(path, cause))
+        targets::write_whole(path, &text, &input.origin, self.output.overwrite)
+            .map_err(|cause| write_error(path, cause))
     }
 
     fn warn(&self, name: &str, warning: &str) {

@@ -86,7 +86,7 @@ pub fn suffixed(path: &Path, suffix: &str) -> PathBuf {
 }
 
 /// A run that is cut short leaves no half of a file, which the next would take for finished.
-pub fn write_whole(path: &Path, text: &str, origin: &Origin) -> io::Result<()> {
+pub fn write_whole(path: &Path, text: &str, origin: &Origin, overwrite: bool) -> io::Result<()> {
     // An existing link is written through, and an existing file keeps its permissions.
     let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
     let folder = path.parent().unwrap_or(path);
@@ -101,6 +101,10 @@ pub fn write_whole(path: &Path, text: &str, origin: &Origin) -> io::Result<()> {
     file.write_all(text.as_bytes())?;
     origin.note_in(file.path());
     file.as_file().sync_data()?;
+    // Not every file system can refuse an existing name as it renames.
+    if !overwrite && path.symlink_metadata().is_ok() {
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
     file.persist(path)?;
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use futures_util::stream::FuturesUnordered;
 use whisperq_client::Options;
 use whisperq_protocol::{Progress, Reply};
@@ -60,14 +61,14 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
     arguments.warn_of_flags(&options, settings);
     options.subtitles = options.subtitles.or(output.subtitles());
     options.model = model;
-    let Found { mut inputs, unreadable_folders, .. } = inputs::find(&arguments.files)?;
+    let Found { mut inputs, failed_folders, .. } = inputs::find(&arguments.files)?;
     if output.has_folder() {
         inputs::drop_repeats(&mut inputs);
     }
     if !inputs.is_empty() {
         send(&arguments, &inputs, options, settings).await?;
     }
-    ensure!(unreadable_folders == 0, "{unreadable_folders} of the folders could not be read");
+    ensure!(failed_folders == 0, "{failed_folders} of the folders failed");
     Ok(())
 }
 
@@ -146,6 +147,7 @@ async fn transcribe(
     mut writer: Writer<'_>,
 ) -> Result<()> {
     let bar = writer.begin();
+    let has_folder = writer.has_folder();
     let send = async |index: usize, limit: usize| {
         let (began, mut shown) = (Instant::now(), 0);
         let mut show = |steps: u64| {
@@ -155,7 +157,8 @@ async fn transcribe(
         let on_progress = |news: Progress| {
             show(news.duration.map_or(0.0, |all| (news.done_s / all).min(1.0) * STEPS as f64) as u64)
         };
-        let reply = transcriber.transcribe(&inputs[index], options, on_progress).await;
+        let origin = OptionFuture::from(has_folder.then(|| inputs[index].origin.prepare()));
+        let (reply, _) = tokio::join!(transcriber.transcribe(&inputs[index], options, on_progress), origin);
         show(STEPS);
         (index, limit, began.elapsed(), reply)
     };

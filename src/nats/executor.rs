@@ -78,7 +78,7 @@ impl Executor {
         call.progress = subject.as_ref().map(|_| sender);
         let has_heartbeats = message::is_set(headers, names::HEARTBEAT);
         let work = async move {
-            let objects = self.objects.downloader(call.class, self.pipeline.priority(&call));
+            let objects = self.objects.downloader(&call, self.pipeline.priority(&call));
             let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await
         };

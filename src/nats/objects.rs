@@ -11,7 +11,7 @@ use whisperq_client::objects::{Entry, Fault, ObjectStores};
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Error, Priority};
 
-use super::message;
+use super::{lock, message};
 use crate::pipeline::{Call, Objects, Reserve, Turns, UsedObject};
 use crate::settings::Settings;
 use crate::temporary;
@@ -27,7 +27,7 @@ pub struct Stores {
 
 struct Downloader<'a> {
     stores: &'a Stores,
-    class: Class,
+    call: &'a Call,
     priority: Priority,
 }
 
@@ -52,8 +52,8 @@ impl Stores {
         }
     }
 
-    pub fn downloader(&self, class: Class, priority: Priority) -> impl Objects {
-        Downloader { stores: self, class, priority }
+    pub fn downloader<'a>(&'a self, call: &'a Call, priority: Priority) -> impl Objects + 'a {
+        Downloader { stores: self, call, priority }
     }
 
     /// Returns the new object's name.
@@ -74,8 +74,9 @@ impl Stores {
         }
     }
 
-    /// Those that a request names, as they are now.
-    pub async fn named(&self, call: &Call) -> Vec<UsedObject> {
+    /// Those that a request names: the uploads that were fetched, or else those that were there when it was sent, at
+    /// `sent_at_us`. A later one under the same name is not its own.
+    pub async fn named(&self, call: &Call, sent_at_us: u64) -> Vec<UsedObject> {
         let (body, header) = (call.body.clone(), call.options_header.clone());
         let named = tokio::task::spawn_blocking(move || message::objects_named(body, header.as_deref()));
         let mut wishes: HashMap<String, bool> = HashMap::new();
@@ -84,8 +85,15 @@ impl Stores {
         }
         let mut found = Vec::new();
         for (name, delete_after) in wishes {
+            if let Some(fetched) = lock(&call.fetched).iter().rfind(|object| object.name == name) {
+                found.push(UsedObject { delete_after, ..fetched.clone() });
+                continue;
+            }
             let Ok(info) = self.pool.audio.info(&name).await else { break };
-            found.extend(info.map(|info| UsedObject::new(&info, delete_after)));
+            found.extend(
+                info.filter(|info| info.stored_at_us <= sent_at_us)
+                    .map(|info| UsedObject::new(&info, delete_after)),
+            );
         }
         found
     }
@@ -115,12 +123,14 @@ impl Objects for Downloader<'_> {
         let judge = |fault: Fault| match fault {
             Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
             // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.
-            Fault::Unreachable(_) | Fault::NoJetStream if self.class == Class::Job => {
+            Fault::Unreachable(_) | Fault::NoJetStream if self.call.class == Class::Job => {
                 tracing::warn!(cause = Error::from(fault).message, "cannot fetch a job's audio");
                 Error::busy("the object store did not answer", Duration::from_secs(1))
             }
             other => other.into(),
         };
-        self.stores.download(name, self.priority, reserve).map(move |outcome| outcome.map_err(judge)).boxed()
+        let note = |(_, object): &(File, UsedObject)| lock(&self.call.fetched).push(object.clone());
+        let download = self.stores.download(name, self.priority, reserve);
+        download.map(move |outcome| outcome.inspect(note).map_err(judge)).boxed()
     }
 }

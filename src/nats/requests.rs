@@ -13,6 +13,7 @@ use super::cancellable::Entry;
 use super::{Bus, Executor, Handoff, Interrupted, Shutdown, message};
 use crate::pipeline::{Admission, Answered, Call};
 use crate::telemetry::trace;
+use whisperq_client::jetstream::microseconds;
 use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names};
 
 /// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
@@ -176,7 +177,9 @@ impl Requests {
         // One that was cancelled while it was being refused must not be sent again.
         if incoming.cancellable.leave() && answer.error().is_some() {
             answer = Answer::failure(answer.id(), Error::cancelled());
-            self.executor.objects.delete_used(&self.executor.objects.named(&incoming.call).await).await;
+            let sent_at_us = microseconds(async_nats::datetime::now() - incoming.call.arrived.elapsed());
+            let objects = &self.executor.objects;
+            objects.delete_used(&objects.named(&incoming.call, sent_at_us).await).await;
         }
         let span =
             trace::sending(info_span!(parent: &incoming.call.span, "send", otel.kind = "producer"), "send");

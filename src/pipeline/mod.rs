@@ -57,6 +57,8 @@ pub struct Call {
     /// What the transport has to tell the caller.
     pub warnings: Vec<String>,
     pub progress: Option<mpsc::UnboundedSender<Progress>>,
+    /// The objects that have been fetched for it. Its clones share them.
+    pub fetched: Arc<std::sync::Mutex<Vec<UsedObject>>>,
     pub span: Span,
 }
 

@@ -109,6 +109,7 @@ def test_uploads_take_a_fraction_of_their_size(pool):
         status, body = post(start + b"a" * size)
         assert status == 400 and "boundary" in body
     assert post(part("unknown", bytes(size)) + part("file", audio) + b"--b--\r\n")[0] == 200
+    assert post(b"".join(part("keywords[]", b"a" * 16_000) for _ in range(200)) + b"--b--\r\n")[0] == 413
     status, body = post(bytes(105_000_000))
     assert status == 413 and "105000000 bytes and gateway.max_upload_bytes is 104857600" in body
     assert peak_megabytes(gateway) - before < 12
@@ -129,11 +130,12 @@ def test_a_session_goes_on_after_an_event_that_is_too_large(pool):
         ]:
             assert answer(call, event)["error"]["code"] == "too_large"
         assert answer(call, update(language="en"))["type"] == "session.updated"
-    eventually(lambda: worker.metric("live_streams") == 0)
+        call.send(json.dumps(update(language="de")))
+    eventually(lambda: worker.metric('live_ended_total{outcome="ok"}') == 3)
     assert worker.metric('live_ended_total{outcome="cancelled"}') == 0
 
     with session(gateway) as call, pytest.raises(ConnectionClosed):
-        assert "the limit is" in answer(call, append(bytes(51_000_000)))["error"]["message"]
+        assert "the limit is" in answer(call, append(bytes(26_000_000)))["error"]["message"]
         call.recv(120)
     assert peak_megabytes(gateway) - before < 100
 

@@ -152,3 +152,19 @@ async fn without_a_worker_collect_tells_a_queued_id_and_an_unknown_one_from_a_fi
     assert!(waiting.ended().await.success());
     assert_eq!(std::fs::read_to_string(folder.path().join("again.txt")).unwrap(), "2001\n");
 }
+
+#[tokio::test]
+async fn cancelling_leaves_a_later_upload_under_the_same_name() {
+    let (_nats, worker, jobs) = pool(0, &[NEVER_RUNS]).await;
+    upload(&jobs, 2000).await;
+    let request = ask_later(&jobs.client, with(naming(true), "id", "request"));
+    let seq = jobs.submit("job", naming(true)).await;
+    worker.holds(2).await;
+    upload(&jobs, 2001).await;
+    for id in ["request", "job"] {
+        assert_eq!(cancel(&jobs.client, id).await["cancelled"], true);
+    }
+    assert_eq!(request.await.unwrap()["error"], jobs.result("job", seq).await["error"]);
+    jobs.drained().await;
+    assert!(jobs.has_audio("sound").await);
+}

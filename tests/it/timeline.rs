@@ -34,6 +34,7 @@ async fn words_lie_where_a_player_has_them() {
         ("an empty edit", late("-f mp4"), 4.0, false),
         ("late in a transport stream", late("-c:a mp2 -f mpegts"), 4.0, false),
         ("late beside H.264", late("-c:v libx264 -c:a ac3 -f mpegts"), 4.0, false),
+        ("late beside H.264 in Matroska", late("-c:v libx264 -c:a ac3 -f matroska"), 4.0, false),
         ("a gap in WebM", gap("-c:a libopus -f webm"), 14.55, false),
         ("a gap in MP4", gap("-f mp4"), 14.55, false),
         ("a gap in a transport stream", gap("-c:a mp2 -f mpegts"), 14.55, false),

@@ -100,3 +100,34 @@ async fn a_list_of_jobs_may_have_any_line_ends() {
     let (worked, output, errors) = run(&mut whisperq(&folder, &nats.url(), "collect jobs.tsv"));
     assert!(worked && output == "one.wav: 2000\ntwo.wav: 2001\nthree.wav: 2002\n", "{output}{errors}");
 }
+
+#[tokio::test]
+async fn jobs_and_files_know_their_own_transcripts_and_no_others() {
+    let (nats, _worker, jobs) = pool(1, &[]).await;
+    let folder = TempDir::new().unwrap();
+    let whisperq = |arguments: &str| run(&mut whisperq(&folder, &nats.url(), arguments));
+    let texts = |out: &str| {
+        let read =
+            |name: &str| std::fs::read_to_string(folder.path().join(out).join(name)).unwrap_or_default();
+        ["a.txt", "a-2.txt", "a-3.txt"].map(read).concat()
+    };
+    put(&folder, "may/a.wav", tone(2000));
+    put(&folder, "june/a.wav", tone(2001));
+    put(&folder, "may.tsv", whisperq("transcribe --submit may").1);
+    for (out, commands) in [
+        ("one", ["collect may.tsv", "transcribe may", "transcribe june"]),
+        ("two", ["transcribe may", "collect may.tsv", "transcribe june"]),
+    ] {
+        assert!(commands.iter().all(|command| whisperq(&format!("{command} -o {out} --skip-existing")).0));
+        assert_eq!(texts(out), "2000\n2001\n");
+    }
+    for month in ["may", "june"] {
+        put(&folder, "own.tsv", whisperq(&format!("transcribe --submit --id own {month}")).1);
+        assert!((0..2).all(|_| whisperq("collect own.tsv -o three --skip-existing").0));
+        jobs.drained().await;
+    }
+    assert_eq!(texts("three"), "2000\n2001\n");
+    put(&folder, "twice.tsv", "own\tmay.wav\nown\tjune.wav\n");
+    let (worked, output, errors) = whisperq("collect twice.tsv");
+    assert!(!worked && output == "june.wav: 2001\n" && errors.contains("may.wav: a later job"), "{errors}");
+}

@@ -176,3 +176,8 @@ fn lacks_direct_get(error: &DirectGetError) -> bool {
 pub fn refusal(error: &(dyn std::error::Error + 'static)) -> Option<ErrorCode> {
     Some(error.source()?.downcast_ref::<jetstream::Error>()?.error_code())
 }
+
+/// Since 1970.
+pub fn microseconds(time: async_nats::datetime::DateTime) -> u64 {
+    (time.unix_timestamp_nanos() / 1000) as u64
+}

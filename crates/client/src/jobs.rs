@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::io::AsyncRead;
 
 use super::{Client, Error, Options, invalid, unavailable};
-use crate::jetstream::refusal;
+use crate::jetstream::{microseconds, refusal};
 use crate::objects::Upload;
 use crate::request::Prepared;
 use whisperq_protocol::{Reply, names, quoted};
@@ -83,11 +83,8 @@ impl Client {
 
     /// `stored` is what the job's key was seen to hold. It is read again unless the status names that result.
     async fn result_after(&self, job: &Job, stored: Option<StreamMessage>) -> Result<Option<Reply>, Error> {
-        let (id, prefix) = (checked(&job.id)?, &self.settings.nats.prefix);
-        self.check_connection()?;
-        let status = self.nats.request(names::status(prefix) + id, "".into()).await;
-        let status = status.map(|message| Mark::read(&message.payload)).unwrap_or_default();
-        let status = if status.state.is_some() { status } else { self.stored_status(id).await? };
+        let id = checked(&job.id)?;
+        let status = self.status(id).await?;
         if matches!(status.state.as_deref(), Some("queued" | "running")) {
             return Ok(None);
         }
@@ -105,6 +102,13 @@ impl Client {
         }
     }
 
+    async fn status(&self, id: &str) -> Result<Mark, Error> {
+        self.check_connection()?;
+        let status = self.nats.request(names::status(&self.settings.nats.prefix) + id, "".into()).await;
+        let status = status.map(|message| Mark::read(&message.payload)).unwrap_or_default();
+        if status.state.is_some() { Ok(status) } else { self.stored_status(id).await }
+    }
+
     /// What a worker would say, for when none does. A job leaves the stream only after its result is stored, so the
     /// stream is read first.
     async fn stored_status(&self, id: &str) -> Result<Mark, Error> {
@@ -113,11 +117,19 @@ impl Client {
         let queued =
             queued.map_err(|error| unavailable(format!("cannot read the jobs ({error}); {NO_JOBS}")))?;
         let result = self.stored(id).await?.map(|stored| Mark::read(&stored.payload)).unwrap_or_default();
-        let is_unanswered = |job: StreamMessage| {
-            let queued_at_us = (job.time.unix_timestamp_nanos() / 1000) as u64;
-            result.seq < Some(job.sequence) || result.queued_at_us < Some(queued_at_us)
+        let is_unanswered = |job: &StreamMessage| {
+            result.seq < Some(job.sequence) || result.queued_at_us < Some(microseconds(job.time))
         };
-        Ok(Mark { state: queued.is_some_and(is_unanswered).then(|| "queued".into()), ..result })
+        Ok(match queued.filter(is_unanswered) {
+            Some(job) => Mark { seq: Some(job.sequence), state: Some("queued".into()), ..Mark::default() },
+            None => result,
+        })
+    }
+
+    /// The `seq` of the latest job with this id, if that is queued or its result is stored.
+    #[doc(hidden)]
+    pub async fn latest_seq(&self, id: &str) -> Result<Option<u64>, Error> {
+        Ok(self.status(checked(id)?).await?.seq)
     }
 
     /// Waits for the job's transcript, also through a minute without the server.

@@ -120,7 +120,12 @@ impl Client {
         };
         let others = encode(Audio::File(Bytes::new())).len() + headers_size(&headers) + FRAMING;
         let room = self.jetstream.max_message().checked_sub(others + 128).map(|room| room + 128);
-        let room = room.ok_or_else(|| protocol::Error::too_large("the options do not fit a message"))?;
+        let room = room.ok_or_else(|| {
+            let most = self.jetstream.max_message();
+            protocol::Error::too_large(format!(
+                "the options take {others} bytes and the server's max_payload leaves {most}"
+            ))
+        })?;
 
         let mut start = Vec::new();
         (&mut file).take(room as u64 + 1).read_to_end(&mut start).await?;

@@ -140,16 +140,18 @@ impl<'a> Field<'a> {
         let texts = self.value.texts().ok_or_else(|| self.wrong("a list of strings"))?;
         let lines =
             texts.into_iter().flat_map(str::lines).map(|line| line.trim_start_matches('\u{feff}').trim());
-        let keywords: Vec<&str> = lines.filter(|line| !line.is_empty()).take(most + 1).collect();
-        if keywords.len() > most
-            || keywords.iter().any(|keyword| keyword.chars().nth(most_characters).is_some())
-        {
-            let name = self.name;
+        let (keywords, name) = (lines.filter(|line| !line.is_empty()), self.name);
+        let count = keywords.clone().count();
+        if count > most {
+            return Err(Error::too_large(format!("`{name}` has {count} entries and the limit is {most}")));
+        }
+        let longest = keywords.clone().map(|keyword| keyword.chars().count()).max().unwrap_or(0);
+        if longest > most_characters {
             return Err(Error::too_large(format!(
-                "`{name}` may have {most} entries of {most_characters} characters"
+                "an entry of `{name}` has {longest} characters and the limit is {most_characters}"
             )));
         }
-        Ok(keywords.into_iter().map(str::to_owned).collect())
+        Ok(keywords.map(str::to_owned).collect())
     }
 
     fn code(&self, text: &str) -> Result<String, Error> {

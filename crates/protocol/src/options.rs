@@ -78,7 +78,7 @@ options! {
     /// Which of a file's audio tracks, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     track: usize = whole(0..=1000),
-    /// False transcribes everything, singing too, and drops nothing.
+    /// False transcribes everything, singing too, and drops nothing as doubtful.
     #[serde(skip_serializing_if = "Option::is_none")]
     detect_voice: bool = boolean(),
     /// The size of a cue.

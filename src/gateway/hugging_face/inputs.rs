@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, Read, Write};
 
+use serde::de::IgnoredAny;
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, request};
 
@@ -9,11 +10,14 @@ use crate::gateway::Failure;
 
 /// Of the body besides its audio. The longest prompt and keywords take half of it, with every letter escaped.
 const MAX_REST_BYTES: usize = 600 << 10;
+/// Telling each key of that name from the real one reads the body so far again.
+const MAX_NESTED_INPUTS: usize = 16;
 const PIECE_BYTES: u64 = 64 << 10;
 
 /// Writes the bytes that the string `inputs` stands for to `audio`. Gives the body with that string emptied.
 pub fn extract(mut body: impl BufRead, audio: &mut impl Write) -> Result<Vec<u8>, Failure> {
     let (mut rest, mut is_found) = (Vec::new(), false);
+    let mut tries = 0..MAX_NESTED_INPUTS;
     while body.by_ref().take(PIECE_BYTES).read_until(b'"', &mut rest)? > 0 {
         if rest.len() > MAX_REST_BYTES {
             let message = format!(
@@ -21,7 +25,7 @@ pub fn extract(mut body: impl BufRead, audio: &mut impl Write) -> Result<Vec<u8>
             );
             return Err(Error::too_large(message).into());
         }
-        if !is_found && opens_inputs(&rest).is_some() {
+        if !is_found && opens_inputs(&rest).is_some() && tries.next().is_some() && is_at_top(&rest) {
             is_found = true;
             decode(&mut body, audio)?;
             rest.push(b'"');
@@ -35,6 +39,11 @@ fn opens_inputs(text: &[u8]) -> Option<&[u8]> {
     key.trim_ascii_end().strip_suffix(b"\"inputs\"")
 }
 
+/// Whether the string that has just opened is a field of the body itself.
+fn is_at_top(text: &[u8]) -> bool {
+    serde_json::from_slice::<IgnoredAny>(&[request::without_mark(text), b"\"}"].concat()).is_ok()
+}
+
 /// Up to and including the string's closing quote.
 fn decode(body: &mut impl BufRead, audio: &mut impl Write) -> Result<(), Failure> {
     let wrong = || Failure::bad_request(None, "`inputs` is cut off, or is not a valid JSON string");
@@ -42,6 +51,10 @@ fn decode(body: &mut impl BufRead, audio: &mut impl Write) -> Result<(), Failure
     loop {
         if body.by_ref().take(PIECE_BYTES).read_until(b'"', &mut escaped)? == 0 {
             return Err(wrong());
+        }
+        // A data URL's media type may have quotes.
+        if is_first && escaped.ends_with(b"\\\"") && escaped.len() < PIECE_BYTES as usize {
+            continue;
         }
         let is_last = escaped.pop_if(|byte| *byte == b'"').is_some();
         // An escape has up to six bytes, and waits for the next piece if it may be cut in two.
@@ -74,7 +87,7 @@ mod tests {
         for seed in 0..12 {
             let mut random = fastrand::Rng::with_seed(seed);
             let audio: Vec<u8> = (0..random.usize(..150_000)).map(|_| random.u8(..)).collect();
-            let mut text = ["", "data:audio\\/wav;base64,"][random.usize(..2)].to_owned();
+            let mut text = ["", r#"data:audio\/ogg;codecs=\"opus\";base64,"#][random.usize(..2)].to_owned();
             for letter in [BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD][random.usize(..2)].encode(&audio).chars()
             {
                 match random.u8(..4) {
@@ -85,7 +98,7 @@ mod tests {
             }
             let body = |inputs: &str| {
                 format!(
-                    r#"{{"parameters": {{"prompt": "\"inputs\": \"a"}}, "inputs" : "{inputs}", "more": 1}}"#
+                    r#"{{"parameters": {{"inputs": "x", "prompt": "\"inputs\": \"a"}}, "inputs" : "{inputs}", "more": 1}}"#
                 )
             };
             let mut found = Vec::new();

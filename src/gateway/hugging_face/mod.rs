@@ -110,7 +110,7 @@ fn parse(body: std::fs::File) -> Result<(File, Map<String, Value>), Failure> {
         ))
     })?;
     if !payload.inputs.is_empty() {
-        return Err(Failure::bad_request(None, "the body must have `inputs` once, and not in `parameters`"));
+        return Err(Failure::bad_request(None, "the body must have `inputs` once, as plain base64 text"));
     }
     audio.rewind()?;
     Ok((audio.into(), payload.parameters.unwrap_or_default()))

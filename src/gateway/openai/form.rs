@@ -16,6 +16,8 @@ use crate::gateway::multipart::{Part, Parts};
 use crate::gateway::{Failure, Gateway};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
+/// Of all fields but the file.
+const MAX_TEXT_BYTES: usize = 128 << 10;
 const MAX_WARNINGS: usize = 16;
 /// The worker judges these. All but the first six are whisperq's own.
 pub const PASSED_ON: [&str; 13] = [
@@ -87,6 +89,7 @@ pub struct Form {
     keywords: Vec<String>,
     languages: Vec<String>,
     fields: Map<String, Value>,
+    text_bytes: usize,
 }
 
 impl Wishes {
@@ -143,6 +146,14 @@ impl Form {
             return Ok(());
         }
         let (text, wishes) = (text?, &mut self.wishes);
+        self.text_bytes += text.len();
+        if self.text_bytes > MAX_TEXT_BYTES {
+            let message = format!(
+                "the form's fields have {} bytes or more and the limit is {MAX_TEXT_BYTES}",
+                self.text_bytes
+            );
+            return Err(whisperq_protocol::Error::too_large(message).into());
+        }
         let wrong = |field: &'static str, expected: &str| {
             Failure::bad_request(Some(field), format!("`{field}` must be {expected}, not {}", quoted(&text)))
         };
@@ -168,7 +179,8 @@ impl Form {
             ("keywords", _) => self.keywords.extend((self.keywords.len() <= MAX_KEYWORDS).then_some(text)),
             ("languages", _) if self.languages.len() < MAX_KEYWORDS => add(&mut self.languages, text),
             ("languages", _) => {
-                return Err(Failure::bad_request(Some("languages"), "there are too many `languages`"));
+                let message = format!("there are too many `languages`: the limit is {MAX_KEYWORDS}");
+                return Err(Failure::bad_request(Some("languages"), message));
             }
             _ => {
                 if self

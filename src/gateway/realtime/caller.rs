@@ -7,13 +7,14 @@ use std::time::Duration;
 use axum::extract::ws::{CloseFrame, Message, WebSocket};
 use bytes::Bytes;
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep_until, timeout};
 use whisperq_protocol::Error;
 
 use super::{Fault, new_id};
 
 /// A larger event cannot be passed over without holding it, and ends the session.
-pub const MAX_EVENT_BYTES: usize = 64 << 20;
+pub const MAX_EVENT_BYTES: usize = 32 << 20;
 /// Events that wait for the session. It is two minutes of audio, and a stream waits one minute for a worker.
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
 /// An event counts for this much at least.
@@ -21,6 +22,10 @@ const LEAST_BYTES: usize = 256;
 /// A caller is pinged after this long without a message, and one that then stays silent for as long is gone.
 const QUIET: Duration = Duration::from_secs(60);
 const CLOSING: Duration = Duration::from_secs(2);
+/// Of all sessions together, in whole MiB each.
+const MAX_BUFFERS_MIB: usize = 1024;
+
+static BUFFERS: Semaphore = Semaphore::const_new(MAX_BUFFERS_MIB);
 
 pub struct Caller {
     socket: WebSocket,
@@ -29,11 +34,21 @@ pub struct Caller {
     /// When it was last heard or pinged.
     since: Instant,
     is_pinged: bool,
+    closed: Option<Instant>,
+    buffer: Option<SemaphorePermit<'static>>,
 }
 
 impl Caller {
     pub fn new(socket: WebSocket) -> Self {
-        Self { socket, backlog: VecDeque::new(), backlog_bytes: 0, since: Instant::now(), is_pinged: false }
+        Self {
+            socket,
+            backlog: VecDeque::new(),
+            backlog_bytes: 0,
+            since: Instant::now(),
+            is_pinged: false,
+            closed: None,
+            buffer: None,
+        }
     }
 
     /// No event is lost if the future is dropped.
@@ -47,11 +62,17 @@ impl Caller {
         }
     }
 
-    /// Keeps events for `next`, and returns only when the caller has gone.
+    /// Keeps events for `next`, and returns only when the caller has gone. After a close in good order, what the
+    /// session is doing has a moment to finish.
     pub async fn listen(&mut self) -> Fault {
         while self.backlog_bytes < MAX_BACKLOG_BYTES {
-            if let Err(fault) = self.read().await {
-                return fault;
+            match (self.read().await, self.closed) {
+                (Ok(()), _) => {}
+                (Err(fault), None) => return fault,
+                (Err(fault), Some(closed)) => {
+                    sleep_until(closed + CLOSING).await;
+                    return fault;
+                }
             }
         }
         std::future::pending().await
@@ -66,6 +87,9 @@ impl Caller {
     }
 
     async fn read(&mut self) -> Result<(), Fault> {
+        if self.closed.is_some() {
+            return Err(Fault::CallerClosed);
+        }
         let message = tokio::select! {
             biased;
             message = self.socket.recv() => message,
@@ -74,12 +98,31 @@ impl Caller {
         (self.since, self.is_pinged) = (Instant::now(), false);
         match message.ok_or(Fault::CallerLeft)?.map_err(fault)? {
             Message::Ping(_) | Message::Pong(_) => {}
-            Message::Close(_) => return Err(Fault::CallerClosed),
+            Message::Close(_) => {
+                self.closed = Some(self.since);
+                (self.backlog, self.backlog_bytes) = (VecDeque::new(), 0);
+            }
             message => {
                 let event = message.into_data();
+                self.hold(event.len())?;
                 self.backlog_bytes += event.len().max(LEAST_BYTES);
                 self.backlog.push_back(event);
             }
+        }
+        Ok(())
+    }
+
+    /// The socket's buffer grows to its largest event and does not shrink.
+    fn hold(&mut self, bytes: usize) -> Result<(), Fault> {
+        let held = self.buffer.as_ref().map_or(0, SemaphorePermit::num_permits);
+        let more @ 1.. = (bytes >> 20).saturating_sub(held) else { return Ok(()) };
+        let permit = BUFFERS.try_acquire_many(more as u32).map_err(|_| {
+            let message = format!("the sessions' largest events would take over {MAX_BUFFERS_MIB} MiB together; send less in each");
+            Fault::Fatal(Error::busy(message, Duration::from_secs(1)).into())
+        })?;
+        match &mut self.buffer {
+            Some(buffer) => buffer.merge(permit),
+            none => *none = Some(permit),
         }
         Ok(())
     }
@@ -101,6 +144,9 @@ impl Caller {
     }
 
     async fn write(&mut self, message: Message) -> Result<(), Fault> {
+        if self.closed.is_some() {
+            return Ok(());
+        }
         matches!(timeout(QUIET, self.socket.send(message)).await, Ok(Ok(())))
             .then_some(())
             .ok_or(Fault::CallerLeft)

@@ -6,7 +6,7 @@ use whisperq_protocol::SampleEncoding;
 use whisperq_protocol::live::{Format, SILENCE_MS};
 use whisperq_protocol::names::ANY_MODEL;
 
-use super::{Failure, new_id};
+use super::{Failure, check_size, new_id};
 
 /// The current name of each, the beta's, and the usual rate.
 const FORMATS: [(SampleEncoding, &str, &str, u64); 3] = [
@@ -67,9 +67,8 @@ impl Session {
                 .filter_map(|name| Some((name.to_owned(), transcription.get(name)?.clone())));
             session.transcription.extend(given);
             session.transcription.retain(|_, value| !value.is_null() && value != "");
-            if json!(session.transcription).to_string().len() > MAX_TRANSCRIPTION_BYTES {
-                return Err(wrong("transcription", "the transcription's settings have over 64 KiB"));
-            }
+            let size = json!(session.transcription).to_string().len();
+            check_size("`transcription`", size, MAX_TRANSCRIPTION_BYTES)?;
         }
         match field("turn_detection", "turn_detection") {
             None => {}

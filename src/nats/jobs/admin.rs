@@ -163,7 +163,8 @@ impl<'a> Admin<'a> {
         for object in
             message::objects_named(job.payload.clone(), message::header(Some(&job.headers), names::OPTIONS))
         {
-            match self.objects.audio.info(&object.name).await.map_err(Error::from)? {
+            let info = self.objects.audio.info(&object.name).await.map_err(Error::from)?;
+            match info.filter(|info| info.stored_at_us <= mark(&job).queued_at_us) {
                 Some(info) if object.delete_after => unwanted.push(info),
                 info => kept.extend(info),
             }

@@ -37,8 +37,7 @@ impl Jobs {
             return Ok(false);
         }
         let is_running = self.is_running(&job.key, job.mark).await?;
-        // A caller that sees the result may upload under the same names at once.
-        let objects = self.executor.objects.named(&job.call).await;
+        let objects = self.executor.objects.named(&job.call, job.mark.queued_at_us).await;
         let (mut result, answer) = job.result(Answered::failure(id, Error::cancelled()));
         result.note_kept_audio(objects.iter().filter(|object| !object.delete_after).cloned());
         if let Err(error) = self.replace(&job, &result, revision).await {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::nats::Connection;
 use crate::pipeline::UsedObject;
-use whisperq_client::jetstream::{JetStream, Size, refusal};
+use whisperq_client::jetstream::{JetStream, Size, microseconds, refusal};
 use whisperq_protocol::{Encoding, names};
 
 pub const VERSION: u32 = 1;
@@ -31,7 +31,7 @@ pub struct Mark {
 
 impl Mark {
     pub fn new(seq: u64, time: async_nats::datetime::DateTime) -> Self {
-        Self { seq, queued_at_us: (time.unix_timestamp_nanos() / 1000) as u64 }
+        Self { seq, queued_at_us: microseconds(time) }
     }
 
     /// Whether a result with this mark makes running `job` pointless.

@@ -41,7 +41,9 @@ impl Jobs {
                 {
                     Turn::Result(mut result) => {
                         if result.request_sha256.is_none() {
-                            result.note_kept_audio(self.executor.objects.named(&job.call).await);
+                            result.note_kept_audio(
+                                self.executor.objects.named(&job.call, job.mark.queued_at_us).await,
+                            );
                         }
                         self.store(job, &result, revision).await.ok_or(RETRY_DELAY)?
                     }

@@ -84,7 +84,14 @@ impl Jobs {
         }
         let in_use = objects.iter().filter(|listed| !listed.entry.is_deleted);
         let in_use = in_use.map(|listed| audio.chunks(&listed.entry.nuid)).collect();
-        self.delete_abandoned(&in_use, read_until, began).await
+        // Most recent audio will have been deleted before it needs to be read.
+        let recent = objects.iter().filter(|listed| !self.is_abandoned(listed.time, began));
+        let last = recent.map(|listed| listed.entry.sequence - 1).min().unwrap_or(read_until);
+        self.delete_abandoned(&in_use, last, began).await
+    }
+
+    fn is_abandoned(&self, last_write: DateTime, began: DateTime) -> bool {
+        began - last_write > self.settings.audio_ttl.min(ABANDONED)
     }
 
     async fn delete_expired(&self, objects: &[Listed]) -> Result<()> {
@@ -143,7 +150,7 @@ impl Jobs {
         let mut sequence = last;
         for (subject, first) in strays {
             match jetstream.last(&stream, &subject).await? {
-                Some(chunk) if began - chunk.time > self.settings.audio_ttl.min(ABANDONED) => {
+                Some(chunk) if self.is_abandoned(chunk.time, began) => {
                     jetstream.stream(&stream).await?.purge().filter(subject).await?;
                 }
                 Some(_) => sequence = sequence.min(first - 1),

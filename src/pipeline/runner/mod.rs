@@ -135,7 +135,8 @@ impl Runner {
     }
 
     pub fn admit(&self, priority: Priority, class: Class, bytes: usize) -> Result<Admission, Error> {
-        let ticket = self.shared.lock().scheduler.admit(priority, class, bytes).map_err(refusal)?;
+        let ticket =
+            self.shared.lock().scheduler.admit(Instant::now(), priority, class, bytes).map_err(refusal)?;
         self.shared.count(1);
         Ok(Admission { shared: self.shared.clone(), ticket, is_queued: true })
     }
@@ -156,7 +157,7 @@ impl Runner {
     }
 
     pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {
-        self.shared.lock().scheduler.check_room(priority, bytes).is_ok()
+        self.shared.lock().scheduler.check_room(Instant::now(), priority, bytes).is_ok()
     }
 
     pub fn check_wait(&self, priority: Priority, class: Class, patience: Duration) -> Result<(), Error> {

@@ -137,7 +137,10 @@ impl Ffmpeg {
         let track = if tracks.is_empty() { 0 } else { wanted.choose(&tracks)? };
         let (map, warning) = (format!("0:a:{track}"), wanted.warning(track, tracks.len()));
         let longest = (limits.max_audio.as_secs() + 2).to_string();
-        let mut command = self.command(&input, &output).map_err(failed)?;
+        // Matroska's video has no known start until a decoder has opened, and this one only copies bytes.
+        let is_matroska = description.lines().any(|line| line.starts_with("Input #0, matroska"));
+        let options: &[&str] = if is_matroska { &["-c:v", "rawvideo"] } else { &[] };
+        let mut command = self.command(options, &input, &output).map_err(failed)?;
         // AMR's silent frames count as errors.
         command.args(["-max_error_rate", "1", "-map", &map, "-map_metadata", "-1", "-t", &longest]);
         // Channels are kept apart, because its own mixing can cancel them.
@@ -145,7 +148,8 @@ impl Ffmpeg {
         command.args(["-fs", &room.to_string(), "-f", "wav", "pipe:1"]);
         // Unless the video is used too, a transport stream's clock starts with its audio. This muxer does not need
         // the picture's size, which only a decoder would find.
-        if description.contains("Input #0, mpeg") && description.contains(": Video: ") {
+        let is_video = |line: &str| line.trim_start().starts_with("Stream #0:") && line.contains(": Video: ");
+        if description.contains("Input #0, mpeg") && description.lines().any(is_video) {
             command.args([
                 "-map",
                 "0:V:0",
@@ -207,7 +211,8 @@ impl Ffmpeg {
         }
     }
 
-    fn command(&self, mut input: &File, output: &File) -> io::Result<Command> {
+    /// `options` are for the input.
+    fn command(&self, options: &[&str], mut input: &File, output: &File) -> io::Result<Command> {
         // On macOS, /dev/stdin opens at the offset where the last program left this file.
         input.rewind()?;
         let mut command = Command::new(&self.program);
@@ -221,7 +226,7 @@ impl Ffmpeg {
         command.args(["-nostdin", "-hide_banner", "-nostats", "-max_alloc", "268435456", "-threads", "1"]);
         // It would close a transport stream's gaps from ten seconds on.
         command.args(["-dts_delta_threshold", "3600"]);
-        command.args(["-codec_whitelist", DECODERS]);
+        command.args(["-codec_whitelist", DECODERS]).args(options);
         // Opened by name it can seek, which it would not do on `pipe:0`.
         command.args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i", "file:/dev/stdin"]);
         Ok(command)
@@ -230,7 +235,7 @@ impl Ffmpeg {
     /// What it prints with these arguments, or nothing if it cannot be run.
     fn report(&self, input: &File, arguments: &[&str], began: Instant) -> Result<String, Error> {
         let start = |report: File| {
-            let mut command = self.command(input, &report)?;
+            let mut command = self.command(&[], input, &report)?;
             Ok((Running(command.args(arguments).stderr(report.try_clone()?).spawn()?), report))
         };
         let Ok((mut running, report)) = tempfile::tempfile().and_then(start) else {

@@ -371,7 +371,7 @@ fn too_many_parts(most: usize) -> Unopened {
 pub fn check_length(duration: f64, limits: &Limits) -> Result<(), Error> {
     match limits.max_audio.as_secs_f64() {
         most if duration > most + PADDING.as_secs_f64() => Err(Error::too_large(format!(
-            "the audio is longer than limits.max_audio_seconds, {most} s; send it in parts"
+            "the audio has {duration:.1} s or more and limits.max_audio_seconds is {most}; send it in parts"
         ))),
         _ => Ok(()),
     }

@@ -6,6 +6,8 @@ use base64::prelude::{BASE64_URL_SAFE, Engine};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::jetstream::microseconds;
+
 /// One that cannot be read has only its name and its sequence.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
@@ -19,6 +21,8 @@ pub struct Entry {
     pub is_link: bool,
     /// Of its message. A write that expects this cannot replace a later entry.
     pub sequence: u64,
+    /// When the server stored it, in microseconds since 1970.
+    pub stored_at_us: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -49,6 +53,7 @@ impl Entry {
             is_deleted: written.deleted == Some(true),
             is_link: written.options.is_some_and(|options| options.link.is_some()),
             sequence: message.sequence,
+            stored_at_us: microseconds(message.time),
         }
     }
 

@@ -33,10 +33,17 @@ pub struct Demand {
 }
 
 impl<T> Scheduler<T> {
-    pub fn admit(&mut self, priority: Priority, class: Class, bytes: usize) -> Result<Ticket, Busy> {
+    pub fn admit(
+        &mut self,
+        now: Instant,
+        priority: Priority,
+        class: Class,
+        bytes: usize,
+    ) -> Result<Ticket, Busy> {
         let (places, held) = self.held();
         // Both hear of it, so that both keep room if it is of low priority.
-        let outcomes = (self.places.admit(priority, places, 1), self.bytes.admit(priority, held, bytes));
+        let outcomes =
+            (self.places.admit(now, priority, places, 1), self.bytes.admit(now, priority, held, bytes));
         outcomes
             .0
             .map_err(Limit::Depth)
@@ -47,10 +54,10 @@ impl<T> Scheduler<T> {
         Ok(ticket)
     }
 
-    pub fn check_room(&self, priority: Priority, bytes: usize) -> Result<(), Busy> {
+    pub fn check_room(&self, now: Instant, priority: Priority, bytes: usize) -> Result<(), Busy> {
         let (places, held) = self.held();
-        self.places.check(priority, places, 1).map_err(|excess| self.full(Limit::Depth(excess)))?;
-        self.bytes.check(priority, held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))
+        self.places.check(now, priority, places, 1).map_err(|excess| self.full(Limit::Depth(excess)))?;
+        self.bytes.check(now, priority, held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))
     }
 
     /// The places, and the bytes.
@@ -72,7 +79,7 @@ impl<T> Scheduler<T> {
         let (priority, class, need) = (own.priority, own.class, own.bytes + demand.bytes);
         let streams = self.requests.values().filter(|request| request.class == Class::Stream);
         let held = bytes_of(self.sized().chain(streams));
-        self.bytes.admit(priority, held, need).map_err(|excess| self.full(Limit::Bytes(excess)))?;
+        self.bytes.admit(now, priority, held, need).map_err(|excess| self.full(Limit::Bytes(excess)))?;
         if let Some(deadline) = demand.deadline {
             self.check_time((priority, class), demand.cost, deadline.saturating_duration_since(now))?;
         }
@@ -131,5 +138,8 @@ impl<T> Scheduler<T> {
 }
 
 pub(super) fn bytes_of<'a>(requests: impl Iterator<Item = &'a Admitted>) -> Held {
-    requests.fold(Held::default(), |held, request| held.with(request.priority, request.bytes))
+    requests.fold(Held::default(), |held, request| {
+        let live = held.live + if request.class.is_live() { request.bytes } else { 0 };
+        Held { live, ..held.with(request.priority, request.bytes) }
+    })
 }

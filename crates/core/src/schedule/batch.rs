@@ -49,10 +49,15 @@ impl<T> Scheduler<T> {
         if room == 0 {
             return None;
         }
-        let holds_partials = self.partials > 0 && self.has_finals();
-        let (lead, reason) =
-            self.first_final(now, model).or_else(|| self.lead(now, model, holds_partials))?;
-        let chosen = self.gather(now, lead, room, holds_partials);
+        let held: &[Class] = if self.holds_live_work() {
+            &[Class::Stream, Class::Partial]
+        } else if self.partials > 0 && self.has_finals() {
+            &[Class::Partial]
+        } else {
+            &[]
+        };
+        let (lead, reason) = self.first_final(now, model).or_else(|| self.lead(now, model, held))?;
+        let chosen = self.gather(now, lead, room, held);
         let ids: Vec<u64> =
             chosen.iter().take(self.affordable(now, &chosen)).map(|queued| queued.id).collect();
         let lane = lead.work.lane;
@@ -66,7 +71,8 @@ impl<T> Scheduler<T> {
         Some((first, due.or((self.depth() > 0).then_some(Reason::Deadline))?))
     }
 
-    fn lead(&self, now: Instant, model: usize, holds_partials: bool) -> Option<(&Queued<T>, Reason)> {
+    /// Windows of the `held` classes may not start.
+    fn lead(&self, now: Instant, model: usize, held: &[Class]) -> Option<(&Queued<T>, Reason)> {
         if self.is_catching_up(model) {
             return None;
         }
@@ -75,8 +81,7 @@ impl<T> Scheduler<T> {
         let candidates = due.flat_map(|(lane, reason)| lane.iter().map(move |queued| (queued, reason)));
         let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
-        let candidates =
-            candidates.filter(|(queued, _)| !holds_partials || queued.rank.class != Class::Partial);
+        let candidates = candidates.filter(|(queued, _)| !held.contains(&queued.rank.class));
         let is_owed = |queued: &Queued<T>| self.credits[model].is_owed(queued.rank.priority);
         candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))
     }
@@ -99,11 +104,11 @@ impl<T> Scheduler<T> {
 
     /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
     /// so that room comes free; an idle engine takes it whatever its size.
-    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize, holds_partials: bool) -> Vec<&Queued<T>> {
+    fn gather(&self, now: Instant, lead: &Queued<T>, room: usize, held: &[Class]) -> Vec<&Queued<T>> {
         let mut lane: Vec<&Queued<T>> = self.lanes[&lead.work.lane].iter().collect();
         lane.sort_by_key(|queued| (queued.id != lead.id, queued.precedence(now, lead.work.cost)));
         let model = lead.work.lane.model;
-        lane.retain(|queued| !holds_partials || queued.rank.class != Class::Partial);
+        lane.retain(|queued| !held.contains(&queued.rank.class));
         let mut background_rows = 0..self.background_room(model);
         lane.retain(|queued| !queued.rank.is_background() || background_rows.next().is_some());
         let (mut cost, mut bytes, free) = (0, 0, self.free_memory(model));

@@ -11,11 +11,15 @@ use super::{Admitted, Busy, Class, Limit, Queued, Scheduler, Ticket};
 const LONGEST_ENCODE: Duration = Duration::from_millis(250);
 /// Work below high priority is taken to run this many times slower if the streams are busy when it comes.
 const SLOWDOWN: u32 = 4;
+/// Finals that leave other work less than one second for so many of their own run up a debt, which they pay when it has
+/// reached so many seconds. Streams that a worker keeps up with never come to that.
+const FINALS_SHARE: f64 = 9.0;
+const MOST_OWED_S: f64 = 0.5;
 
 impl<T> Scheduler<T> {
     pub fn admit_stream(&mut self, bytes: usize) -> Result<Ticket, Busy> {
         let held = bytes_of(self.requests.values());
-        self.bytes.check(Priority::High, held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))?;
+        self.bytes.check_whole(held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))?;
         self.streams += 1;
         self.lanes.values_mut().flatten().for_each(|queued| queued.rank.give_way_to_streams());
         Ok(self.admit_live(Class::Stream, bytes, None))
@@ -44,6 +48,24 @@ impl<T> Scheduler<T> {
         if self.streams > 0 { self.settings.max_encode.min(LONGEST_ENCODE) } else { self.settings.max_encode }
     }
 
+    pub(super) fn record_finals_debt(&mut self, busy: Duration) {
+        let change =
+            busy.as_secs_f64() * if self.runs_final(self.model()) { 1.0 / FINALS_SHARE } else { -1.0 };
+        let owed = (self.owed_by_finals + change).max(0.0);
+        self.owed_by_finals = if owed > 0.0 && self.has_other_windows() { owed } else { 0.0 };
+        self.finals_pay = self.owed_by_finals > if self.finals_pay { 0.0 } else { MOST_OWED_S };
+    }
+
+    /// Whether no live window may start, because finals have left other work nothing for seconds.
+    pub(super) fn holds_live_work(&self) -> bool {
+        self.finals_pay && self.has_other_windows()
+    }
+
+    fn has_other_windows(&self) -> bool {
+        self.running.values().any(|running| !running.rank.class.is_live())
+            || self.lanes.values().flatten().any(|queued| !queued.rank.class.is_live())
+    }
+
     pub(super) fn has_finals(&self) -> bool {
         (0..self.capacities.len()).any(|model| self.has_finals_on(model))
     }
@@ -58,7 +80,8 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn waiting_finals(&self, model: usize) -> impl Iterator<Item = &Queued<T>> {
-        let lanes = self.lanes.iter().filter(move |(lane, _)| self.streams > 0 && lane.model == model);
+        let may_start = self.streams > 0 && !self.holds_live_work();
+        let lanes = self.lanes.iter().filter(move |(lane, _)| may_start && lane.model == model);
         lanes.flat_map(|(_, lane)| lane).filter(|queued| queued.rank.is_final())
     }
 }

@@ -97,6 +97,9 @@ pub struct Scheduler<T> {
     /// How many of `requests` are streams, and how many partials.
     streams: usize,
     partials: usize,
+    /// The seconds that finals owe to other work, and whether they stand back until those are paid.
+    owed_by_finals: f64,
+    finals_pay: bool,
     next_id: u64,
 }
 
@@ -146,6 +149,8 @@ impl<T> Scheduler<T> {
             pace: Pace::new(took, cost),
             streams: 0,
             partials: 0,
+            owed_by_finals: 0.0,
+            finals_pay: false,
             next_id: 0,
         };
         capacities.into_iter().for_each(|capacity| scheduler.add_model(capacity));
@@ -183,6 +188,7 @@ impl<T> Scheduler<T> {
             decoding.spent(if model == self.shares.current { step } else { encoding + step });
         }
         self.record_turn(encoding + step);
+        self.record_finals_debt(encoding + step);
     }
 
     /// A window has left the engine, with a result or a fault. Gives its part of the engine's time.

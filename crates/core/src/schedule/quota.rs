@@ -1,17 +1,19 @@
 //! How the priorities share one limit: the queue's places, its bytes, or the temporary folder.
 
+use std::time::{Duration, Instant};
+
 use whisperq_protocol::Priority;
 
-/// Room is kept for low priority until others have been let in this many times since it last asked.
-const KEPT_FOR: usize = 2000;
+/// Room is kept for low priority for this long after it has asked. Refused callers come back sooner.
+const KEPT_FOR: Duration = Duration::from_secs(30);
 
 /// Low priority may fill three quarters. While it asks for room, the others leave it a sixth, so that a flood of them
 /// does not keep it from its share of the engine.
 pub struct Quota {
     limit: usize,
-    /// The most that a request of low priority has lately needed, and the admissions for which that still counts.
+    /// The most that a request of low priority has lately needed, and when one last asked.
     low_need: usize,
-    kept_for: usize,
+    low_asked: Option<Instant>,
 }
 
 /// What the other requests hold.
@@ -19,6 +21,8 @@ pub struct Quota {
 pub struct Held {
     pub all: usize,
     pub low: usize,
+    /// What live streams hold of it. No room is kept in that part.
+    pub live: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,49 +47,70 @@ pub enum Part {
 
 impl Held {
     pub fn with(self, priority: Priority, amount: usize) -> Self {
-        Self { all: self.all + amount, low: self.low + if priority == Priority::Low { amount } else { 0 } }
+        Self {
+            all: self.all + amount,
+            low: self.low + if priority == Priority::Low { amount } else { 0 },
+            ..self
+        }
     }
 
     pub fn without(self, priority: Priority, amount: usize) -> Self {
-        Self { all: self.all - amount, low: self.low - if priority == Priority::Low { amount } else { 0 } }
+        Self {
+            all: self.all - amount,
+            low: self.low - if priority == Priority::Low { amount } else { 0 },
+            ..self
+        }
     }
 }
 
 impl Quota {
     pub fn new(limit: usize) -> Self {
-        Self { limit, low_need: 0, kept_for: 0 }
+        Self { limit, low_need: 0, low_asked: None }
     }
 
     /// A lone request is never refused.
-    pub fn check(&self, priority: Priority, held: Held, need: usize) -> Result<(), Excess> {
-        let fits = |held: usize, allowed: usize, part: Part| {
-            let wanted = held.saturating_add(need);
-            let excess = Excess { wanted, allowed, limit: self.limit, part };
-            if held > 0 && wanted > allowed { Err(excess) } else { Ok(()) }
-        };
-        fits(held.all, self.limit, Part::Whole)?;
+    pub fn check(&self, now: Instant, priority: Priority, held: Held, need: usize) -> Result<(), Excess> {
+        self.check_whole(held, need)?;
         if priority == Priority::Low {
-            fits(held.low, (self.limit - self.limit.div_ceil(4)).max(1), Part::Low)
+            self.fit(held.low, need, (self.limit - self.limit.div_ceil(4)).max(1), Part::Low)
         } else {
-            fits(held.all, self.limit - self.kept().saturating_sub(held.low), Part::Rest)
+            self.fit(held.all, need, self.limit - self.kept(now, held).saturating_sub(held.low), Part::Rest)
         }
+    }
+
+    /// For a live stream, which goes before every priority.
+    pub fn check_whole(&self, held: Held, need: usize) -> Result<(), Excess> {
+        self.fit(held.all, need, self.limit, Part::Whole)
     }
 
     /// Like `check`, for a request that will hold the room or be refused.
-    pub fn admit(&mut self, priority: Priority, held: Held, need: usize) -> Result<(), Excess> {
+    pub fn admit(&mut self, now: Instant, priority: Priority, held: Held, need: usize) -> Result<(), Excess> {
         if priority == Priority::Low {
-            self.low_need = need.max(self.low_need - self.low_need / 16);
-            self.kept_for = KEPT_FOR;
+            let earlier = if self.is_low_asking(now) { self.low_need - self.low_need / 16 } else { 0 };
+            self.low_need = need.max(earlier);
+            self.low_asked = Some(now);
         }
-        self.check(priority, held, need)?;
-        self.kept_for = self.kept_for.saturating_sub(1);
-        Ok(())
+        self.check(now, priority, held, need)
+    }
+
+    fn fit(&self, held: usize, need: usize, allowed: usize, part: Part) -> Result<(), Excess> {
+        let wanted = held.saturating_add(need);
+        if held > 0 && wanted > allowed {
+            Err(Excess { wanted, allowed, limit: self.limit, part })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn is_low_asking(&self, now: Instant) -> bool {
+        self.low_asked.is_some_and(|asked| now < asked + KEPT_FOR)
     }
 
     /// Enough for two of its requests, so that one waits while the other runs.
-    fn kept(&self) -> usize {
-        let kept = self.limit.div_ceil(6).max(self.low_need.saturating_mul(2)).min(self.limit / 2);
-        if self.kept_for > 0 { kept } else { 0 }
+    fn kept(&self, now: Instant, held: Held) -> usize {
+        let room = self.limit.saturating_sub(held.live);
+        let kept = room.div_ceil(6).max(self.low_need.saturating_mul(2)).min(room / 2);
+        if self.is_low_asking(now) { kept } else { 0 }
     }
 }
 

@@ -58,7 +58,7 @@ fn a_final_goes_before_a_priority_that_is_owed_time_and_before_another_models_tu
                 Work { lane, cost: random.usize(100..900), bytes: 1, recording_s: 9.0, payload }
             };
             for priority in [Priority::High, Priority::Normal, Priority::Low] {
-                let ticket = scheduler.admit(priority, Class::Request, 0).unwrap();
+                let ticket = scheduler.admit(Instant::now(), priority, Class::Request, 0).unwrap();
                 scheduler.push(now, ticket, work(Class::Request));
             }
             now += 10 * MS;
@@ -85,7 +85,26 @@ fn a_final_goes_before_a_priority_that_is_owed_time_and_before_another_models_tu
 fn a_request_is_sized_beside_the_bytes_of_streams() {
     let (mut scheduler, now) = scheduler::<()>(limits());
     scheduler.admit_stream(600).unwrap();
-    let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1).unwrap();
     assert!(scheduler.size(now, ticket, demand(1, 400, None)).is_err());
     assert!(scheduler.size(now, ticket, demand(1, 399, None)).is_ok());
+}
+
+#[test]
+fn a_stream_that_always_has_a_final_waiting_leaves_other_work_a_tenth() {
+    let (mut scheduler, mut now) = scheduler(Limits { max_size: 1, ..limits() });
+    let stream = scheduler.admit_stream(1).unwrap();
+    let file = scheduler.admit(now, Priority::Normal, Class::Request, 1).unwrap();
+    let tickets = [stream, file];
+    (0..2).for_each(|kind| push(&mut scheduler, now, tickets[kind], kind, 0.0));
+    let mut order = Vec::new();
+    for _ in 0..1000 {
+        now += 100 * MS;
+        let (id, kind) = scheduler.poll(now).unwrap().windows[0];
+        scheduler.record(Duration::ZERO, 100 * MS);
+        push(&mut scheduler, now, tickets[kind], kind, 0.0);
+        scheduler.finish(id);
+        order.push(kind);
+    }
+    assert!(!order[..40].contains(&1) && (90..120).contains(&order.iter().sum::<usize>()));
 }

@@ -73,7 +73,7 @@ fn submit(
     lane_index: usize,
     cost: usize,
 ) -> Ticket {
-    let ticket = scheduler.admit(Priority::Normal, class, 1).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, class, 1).unwrap();
     scheduler.size(now, ticket, demand(cost, 0, None)).unwrap();
     scheduler.push(
         now,
@@ -126,7 +126,7 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
         (Priority::High, Class::Job, 900),
     ];
     for (priority, class, cost) in arrivals {
-        let ticket = scheduler.admit(priority, class, 1).unwrap();
+        let ticket = scheduler.admit(Instant::now(), priority, class, 1).unwrap();
         scheduler.size(now, ticket, demand(cost, 0, None)).unwrap();
         scheduler.push(now, ticket, Work { lane: lane(0), cost, bytes: 1, recording_s: 9.0, payload: cost });
     }
@@ -140,7 +140,7 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
 fn a_window_with_a_near_deadline_is_not_overtaken_for_long() {
     for (waited, first) in [(190, 100), (200, 1500)] {
         let (mut scheduler, start) = scheduler(limits());
-        let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
+        let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1).unwrap();
         let demand = demand(1500, 0, Some(start + 600 * MS));
         scheduler.size(start, ticket, demand).unwrap();
         scheduler.push(
@@ -168,7 +168,7 @@ fn a_batch_is_capped_in_estimated_time() {
 #[test]
 fn long_recordings_leave_rows_and_most_of_the_time_to_short_ones() {
     let (mut scheduler, start) = scheduler(limits());
-    let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1).unwrap();
     for _ in 0..20 {
         scheduler.push(
             start,
@@ -201,9 +201,9 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     let first = submit(&mut scheduler, now, Class::Request, 0, 1000);
     submit(&mut scheduler, now, Class::Request, 0, 1000);
     let excess = |wanted, limit| Excess { wanted, allowed: limit, limit, part: quota::Part::Whole };
-    let refusal = scheduler.admit(Priority::Normal, Class::Request, 999).unwrap_err();
+    let refusal = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 999).unwrap_err();
     assert_eq!(refusal.limit, Limit::Bytes(excess(1001, 1000)));
-    let ticket = scheduler.admit(Priority::Normal, Class::Request, 1).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1).unwrap();
     let within = |ms: u32| demand(500, 0, Some(now + ms * MS));
     assert_eq!(
         scheduler.size(now, ticket, within(200)),
@@ -211,17 +211,17 @@ fn refusals_name_the_limit_and_when_to_come_back() {
     );
     assert_eq!(scheduler.size(now, ticket, within(301)), Ok(()));
     assert_eq!(
-        scheduler.admit(Priority::Normal, Class::Request, 1),
+        scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1),
         Err(Busy { limit: Limit::Depth(excess(4, 3)), retry_after: 250 * MS })
     );
     scheduler.release(first);
-    assert!(scheduler.admit(Priority::Normal, Class::Request, 1).is_ok());
+    assert!(scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 1).is_ok());
 }
 
 #[test]
 fn a_lone_request_is_admitted_whatever_it_needs() {
     let (mut scheduler, now) = scheduler::<()>(limits());
-    let ticket = scheduler.admit(Priority::Normal, Class::Request, 5000).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 5000).unwrap();
     assert_eq!(scheduler.size(now, ticket, demand(1 << 30, 5000, Some(now))), Ok(()));
 }
 
@@ -299,6 +299,7 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
             now += MS;
             for _ in 0..if tick < 1200 { random.usize(..3) } else { 0 } {
                 let Ok(ticket) = scheduler.admit(
+                    Instant::now(),
                     Priority::Normal,
                     [Class::Request, Class::Job][random.usize(..2)],
                     random.usize(1..60),

@@ -33,7 +33,7 @@ impl Simulation {
     }
 
     fn push(&mut self, index: usize, source: &Source) {
-        let ticket = self.scheduler.admit(Priority::Normal, Class::Request, 0).unwrap();
+        let ticket = self.scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 0).unwrap();
         let lane = Lane { model: source.model, ..lane(index) };
         let work = Work { lane, cost: 1000, bytes: 1, recording_s: source.recording_s, payload: index };
         self.scheduler.push(self.now, ticket, work);
@@ -98,7 +98,7 @@ fn a_model_without_room_does_not_hold_up_another() {
     }
     let started = std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).count();
     assert_eq!(started, 8);
-    let ticket = scheduler.admit(Priority::Normal, Class::Request, 0).unwrap();
+    let ticket = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 0).unwrap();
     let lane = Lane { model: 1, ..lane(0) };
     scheduler.push(now, ticket, Work { lane, cost: 7, bytes: 900, recording_s: 1.0, payload: 7 });
     scheduler.record(MS, MS);

@@ -45,7 +45,7 @@ fn overload(seed: u64, slowness: f64, max_depth: usize, timeout: Option<Duration
             let (cost, steps_left) =
                 ((47.0 * seconds) as usize + 154, (seconds * (2.0 + 2.0 * random.f64())) as usize + 4);
             let deadline = arrival + timeout.unwrap_or(REQUEST_TIMEOUT + Duration::from_secs_f64(seconds));
-            if let Ok(ticket) = scheduler.admit(Priority::Normal, Class::Request, 0) {
+            if let Ok(ticket) = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 0) {
                 let demand = demand(cost, 0, Some(deadline));
                 let in_time = scheduler.check_wait(
                     Priority::Normal,

@@ -9,9 +9,13 @@ fn low_priority_leaves_a_quarter_of_the_places_and_the_bytes() {
     for (max_depth, bytes, most) in [(8, 1, 6), (10, 1, 7), (1, 1, 1), (100, 100, 7)] {
         let (mut scheduler, _) = scheduler::<()>(Limits { max_depth, ..limits() });
         let admitted =
-            std::iter::from_fn(|| scheduler.admit(Priority::Low, Class::Request, bytes).ok()).count();
+            std::iter::from_fn(|| scheduler.admit(Instant::now(), Priority::Low, Class::Request, bytes).ok())
+                .count();
         assert_eq!(admitted, most);
-        assert_eq!(scheduler.admit(Priority::High, Class::Request, bytes).is_ok(), max_depth > 1);
+        assert_eq!(
+            scheduler.admit(Instant::now(), Priority::High, Class::Request, bytes).is_ok(),
+            max_depth > 1
+        );
     }
 }
 
@@ -27,8 +31,10 @@ fn serve(seed: u64, callers: &[(Priority, usize)]) -> Vec<(f64, usize)> {
     let (mut engine, mut work, mut waits) = (VecDeque::new(), HashMap::new(), vec![0; callers.len()]);
     for step in 0..3000 {
         for kind in idle.drain(..) {
-            let (ticket, cost) =
-                (scheduler.admit(callers[kind].0, Class::Request, 0).unwrap(), random.usize(100..900));
+            let (ticket, cost) = (
+                scheduler.admit(Instant::now(), callers[kind].0, Class::Request, 0).unwrap(),
+                random.usize(100..900),
+            );
             let (lane, payload) = (lane(seed as usize % 2 * kind), (kind, ticket, cost, step));
             scheduler.push(now, ticket, Work { lane, cost, bytes: 0, recording_s: 9.0, payload });
         }
@@ -77,15 +83,13 @@ fn high_priority_does_not_wait_behind_an_overdue_backlog() {
 
 #[test]
 fn room_is_kept_for_low_priority_while_it_asks_and_no_longer() {
-    let mut quota = Quota::new(60);
-    let held = |all, low| Held { all, low };
-    assert!(quota.admit(Priority::Normal, held(59, 0), 1).is_ok());
-    assert!(quota.admit(Priority::Low, held(60, 0), 1).is_err());
-    assert!(
-        quota.check(Priority::High, held(50, 0), 1).is_err()
-            && quota.check(Priority::Low, held(50, 0), 1).is_ok()
-    );
-    assert!(quota.check(Priority::High, held(59, 10), 1).is_ok());
-    (0..2000).for_each(|_| quota.admit(Priority::Normal, held(0, 0), 1).unwrap());
-    assert!(quota.check(Priority::Normal, held(59, 0), 1).is_ok());
+    let (mut quota, now) = (Quota::new(60), Instant::now());
+    let held = |all, low, live| Held { all, low, live };
+    assert!(quota.admit(now, Priority::Normal, held(59, 0, 0), 1).is_ok());
+    assert!(quota.admit(now, Priority::Low, held(60, 0, 0), 1).is_err());
+    let fits =
+        |seconds: u32, priority, held| quota.check(now + seconds * 1000 * MS, priority, held, 1).is_ok();
+    assert!(!fits(29, Priority::High, held(50, 0, 0)) && fits(29, Priority::Low, held(50, 0, 0)));
+    assert!(fits(0, Priority::High, held(59, 10, 0)) && fits(0, Priority::High, held(54, 0, 54)));
+    assert!(fits(31, Priority::Normal, held(59, 0, 0)));
 }
