@@ -30,7 +30,7 @@ def test_lists_logprobs_and_ignored_fields(pool):
             api, FIXTURES / "german.opus", response_format="verbose_json", extra_body={"languages": languages}
         )
         assert reply.language == "german"
-    with pytest.raises(openai.APIStatusError, match="`keywords` may have 200"):
+    with pytest.raises(openai.APIStatusError, match="201 entries and the limit is 200"):
         transcribe(api, extra_body={"keywords": [f"name{number}" for number in range(201)]})
 
     *_, done = transcribe(api, include=["logprobs"], stream=True)

@@ -23,18 +23,9 @@ fn chunk(nuid: &str) -> (String, Vec<u8>) {
 
 #[tokio::test]
 async fn the_sweep_and_the_list_cross_a_leaf_link_however_much_is_stored() {
-    // The subjects of either store do not fit one message.
+    // The subjects of either store do not fit one message. Server 2.9 lets that pass, and later ones cut the link.
     let (count, limit) = (scaled(1500, 100_000), format!("max_payload: {}", scaled(65_536, 1 << 20)));
-    let port = free_port();
-    let listen = format!("leafnodes {{ listen: \"127.0.0.1:{port}\" }}");
-    let hub = Nats::start(&format!("jetstream {{ domain: hub }}\n{listen}\n{limit}")).await;
-    let permissions = PERMISSIONS
-        .replace("jetstream {}", "")
-        .replace("\"$JS.API.", "\"$JS.hub.API.")
-        .replace("\"$KV.", "\"$JS.hub.API.$KV.");
-    let remote = format!("leafnodes {{ remotes: [{{ url: \"nats://127.0.0.1:{port}\" }}] }}");
-    let mut leaf = Nats::guarded(&format!("{permissions}\n{remote}\n{limit}")).await;
-    leaf.process.logs("Leafnode connection created").await;
+    let (hub, leaf) = Nats::hub_and_leaf(&limit).await;
     let settings = [AS_WORKER[0], AS_WORKER[1], "nats.jetstream_domain=hub", "jobs.enabled=true"];
     drop(Worker::fake(&leaf, 0, &settings).await);
 

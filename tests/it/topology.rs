@@ -31,18 +31,7 @@ async fn check_commands(settings: &[&str]) {
 
 #[tokio::test]
 async fn workers_and_callers_on_a_leaf_node_use_the_hubs_domain() {
-    let port = free_port();
-    let hub =
-        Nats::start(&format!("jetstream {{ domain: hub }}\nleafnodes {{ listen: \"127.0.0.1:{port}\" }}"))
-            .await;
-    // As docs/deployment.md says to change them.
-    let permissions = PERMISSIONS
-        .replace("jetstream {}", "")
-        .replace("\"$JS.API.", "\"$JS.hub.API.")
-        .replace("\"$KV.", "\"$JS.hub.API.$KV.");
-    let remote = format!("leafnodes {{ remotes: [{{ url: \"nats://127.0.0.1:{port}\" }}] }}");
-    let mut leaf = Nats::guarded(&format!("{permissions}\n{remote}")).await;
-    leaf.process.logs("Leafnode connection created").await;
+    let (hub, leaf) = Nats::hub_and_leaf("").await;
     let settings = ["nats.jetstream_domain=hub", "jobs.enabled=true", "jobs.audio_ttl_s=600"];
     let worker = Worker::fake(&leaf, 200, &[&settings[..], &AS_WORKER].concat()).await;
     let url = format!("nats.url=nats://caller:c@127.0.0.1:{}", leaf.port);

@@ -139,6 +139,21 @@ impl Nats {
         Self::start(&format!("WORKER_PASSWORD: w\nCALLER_PASSWORD: c\n{config}")).await
     }
 
+    /// The hub has JetStream in the domain `hub`, and the leaf is `guarded`, as docs/deployment.md says to change that.
+    pub async fn hub_and_leaf(extra: &str) -> (Self, Self) {
+        let port = free_port();
+        let listen = format!("leafnodes {{ listen: \"127.0.0.1:{port}\" }}");
+        let hub = Self::start(&format!("jetstream {{ domain: hub }}\n{listen}\n{extra}")).await;
+        let permissions = super::PERMISSIONS
+            .replace("jetstream {}", "")
+            .replace("\"$JS.API.", "\"$JS.hub.API.")
+            .replace("\"$KV.", "\"$JS.hub.API.$KV.");
+        let remote = format!("leafnodes {{ remotes: [{{ url: \"nats://127.0.0.1:{port}\" }}] }}");
+        let mut leaf = Self::guarded(&format!("{permissions}\n{remote}\n{extra}")).await;
+        leaf.process.logs("Leafnode connection created").await;
+        (hub, leaf)
+    }
+
     pub async fn cluster(extra: &str) -> Vec<Self> {
         let ports = [(); 3].map(|()| free_port());
         let routes = ports.map(|port| format!("\"nats://127.0.0.1:{port}\"")).join(", ");
