@@ -168,18 +168,22 @@ async fn a_full_worker_hands_a_stream_to_a_peer_and_a_full_pool_is_busy_but_take
 }
 
 #[tokio::test]
-async fn a_worker_that_falls_behind_sends_its_newest_stream_away() {
+async fn a_worker_that_falls_behind_sends_away_the_stream_that_causes_it() {
     let nats = Nats::plain().await;
     let (_worker, client) = (Worker::fake(&nats, 3000, &["live.max_streams=9"]).await, nats.client().await);
     let open = async || Stream::open(&client, json!({"language": "en", "partials": false})).await.unwrap();
-    let (mut oldest, mut newest) = (open().await, open().await);
-    for _ in 0..2 {
-        oldest.send(&[9; 6000], 6000).await;
-        oldest.publish(json!({"commit": true})).await;
+    let (mut hasty, mut calm) = (open().await, open().await);
+    let speak = async |stream: &mut Stream| {
+        stream.send(&[9; 6000], 6000).await;
+        stream.publish(json!({"commit": true})).await;
+    };
+    for _ in 0..4 {
+        speak(&mut hasty).await;
     }
-    assert_eq!(newest.until("error").await["error"]["code"], "busy");
-    oldest.end().await;
-    assert_eq!(oldest.all("final").len(), 2);
+    speak(&mut calm).await;
+    assert_eq!(hasty.until("error").await["error"]["code"], "busy");
+    calm.end().await;
+    assert_eq!(calm.all("final").len(), 1);
 }
 
 #[tokio::test]

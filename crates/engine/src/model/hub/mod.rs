@@ -115,11 +115,11 @@ impl Hub {
             self.save(&remote, name, &snapshot).with_context(|| format!("the file {name}"))?;
             Ok(true)
         };
-        get(CONFIG)?;
-        folder::family(&snapshot)?;
         if !has(WEIGHTS)? && !has(SHARD_INDEX)? {
             bail!(foreign::remedy_for_checkpoint(&nemo, has)?);
         }
+        get(CONFIG)?;
+        folder::family(&snapshot)?;
         get(GENERATION_CONFIG)?;
         ensure!(get(TOKENIZER)? || (get(VOCAB[0])? && get(VOCAB[1])?), "it has no {TOKENIZER}");
         if !get(WEIGHTS)? {
