@@ -6,23 +6,25 @@ use async_nats::jetstream::{consumer, stream};
 
 use crate::common::*;
 
-/// As an operator would, without waiting for a worker to do it.
-async fn make_stream_anew(jobs: &Jobs) {
+/// Recreates the job stream as an operator would. The worker is paused, or it would race the test to create it.
+async fn make_stream_anew(worker: &Worker, jobs: &Jobs) {
+    worker.pause().await;
     let stream = jobs.jetstream.get_stream("whisperq-jobs").await.unwrap();
     let consumer: consumer::Config = stream.consumer_info("workers").await.unwrap().config;
     jobs.jetstream.delete_stream("whisperq-jobs").await.unwrap();
     let stream = jobs.jetstream.get_or_create_stream(stream.cached_info().config.clone()).await.unwrap();
     stream.get_or_create_consumer("workers", consumer).await.unwrap();
+    worker.resume();
 }
 
 #[tokio::test]
 async fn a_job_of_a_deleted_stream_neither_hides_nor_removes_a_new_one_of_its_sequence() {
     // With one place, the new job is not delivered before the old one ends.
     for depth in ["queue.max_depth=8", "queue.max_depth=1"] {
-        let (_nats, _worker, jobs) = pool(40, &[depth]).await;
+        let (_nats, worker, jobs) = pool(40, &[depth]).await;
         let seq = jobs.submit("old", long_hum_request(70)).await;
         jobs.reaches("old", "running").await;
-        make_stream_anew(&jobs).await;
+        make_stream_anew(&worker, &jobs).await;
         assert_eq!(jobs.submit("new", hum_request(2000)).await, seq);
         jobs.result("old", 0).await;
         jobs.drained().await;
@@ -36,7 +38,7 @@ async fn a_job_of_a_deleted_stream_does_not_replace_the_result_of_a_later_one() 
     jobs.run("first", hum_request(2000)).await;
     jobs.submit("a", long_hum_request(90)).await;
     jobs.reaches("a", "running").await;
-    make_stream_anew(&jobs).await;
+    make_stream_anew(&worker, &jobs).await;
     jobs.run("a", hum_request(2001)).await;
     until("the old job to end", async || worker.metric("requests").await == 3.0).await;
     jobs.run("last", hum_request(2000)).await;
@@ -66,12 +68,16 @@ async fn deleted_buckets_come_back_unprompted_also_on_a_worker_that_is_full_or_t
 #[tokio::test]
 async fn a_bucket_that_cannot_be_made_anew_stops_no_job_that_does_not_need_it() {
     let (_nats, mut worker, jobs) = pool(0, &[]).await;
+    // The worker checks its storage just after start-up, and could create the bucket while the test creates `other`.
+    // Server 2.15 accepts two streams with overlapping subjects if they are created at the same moment.
+    worker.pause().await;
     jobs.jetstream.delete_stream("OBJ_whisperq-replies").await.unwrap();
     let subjects = vec!["$O.whisperq-replies.>".into()];
     jobs.jetstream
         .create_stream(stream::Config { name: "other".into(), subjects, ..Default::default() })
         .await
         .unwrap();
+    worker.resume();
     worker.logs("cannot prepare JetStream").await;
     assert_eq!(jobs.run("a", hum_request(2000)).await["text"], "2000");
 }
@@ -166,7 +172,7 @@ async fn audio_is_found_although_the_workers_own_node_is_behind() {
     let padding = vec![0; 2 << 20];
     for round in 0..scaled(6, 200) {
         let lengths = 2000 + 10 * round..2010 + 10 * round;
-        nodes[0].process.signal("STOP");
+        nodes[0].process.pause().await;
         for samples in lengths.clone() {
             let filler = if samples == lengths.start { &padding[..] } else { &[] };
             put(&jobs, &samples.to_string(), &[&wav(&vec![9; 2 * samples]), filler].concat()).await;
@@ -174,7 +180,7 @@ async fn audio_is_found_although_the_workers_own_node_is_behind() {
         for id in lengths.clone().rev().map(|samples| samples.to_string()) {
             jobs.submit(&id, json!({"audio": {"object": id, "delete_after": true}})).await;
         }
-        nodes[0].process.signal("CONT");
+        nodes[0].process.resume();
         for id in lengths.map(|samples| samples.to_string()) {
             let result = jobs.result(&id, 0).await;
             assert!(result["duration"].is_number(), "{result}");

@@ -97,8 +97,11 @@ async fn through_uploads_deletions_lost_buckets_and_crashes_no_result_is_of_othe
                     jobs.drained().await;
                     let name = ["OBJ_whisperq-audio", "KV_whisperq-results"][kind as usize - 2];
                     let config = jobs.jetstream.get_stream(name).await.unwrap().cached_info().config.clone();
+                    // Otherwise the worker would race the test to create the bucket.
+                    worker.pause().await;
                     jobs.jetstream.delete_stream(name).await.unwrap();
                     jobs.jetstream.get_or_create_stream(config).await.unwrap();
+                    worker.resume();
                     audio = if kind == 2 { Audio::Gone } else { audio };
                 }
                 _ => {}

@@ -56,6 +56,22 @@ impl Process {
         );
     }
 
+    /// Returns once every thread has stopped, which under load can be well after the signal was sent.
+    pub async fn pause(&self) {
+        self.signal("STOP");
+        let is_stopped = |thread: std::fs::DirEntry| {
+            let status = std::fs::read_to_string(thread.path().join("status"));
+            status.map_or(true, |status| status.contains("State:\tT"))
+        };
+        let threads = format!("/proc/{}/task", self.child.id());
+        until("the process to stop", async || std::fs::read_dir(&threads).unwrap().flatten().all(is_stopped))
+            .await
+    }
+
+    pub fn resume(&self) {
+        self.signal("CONT");
+    }
+
     pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().unwrap().is_some()
     }
