@@ -7,7 +7,7 @@ use whisperq_client::settings::Nats;
 use whisperq_protocol::{Answer, Encoding, Error, header_line, names, quoted};
 
 use super::Connection;
-use super::message::{encoding, header};
+use super::headers::{encoding, header};
 use crate::telemetry::METRICS;
 
 pub struct Bus {

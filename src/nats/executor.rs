@@ -8,11 +8,12 @@ use async_nats::{HeaderMap, Message};
 use futures_util::{FutureExt, StreamExt};
 use opentelemetry::KeyValue;
 use tracing::Instrument;
-use whisperq_client::jetstream::JetStream;
+use whisperq_client::nats::jetstream::JetStream;
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Answer, Heartbeat, names};
 
 use super::cancellable::Cancellable;
+use super::headers::{encoding, is_set};
 use super::objects::Stores;
 use super::{Bus, Shutdown, lock, message};
 use crate::pipeline::{Admission, Answered, Call, Pipeline};
@@ -76,7 +77,7 @@ impl Executor {
         let (mut call, (sender, mut news)) = (call.clone(), tokio::sync::mpsc::unbounded_channel());
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
         call.progress = subject.as_ref().map(|_| sender);
-        let has_heartbeats = message::is_set(headers, names::HEARTBEAT);
+        let has_heartbeats = is_set(headers, names::HEARTBEAT);
         let work = async move {
             let objects = self.objects.downloader(&call, self.pipeline.priority(&call));
             let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
@@ -85,7 +86,7 @@ impl Executor {
         // It ends with the call, so all progress is out before the reply.
         let report = async {
             let Some(subject) = &subject else { return };
-            let encoding = message::encoding(headers);
+            let encoding = encoding(headers);
             // The first heartbeat goes before any progress.
             if has_heartbeats {
                 self.bus.publish(subject, encoding.encode(&self.heartbeat), None, encoding).await;

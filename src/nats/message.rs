@@ -2,32 +2,17 @@
 
 use std::time::Instant;
 
-use async_nats::HeaderMap;
 use bytes::Bytes;
 use tracing::info_span;
 use whisperq_core::schedule::Class;
 use whisperq_protocol::peek::peek;
 use whisperq_protocol::request::{Envelope, Object};
-use whisperq_protocol::{Encoding, Error, Options, names};
+use whisperq_protocol::{Error, Options, names};
 
 use super::Bus;
+use super::headers::{header, is_set};
 use crate::pipeline::Call;
 use crate::telemetry::trace;
-
-/// Header names are read in any letter case.
-pub fn header<'a>(headers: Option<&'a HeaderMap>, wanted: &str) -> Option<&'a str> {
-    let (_, values) =
-        headers?.iter().find(|(name, _)| AsRef::<str>::as_ref(name).eq_ignore_ascii_case(wanted))?;
-    Some(values.last()?.as_str())
-}
-
-pub fn is_set(headers: Option<&HeaderMap>, name: &str) -> bool {
-    header(headers, name).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
-}
-
-pub fn encoding(headers: Option<&HeaderMap>) -> Encoding {
-    Encoding::from_accept(header(headers, names::ACCEPT))
-}
 
 pub fn too_large(bytes: usize, room: usize) -> Error {
     Error::too_large(format!(

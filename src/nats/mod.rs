@@ -1,84 +1,27 @@
 //! The worker's side of NATS. It knows nothing of audio or models.
 //!
-//! `requests`, `handoff`, `jobs`, `live`, `cancel` and `discovery` each own their subjects and their state. They share a
-//! `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.
+//! There are three layers. `worker/` has the services, and `jobs/` the durable jobs. The files of this folder are what
+//! both share: a `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.
 
 mod bus;
-mod cancel;
 mod cancellable;
 mod connection;
-mod discovery;
 mod executor;
-mod handoff;
+mod headers;
 mod jobs;
-mod live;
 mod message;
 mod objects;
-mod requests;
-mod room;
 mod shutdown;
-mod storage;
+mod worker;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
-
-use crate::pipeline::Pipeline;
-use crate::settings::Settings;
 use bus::Bus;
-use cancel::Canceller;
 pub use connection::Connection;
-use discovery::Discovery;
 use executor::{Executor, Interrupted};
-use handoff::Handoff;
 pub use jobs::admin;
-use requests::Requests;
 pub use shutdown::Shutdown;
-use storage::Storage;
-
-/// How long readiness waits for JetStream, unless `jobs.enabled` insists on it.
-const JETSTREAM_PATIENCE: Duration = Duration::from_secs(5);
-
-/// Calls `ready` once the server routes work here, and returns when all of it is answered.
-pub async fn serve(
-    connection: Connection,
-    pipeline: Arc<Pipeline>,
-    settings: &Settings,
-    shutdown: Shutdown,
-    ready: impl FnOnce(),
-) -> Result<()> {
-    let bus = Arc::new(Bus::new(connection.clone(), &settings.pool.nats, &pipeline.worker));
-    let executor = Arc::new(Executor::new(bus, pipeline.clone(), settings, shutdown.clone()));
-    let started = shutdown.stop.run_until_cancelled(start(&executor, settings)).await.transpose();
-    if let Ok(Some(())) = started {
-        ready();
-        shutdown.stop.cancelled().await;
-    }
-    tracing::info!(admitted = pipeline.runner.depth(), "stopping");
-    shutdown.drain(settings.shutdown_grace).await;
-    // Publishing only queues, so the last replies are known to be out when this returns.
-    connection.confirm().await;
-    started.map(drop)
-}
-
-async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
-    let (connection, max_depth) = (&executor.bus.connection, settings.schedule.max_depth);
-    connection.until_confirmed().await;
-    Canceller::listen(executor.clone()).await?;
-    let storage = Storage::start(executor.clone(), &settings.jobs, max_depth);
-    if settings.jobs.enabled == Some(true) {
-        storage.await.unwrap_or(Ok(()))?;
-    } else {
-        let _ = tokio::time::timeout(JETSTREAM_PATIENCE, storage).await;
-    }
-    Canceller::start(executor.clone()).await?;
-    Requests::start(executor.clone(), Handoff::new(executor)).await?;
-    live::Streams::start(executor.clone()).await?;
-    Discovery::start(executor.clone(), max_depth).await?;
-    connection.until_confirmed().await;
-    Ok(())
-}
+pub use worker::serve;
 
 fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
     value.lock().unwrap_or_else(PoisonError::into_inner)

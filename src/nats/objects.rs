@@ -5,8 +5,8 @@ use std::fs::File;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, FutureExt};
-use whisperq_client::cleanup::Cleanup;
-use whisperq_client::jetstream::JetStream;
+use whisperq_client::nats::cleanup::Cleanup;
+use whisperq_client::nats::jetstream::JetStream;
 use whisperq_client::objects::{Entry, Fault, ObjectStores};
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Error, Priority};

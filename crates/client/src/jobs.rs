@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::io::AsyncRead;
 
 use super::{Client, Error, Options, invalid, unavailable};
-use crate::jetstream::{microseconds, refusal};
+use crate::nats::jetstream::{microseconds, refusal};
 use crate::objects::Upload;
 use crate::request::Prepared;
 use whisperq_protocol::{Reply, names, quoted};

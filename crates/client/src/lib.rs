@@ -15,10 +15,6 @@
 
 #![warn(missing_docs)]
 
-#[doc(hidden)]
-pub mod cleanup;
-#[doc(hidden)]
-pub mod jetstream;
 mod jobs;
 mod live;
 #[doc(hidden)]
@@ -38,12 +34,12 @@ use async_nats::ConnectErrorKind;
 use tokio::sync::broadcast;
 pub use whisperq_protocol::{self as protocol, Options};
 
-use cleanup::Cleanup;
-use jetstream::JetStream;
 pub use jobs::Job;
 #[doc(hidden)]
 pub use jobs::NO_JOBS;
 pub use live::{LiveAudio, LiveEvents, LiveOptions};
+use nats::cleanup::Cleanup;
+use nats::jetstream::JetStream;
 use objects::ObjectStores;
 use settings::{Reader, Settings};
 #[doc(hidden)]

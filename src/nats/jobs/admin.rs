@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::{Mutex, OnceCell};
-use whisperq_client::jetstream::{JetStream, Size};
+use whisperq_client::nats::jetstream::{JetStream, Size};
 use whisperq_client::objects::ObjectStores;
 use whisperq_client::{Client, NO_JOBS};
 use whisperq_protocol::{Answer, Error, names};
@@ -19,6 +19,7 @@ use whisperq_protocol::{Answer, Error, names};
 use super::ledger::{Bucket, Mark, StoredResult, VERSION};
 use super::needed::NeededAudio;
 use super::results::fields;
+use crate::nats::headers::header;
 use crate::nats::message;
 use crate::pipeline::UsedObject;
 
@@ -160,8 +161,7 @@ impl<'a> Admin<'a> {
             }
         }
         let (mut kept, mut unwanted) = (Vec::new(), Vec::new());
-        for object in
-            message::objects_named(job.payload.clone(), message::header(Some(&job.headers), names::OPTIONS))
+        for object in message::objects_named(job.payload.clone(), header(Some(&job.headers), names::OPTIONS))
         {
             let info = self.objects.audio.info(&object.name).await.map_err(Error::from)?;
             match info.filter(|info| info.stored_at_us <= mark(&job).queued_at_us) {

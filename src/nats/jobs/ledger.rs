@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::nats::Connection;
 use crate::pipeline::UsedObject;
-use whisperq_client::jetstream::{JetStream, Size, microseconds, refusal};
+use whisperq_client::nats::jetstream::{JetStream, Size, microseconds, refusal};
 use whisperq_protocol::{Encoding, names};
 
 pub const VERSION: u32 = 1;

@@ -8,6 +8,8 @@ mod needed;
 mod results;
 mod run;
 mod status;
+mod storage;
+mod supervisor;
 mod sweep;
 
 use std::collections::HashMap;
@@ -21,12 +23,13 @@ use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::PATIENCE;
-use super::storage::Queue;
 use super::{Bus, Executor, Shutdown, lock};
 use crate::settings;
 use crate::telemetry::METRICS;
 use job::Job;
 use ledger::{Ledger, Mark};
+use storage::Queue;
+pub use supervisor::supervise;
 use whisperq_protocol::Priority;
 
 /// Stopping waits for the last pull, so that no job is sent to a worker that has gone.

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use futures_util::TryStreamExt;
-use whisperq_client::jetstream::{JetStream, Size};
+use whisperq_client::nats::jetstream::{JetStream, Size};
 use whisperq_protocol::names;
 
+use crate::nats::headers::header;
 use crate::nats::message;
 
 #[derive(Default)]
@@ -26,9 +27,8 @@ impl NeededAudio {
         let sequences = before.first_sequence.max(read_until + 1)..=before.last_sequence;
         let (mut jobs, mut count) = (jetstream.walk(&stream, ">", sequences, Size::Any), 0);
         while let Some(job) = jobs.try_next().await? {
-            let read = move || {
-                message::objects_named(job.payload, message::header(Some(&job.headers), names::OPTIONS))
-            };
+            let read =
+                move || message::objects_named(job.payload, header(Some(&job.headers), names::OPTIONS));
             self.names.extend(tokio::task::spawn_blocking(read).await?.into_iter().map(|object| object.name));
             count += 1;
         }

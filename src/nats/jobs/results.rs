@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::job::Job;
 use super::ledger::{StoredResult, VERSION};
 use super::{Jobs, RETRY_DELAY};
+use crate::nats::headers::encoding;
 use crate::nats::message;
 use crate::pipeline::Answered;
 use whisperq_protocol::{Answer, Encoding, Error, Pointer};
@@ -108,7 +109,7 @@ impl Jobs {
 
     pub(super) async fn notify(&self, job: &Job, mut result: StoredResult) {
         let Some(subject) = &job.reply_to else { return };
-        let encoding = message::encoding(job.headers.as_ref());
+        let encoding = encoding(job.headers.as_ref());
         let mut body = encoding.encode(&result);
         // As JSON, a result that fits the bucket may not fit a message.
         if body.len() > self.bus.body_room() {

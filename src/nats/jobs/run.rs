@@ -8,7 +8,8 @@ use super::job::Job;
 use super::ledger::{Attempts, StoredResult, VERSION};
 use super::results::errors;
 use super::{Jobs, RETRY_DELAY};
-use crate::nats::{Interrupted, lock, message};
+use crate::nats::headers::header;
+use crate::nats::{Interrupted, lock};
 use crate::pipeline::{Answered, UsedObject};
 use whisperq_protocol::{Answer, Error, ErrorCode, names, quoted};
 
@@ -66,7 +67,7 @@ impl Jobs {
             return Ok(Turn::Result(result.into()));
         }
         if let Some(version) =
-            message::header(job.headers.as_ref(), names::VERSION).filter(|version| version.trim() != "1")
+            header(job.headers.as_ref(), names::VERSION).filter(|version| version.trim() != "1")
         {
             let message =
                 format!("{} is {}, and this worker reads version 1", names::VERSION, quoted(version));

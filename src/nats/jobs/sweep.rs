@@ -9,7 +9,7 @@ use async_nats::datetime::{DateTime, now};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use whisperq_client::jetstream::Size;
+use whisperq_client::nats::jetstream::Size;
 use whisperq_client::objects::Entry;
 use whisperq_protocol::names;
 

@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use whisperq_protocol::live::Opened;
 use whisperq_protocol::{Answer, Encoding, ErrorCode, LiveEvent, LiveEventKind, names};
 
+use super::input::{Input, LiveOptions, PIECE_BYTES};
 use super::progress::Progress;
-use super::{Input, LiveOptions, PIECE_BYTES};
 use crate::nats::{body_room, connections_made};
 use crate::request::{Unanswered, headers};
 use crate::{Client, Error, Options, unavailable};

@@ -1,53 +1,19 @@
 //! Live streams. `progress` is what outlives a worker, and `link` carries it to one worker after another.
 
+mod input;
 mod link;
 mod progress;
 
 use tokio::sync::mpsc;
-use whisperq_protocol::{LiveEvent, SAMPLE_RATE, SampleEncoding, live};
+use whisperq_protocol::LiveEvent;
 
-use super::{Client, Error, Options, unavailable};
+use super::{Client, Error, unavailable};
+pub use input::LiveOptions;
+use input::{Input, PIECE_BYTES};
 use link::Resumer;
 
-/// Audio is passed on in pieces of at most this many bytes, of which so many may wait.
-const PIECE_BYTES: usize = 32 << 10;
+/// How many pieces of audio may wait to be sent.
 const WAITING_PIECES: usize = 16;
-
-/// What a live stream's audio is like, and what is wanted of it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LiveOptions {
-    /// The default is 16-bit integers.
-    pub encoding: SampleEncoding,
-    /// The default is 16000.
-    pub sampling_rate: u32,
-    /// They are interleaved, and each is transcribed apart. The default is 1.
-    pub channels: u16,
-    /// False gives only final text, and costs far less.
-    pub partials: bool,
-    /// The pause that ends an utterance, by default 500. With 0, only a commit or the longest window does.
-    pub silence_ms: u64,
-    /// The language, the model and the other fields that streams share with requests.
-    pub options: Options,
-}
-
-impl Default for LiveOptions {
-    fn default() -> Self {
-        Self {
-            encoding: SampleEncoding::default(),
-            sampling_rate: SAMPLE_RATE as u32,
-            channels: 1,
-            partials: true,
-            silence_ms: live::SILENCE_MS,
-            options: Options::default(),
-        }
-    }
-}
-
-enum Input {
-    Audio(Vec<u8>),
-    Commit,
-}
 
 /// Takes a live stream's audio. Dropping it ends the audio, and the last events follow.
 #[derive(Debug)]

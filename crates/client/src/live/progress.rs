@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use whisperq_protocol::live::Format;
 use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
 
-use super::{Input, LiveOptions};
+use super::input::{Input, LiveOptions};
 
 /// Audio is taken while less than this is not settled. No worker's window is longer.
 const HELD_S: f64 = 60.0;

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_URL_SAFE, Engine};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::jetstream::microseconds;
+use crate::nats::jetstream::microseconds;
 
 /// One that cannot be read has only its name and its sequence.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use whisperq_protocol::{Error, names, quoted};
 
-use crate::cleanup::Cleanup;
-use crate::jetstream::{CATCH_UP, JetStream, Size};
+use crate::nats::cleanup::Cleanup;
+use crate::nats::jetstream::{CATCH_UP, JetStream, Size};
 use crate::settings::Settings;
 pub use entry::Entry;
 pub use upload::Upload;

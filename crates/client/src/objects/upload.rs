@@ -8,8 +8,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use whisperq_protocol::{Encoding, Error, names};
 
 use super::{Entry, Fault, Store, sha256_digest};
-use crate::jetstream::refusal;
 use crate::nats::body_room;
+use crate::nats::jetstream::refusal;
 
 const CHUNK: usize = 128 << 10;
 

@@ -1,23 +1,16 @@
-//! Creates the streams and buckets that are missing, and keeps what depends on them going.
+//! Creates the streams and buckets that are missing.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy};
 use async_nats::jetstream::{ErrorCode, context};
-use tokio::sync::oneshot;
 
-use super::Executor;
-use super::jobs::Jobs;
+use crate::nats::Executor;
 use crate::settings;
 use whisperq_client::objects::Store;
 use whisperq_protocol::names;
-
-const RETRY: Duration = Duration::from_secs(1);
-/// How often the streams and buckets are checked, and a server without JetStream is asked again.
-const RECHECK: Duration = Duration::from_secs(10);
 
 /// The job stream and its buckets, as they really are.
 pub struct Queue {
@@ -26,83 +19,14 @@ pub struct Queue {
     pub result_limit: usize,
 }
 
-pub struct Storage {
-    executor: Arc<Executor>,
-    settings: settings::Jobs,
-    max_depth: usize,
+pub struct Storage<'a> {
+    pub executor: &'a Executor,
+    pub settings: &'a settings::Jobs,
 }
 
-impl Storage {
-    /// The result comes when the storage is ready, or JetStream is found absent.
-    pub fn start(
-        executor: Arc<Executor>,
-        settings: &settings::Jobs,
-        max_depth: usize,
-    ) -> oneshot::Receiver<Result<()>> {
-        let tasks = executor.shutdown.tasks.clone();
-        let (settled, outcome) = oneshot::channel();
-        tasks.spawn(Self { executor, settings: settings.clone(), max_depth }.keep(Some(settled)));
-        outcome
-    }
-
-    async fn keep(self, mut settled: Option<oneshot::Sender<Result<()>>>) {
-        let stop = &self.executor.shutdown.stop;
-        let mut settle = |outcome: Result<()>| settled.take().map(|settled| settled.send(outcome));
-        let (mut complaint, mut serving) = (String::new(), None::<(Arc<Jobs>, Queue)>);
-        while !stop.is_cancelled() {
-            // Jobs are pulled meanwhile, since most do not need the bucket that may be in trouble.
-            let pulling = async {
-                let (jobs, queue) = serving.as_ref()?;
-                Some(jobs.pull(queue, if complaint.is_empty() { RECHECK } else { RETRY }).await)
-            };
-            let (pulled, prepared) =
-                tokio::join!(pulling, stop.run_until_cancelled(self.prepare(serving.is_none())));
-            let Some(prepared) = prepared else { return };
-            let mut pause = RETRY;
-            match prepared {
-                Ok(Some(queue)) => {
-                    complaint.clear();
-                    let jobs = match serving.take() {
-                        Some((jobs, _)) => Ok(jobs),
-                        None => Jobs::start(self.executor.clone(), &self.settings, self.max_depth).await,
-                    };
-                    serving = jobs.ok().map(|jobs| (jobs, queue));
-                    settle(Ok(()));
-                    pause = if pulled.is_some() { RETRY / 10 } else { Duration::ZERO };
-                }
-                Ok(None) => {
-                    complaint.clear();
-                    settle(Ok(()));
-                    pause = RECHECK;
-                }
-                Err(Unprepared::Absent) => {
-                    let remedy = "start it with -js, or on a leaf node check nats.jetstream_domain";
-                    let text = format!(
-                        "the NATS server has no JetStream, so durable jobs and objects are off; {remedy}"
-                    );
-                    if std::mem::replace(&mut complaint, text.clone()) != text {
-                        tracing::warn!("{text}");
-                    }
-                    settle(Err(anyhow!(
-                        "jobs.enabled is true, but the NATS server has no JetStream; {remedy}"
-                    )));
-                    pause = if serving.is_some() { RETRY } else { RECHECK };
-                }
-                Err(Unprepared::Failed(error)) => {
-                    let text = format!("{error:#}");
-                    if std::mem::replace(&mut complaint, text.clone()) != text {
-                        tracing::warn!(cause = text, "cannot prepare JetStream; trying again");
-                    }
-                }
-            }
-            if pulled != Some(true) {
-                stop.run_until_cancelled(tokio::time::sleep(pause)).await;
-            }
-        }
-    }
-
+impl Storage<'_> {
     /// `None` if jobs are turned off.
-    async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
+    pub async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
         self.executor.bus.connection.until_confirmed().await;
         if self.executor.jetstream.is_absent().await {
             return Err(Unprepared::Absent);
@@ -169,7 +93,9 @@ impl Storage {
 
     /// The stream comes last, so that no job is accepted before its result has a place.
     async fn queue(&self, first_time: bool) -> Result<Queue> {
-        let (jetstream, prefix, jobs) = (&self.executor.jetstream, &self.executor.bus.prefix, &self.settings);
+        let jetstream = &self.executor.jetstream;
+        let prefix = &self.executor.bus.prefix;
+        let jobs = self.settings;
         let audio = self.object_stores(Duration::ZERO).await?;
         let results =
             self.key_value(names::results_bucket(prefix), jobs.results_ttl, jobs.results_max_bytes).await?;
@@ -247,7 +173,7 @@ fn remedy(code: Option<ErrorCode>, size: &str) -> String {
     }
 }
 
-enum Unprepared {
+pub enum Unprepared {
     Absent,
     Failed(anyhow::Error),
 }

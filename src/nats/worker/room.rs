@@ -13,7 +13,7 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use super::{Bus, Executor, Shutdown, lock};
+use crate::nats::{Bus, Executor, Shutdown, lock};
 use crate::pipeline::Pipeline;
 use whisperq_protocol::{Encoding, Priority, names};
 

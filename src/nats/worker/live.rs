@@ -15,9 +15,10 @@ use whisperq_client::nats::connections_made;
 use whisperq_protocol::live::{Open, Opened};
 use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
 
-use super::cancellable::Entry;
-use super::connection::PATIENCE;
-use super::{Executor, message};
+use crate::nats::Executor;
+use crate::nats::cancellable::Entry;
+use crate::nats::connection::PATIENCE;
+use crate::nats::headers::{encoding, header};
 use crate::pipeline::Live;
 use crate::telemetry::{METRICS, label};
 
@@ -66,7 +67,7 @@ impl Streams {
     }
 
     fn read(&self, opening: &Message) -> Result<Open, Error> {
-        let options = message::header(opening.headers.as_ref(), names::OPTIONS);
+        let options = header(opening.headers.as_ref(), names::OPTIONS);
         let open = self.executor.pipeline.read_opening(&opening.payload, options)?;
         let allowed = self.executor.bus.may_publish_to(&open.events).then_some(open);
         allowed.ok_or_else(|| {
@@ -82,10 +83,10 @@ impl Streams {
         }
         let live = pipeline.admit_stream(&open)?;
         let id = open.options.id.clone().unwrap_or_else(names::new_id);
-        let token = message::header(opening.headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
+        let token = header(opening.headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
         let caller = Caller {
             cancellable: cancellable.enter_request(Some(&id), token, Instant::now()),
-            encoding: message::encoding(opening.headers.as_ref()),
+            encoding: encoding(opening.headers.as_ref()),
             reply: reply.to_owned(),
             id,
             open,

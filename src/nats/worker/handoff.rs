@@ -13,10 +13,10 @@ use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{Span, info_span};
 
-use super::connection::PATIENCE;
-use super::requests::Incoming;
+use super::incoming::Incoming;
 use super::room::{Need, Offer, Room};
-use super::{Bus, Executor};
+use crate::nats::connection::PATIENCE;
+use crate::nats::{Bus, Executor};
 use crate::telemetry::{METRICS, label, trace};
 use whisperq_client::nats::headers_size;
 

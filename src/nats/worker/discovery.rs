@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use whisperq_protocol::{Encoding, names};
 
-use super::Executor;
+use crate::nats::Executor;
 
 pub struct Discovery {
     executor: Arc<Executor>,

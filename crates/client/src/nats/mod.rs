@@ -1,5 +1,8 @@
 //! What callers and workers both need of NATS.
 
+pub mod cleanup;
+pub mod jetstream;
+
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 use whisperq_protocol::{Error, names, quoted};
 
-use super::Executor;
+use crate::nats::Executor;
 
 /// For a worker to claim the id.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(1);

@@ -4,44 +4,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{HeaderMap, Message, Subscriber};
+use async_nats::{Message, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use tracing::info_span;
 
-use super::cancellable::Entry;
-use super::{Bus, Executor, Handoff, Interrupted, Shutdown, message};
-use crate::pipeline::{Admission, Answered, Call};
+use super::handoff::Handoff;
+use super::incoming::Incoming;
+use crate::nats::headers::encoding;
+use crate::nats::{Bus, Executor, Interrupted, Shutdown, message};
+use crate::pipeline::{Admission, Answered};
 use crate::telemetry::trace;
-use whisperq_client::jetstream::microseconds;
+use whisperq_client::nats::jetstream::microseconds;
 use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names};
 
 /// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
 /// server and a caller, which on a shared machine interrupts the engine. It also slows blind retries.
 const REFUSAL_ROUND: Duration = Duration::from_millis(30);
-
-/// A request, with what is needed to answer it or to hand it on.
-pub struct Incoming {
-    pub call: Call,
-    pub headers: Option<HeaderMap>,
-    pub reply: String,
-    /// It came from a peer, and goes no further.
-    pub handed: bool,
-    pub cancellable: Entry,
-}
-
-impl Incoming {
-    pub fn new(executor: &Executor, message: &Message, reply: String, arrived: Instant) -> Self {
-        let (call, headers) = (message::call(&executor.bus, message, None, arrived), message.headers.clone());
-        let token = message::header(headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
-        let cancellable = executor.cancellable.enter_request(call.id.as_deref(), token, arrived);
-        Self { call, headers, reply, handed: false, cancellable }
-    }
-
-    fn id(&self) -> String {
-        self.call.id.clone().unwrap_or_else(names::new_id)
-    }
-}
 
 pub struct Requests {
     bus: Arc<Bus>,
@@ -184,7 +163,7 @@ impl Requests {
         let span =
             trace::sending(info_span!(parent: &incoming.call.span, "send", otel.kind = "producer"), "send");
         trace::note(&span, "messaging.destination.temporary", true);
-        let encoding = message::encoding(incoming.headers.as_ref());
+        let encoding = encoding(incoming.headers.as_ref());
         let mut body = encoding.encode(&answer);
         let room = self.bus.body_room();
         if body.len() > room {

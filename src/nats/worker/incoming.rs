@@ -1,0 +1,34 @@
+//! A request as a worker holds it.
+
+use std::time::Instant;
+
+use async_nats::{HeaderMap, Message};
+use whisperq_protocol::names;
+
+use crate::nats::cancellable::Entry;
+use crate::nats::headers::header;
+use crate::nats::{Executor, message};
+use crate::pipeline::Call;
+
+/// A request, with what is needed to answer it or to hand it on.
+pub struct Incoming {
+    pub call: Call,
+    pub headers: Option<HeaderMap>,
+    pub reply: String,
+    /// It came from a peer, and goes no further.
+    pub handed: bool,
+    pub cancellable: Entry,
+}
+
+impl Incoming {
+    pub fn new(executor: &Executor, message: &Message, reply: String, arrived: Instant) -> Self {
+        let (call, headers) = (message::call(&executor.bus, message, None, arrived), message.headers.clone());
+        let token = header(headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
+        let cancellable = executor.cancellable.enter_request(call.id.as_deref(), token, arrived);
+        Self { call, headers, reply, handed: false, cancellable }
+    }
+
+    pub fn id(&self) -> String {
+        self.call.id.clone().unwrap_or_else(names::new_id)
+    }
+}
