@@ -1,7 +1,8 @@
 //! Fetches and converts the models that the settings name, and starts a pipeline on them.
 
 use anyhow::Result;
-use whisperq_engine::{Engine, Freshness, ModelSettings, Prepared, Stage};
+use whisperq_engine::{Freshness, ModelSettings, Prepared, Stage};
+use whisperq_model::Engine;
 
 use super::{check, voice};
 use crate::pipeline::{Deferred, Pipeline, Runner};

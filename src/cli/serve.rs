@@ -12,7 +12,6 @@ use crate::nats::{self, Connection, Shutdown};
 use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 use crate::telemetry::{INSTANCE, METRICS};
-use whisperq_protocol::language::Language;
 
 /// Time for a probe to see why this worker is about to exit.
 const LINGER: Duration = Duration::from_secs(5);
@@ -46,7 +45,7 @@ pub async fn serve(
             threads = settings.engine.threads,
             batch_size = info.batch_size,
             rows = info.rows,
-            fold_padding = info.model.capabilities().max_prompt_tokens > 0 && info.model.cost(1, Some(Language::ENGLISH)) < info.model.cost(info.model.capabilities().max_window_samples, None),
+            fold_padding = info.model.capabilities().folds_padding,
             "loaded"
         );
     }

@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use tracing::{Instrument, Span, info_span};
 use whisperq_core::schedule::Class;
 use whisperq_core::session::{self, Detection, Routes};
-use whisperq_engine::SpeechModel;
+use whisperq_model::SpeechModel;
 use whisperq_protocol::names::new_id;
 use whisperq_protocol::request::{Envelope, Input, Request};
 use whisperq_protocol::{Answer, Error, ErrorCode, Options, Priority, Progress, Results};

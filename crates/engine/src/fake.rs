@@ -10,7 +10,8 @@ use std::time::Duration;
 use crate::batched::Folding;
 use crate::whisper::Whisper;
 use crate::{
-    Engine, EngineInfo, Fault, Hypothesis, Model, Segment, Settings, Token, Turn, Window, WindowId, variable,
+    Engine, EngineInfo, Fault, Hypothesis, Model, Segment, Settings, StepScope, Token, Window, WindowId,
+    variable,
 };
 
 const FAILS: usize = 1001;
@@ -34,7 +35,7 @@ impl Fake {
             device: "none".into(),
             batch_size,
             rows,
-            model: Arc::new(Whisper::new(model.clone(), Folding::Never)),
+            model: Arc::new(Whisper::new(model.clone(), Folding::Never, false)),
             mel: None,
             memory_budget: usize::MAX,
             bytes_per_window: 1,
@@ -63,8 +64,8 @@ impl Engine for Fake {
         Ok(())
     }
 
-    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
-        let next = self.running.iter().position(|(_, window)| turn.includes(window));
+    fn step(&mut self, scope: StepScope) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
+        let next = self.running.iter().position(|(_, window)| scope.includes(window));
         let Some((id, window)) = next.and_then(|next| self.running.remove(next)) else { return Vec::new() };
         std::thread::sleep(self.delay);
         let samples = window.samples.len();
@@ -73,7 +74,7 @@ impl Engine for Fake {
         }
         let word = Token { id: 0, bytes: format!(" {samples}").into(), probability: 1.0, time: None };
         let segment = Segment { start: 0.0, end: window.seconds(), tokens: vec![word] };
-        vec![(id, Ok(Hypothesis::new(window.likeliest(|_| Some(0.0)).0, vec![segment])))]
+        vec![(id, Ok(Hypothesis::new(window.model, window.likeliest(|_| Some(0.0)).0, vec![segment])))]
     }
 
     fn cancel(&mut self, id: WindowId) {

@@ -80,11 +80,12 @@ pub fn load(
 }
 
 fn held_bytes(model: &Prepared, is_gpu: bool, settings: &Settings) -> usize {
-    match model {
-        Prepared::Whisper(model) if settings.kind == EngineKind::WhisperCpp => model.file.bytes(),
-        Prepared::Whisper(model) => batched::held_bytes(model, is_gpu, settings.kernels),
-        Prepared::Parakeet(model) => parakeet::held_bytes(model, is_gpu, settings.kernels),
-    }
+    let (quantised, file) = match model {
+        Prepared::Whisper(model) if settings.kind == EngineKind::WhisperCpp => (None, model.file.bytes()),
+        Prepared::Whisper(model) => (batched::quantised_bytes(model, settings.kernels), model.file.bytes()),
+        Prepared::Parakeet(model) => (parakeet::quantised_bytes(model, settings.kernels), model.file.bytes()),
+    };
+    memory::weights(file, quantised, is_gpu)
 }
 
 fn whisper(model: Arc<Model>, settings: &Settings, verdict: Verdict) -> Result<Box<dyn Engine>> {

@@ -21,6 +21,11 @@ impl Space {
     }
 }
 
+/// What a model's weights take once they are loaded. ggml holds them as the file does.
+pub fn weights(file: usize, quantised: Option<usize>, is_gpu: bool) -> usize {
+    quantised.filter(|_| !is_gpu).unwrap_or(file)
+}
+
 /// Take `space` before the bytes of `weights` go onto the device.
 pub fn budget(space: &Space, weights: usize, setting: Memory) -> Result<usize> {
     let allowed = match setting {

@@ -5,47 +5,11 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use realfft::{RealFftPlanner, RealToComplex};
 
-/// Samples in a frame, and from one frame to the next.
+pub use whisperq_model::{FeatureExtractor, HOP, Spectrogram};
+
+/// Samples in a frame.
 pub const FRAME: usize = 400;
-pub const HOP: usize = 160;
 const FRAMES_PER_TASK: usize = 64;
-
-/// From samples to a model's input.
-pub trait FeatureExtractor: Send + Sync {
-    fn bins(&self) -> usize;
-
-    fn spectrogram(&self, samples: &[f32]) -> Spectrogram;
-
-    /// The size of the spectrogram of so many samples.
-    fn bytes(&self, samples: usize) -> usize {
-        samples / HOP * self.bins() * size_of::<f32>()
-    }
-}
-
-/// A row of mel bins for each frame.
-pub struct Spectrogram {
-    levels: Vec<f32>,
-    bins: usize,
-    pub samples: usize,
-}
-
-impl Spectrogram {
-    pub fn new(levels: Vec<f32>, bins: usize, samples: usize) -> Self {
-        Self { levels, bins, samples }
-    }
-
-    pub fn frames(&self) -> usize {
-        self.levels.len() / self.bins
-    }
-
-    pub fn rows(&self) -> &[f32] {
-        &self.levels
-    }
-
-    pub fn row(&self, row: usize) -> &[f32] {
-        &self.levels[row * self.bins..][..self.bins]
-    }
-}
 
 pub struct Filterbank {
     fft: Arc<dyn RealToComplex<f32>>,

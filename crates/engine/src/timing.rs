@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::batched::{Batched, Mel};
 use super::parakeet::{self, Parakeet};
-use super::{Engine, Turn, Window, WindowId};
+use super::{Engine, StepScope, Window, WindowId};
 use crate::ggml::Device;
 use crate::model::Prepared;
 use crate::settings::{Kernels, Settings};
@@ -119,7 +119,7 @@ fn run(
         engine.start(&batch)?;
         encoder += device.usage().computing - before;
         running.extend(batch.iter().map(|(id, _)| (*id, step + workload.steps)));
-        for (id, outcome) in engine.step(Turn::All) {
+        for (id, outcome) in engine.step(StepScope::All) {
             outcome?;
             running.retain(|(other, _)| *other != id);
             ended_early += 1;

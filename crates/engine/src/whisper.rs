@@ -18,7 +18,7 @@ pub struct Whisper {
 }
 
 impl Whisper {
-    pub fn new(model: Arc<Model>, folding: Folding) -> Self {
+    pub fn new(model: Arc<Model>, folding: Folding, takes_prefix: bool) -> Self {
         let special = &model.vocab.special;
         let capabilities = Capabilities {
             languages: Language::all().filter(|language| special.language(*language).is_some()).collect(),
@@ -31,6 +31,9 @@ impl Whisper {
                 (true, false) => Translation::Supported,
             },
             max_prompt_tokens: model.dims().context / 2 - 1,
+            takes_prefix,
+            takes_temperature: true,
+            folds_padding: folding.applies(Some(Language::ENGLISH)),
             max_window_samples: WINDOW_SAMPLES,
         };
         Self { model, folding, capabilities }
@@ -50,7 +53,7 @@ impl SpeechModel for Whisper {
         positions(samples, self.folding.applies(language)).len()
     }
 
-    fn tokenize(&self, text: &str) -> Vec<TokenId> {
+    fn encode_prompt(&self, text: &str) -> Vec<TokenId> {
         self.model.vocab.encode(text)
     }
 }

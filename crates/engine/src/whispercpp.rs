@@ -12,7 +12,7 @@ use whisper_rs::{
 
 use super::batched::{Batched, Folding};
 use super::whisper::Whisper;
-use super::{Engine, EngineInfo, Fault, Hypothesis, Segment, Token, Turn, Window, WindowId, memory};
+use super::{Engine, EngineInfo, Fault, Hypothesis, Segment, StepScope, Window, WindowId, memory};
 use crate::ggml::Device;
 use crate::model::{Model, Special, TokenId, Vocab};
 use crate::settings::{Memory, Settings};
@@ -65,7 +65,7 @@ impl WhisperCpp {
                 device: device.description(),
                 batch_size,
                 rows,
-                model: Arc::new(Whisper::new(model.clone(), Folding::Never)),
+                model: Arc::new(Whisper::new(model.clone(), Folding::Never, false)),
                 mel: None,
                 memory_budget,
                 bytes_per_window,
@@ -111,17 +111,17 @@ impl Engine for WhisperCpp {
     }
 
     fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
-        if batch.iter().any(|(_, window)| !window.prefix.is_empty()) {
+        if batch.iter().any(|(_, window)| !window.prefix().is_empty()) {
             return Err(Fault::Failed("whisper.cpp cannot force a prefix".into()));
         }
         self.waiting.extend(batch.iter().cloned());
         Ok(())
     }
 
-    fn step(&mut self, turn: Turn) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
+    fn step(&mut self, scope: StepScope) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
         let mut windows = Vec::new();
         self.waiting.retain(|(id, window)| {
-            let runs = windows.len() < self.states.len() && turn.includes(window);
+            let runs = windows.len() < self.states.len() && scope.includes(window);
             windows.extend(runs.then(|| (*id, window.clone())));
             !runs
         });
@@ -188,31 +188,33 @@ fn transcribe(
         return Ok(Hypothesis {
             language_probability,
             no_speech_prob,
-            ..Hypothesis::new(language, Vec::new())
+            ..Hypothesis::new(window.model, language, Vec::new())
         });
     }
-    let prompt: Vec<i32> = window.prompt.iter().map(|token| *token as i32).collect();
+    let prompt: Vec<i32> = window.prompt().iter().map(|token| *token as i32).collect();
     let mut parameters = by_language[&language].clone();
     parameters.set_n_threads(threads as i32);
     parameters.set_translate(window.task == Task::Translate);
-    parameters.set_no_timestamps(!window.timestamps);
-    parameters.set_temperature(window.temperature);
+    parameters.set_no_timestamps(!window.decoder.timestamps);
+    parameters.set_temperature(window.decoder.temperature);
     parameters.set_tokens(&prompt);
     state.full(parameters, &samples)?;
 
     let time = |centiseconds: i64| (centiseconds as f64 / 100.0).clamp(0.0, window.seconds());
     let segments = state.as_iter().map(|segment| {
         let tokens = (0..segment.n_tokens()).filter_map(|index| segment.get_token(index));
-        let tokens =
-            tokens.map(|token| Token::new(token.token_id() as TokenId, token.token_probability(), vocab));
+        let tokens = tokens.map(|token| vocab.token(token.token_id() as TokenId, token.token_probability()));
         Segment {
             start: time(segment.start_timestamp()),
             end: time(segment.end_timestamp()),
             tokens: tokens.filter(|token| token.id < special.end).collect(),
         }
     });
-    let mut hypothesis =
-        Hypothesis { language_probability, no_speech_prob, ..Hypothesis::new(language, segments.collect()) };
+    let mut hypothesis = Hypothesis {
+        language_probability,
+        no_speech_prob,
+        ..Hypothesis::new(window.model, language, segments.collect())
+    };
     if no_speech_prob.is_none()
         && window.fallback.is_some_and(|policy| policy.needs_no_speech_prob(window, &hypothesis))
     {

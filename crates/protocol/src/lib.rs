@@ -28,9 +28,9 @@ pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
 pub use live::{LiveEvent, LiveEventKind, SampleEncoding, Utterance};
-#[doc(hidden)]
-pub use options::MAX_KEYWORDS;
 pub use options::{Channels, Options, Priority, SubtitleOptions, Subtitles, Task};
+#[doc(hidden)]
+pub use options::{MAX_KEYWORD_CHARS, MAX_KEYWORDS};
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Heartbeat, Pointer, Results, rounded};
 pub use reply::{Chunk, Progress, Reply, SkipReason, Skipped, Statistics, Timings, Word};

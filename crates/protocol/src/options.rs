@@ -10,6 +10,8 @@ use crate::value::Value;
 
 pub const MIXED: &str = "mixed";
 pub const MAX_KEYWORDS: usize = 200;
+/// The most characters in a keyword.
+pub const MAX_KEYWORD_CHARS: usize = 100;
 
 /// Defines `Options`, its schema and its reader from one list. Each entry is a field's name, its type,
 /// and the method of `Field` that checks what a caller gave for it.
@@ -93,7 +95,7 @@ options! {
     /// Names and terms to favour.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "schema", schemars(length(max = 200)))]
-    keywords: Vec<String> = keywords(MAX_KEYWORDS, 100),
+    keywords: Vec<String> = keywords(MAX_KEYWORDS, MAX_KEYWORD_CHARS),
     /// Its place among the worker's other work.
     #[serde(skip_serializing_if = "Option::is_none")]
     priority: Priority = choice(&[("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)]),

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
-use whisperq_core::session::live::{Intake, MAX_AHEAD_S, Output, Piece, Stream};
-use whisperq_engine::{Hypothesis, Window};
+use whisperq_core::session::live::{Intake, Output, Piece, Stream};
+use whisperq_model::{Hypothesis, Window};
+use whisperq_protocol::live::MAX_AHEAD_S;
 use whisperq_protocol::live::{Format, Frame};
 use whisperq_protocol::{Error, ErrorCode, LiveEventKind, Priority, samples};
 
@@ -185,7 +186,7 @@ impl Driver<'_> {
 }
 
 impl Partial {
-    fn start(pipeline: &Pipeline, window: whisperq_engine::Window) -> Self {
+    fn start(pipeline: &Pipeline, window: whisperq_model::Window) -> Self {
         let (deadline, (sender, results)) = (Instant::now() + PARTIAL_PATIENCE, mpsc::unbounded_channel());
         let admission = pipeline.runner.admit_partial(deadline);
         admission.submit(0, window, 0.0, sender);

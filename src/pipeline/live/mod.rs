@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use whisperq_core::session::Route;
-use whisperq_core::session::live::{Intake, MAX_AHEAD_S, Stream};
-use whisperq_engine::Window;
+use whisperq_core::session::live::{Intake, Stream};
+use whisperq_model::Window;
+use whisperq_protocol::live::MAX_AHEAD_S;
 use whisperq_protocol::live::Open;
 use whisperq_protocol::{Error, Options, samples};
 
@@ -54,8 +55,7 @@ impl Pipeline {
         warnings.extend(own.iter().cloned());
         let place = self.streams.admit(format.channels, self.max_streams(template))?;
         let admission = self.runner.admit_stream(bytes)?;
-        let forces_prefix = self.runner.engines().iter().all(|engine| engine.name == "batched");
-        let mut stream = Stream::new(settings, open, forces_prefix);
+        let mut stream = Stream::new(settings, open);
         stream.warnings = warnings;
         let intake = Intake::new(format, open.offset, max_ahead);
         Ok(Live { admission, place, stream, intake, format, partials: open.partials, max_ahead })

@@ -9,7 +9,7 @@ use opentelemetry::KeyValue;
 use tokio::sync::Notify;
 use tracing::{Span, info_span};
 use whisperq_core::schedule::{Batch, Capacity, Reason, Scheduler, Settings};
-use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Turn, Window, WindowId};
+use whisperq_model::{DecoderOptions, Engine, EngineInfo, Fault, Hypothesis, StepScope, Window, WindowId};
 use whisperq_protocol::SAMPLE_RATE;
 
 use super::{Load, Models, Outcome, RECENT, Shared, State, Submission};
@@ -28,10 +28,11 @@ pub(super) struct InferenceLoop {
 fn trial(engine: &mut dyn Engine) -> Result<(Duration, usize), Fault> {
     // whisper.cpp has no fallback from the highest temperature, so a model that makes no sense of silence is
     // quick too.
-    let trial = Window { temperature: 1.0, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
+    let decoder = DecoderOptions { temperature: 1.0, ..DecoderOptions::default() };
+    let trial = Window { decoder, ..Window::plain(vec![0.0; 5 * SAMPLE_RATE]) };
     let (cost, began) = (engine.info().model.cost(trial.samples.len(), trial.language()), Instant::now());
     engine.start(&[(0, trial.into())])?;
-    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(Turn::All).pop()) {
+    if let Some((_, outcome)) = (0..8).find_map(|_| engine.step(StepScope::All).pop()) {
         outcome?;
     }
     engine.cancel(0);
@@ -147,7 +148,7 @@ impl InferenceLoop {
     }
 
     /// Gives the model to run. There is no batch if there are only running windows to advance. `None` means stop.
-    fn wait_for_work(&mut self) -> Option<(usize, Option<Batch<Submission>>, Turn)> {
+    fn wait_for_work(&mut self) -> Option<(usize, Option<Batch<Submission>>, StepScope)> {
         let shared = self.shared.clone();
         let mut state = shared.lock();
         while !state.stopping {

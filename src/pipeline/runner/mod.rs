@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
 use whisperq_core::schedule::{Busy, Class, Demand, Lane, Limit, Scheduler, Settings, Ticket, Work};
-use whisperq_engine::{Engine, EngineInfo, Fault, Hypothesis, Window, WindowId};
+use whisperq_model::{Engine, EngineInfo, Fault, Hypothesis, Window, WindowId};
 use whisperq_protocol::{Error, Priority};
 
 use crate::telemetry::METRICS;

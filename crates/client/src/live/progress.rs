@@ -8,8 +8,6 @@ use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
 
 use super::input::{Input, LiveOptions};
 
-/// Audio is taken while less than this is not settled. No worker's window is longer.
-const HELD_S: f64 = 60.0;
 /// Far fewer than a worker takes.
 const MOST_COMMITS: usize = 500;
 
@@ -53,7 +51,7 @@ impl Progress {
 
     pub fn has_room(&self) -> bool {
         !self.ended
-            && self.format().seconds(self.audio.len() as u64) < HELD_S
+            && self.format().seconds(self.audio.len() as u64) < whisperq_protocol::live::MAX_AHEAD_S
             && self.commits.len() < MOST_COMMITS
     }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use whisperq_engine::{Segment, TokenId};
+use whisperq_model::{Segment, TokenId};
 use whisperq_protocol::{SAMPLE_RATE, samples};
 
 use super::{is_incomplete, rate};

@@ -1,7 +1,7 @@
 //! When the engine decodes a window again: with or without timestamps, without its prompt, then unfolded, then at
 //! rising temperatures.
 
-use whisperq_engine::{DecodeStats, Fallback, FallbackPolicy, Hypothesis, Window};
+use whisperq_model::{DecodeStats, Fallback, FallbackPolicy, Hypothesis, Window};
 
 use super::{SENTENCE, has_no_speech, is_sparse, logprob, rate, text_logprob};
 
@@ -22,7 +22,7 @@ impl FallbackPolicy for Ladder {
         // A loop that a prompt sets off is cut as soon as it is more than anyone can have said.
         let sayable = ((rate::FAST_SPEECH * window.seconds()) as usize).clamp(64, USUAL_TOKEN_LIMIT);
         tokens >= (rate::RUNAWAY * (1.0 + window.seconds())) as usize
-            || (tokens >= if window.prompt.is_empty() { USUAL_TOKEN_LIMIT } else { sayable }
+            || (tokens >= if window.prompt().is_empty() { USUAL_TOKEN_LIMIT } else { sayable }
                 && tokens.is_multiple_of(32)
                 && compression_ratio() > LOOPING_RATIO)
     }
@@ -31,7 +31,7 @@ impl FallbackPolicy for Ladder {
         let stats = |index: usize| attempts[index].decode.unwrap_or_default();
         let last = attempts.len() - 1;
         let decode = stats(last);
-        let is_prompted = |decode: &DecodeStats| !window.prompt.is_empty() && !decode.prompt_dropped;
+        let is_prompted = |decode: &DecodeStats| !window.prompt().is_empty() && !decode.prompt_dropped;
         let is_repetitive = |decode: &DecodeStats| {
             let can_be_said = decode.tokens as f64 <= rate::FAST_SPEECH * window.seconds();
             !(decode.folded || is_prompted(decode))
@@ -41,13 +41,13 @@ impl FallbackPolicy for Ladder {
                 && can_be_said
         };
         let is_good = decode.avg_logprob >= logprob::UNSURE && !loops(&decode);
-        if window.timestamps && !decode.timestamps {
+        if window.decoder.timestamps && !decode.timestamps {
             Fallback::Keep(if is_good && says_more(window, &attempts[last], &attempts[last - 1]) {
                 last
             } else {
                 last - 1
             })
-        } else if is_good && window.timestamps && may_have_skipped(window, &attempts[last]) {
+        } else if is_good && window.decoder.timestamps && may_have_skipped(window, &attempts[last]) {
             Fallback::WithoutTimestamps
         } else if may_have_ended_early(window, &decode) {
             Fallback::WithTimestamps

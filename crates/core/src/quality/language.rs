@@ -1,6 +1,6 @@
 //! When a detected language can be believed, and when a window may hold two.
 
-use whisperq_engine::Segment;
+use whisperq_model::Segment;
 
 use super::{coverage, logprob, rate};
 use crate::session::{Pass, Span};

@@ -23,7 +23,7 @@ pub mod text;
 
 use std::collections::HashSet;
 
-use whisperq_engine::Hypothesis;
+use whisperq_model::Hypothesis;
 
 use crate::session::Evidence;
 pub use fallback::{Draft, Ladder};

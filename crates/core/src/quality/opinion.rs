@@ -1,7 +1,7 @@
 //! When a model that does not know its language, as Parakeet does not, needs a second opinion, and which of the two
 //! then stands.
 
-use whisperq_engine::Hypothesis;
+use whisperq_model::Hypothesis;
 use whisperq_protocol::language::Language;
 
 use super::language::{CLEAR, HESITANT, SURE};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use whisperq_engine::Token;
+use whisperq_model::Token;
 
 use super::rate;
 use crate::session::{Evidence, Pass, Span};

@@ -1,4 +1,4 @@
-use whisperq_engine::{DecodeStats, Fallback, FallbackPolicy, Segment, Token, Window};
+use whisperq_model::{DecodeStats, DecoderOptions, Fallback, FallbackPolicy, Segment, Token, Window};
 use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
@@ -22,7 +22,7 @@ fn hypothesis(segments: &[(f64, usize)], logprob: f32) -> Hypothesis {
     let token = Token { probability: logprob.exp(), ..Token::default() };
     let segment =
         |&(end, count): &(f64, usize)| Segment { start: 0.0, end, tokens: vec![token.clone(); count] };
-    Hypothesis::new(Language::ENGLISH, segments.iter().map(segment).collect())
+    Hypothesis::new(0, Language::ENGLISH, segments.iter().map(segment).collect())
 }
 
 fn pass(time: std::ops::Range<f64>, hypothesis: Hypothesis) -> Pass {
@@ -73,7 +73,10 @@ fn a_loop_is_retried_unfolded_and_then_warmer() {
 
 #[test]
 fn a_prompt_goes_at_the_first_loop_or_before_the_high_temperatures() {
-    let window = Window { prompt: vec![7], ..ten_seconds() };
+    let window = Window {
+        decoder: DecoderOptions { prompt: hypothesis(&[(1.0, 1)], 0.0).prefix(1), ..Default::default() },
+        ..ten_seconds()
+    };
     let looping = |attempt| DecodeStats { compression_ratio: if attempt == 0 { 9.0 } else { 1.0 }, ..GOOD };
     assert_eq!(climb_with(&window, 0.0, looping), [Fallback::WithoutPrompt, Fallback::Keep(1)]);
     let steps = climb_with(&window, 0.0, |_| DecodeStats { avg_logprob: -3.0, ..GOOD });
@@ -166,7 +169,11 @@ fn repeats_that_can_have_been_said_stand_if_a_second_attempt_has_them_too() {
 
 #[test]
 fn thin_text_with_timestamps_gives_way_to_clearly_more_without() {
-    let window = Window { timestamps: true, voice_s: Some(9.0), ..ten_seconds() };
+    let window = Window {
+        decoder: DecoderOptions { timestamps: true, ..Default::default() },
+        voice_s: Some(9.0),
+        ..ten_seconds()
+    };
     let attempt = |tokens, timestamps| {
         let mut attempt = Hypothesis {
             decode: Some(DecodeStats { timestamps, ..GOOD }),
@@ -200,7 +207,7 @@ fn voice_between_segments_is_a_gap_unless_its_text_is_there_already() {
         end,
         tokens: ids.map(|id| Token { id, ..Token::default() }).collect(),
     };
-    let of = |time, segments| pass(time, Hypothesis::new(Language::ENGLISH, segments));
+    let of = |time, segments| pass(time, Hypothesis::new(0, Language::ENGLISH, segments));
     let passes = [of(0.0..10.0, vec![said(0..9, 0.4, 3.0), said(20..29, 6.0, 9.5)])];
     assert_eq!(
         coverage::gaps(&span, 0..10 * SAMPLE_RATE, &passes),

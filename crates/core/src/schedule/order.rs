@@ -14,7 +14,7 @@
 
 use std::time::{Duration, Instant};
 
-use whisperq_engine::Turn;
+use whisperq_model::StepScope;
 use whisperq_protocol::Priority;
 
 use super::{Admitted, Queued, Scheduler, Work};
@@ -106,12 +106,12 @@ impl<T> Scheduler<T> {
     }
 
     /// Whom the next step of `model` is for.
-    pub fn turn(&self) -> Turn {
+    pub fn turn(&self) -> StepScope {
         let is_contested = matches!(self.running_counts(self.model()), (1.., 1..));
         if is_contested && (self.owed_to_background[self.model()] <= 0.0 || self.runs_final(self.model())) {
-            Turn::Foreground
+            StepScope::Foreground
         } else {
-            Turn::All
+            StepScope::All
         }
     }
 
@@ -135,9 +135,9 @@ impl<T> Scheduler<T> {
         let owed = &mut self.owed_to_background[model];
         *owed = match turn {
             _ if background == 0 => 0.0,
-            Turn::Foreground => *owed + seconds / FOREGROUND_SHARE,
-            Turn::All if has_foreground => *owed - seconds,
-            Turn::All => (*owed - seconds).max(0.0),
+            StepScope::Foreground => *owed + seconds / FOREGROUND_SHARE,
+            StepScope::All if has_foreground => *owed - seconds,
+            StepScope::All => (*owed - seconds).max(0.0),
         };
         self.shares.spent(busy, if has_foreground { 1.0 } else { FOREGROUND_SHARE });
     }

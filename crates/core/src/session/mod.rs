@@ -26,7 +26,7 @@ mod voice;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use whisperq_engine::{Hypothesis, Window, WindowId};
+use whisperq_model::{DecoderOptions, Hypothesis, Tokens, Window, WindowId};
 use whisperq_protocol::language::Language;
 
 use crate::quality::{self, Draft};
@@ -339,8 +339,10 @@ fn window(span: &Span, earlier: &[(Part, Arc<Hypothesis>)], part: &Part, routes:
         earlier.iter().any(|(_, hypothesis)| hypothesis.decode.is_some_and(|decode| decode.prompt_dropped));
     let language = if let Goal::Text(language) = part.goal { language } else { None };
     let substitute = language.and_then(|language| prompt.substitute(language, template.task));
+    let prompt =
+        if drops_prompt { Tokens::default() } else { substitute.unwrap_or(&template.decoder.prompt).clone() };
     Window {
-        prompt: if drops_prompt { Vec::new() } else { substitute.unwrap_or(&template.prompt).to_vec() },
+        decoder: DecoderOptions { prompt, ..template.decoder.clone() },
         samples: if is_whole { span.samples.clone() } else { span.samples[part.range.clone()].into() },
         languages: language.map_or_else(|| template.languages.clone(), |language| vec![language]),
         detect_only: part.goal == Goal::Language,

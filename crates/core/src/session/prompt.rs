@@ -2,14 +2,11 @@
 
 use std::collections::HashSet;
 
-use whisperq_engine::{SpeechModel, TokenId, Window};
+use whisperq_model::{ModelRef, Tokens, Window};
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{MAX_KEYWORDS, Options, Task, quoted};
+use whisperq_protocol::{MAX_KEYWORD_CHARS, MAX_KEYWORDS, Options, Task, quoted};
 
 use crate::text_language::is_foreign;
-
-/// Longer words are left out, as longer keywords are refused.
-const MAX_LETTERS: usize = 100;
 
 /// A prompt's words, each once and in order.
 #[derive(Debug, Default, PartialEq)]
@@ -40,8 +37,8 @@ impl Vocabulary {
                 let is_name = word.contains(char::is_numeric)
                     || (word.contains(char::is_lowercase)
                         && (has_capital || word.chars().skip(1).any(char::is_uppercase)));
-                let is_word =
-                    (3..=MAX_LETTERS).contains(&word.chars().count()) && word.contains(char::is_alphabetic);
+                let is_word = (3..=MAX_KEYWORD_CHARS).contains(&word.chars().count())
+                    && word.contains(char::is_alphabetic);
                 if is_word && seen.insert((word.to_lowercase(), is_name)) {
                     if is_name { &mut found.names } else { &mut found.others }.push(if is_shouted {
                         word.to_lowercase()
@@ -59,57 +56,70 @@ impl Vocabulary {
     }
 }
 
+/// A request's prompt and keywords, read once for all models.
+pub struct PromptText<'a> {
+    text: &'a str,
+    keywords: &'a [String],
+    vocabulary: Vocabulary,
+}
+
+impl<'a> PromptText<'a> {
+    /// `None` if the request has neither.
+    pub fn new(options: &'a Options) -> Option<Self> {
+        let text = options.prompt.as_deref().unwrap_or_default();
+        let keywords = options.keywords.as_deref().unwrap_or_default();
+        let is_given = !keywords.is_empty() || !text.trim().is_empty();
+        is_given.then(|| Self { text, keywords, vocabulary: Vocabulary::new(text) })
+    }
+}
+
 /// A prompt in a model's own tokens.
 #[derive(Clone, Default)]
 pub struct Prompt {
     text: String,
     /// The keywords and the prompt's names, without its sentences.
-    names: Vec<TokenId>,
+    names: Tokens,
 }
 
 impl Prompt {
     /// Gives `template` the prompt and the keywords, in the form that its model takes.
     pub fn new(
-        options: &Options,
-        model: &dyn SpeechModel,
+        given: &PromptText,
+        model: ModelRef,
         template: &mut Window,
         warnings: &mut Vec<String>,
     ) -> Self {
-        let (text, name) = (options.prompt.as_deref().unwrap_or_default(), model.name());
-        let (keywords, Vocabulary { names, others }) =
-            (options.keywords.as_deref().unwrap_or_default(), Vocabulary::new(text));
-        let all = [keywords, &names].concat();
-        if all.is_empty() && text.trim().is_empty() {
-            return Self::default();
-        }
-        if let Some(tree) = model.keywords(&all, &others) {
+        let PromptText { text, keywords, vocabulary: Vocabulary { names, others } } = given;
+        let name = model.name();
+        let all = [keywords, &names[..]].concat();
+        if let Some(tree) = model.keywords(&all, others) {
             let left_out: Vec<_> =
                 tree.unspellable().iter().filter_map(|index| keywords.get(*index)).collect();
             warnings.extend(left_out.first().map(|first| {
                 let (count, first) = (left_out.len(), quoted(first));
                 format!("{count} of the keywords, such as {first}, have characters that {name} cannot write, and were ignored")
             }));
-            template.keywords = Some(tree.into());
+            template.keywords = Some(tree);
             return Self::default();
         }
         let (room, mut tokens) = (model.capabilities().max_prompt_tokens, model.tokenize(text));
         if tokens.len() > room {
             warnings
                 .push(format!("the prompt has {} tokens, and only the last {room} were used", tokens.len()));
-            tokens.drain(..tokens.len() - room);
+            tokens.keep_last(room);
         }
         let listed = list(keywords, model, room - tokens.len());
         if listed.len() < keywords.len() {
             let (fit, count) = (listed.len(), keywords.len());
             warnings.push(format!("only the first {fit} of {count} keywords fit the prompt of {name}"));
         }
-        template.prompt = [listed.concat(), tokens].concat();
-        Self { text: text.to_owned(), names: list(&all, model, room).concat() }
+        template.decoder.prompt = Tokens::concat(listed.into_iter().chain([tokens]));
+        Self { text: text.to_string(), names: Tokens::concat(list(&all, model, room)) }
     }
 
     /// What a window in this language gets in place of the whole prompt, if it must not get that: Whisper goes on
     /// in the prompt's language, whatever is spoken.
-    pub fn substitute(&self, language: Language, task: Task) -> Option<&[TokenId]> {
+    pub fn substitute(&self, language: Language, task: Task) -> Option<&Tokens> {
         let written = if task == Task::Translate { Language::ENGLISH } else { language };
         (is_foreign(&self.text, written) && !is_list(&self.text)).then_some(&self.names)
     }
@@ -121,7 +131,7 @@ fn is_list(text: &str) -> bool {
 }
 
 /// The tokens of each word, as a list with commas, as far as they fit.
-fn list(words: &[String], model: &dyn SpeechModel, mut room: usize) -> Vec<Vec<TokenId>> {
+fn list(words: &[String], model: ModelRef, mut room: usize) -> Vec<Tokens> {
     let entry = |(index, word): (usize, &String)| {
         let tokens = model.tokenize(&format!("{word}{}", if index + 1 < words.len() { ',' } else { '.' }));
         room = room.checked_sub(tokens.len())?;

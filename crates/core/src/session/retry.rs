@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use whisperq_engine::Hypothesis;
+use whisperq_model::Hypothesis;
 use whisperq_protocol::language::Language;
 
 use super::{Evidence, Routes, Span};

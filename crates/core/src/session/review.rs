@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use whisperq_engine::Hypothesis;
+use whisperq_model::Hypothesis;
 use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 

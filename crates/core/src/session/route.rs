@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use whisperq_engine::{SpeechModel, Translation, Window};
+use whisperq_model::{ModelRef, SpeechModel, Translation, Window};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Error, Options, Task, quoted};
 
-use super::prompt::Prompt;
+use super::prompt::{Prompt, PromptText};
 
 /// One model's part in a request.
 #[derive(Clone)]
@@ -18,6 +18,7 @@ pub struct Route {
     pub name: String,
     /// It tells languages by their sound, and writes the one that it is told.
     pub detects: bool,
+    pub takes_prefix: bool,
     /// The languages that go to it.
     pub writes: Vec<Language>,
     pub prompt: Prompt,
@@ -49,26 +50,27 @@ impl Routes {
         let possible: Vec<Language> = writers.values().flatten().copied().collect();
         let given = Some(possible[0]).filter(|_| possible.len() == 1);
         // A model that cannot tell languages by their sound gets a second opinion from the first that can.
-        let detects = |model: &dyn SpeechModel| model.capabilities().detects_language;
-        let needs_second = able.iter().any(|(index, model)| writers.contains_key(index) && !detects(*model));
-        let second = able.iter().find(|(_, model)| needs_second && detects(*model));
+        let detects = |model: &ModelRef| model.capabilities().detects_language;
+        let needs_second = able.iter().any(|model| writers.contains_key(&model.index()) && !detects(model));
+        let second = able.iter().find(|model| needs_second && detects(model));
+        let prompt = PromptText::new(options);
         let mut all = Vec::new();
-        for (index, model) in
-            able.iter().filter(|(index, _)| writers.contains_key(index)).chain(second).collect::<Vec<_>>()
+        for model in
+            able.iter().filter(|model| writers.contains_key(&model.index())).chain(second).collect::<Vec<_>>()
         {
-            if all.iter().any(|route: &Route| route.template.model == *index) {
+            if all.iter().any(|route: &Route| route.template.model == model.index()) {
                 continue;
             }
-            let writes = writers.remove(index).unwrap_or_default();
+            let writes = writers.remove(&model.index()).unwrap_or_default();
             // Beside a given language it may find any, to notice speech that is in another.
             let is_open = given.is_some() && needs_second;
             let mut languages = model.capabilities().languages.clone();
             languages.retain(|language| is_open || possible.contains(language));
             all.push(Route::new(
-                options,
+                prompt.as_ref(),
                 *model,
                 writes,
-                Window { model: *index, languages, ..template.clone() },
+                Window { model: model.index(), languages, ..template.clone() },
             ));
         }
         if let [only] = &mut all[..] {
@@ -111,21 +113,18 @@ impl Routes {
     }
 }
 
-/// With its place among the worker's models.
-type Candidate<'a> = (usize, &'a dyn SpeechModel);
-
 /// The model that the request names, or else all.
 fn allowed<'a>(
     name: Option<&str>,
     models: &'a [Arc<dyn SpeechModel>],
     warnings: &mut Vec<String>,
-) -> Vec<Candidate<'a>> {
-    let all = || models.iter().map(|model| &**model).enumerate();
+) -> Vec<ModelRef<'a>> {
+    let all = || ModelRef::all(models);
     let Some(name) = name.map(str::trim).filter(|name| !name.is_empty()) else { return all().collect() };
     let is = |own: &str| own.trim_end_matches('/').eq_ignore_ascii_case(name.trim_end_matches('/'));
     let by_last_part =
-        || all().find(|(_, model)| model.name().trim_end_matches('/').rsplit('/').next().is_some_and(is));
-    if let Some(named) = all().find(|(_, model)| is(model.name())).or_else(by_last_part) {
+        || all().find(|model| model.name().trim_end_matches('/').rsplit('/').next().is_some_and(is));
+    if let Some(named) = all().find(|model| is(model.name())).or_else(by_last_part) {
         return vec![named];
     }
     if !is(ANY_MODEL) && !is("auto") {
@@ -139,33 +138,33 @@ fn allowed<'a>(
 }
 
 /// Those that take the task, from the one that can do the most of what is asked. It is not empty.
-fn able<'a>(options: &Options, allowed: &[Candidate<'a>]) -> Result<Vec<Candidate<'a>>, Error> {
+fn able<'a>(options: &Options, allowed: &[ModelRef<'a>]) -> Result<Vec<ModelRef<'a>>, Error> {
     let translates = options.task == Some(Task::Translate);
-    let translation = |model: &dyn SpeechModel| {
+    let translation = |model: &ModelRef| {
         if translates { model.capabilities().translation } else { Translation::Supported }
     };
     let mut able = allowed.to_vec();
-    able.retain(|(_, model)| !matches!(translation(*model), Translation::Unsupported(_)));
-    if let ([], Translation::Unsupported(why)) = (&able[..], translation(allowed[0].1)) {
+    able.retain(|model| !matches!(translation(model), Translation::Unsupported(_)));
+    if let ([], Translation::Unsupported(why)) = (&able[..], translation(&allowed[0])) {
         return Err(Error::bad_request(format!(
             "`task` is translate, but the model {} {why}",
-            allowed[0].1.name()
+            allowed[0].name()
         )));
     }
-    able.sort_by_key(|(_, model)| translation(*model) != Translation::Supported);
+    able.sort_by_key(|model| translation(model) != Translation::Supported);
     Ok(able)
 }
 
 /// By model, the languages that it writes: each goes to the first that knows it. It is not empty.
 fn writers(
     options: &Options,
-    able: &[Candidate],
+    able: &[ModelRef],
     warnings: &mut Vec<String>,
 ) -> Result<BTreeMap<usize, Vec<Language>>, Error> {
     let (asked, mut writers) = (options.possible_languages(), BTreeMap::<usize, Vec<Language>>::new());
     for language in Language::all().filter(|language| asked.is_empty() || asked.contains(language)) {
-        let writer = able.iter().find(|(_, model)| model.capabilities().languages.contains(&language));
-        writer.into_iter().for_each(|(index, _)| writers.entry(*index).or_default().push(language));
+        let writer = able.iter().find(|model| model.capabilities().languages.contains(&language));
+        writer.into_iter().for_each(|model| writers.entry(model.index()).or_default().push(language));
     }
     let unknown = asked.iter().find(|language| writers.values().all(|known| !known.contains(language)));
     let problem = unknown.map(|language| match able {
@@ -179,21 +178,34 @@ fn writers(
     Ok(writers)
 }
 
-fn names(models: &[Candidate]) -> String {
-    models.iter().map(|(_, model)| model.name()).collect::<Vec<_>>().join(", ")
+fn names(models: &[ModelRef]) -> String {
+    models.iter().map(|model| model.name()).collect::<Vec<_>>().join(", ")
 }
 
 impl Route {
-    fn new(options: &Options, model: &dyn SpeechModel, writes: Vec<Language>, mut template: Window) -> Self {
+    fn new(
+        prompt: Option<&PromptText>,
+        model: ModelRef,
+        writes: Vec<Language>,
+        mut template: Window,
+    ) -> Self {
         let (can, name, mut warnings) = (model.capabilities(), model.name(), Vec::new());
-        // A model that takes no prompt is a transducer, whose search does not sample.
-        if can.max_prompt_tokens == 0 && template.temperature > 0.0 {
+        if !can.takes_temperature && template.decoder.temperature > 0.0 {
             warnings.push(format!("`temperature` was ignored, because {name} takes none"));
         }
-        let prompt = Prompt::new(options, model, &mut template, &mut warnings);
+        let prompt =
+            prompt.map(|prompt| Prompt::new(prompt, model, &mut template, &mut warnings)).unwrap_or_default();
         if let (Task::Translate, Translation::Untrained(why)) = (template.task, can.translation) {
             warnings.push(format!("`task` is translate, but {name} {why}"));
         }
-        Self { template, name: name.to_owned(), detects: can.detects_language, writes, prompt, warnings }
+        Self {
+            template,
+            name: name.to_owned(),
+            detects: can.detects_language,
+            takes_prefix: can.takes_prefix,
+            writes,
+            prompt,
+            warnings,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use whisperq_engine::{SpeechModel, Window};
+use whisperq_model::{DecoderOptions, SpeechModel, Window};
 use whisperq_protocol::{Error, Options, Task, samples};
 
 use super::cut::LOOKAHEAD;
@@ -36,9 +36,12 @@ impl Settings {
         let align = options.word_timestamps == Some(true) || options.subtitles.is_some() || options.splits();
         let template = Window {
             task: options.task.unwrap_or_default(),
-            temperature: options.temperature.unwrap_or_default() as f32,
+            decoder: DecoderOptions {
+                temperature: options.temperature.unwrap_or_default() as f32,
+                timestamps: options.return_timestamps == Some(true) || align,
+                ..DecoderOptions::default()
+            },
             fallback: Some(&Ladder),
-            timestamps: options.return_timestamps == Some(true) || align,
             align,
             ..Window::plain(Vec::new())
         };

@@ -7,7 +7,7 @@ use icu_segmenter::{WordSegmenter, WordSegmenterBorrowed};
 
 use super::stops;
 use crate::session::{Evidence, Pass, Span};
-use whisperq_engine::{Segment, TokenId};
+use whisperq_model::{Segment, TokenId};
 use whisperq_protocol::language::{Language, Script};
 use whisperq_protocol::{Statistics, samples};
 

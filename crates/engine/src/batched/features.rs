@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::mel::FRAMES;
+use super::mel::{FRAMES, row_of, sounding};
 use crate::WINDOW_SAMPLES;
 use crate::model::{Dims, POSITIONS};
 use crate::spectrogram::Spectrogram;
@@ -69,9 +69,9 @@ impl Features {
     pub fn new(spectrogram: Arc<Spectrogram>, fold: bool) -> Self {
         // From this frame on, the first convolution sees only padding and gives one result, except
         // in the window's last frame, which has zeros to its right.
-        let constant = (spectrogram.sounding() + 1).min(FRAMES - 2);
+        let constant = (sounding(&spectrogram) + 1).min(FRAMES - 2);
         let around = |centre: usize| {
-            [centre.wrapping_sub(1), centre, centre + 1].map(|frame| spectrogram.row_of(frame))
+            [centre.wrapping_sub(1), centre, centre + 1].map(|frame| row_of(&spectrogram, frame))
         };
         let frames = (0..=constant).chain([FRAMES - 1]).map(around).collect();
         let row = |frame: usize| if frame == FRAMES - 1 { constant + 1 } else { frame.min(constant) };

@@ -10,18 +10,15 @@ const SILENCE: f32 = -10.0;
 
 pub struct Mel(Filterbank);
 
-/// Whisper's has a row for each frame that the sound reaches, then one for every frame after it, then one of
-/// zeros.
-impl Spectrogram {
-    /// The number of frames that the sound reaches.
-    pub fn sounding(&self) -> usize {
-        self.frames() - 2
-    }
+/// The number of frames that the sound reaches. Whisper's spectrogram has a row for each of those, then one for every
+/// frame after it, then one of zeros.
+pub fn sounding(spectrogram: &Spectrogram) -> usize {
+    spectrogram.frames() - 2
+}
 
-    /// Frames outside the window are zeros.
-    pub fn row_of(&self, frame: usize) -> usize {
-        if frame < FRAMES { frame.min(self.sounding()) } else { self.sounding() + 1 }
-    }
+/// Frames outside the window are zeros.
+pub fn row_of(spectrogram: &Spectrogram, frame: usize) -> usize {
+    if frame < FRAMES { frame.min(sounding(spectrogram)) } else { sounding(spectrogram) + 1 }
 }
 
 impl Mel {

@@ -28,7 +28,9 @@ use anyhow::Result;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::{Engine, EngineInfo, Fault, Hypothesis, Outcome, Turn, WINDOW_SAMPLES, Window, WindowId, memory};
+use super::{
+    Engine, EngineInfo, Fault, Hypothesis, Outcome, StepScope, WINDOW_SAMPLES, Window, WindowId, memory,
+};
 use crate::ggml::Device;
 use crate::model::{Model, POSITIONS, TokenId};
 use crate::ops::choose_backend;
@@ -116,13 +118,12 @@ struct Scores {
 /// Choosing tokens for fewer rows than this is not worth waking another thread for.
 const ROWS_PER_TASK: usize = 16;
 
-/// What the weights take once they are loaded. The tuned kernels hold them in 8 bits, and ggml as the file does.
-pub fn held_bytes(model: &Model, is_gpu: bool, kernels: Kernels) -> usize {
+/// What the weights take in the tuned kernels' 8 bits. `None` if this processor has no such kernels.
+pub fn quantised_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
     #[cfg(target_arch = "x86_64")]
-    let tuned = cpu::held_bytes(model, kernels);
+    return cpu::held_bytes(model, kernels);
     #[cfg(not(target_arch = "x86_64"))]
-    let tuned = (None, kernels).0;
-    tuned.filter(|_| !is_gpu).unwrap_or(model.file.bytes())
+    (None, model, kernels).0
 }
 
 pub struct Batched {
@@ -147,7 +148,7 @@ impl Batched {
             (model.dims(), device.is_gpu(), Arc::new(Mel::new(&model.file.mel_filters)));
         let memory_budget = memory::budget(
             &memory::Space::of(&device),
-            held_bytes(&model, is_gpu, settings.kernels),
+            memory::weights(model.file.bytes(), quantised_bytes(&model, settings.kernels), is_gpu),
             settings.memory,
         )?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
@@ -157,7 +158,7 @@ impl Batched {
             device: device.description(),
             batch_size,
             rows,
-            model: Arc::new(Whisper::new(model.clone(), folding)),
+            model: Arc::new(Whisper::new(model.clone(), folding, true)),
             mel: is_gpu.then(|| mel.clone() as _),
             memory_budget,
             bytes_per_window: 0,
@@ -253,10 +254,10 @@ impl Batched {
     }
 
     /// Feeds each row of this turn its next tokens, and gives what it needs now.
-    fn advance(&mut self, turn: Turn) -> Vec<(Slot, Arc<Window>, Result<Next, Fault>)> {
+    fn advance(&mut self, scope: StepScope) -> Vec<(Slot, Arc<Window>, Result<Next, Fault>)> {
         let running =
             self.slots.iter_mut().enumerate().filter_map(|(slot, row)| Some((slot, &mut row.as_mut()?.1)));
-        let rows: Vec<(Slot, &mut Row)> = running.filter(|(_, row)| turn.includes(&row.window)).collect();
+        let rows: Vec<(Slot, &mut Row)> = running.filter(|(_, row)| scope.includes(&row.window)).collect();
         if rows.is_empty() {
             return Vec::new();
         }
@@ -317,7 +318,8 @@ impl Batched {
 }
 
 fn needs_alignment(window: &Window, hypothesis: &Hypothesis) -> bool {
-    let lacks_timestamps = window.timestamps && hypothesis.decode.is_some_and(|decode| !decode.timestamps);
+    let lacks_timestamps =
+        window.decoder.timestamps && hypothesis.decode.is_some_and(|decode| !decode.timestamps);
     (window.align || lacks_timestamps) && !hypothesis.segments.is_empty()
 }
 
@@ -348,11 +350,11 @@ impl Engine for Batched {
         Ok(())
     }
 
-    fn step(&mut self, turn: Turn) -> Vec<Outcome> {
-        if turn == Turn::All && !self.deferred.is_empty() {
+    fn step(&mut self, scope: StepScope) -> Vec<Outcome> {
+        if scope == StepScope::All && !self.deferred.is_empty() {
             return Vec::from_iter(self.encode_deferred());
         }
-        let advanced = self.advance(turn);
+        let advanced = self.advance(scope);
         // A GPU has more to do meanwhile, unless no row is running. A CPU's next step may be far off.
         let waits = !self.is_gpu || advanced.is_empty();
         let mut finished = self.settle(advanced);

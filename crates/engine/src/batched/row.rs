@@ -54,8 +54,8 @@ impl Row {
         Self {
             folded,
             prompt_dropped: false,
-            timestamps: window.timestamps,
-            temperature: window.temperature,
+            timestamps: window.decoder.timestamps,
+            temperature: window.decoder.temperature,
             context: model.dims().context,
             tokens: vec![model.vocab.special.start],
             fed: 0,
@@ -92,7 +92,8 @@ impl Row {
             if !self.window.detect_only {
                 return Ok(Next::Continue);
             }
-            let (no_speech_prob, empty) = (Some(no_speech_prob), Hypothesis::new(language, Vec::new()));
+            let (no_speech_prob, empty) =
+                (Some(no_speech_prob), Hypothesis::new(self.window.model, language, Vec::new()));
             return Ok(Next::Done(Hypothesis { language_probability, no_speech_prob, ..empty }));
         };
         let special = &vocab.special;
@@ -116,8 +117,8 @@ impl Row {
         let total = log_sum_exp(&[scores.text_total, log_sum_exp(&scores.special)]);
         let (language, language_probability) =
             window.likeliest(|language| special.language(language).map(logit));
-        if !window.prompt.is_empty() && !self.prompt_dropped {
-            self.tokens = [&[special.previous][..], &window.prompt, &[special.start]].concat();
+        if !window.prompt().is_empty() && !self.prompt_dropped {
+            self.tokens = [&[special.previous][..], window.prompt(), &[special.start]].concat();
             self.fed = 0;
         }
         self.tokens.extend(instruction(language, window.task, special));
@@ -125,8 +126,8 @@ impl Row {
             self.tokens.push(special.no_timestamps);
         }
         let len = self.tokens.len();
-        let first_time = (self.timestamps && !window.prefix.is_empty()).then(|| special.first_time());
-        let prefix = first_time.iter().chain(&window.prefix);
+        let first_time = (self.timestamps && !window.prefix().is_empty()).then(|| special.first_time());
+        let prefix = first_time.iter().chain(window.prefix());
         self.tokens.extend(prefix.take(self.context.saturating_sub(len + 1)));
         self.fed = self.fed.min(self.tokens.len() - 1);
         *self.opening.insert(Opening {
@@ -195,6 +196,7 @@ impl Row {
             fallbacks: self.attempts.len(),
         };
         Hypothesis {
+            model: self.window.model,
             language: opening.language,
             language_probability: opening.language_probability,
             no_speech_prob: Some(opening.no_speech_prob),
@@ -265,6 +267,8 @@ mod tests {
         }
     }
 
+    use crate::batched::tests::beginning_with;
+
     fn silence() -> Window {
         Window::plain(vec![0.0; 160_000])
     }
@@ -286,10 +290,10 @@ mod tests {
             hypothesis.tokens().map(|token| token.id).collect::<Vec<_>>()
         };
         assert_eq!(
-            ids(Window { prefix: vec![7, 8], fallback: Some(&EveryFallback), ..silence() }),
+            ids(Window { decoder: beginning_with(&[7, 8]), fallback: Some(&EveryFallback), ..silence() }),
             [7, 8, 1002, 1002]
         );
-        assert_eq!(ids(Window { prefix: vec![7; 999], ..silence() }), [7; 443]);
+        assert_eq!(ids(Window { decoder: beginning_with(&[7; 999]), ..silence() }), [7; 443]);
     }
 
     #[test]

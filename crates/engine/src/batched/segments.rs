@@ -23,7 +23,7 @@ pub fn read(
     let (mut start, mut closed_at, mut text, mut open) = (0, 0, Vec::new(), true);
     for (&token, probability) in written.iter().zip(probabilities) {
         let Some(steps) = token.checked_sub(first_time) else {
-            text.push(Token::new(token, *probability, vocab));
+            text.push(vocab.token(token, *probability));
             continue;
         };
         // A time can lie over a second past the audio.

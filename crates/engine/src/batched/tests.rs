@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::settings::Kernels;
+use crate::{DecoderOptions, TokenId};
 
 const HELLO: &str = "Hello and welcome. This recording was sent to a worker, which turned it into the words that you are reading now.";
 
@@ -13,7 +14,7 @@ fn run_all(engine: &mut dyn Engine, windows: &[Window]) -> Result<Vec<Hypothesis
         engine.start(batch)?;
         let expected = outcomes.len() + batch.len();
         while outcomes.len() < expected {
-            outcomes.extend(engine.step(Turn::All));
+            outcomes.extend(engine.step(StepScope::All));
         }
     }
     outcomes.sort_by_key(|(id, _)| *id);
@@ -38,9 +39,12 @@ fn mixed_batch(model: &Model) -> Vec<Window> {
     let plain = |name: &str| Window::plain(speech(&format!("tests/fixtures/{name}")));
     vec![
         Window::plain(speech("samples/hello.ogg")),
-        Window { timestamps: true, ..plain("train.opus") },
+        Window { decoder: DecoderOptions { timestamps: true, ..Default::default() }, ..plain("train.opus") },
         Window { languages: Vec::new(), ..plain("weather.wav") },
-        Window { prompt: model.vocab.encode(HELLO), ..plain("kitchen.opus") },
+        Window {
+            decoder: DecoderOptions { prompt: tokens(&model.vocab.encode(HELLO)), ..Default::default() },
+            ..plain("kitchen.opus")
+        },
     ]
 }
 
@@ -90,7 +94,7 @@ fn spectra_and_logits_are_those_of_transformers() {
     let window = Window::plain(speech("tests/fixtures/weather.wav"));
     let spectrogram = engine(Kernels::Auto).mel.spectrogram(&window.samples);
     for (frame, expected) in &reference.mel {
-        let found = spectrogram.row(spectrogram.row_of(*frame));
+        let found = spectrogram.row(mel::row_of(&spectrogram, *frame));
         assert!(
             found.len() == 80 && found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3),
             "frame {frame}"
@@ -186,8 +190,9 @@ fn a_short_row_leaves_first_and_its_place_is_refilled() {
     let mut engine = load(Settings { max_inflight: Some(1), ..Settings::tiny(Kernels::Auto) });
     engine.start(&windows[..3]).unwrap();
     assert_eq!(engine.start(&windows[3..]), Err(Fault::OutOfMemory));
-    let next =
-        |engine: &mut Batched| std::iter::repeat_with(|| engine.step(Turn::All)).flatten().next().unwrap();
+    let next = |engine: &mut Batched| {
+        std::iter::repeat_with(|| engine.step(StepScope::All)).flatten().next().unwrap()
+    };
     assert_eq!(next(&mut engine).0, 2);
     engine.start(&windows[3..]).unwrap();
     engine.cancel(0);
@@ -201,10 +206,10 @@ fn a_background_window_waits_out_foreground_turns_and_gives_the_same_text() {
     let samples = speech("samples/hello.ogg");
     let (mut engine, plain) = (engine(Kernels::Auto), Window::plain(samples));
     engine.start(&[(0, Window { background: true, ..plain.clone() }.into())]).unwrap();
-    assert!(engine.step(Turn::All).is_empty());
+    assert!(engine.step(StepScope::All).is_empty());
     engine.start(&[(1, plain.into())]).unwrap();
     let mut next = |turn| std::iter::repeat_with(|| engine.step(turn)).flatten().next().unwrap();
-    let (short, background) = (next(Turn::Foreground), next(Turn::All));
+    let (short, background) = (next(StepScope::Foreground), next(StepScope::All));
     assert_eq!((short.0, background.0, short.1.unwrap()), (1, 0, background.1.unwrap()));
 }
 
@@ -213,8 +218,7 @@ fn a_prefix_is_kept_and_the_model_goes_on_from_it() {
     let prefix = Model::tiny().vocab.encode("Hallo and welcome. This recording was sent");
     for (kernels, timestamps) in [(Kernels::Auto, true), (Kernels::Ggml, false)] {
         let window = Window {
-            prefix: prefix.clone(),
-            timestamps,
+            decoder: DecoderOptions { timestamps, ..beginning_with(&prefix) },
             align: true,
             ..Window::plain(speech("samples/hello.ogg"))
         };
@@ -273,4 +277,14 @@ fn the_gpu_hears_what_the_cpu_hears() {
     });
     assert_eq!(cpu.0, gpu.0);
     assert!(cpu.1.iter().zip(&gpu.1).all(|(a, b)| (a - b).abs() < 0.11), "{:?} {:?}", cpu.1, gpu.1);
+}
+
+fn tokens(ids: &[TokenId]) -> crate::Tokens {
+    let tokens = ids.iter().map(|id| crate::Token { id: *id, ..Default::default() }).collect();
+    let segment = crate::Segment { start: 0.0, end: 0.0, tokens };
+    Hypothesis::new(0, whisperq_protocol::language::Language::ENGLISH, vec![segment]).prefix(ids.len())
+}
+
+pub fn beginning_with(ids: &[TokenId]) -> DecoderOptions {
+    DecoderOptions { prefix: tokens(ids), ..Default::default() }
 }

@@ -9,7 +9,7 @@ use regex::Regex;
 use super::{ModelFile, POSITIONS};
 use whisperq_protocol::language::Language;
 
-pub type TokenId = u32;
+pub use whisperq_model::TokenId;
 
 /// Text tokens come first, then `end`, `start`, the languages, the rest of these, and the times.
 #[derive(Clone, Debug, PartialEq)]
@@ -70,6 +70,10 @@ pub struct Vocab {
 }
 
 impl Vocab {
+    pub fn token(&self, id: TokenId, probability: f32) -> whisperq_model::Token {
+        whisperq_model::Token { id, bytes: self.bytes(&[id]), probability, time: None }
+    }
+
     pub fn new(file: &ModelFile, special: Special) -> Result<Self> {
         let controls = [special.translate, special.transcribe, special.previous, special.no_speech];
         ensure!(

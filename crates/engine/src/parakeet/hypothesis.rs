@@ -15,7 +15,12 @@ const PAUSE_S: f64 = 1.0;
 
 /// The emissions are for the window's samples in `range`. The model does not know their language, and
 /// `language` is only passed on.
-pub fn read(emissions: &[Emission], range: Range<usize>, language: Language) -> Hypothesis {
+pub fn read(
+    model: whisperq_model::ModelIndex,
+    emissions: &[Emission],
+    range: Range<usize>,
+    language: Language,
+) -> Hypothesis {
     let segments = segments(emissions, seconds(range.start)..seconds(range.end));
     let text: String = emissions.iter().map(|emission| &*emission.text).collect();
     let total: f32 = emissions.iter().map(|emission| emission.probability.ln()).sum();
@@ -27,7 +32,7 @@ pub fn read(emissions: &[Emission], range: Range<usize>, language: Language) -> 
         end_logprob: Some(0.0),
         ..DecodeStats::default()
     };
-    Hypothesis { decode: Some(decode), ..Hypothesis::new(language, segments) }
+    Hypothesis { decode: Some(decode), ..Hypothesis::new(model, language, segments) }
 }
 
 fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {

@@ -91,11 +91,6 @@ impl Keywords {
         tree
     }
 
-    /// The places in the list of those with a character that the model cannot write. They are left out.
-    pub fn unspellable(&self) -> &[usize] {
-        &self.unspellable
-    }
-
     /// The tokens that lead on from a node, each with the node that it leads to.
     pub(super) fn edges(&self, node: Node) -> &[(TokenId, Node)] {
         &self.edges[node]
@@ -114,6 +109,12 @@ impl Keywords {
     /// The keyword that ends at this node, with as many characters as the tokens that lead there.
     pub(super) fn ending(&self, node: Node) -> Option<&str> {
         self.ends[node].as_deref()
+    }
+}
+
+impl crate::KeywordSearch for Keywords {
+    fn unspellable(&self) -> &[usize] {
+        &self.unspellable
     }
 }
 

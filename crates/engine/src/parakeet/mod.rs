@@ -39,7 +39,7 @@ use crate::ops::choose_backend;
 use crate::settings::{Kernels, Settings};
 use crate::spectrogram::{FeatureExtractor, HOP, Spectrogram};
 use crate::{
-    Engine, EngineInfo, Fault, Hypothesis, Outcome, SpeechModel, TokenId, Turn, Window, WindowId, memory,
+    Engine, EngineInfo, Fault, Hypothesis, Outcome, SpeechModel, StepScope, TokenId, Window, WindowId, memory,
 };
 pub use checkpoint::Checkpoint;
 use excerpt::Excerpt;
@@ -127,13 +127,12 @@ impl Attempt {
     }
 }
 
-/// What the weights take once they are loaded. The tuned kernels hold them in 8 bits, and ggml as the file does.
-pub fn held_bytes(model: &Model, is_gpu: bool, kernels: Kernels) -> usize {
+/// What the weights take in the tuned kernels' 8 bits. `None` if this processor has no such kernels.
+pub fn quantised_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
     #[cfg(target_arch = "x86_64")]
-    let tuned = cpu::held_bytes(model, kernels);
+    return cpu::held_bytes(model, kernels);
     #[cfg(not(target_arch = "x86_64"))]
-    let tuned = (None, kernels).0;
-    tuned.filter(|_| !is_gpu).unwrap_or(model.file.bytes())
+    (None, model, kernels).0
 }
 
 pub struct Parakeet {
@@ -164,7 +163,7 @@ impl Parakeet {
         let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
         let memory_budget = memory::budget(
             &memory::Space::of(&device),
-            held_bytes(&model, is_gpu, settings.kernels),
+            memory::weights(model.file.bytes(), quantised_bytes(&model, settings.kernels), is_gpu),
             settings.memory,
         )?;
         let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
@@ -277,7 +276,7 @@ impl Parakeet {
         let suppressed: Vec<_> = attempts.iter().map(|attempt| attempt.suppressed(model)).collect();
         let biases = attempts.iter().zip(&suppressed);
         let biases = biases
-            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keywords.as_deref(), suppressed });
+            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keyword_search(), suppressed });
         let inputs: Vec<_> = encoded.iter().map(Vec::as_slice).zip(biases).collect();
         let emissions = match transducer::decode(model, &mut *self.backend, &self.pool, &inputs) {
             Ok(emissions) => emissions,
@@ -289,7 +288,12 @@ impl Parakeet {
             }
             let (excerpt, mut emissions) = (&attempt.excerpt, attempt.excerpt.choose(emissions));
             letters::restore(&mut emissions, model.vocab.unknown);
-            Ok(hypothesis::read(&emissions, excerpt.range.clone(), attempt.languages(model)[0]))
+            Ok(hypothesis::read(
+                attempt.window.model,
+                &emissions,
+                excerpt.range.clone(),
+                attempt.languages(model)[0],
+            ))
         };
         attempts.iter().zip(encoded).zip(emissions).map(read).collect()
     }
@@ -310,14 +314,14 @@ impl Engine for Parakeet {
     }
 
     /// A window is decoded whole, which takes a small part of the time that encoding it does.
-    fn step(&mut self, turn: Turn) -> Vec<Outcome> {
+    fn step(&mut self, scope: StepScope) -> Vec<Outcome> {
         let is_encoding = self.unfinished.is_some() || !self.deferred.is_empty();
         let can_wait = self.encoded.len() < DECODED_TOGETHER
             && self.encoded.iter().all(|(attempt, _)| attempt.window.background);
-        if turn == Turn::All && is_encoding && can_wait {
+        if scope == StepScope::All && is_encoding && can_wait {
             return self.encode_deferred();
         }
-        let due = self.encoded.extract_if(.., |(attempt, _)| turn.includes(&attempt.window)).collect();
+        let due = self.encoded.extract_if(.., |(attempt, _)| scope.includes(&attempt.window)).collect();
         self.finish(due)
     }
 

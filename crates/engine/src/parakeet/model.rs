@@ -1,6 +1,7 @@
 //! A converted Parakeet model, and what it can do.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use whisperq_protocol::SAMPLE_RATE;
@@ -11,7 +12,7 @@ use super::file::File;
 use super::keywords::Spellings;
 use super::vocab::Vocab;
 use super::{Keywords, features};
-use crate::{Capabilities, SpeechModel, TokenId, Translation};
+use crate::{Capabilities, KeywordSearch, SpeechModel, Translation};
 
 /// Those of version 3.
 const EUROPEAN: [&str; 25] = [
@@ -24,7 +25,7 @@ pub struct Model {
     pub config: Config,
     pub vocab: Vocab,
     pub file: File,
-    spellings: Spellings,
+    pub(super) spellings: Spellings,
     capabilities: Capabilities,
 }
 
@@ -41,6 +42,9 @@ impl Model {
             detects_language: false,
             translation: Translation::Unsupported("cannot translate"),
             max_prompt_tokens: 0,
+            takes_prefix: false,
+            takes_temperature: false,
+            folds_padding: false,
             max_window_samples: 30 * SAMPLE_RATE,
         };
         Ok(Self {
@@ -84,11 +88,7 @@ impl SpeechModel for Model {
         features::halved(features::frames(samples), 3)
     }
 
-    fn tokenize(&self, _: &str) -> Vec<TokenId> {
-        Vec::new()
-    }
-
-    fn keywords(&self, keywords: &[String], hints: &[String]) -> Option<Keywords> {
-        Some(Keywords::new(keywords, hints, &self.spellings))
+    fn keyword_search(&self, keywords: &[String], hints: &[String]) -> Option<Arc<dyn KeywordSearch>> {
+        Some(Arc::new(Keywords::new(keywords, hints, &self.spellings)))
     }
 }

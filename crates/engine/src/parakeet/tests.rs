@@ -140,7 +140,7 @@ fn windows() -> Vec<Running> {
 
 fn run(engine: &mut Parakeet, windows: &[Running]) -> Vec<Outcome> {
     engine.start(windows).unwrap();
-    let mut outcomes: Vec<_> = (0..100).flat_map(|_| engine.step(Turn::All)).collect();
+    let mut outcomes: Vec<_> = (0..100).flat_map(|_| engine.step(StepScope::All)).collect();
     outcomes.sort_by_key(|(id, _)| *id);
     outcomes
 }
@@ -156,11 +156,14 @@ fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
         let deferred =
             |(id, window): &Running| (*id, Window { background: true, ..(**window).clone() }.into());
         engine.start(&windows.iter().map(deferred).collect::<Vec<_>>()).unwrap();
-        assert_eq!((engine.step(Turn::Foreground), engine.step(Turn::All)), (Vec::new(), Vec::new()));
+        assert_eq!(
+            (engine.step(StepScope::Foreground), engine.step(StepScope::All)),
+            (Vec::new(), Vec::new())
+        );
         // One is being encoded and one is waiting, and a request comes between the parts.
         [0, 7].into_iter().for_each(|id| engine.cancel(id));
         engine.start(&windows[..1]).unwrap();
-        assert_eq!(engine.step(Turn::Foreground), alone[..1]);
+        assert_eq!(engine.step(StepScope::Foreground), alone[..1]);
         assert_eq!(run(&mut engine, &[]), alone[1..7]);
     }
 }
@@ -214,8 +217,11 @@ fn an_unfit_checkpoint_is_refused_with_the_cause() {
 /// Searches logits that depend on the frame alone. Each frame lists its likely tokens, and lasts one step.
 fn searched(frames: &[Vec<(&str, f32)>], keywords: &[&str]) -> String {
     let model = model();
-    let keywords =
-        model.keywords(&keywords.iter().map(|word| word.to_string()).collect::<Vec<_>>(), &[]).unwrap();
+    let keywords = Keywords::new(
+        &keywords.iter().map(|word| word.to_string()).collect::<Vec<_>>(),
+        &[],
+        &model.spellings,
+    );
     let mut search =
         Search::new(&model, Bias { keywords: Some(&keywords), suppressed: &[] }, frames.len(), ());
     loop {
@@ -249,7 +255,10 @@ fn a_keyword_wins_a_close_call_and_only_as_a_whole_word() {
     assert_eq!(searched(&said(2.0, "."), &["Annas"]), " anne.");
     assert_eq!(searched(&said(2.0, "."), &["Anna", "Anne"]), " anne.");
     assert_eq!(searched(&[vec![("▁An", 0.0)], vec![("ne", 0.0), ("na", -1.0)]], &["anna"]), " Anna");
-    assert_eq!(model().keywords(&["Anna".into(), "C++".into()], &["C#".into()]).unwrap().unspellable(), [1]);
+    assert_eq!(
+        model().keyword_search(&["Anna".into(), "C++".into()], &["C#".into()]).unwrap().unspellable(),
+        [1]
+    );
 }
 
 #[test]

@@ -8,6 +8,11 @@ use crate::request::PcmEncoding;
 use crate::{Error, SkipReason, Word};
 pub use read::{Frame, Open};
 
+/// The seconds of audio that a caller may send past the latest event's `offset`. That is more than can be
+/// unsettled: a window, what is read beyond it, and its lead.
+#[doc(hidden)]
+pub const MAX_AHEAD_S: f64 = 60.0;
+
 /// The pause that ends an utterance, unless the caller gives another.
 pub const SILENCE_MS: u64 = 500;
 

@@ -55,7 +55,7 @@ impl Simulation {
             self.running.iter_mut().filter(is_own).partition(|(id, ..)| self.scheduler.is_background(*id));
         let mut step = Duration::ZERO;
         for (_, source, steps) in
-            if foreground.is_empty() && turn == Turn::All { background } else { foreground }
+            if foreground.is_empty() && turn == StepScope::All { background } else { foreground }
         {
             (step, times[*source], *steps) =
                 (step + sources[*source].step, times[*source] + sources[*source].step, *steps - 1);

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use whisperq_audio::live::Decoder;
-use whisperq_engine::{Hypothesis, Window, WindowId};
+use whisperq_model::{Hypothesis, Window, WindowId};
 use whisperq_protocol::live::{Format, Open, SILENCE_MS};
 use whisperq_protocol::{
     Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, Utterance, Word, rounded, samples, seconds,
@@ -23,8 +23,6 @@ use crate::transcript::{Phrase, language_warning};
 pub use intake::{Intake, Piece};
 use partial::Partials;
 
-/// How far a caller may be ahead. That is more than can be unsettled: a window, what is read beyond it, and its lead.
-pub const MAX_AHEAD_S: f64 = 60.0;
 /// The audio that is worth feeding at once, at least and at most.
 pub const PIECE_S: (f64, f64) = (endpoint::STRIDE as f64 / SAMPLE_RATE as f64 / 2.0, 8.0);
 /// The caller is told when this much more is settled, if there is nothing else to tell.
@@ -51,7 +49,6 @@ pub struct Stream {
     samples: usize,
     channels: Vec<Channel>,
     words: bool,
-    forces_prefix: bool,
     /// The channel whose partial is running.
     drafting: Option<usize>,
     /// The latest offset that was given.
@@ -80,7 +77,7 @@ struct Channel {
 }
 
 impl Stream {
-    pub fn new(mut settings: Settings, open: &Open, forces_prefix: bool) -> Self {
+    pub fn new(mut settings: Settings, open: &Open) -> Self {
         let pause_ms = if open.silence_ms == 0 { SILENCE_MS } else { open.silence_ms };
         settings.cutting.live =
             Some(Endpointing { pause: samples(pause_ms as f64 / 1000.0), cuts: open.silence_ms > 0 });
@@ -104,7 +101,6 @@ impl Stream {
             samples: 0,
             channels,
             words: open.options.word_timestamps == Some(true),
-            forces_prefix,
             drafting: None,
             told: open.offset,
             awaited: VecDeque::new(),
@@ -220,12 +216,7 @@ impl Stream {
         channels[channel].partials.reached = session.cutter.utterance(channel)?.end;
         let span = session.cutter.peek(channel)?;
         self.drafting = Some(channel);
-        Some(channels[channel].partials.begin(
-            span,
-            session.expected(channel),
-            &session.settings,
-            self.forces_prefix,
-        ))
+        Some(channels[channel].partials.begin(span, session.expected(channel), &session.settings))
     }
 
     /// False once the utterance of the partial that is running has been cut.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use whisperq_engine::{Hypothesis, Token, Window};
+use whisperq_model::{DecoderOptions, Hypothesis, Token, Tokens, Window};
 use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
@@ -29,8 +29,8 @@ pub struct Partials {
     tokens: Vec<Token>,
     /// The route that wrote them, and their language. They mean nothing to another model.
     source: Option<(usize, Language)>,
-    /// How many of them the pass before had too.
-    agreed: usize,
+    /// The first of them, which the pass before had too.
+    agreed: Tokens,
 }
 
 impl Partials {
@@ -40,22 +40,17 @@ impl Partials {
     }
 
     /// Forcing the tokens that two passes agree on saves most of the decoder's steps.
-    pub fn begin(
-        &mut self,
-        span: Span,
-        expected: Option<Language>,
-        settings: &Settings,
-        forces_prefix: bool,
-    ) -> Window {
+    pub fn begin(&mut self, span: Span, expected: Option<Language>, settings: &Settings) -> Window {
         let route = settings.routes.writer(expected);
-        let agreed = self.source.filter(|(source, _)| *source == route && self.agreed > 0);
+        let agreed = self.source.filter(|(source, _)| *source == route && !self.agreed.is_empty());
         let language = settings.routes.given.or(agreed.map(|(_, language)| language));
         let part = Part { range: 0..span.samples.len(), route, goal: Goal::Text(language) };
-        let is_forced = forces_prefix && agreed.is_some();
-        let prefix = self.tokens[..self.agreed].iter().filter(|_| is_forced).map(|token| token.id).collect();
+        let is_forced = settings.routes.all[route].takes_prefix && agreed.is_some();
+        let prefix = if is_forced { self.agreed.clone() } else { Tokens::default() };
         let window = window(&span, &[], &part, &settings.routes);
         self.running = Some((span, part, expected));
-        Window { prefix, fallback: Some(&Draft), timestamps: false, align: false, ..window }
+        let decoder = DecoderOptions { prefix, timestamps: false, ..window.decoder };
+        Window { decoder, fallback: Some(&Draft), align: false, ..window }
     }
 
     /// The text and its start, unless the pass gave none that can be believed. Then the next comes sooner.
@@ -79,7 +74,7 @@ impl Partials {
             && quality::judge(hypothesis, span.evidence, voice_s) == Verdict::Accept
             && !quality::is_incomplete(hypothesis);
         if std::mem::replace(&mut self.source, source) != source || !is_believed {
-            (self.tokens, self.agreed) = (Vec::new(), 0);
+            (self.tokens, self.agreed) = Default::default();
         }
         if !is_believed {
             self.reached = self.reached.saturating_sub(INTERVAL / 2);
@@ -94,7 +89,8 @@ impl Partials {
                 .get(*at)
                 .is_some_and(|token| token.bytes.first().is_some_and(|byte| *byte == b' ' || *byte >= 0xe0))
         };
-        (self.agreed, self.tokens) = ((0..=settled).rfind(begins_word).unwrap_or(0), tokens);
+        self.agreed = hypothesis.prefix((0..=settled).rfind(begins_word).unwrap_or(0));
+        self.tokens = tokens;
         let phrases = Joiner::new(settings.style).push(&span, &[pass]).phrases;
         Some((phrases.iter().map(Phrase::text).collect::<String>().trim().to_owned(), phrases.first()?.start))
     }

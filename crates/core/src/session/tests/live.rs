@@ -6,7 +6,8 @@ use whisperq_protocol::{LiveEventKind, Options, SampleEncoding, SkipReason, Utte
 use super::opinion::Script;
 use super::route::{BOTH, asked, language};
 use super::*;
-use crate::session::live::{Intake, MAX_AHEAD_S, Output, Piece, Stream};
+use crate::session::live::{Intake, Output, Piece, Stream};
+use whisperq_protocol::live::MAX_AHEAD_S;
 
 fn open(channels: usize, silence_ms: u64) -> Open {
     let format = Format { encoding: SampleEncoding::F32Le, rate: SAMPLE_RATE, channels };
@@ -56,7 +57,7 @@ fn stream_to(
     random: &mut fastrand::Rng,
 ) -> Vec<(LiveEventKind, u64, u64)> {
     settings.cutting.detection = silero();
-    let mut stream = Stream::new(settings, open, true);
+    let mut stream = Stream::new(settings, open);
     let mut intake = Intake::new(open.format, open.offset, open.format.bytes(MAX_AHEAD_S));
     commits
         .iter()
@@ -188,7 +189,7 @@ fn a_stream_that_is_resumed_after_any_event_has_each_utterance_once() {
 
 #[test]
 fn samples_that_are_not_numbers_are_refused() {
-    let mut stream = Stream::new(settings(CUTTING, &[], 2), &open(1, 500), true);
+    let mut stream = Stream::new(settings(CUTTING, &[], 2), &open(1, 500));
     assert!(stream.feed(Piece::Audio(bytes(&[vec![f32::NAN; 9]]))).is_err());
 }
 
@@ -209,9 +210,10 @@ fn a_stream_follows_its_speakers_language_and_one_models_tokens_never_reach_anot
         let mut model = |window: &Window| {
             let is_english = whisperq_audio::level::amplitude(&window.samples) > loud / 2.0;
             let script = if is_english { clear } else { [lost, chinese][window.model] };
-            assert!(window.prefix.iter().all(|id| *id as usize == window.model));
-            prefixes += window.prefix.len();
-            finals_by.extend(window.timestamps.then_some(window.model));
+            assert!(window.prefix().iter().all(|id| *id as usize == window.model));
+            assert_eq!(window.prefix().len(), window.decoder.prefix.len());
+            prefixes += window.prefix().len();
+            finals_by.extend(window.decoder.timestamps.then_some(window.model));
             let mut hypothesis = script.hypothesis(window);
             hypothesis.segments[0].tokens.iter_mut().for_each(|token| token.id = window.model as u32);
             hypothesis
@@ -244,7 +246,7 @@ fn an_utterance_or_a_commit_whose_sound_gets_no_words_is_skipped() {
         .for_each(|sample| *sample = 0.1 * (random.f32() - 0.5));
     let open = open(1, 0);
     let commits = [4.0, 4.9, 15.0].map(|seconds| open.format.bytes(seconds));
-    let mut silent = |_: &Window| Hypothesis::new(Language::ENGLISH, Vec::new());
+    let mut silent = |_: &Window| Hypothesis::new(0, Language::ENGLISH, Vec::new());
     let settings = settings(CUTTING, &[Language::ENGLISH], 16);
     let events =
         stream_to(settings, &mut silent, &open, (&bytes(&[audio]), &commits), usize::MAX, &mut random);

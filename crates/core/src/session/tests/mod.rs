@@ -10,7 +10,7 @@ mod text;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::LazyLock;
 
-use whisperq_engine::{Segment, Token};
+use whisperq_model::{Segment, Token};
 use whisperq_protocol::{SAMPLE_RATE, seconds};
 
 use super::*;
@@ -50,7 +50,7 @@ fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings 
     let (name, prompt, warnings) = Default::default();
     Settings {
         routes: Routes {
-            all: vec![Route { template, name, detects: true, writes, prompt, warnings }],
+            all: vec![Route { template, name, detects: true, takes_prefix: true, writes, prompt, warnings }],
             given,
             has_more: false,
         },
@@ -75,7 +75,7 @@ fn words(language: Language, count: usize, end: f64, random: &mut fastrand::Rng)
         probability: 0.9,
         ..Token::default()
     };
-    Hypothesis::new(language, vec![Segment { start: 0.0, end, tokens: (0..count).map(token).collect() }])
+    Hypothesis::new(0, language, vec![Segment { start: 0.0, end, tokens: (0..count).map(token).collect() }])
 }
 
 /// By chance it says nothing, says too little, stops early or takes another language, but always the

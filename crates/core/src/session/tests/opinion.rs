@@ -26,7 +26,7 @@ impl Script {
         hypothesis.segments.retain(|_| !window.detect_only && !text.is_empty());
         let no_speech_prob = (window.model == 1).then_some(if spoken.is_empty() { 0.9 } else { 0.1 });
         let language = window.language().or(Language::parse(spoken)).unwrap_or(Language::ENGLISH);
-        Hypothesis { language, no_speech_prob, ..hypothesis }
+        Hypothesis { model: window.model, language, no_speech_prob, ..hypothesis }
     }
 }
 

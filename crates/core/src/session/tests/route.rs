@@ -1,6 +1,6 @@
 //! Which model gets a request's windows.
 
-use whisperq_engine::{Capabilities, SpeechModel, TokenId, Translation};
+use whisperq_model::{Capabilities, SpeechModel, TokenId, Translation};
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Options};
 
@@ -22,7 +22,7 @@ impl SpeechModel for Described {
     }
 
     /// A token for each word, if it takes prompts.
-    fn tokenize(&self, text: &str) -> Vec<TokenId> {
+    fn encode_prompt(&self, text: &str) -> Vec<TokenId> {
         text.split_whitespace()
             .map(|word| word.len() as TokenId)
             .filter(|_| self.1.max_prompt_tokens > 0)
@@ -40,6 +40,9 @@ fn model(name: &'static str) -> Arc<dyn SpeechModel> {
         detects_language: true,
         translation: Translation::Supported,
         max_prompt_tokens: 4,
+        takes_prefix: true,
+        takes_temperature: true,
+        folds_padding: true,
         max_window_samples: 30 * SAMPLE_RATE,
     };
     Arc::new(Described(
@@ -50,6 +53,8 @@ fn model(name: &'static str) -> Arc<dyn SpeechModel> {
                 detects_language: false,
                 translation: Translation::Unsupported("cannot translate"),
                 max_prompt_tokens: 0,
+                takes_prefix: false,
+                takes_temperature: false,
                 ..whisper
             },
             "turbo" => Capabilities { translation: Translation::Untrained("cannot translate"), ..whisper },
@@ -133,7 +138,7 @@ fn a_request_goes_to_the_first_model_that_can_do_all_of_it() {
 fn keywords_go_whole_before_the_prompt_as_far_as_they_fit() {
     let (settings, warnings) =
         asked(&BOTH[1..], r#"{"prompt": "Hello", "keywords": "Ann, Bo Li, Cyd"}"#).unwrap();
-    assert_eq!(settings.routes.all[0].template.prompt, [4, 2, 3, 5]);
+    assert_eq!(settings.routes.all[0].template.prompt(), [4, 2, 3, 5]);
     assert_eq!(warnings, ["only the first 2 of 3 keywords fit the prompt of openai/base"]);
 }
 
@@ -147,7 +152,7 @@ fn a_prompt_in_another_language_than_the_text_is_cut_down_to_its_names() {
     ] {
         let routes = asked(&BOTH[1..], &format!(r#"{{"prompt": "{prompt}", {fields}}}"#)).unwrap().0.routes;
         let part = Part { range: 0..0, route: 0, goal: Goal::Text(routes.given) };
-        assert_eq!(window(&Span::default(), &[], &part, &routes).prompt, expected, "{fields}");
+        assert_eq!(window(&Span::default(), &[], &part, &routes).prompt(), expected, "{fields}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! From hypotheses to words, chunks and subtitles.
 
-use whisperq_engine::DecodeStats;
+use whisperq_model::DecodeStats;
 use whisperq_protocol::{Options, SkipReason, SubtitleOptions, Subtitles};
 
 use super::*;
@@ -12,7 +12,7 @@ fn hypothesis(tokens: impl IntoIterator<Item = Vec<u8>>, start: f64, step: f64) 
         Token { id: 0, bytes, probability: 0.9, time }
     };
     let tokens = tokens.into_iter().enumerate().map(token).collect();
-    Hypothesis::new(Language::ENGLISH, vec![Segment { start: 0.0, end: 30.0, tokens }])
+    Hypothesis::new(0, Language::ENGLISH, vec![Segment { start: 0.0, end: 30.0, tokens }])
 }
 
 /// It shares the time in `shared` with the span before.

@@ -1,0 +1,20 @@
+//! What sessions and engines share, whatever the model's family.
+//!
+//! A [`Window`] of audio goes into an [`Engine`], and a [`Hypothesis`] comes out. A [`SpeechModel`] says
+//! what a model can do and what a window costs.
+
+#![doc(hidden)]
+
+mod engine;
+mod features;
+mod hypothesis;
+mod model;
+mod tokens;
+mod window;
+
+pub use engine::{Engine, EngineInfo, Fault, Finished, StepScope};
+pub use features::{FeatureExtractor, HOP, Spectrogram};
+pub use hypothesis::{DecodeStats, Hypothesis, Segment, Token};
+pub use model::{Capabilities, ModelRef, SpeechModel, Translation};
+pub use tokens::{KeywordSearch, Keywords, ModelIndex, TokenId, Tokens};
+pub use window::{DecoderOptions, Fallback, FallbackPolicy, Window, WindowId};
