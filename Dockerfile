@@ -26,6 +26,7 @@ COPY crates/client/Cargo.toml crates/client/
 COPY crates/core/Cargo.toml crates/core/
 COPY crates/engine/Cargo.toml crates/engine/
 COPY crates/protocol/Cargo.toml crates/protocol/
+COPY crates/settings/Cargo.toml crates/settings/
 RUN for crate in . crates/*; do mkdir $crate/src && touch $crate/src/lib.rs; done \
     && mkdir benches && touch benches/fleet.rs \
     && cargo build --release --locked --lib --features "$FEATURES"

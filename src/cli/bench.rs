@@ -128,7 +128,7 @@ async fn with_own_worker(
     Client::with_settings(&settings.pool, false).await?;
     let mut settings = settings.clone();
     settings.pool.nats.prefix = format!("bench-{}", whisperq_protocol::names::new_id());
-    (settings.engine.kind, settings.engine.fold_padding, settings.http_listen) =
+    (settings.runtime.engine.kind, settings.runtime.engine.fold_padding, settings.http_listen) =
         (EngineKind::Batched, Some(fold), None);
     let (stop, ready) = (CancellationToken::new(), CancellationToken::new());
     let measure = async {

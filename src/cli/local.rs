@@ -30,13 +30,13 @@ struct OpenFile(File);
 impl Local {
     pub async fn load(settings: &Settings) -> Result<Self> {
         serve::keep_audio_off_the_heap();
-        Ok(Self(models::load(settings, Loading::WhenNeeded).await?))
+        Ok(Self(models::load(&settings.runtime, Loading::WhenNeeded).await?))
     }
 
     pub fn pace(&self, settings: &Settings, timeout: Option<Duration>) -> Pace {
         let rows: usize = self.0.runner.engines().iter().map(|info| info.rows).sum();
         // The next files are decoded while the engine is full.
-        Pace::new(1, (2 * rows).max(8).min(settings.schedule.max_depth), timeout)
+        Pace::new(1, (2 * rows).max(8).min(settings.runtime.schedule.max_depth), timeout)
     }
 
     async fn answer(

@@ -35,8 +35,8 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use crate::settings::Settings;
 use crate::{gateway, telemetry};
 use unused::Role;
-use whisperq_client::settings::{changed, environment};
 use whisperq_engine::Freshness;
+use whisperq_settings::{Layers, environment};
 
 /// A speech-to-text worker for NATS, with Whisper and Parakeet.
 #[derive(Parser)]
@@ -156,10 +156,10 @@ impl Flags {
             };
             flags.push((key.trim().to_owned(), value.to_owned()));
         }
-        let file = self.config.as_deref();
-        let mut settings = Settings::load(file, environment(), &flags)?;
+        let layers = Layers::new(self.config.as_deref(), environment(), &flags)?;
+        let mut settings = Settings::read(&layers)?;
         let keys: Vec<_> = flags.into_iter().map(|(key, _)| key).collect();
-        role.warn_of_settings(&keys, &changed(file, environment())?);
+        role.warn_of_settings(&keys, &layers.changed_keys);
         role.drop_worker_limits(&mut settings)?;
         Ok(settings)
     }
@@ -227,18 +227,20 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             block_on(bench::run(arguments, &settings))
         }
         Command::Model(ModelCommand::Pull { .. }) => {
-            for (_, model) in models::prepare(settings.models(), &settings, Freshness::Latest)? {
+            for (_, model) in
+                models::prepare(settings.runtime.models(), &settings.runtime, Freshness::Latest)?
+            {
                 println!("{}", model.path().display());
             }
             if let Some(Err(error)) =
-                settings.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))
+                settings.runtime.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))
             {
                 eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
             }
             Ok(())
         }
-        Command::TimeEngine(arguments) => timing::run(arguments, &settings.engine),
-        Command::CheckEngines { free_memory } => check::run(&settings.engine, free_memory),
+        Command::TimeEngine(arguments) => timing::run(arguments, &settings.runtime.engine),
+        Command::CheckEngines { free_memory } => check::run(&settings.runtime.engine, free_memory),
     }
 }
 

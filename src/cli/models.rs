@@ -6,7 +6,7 @@ use whisperq_model::Engine;
 
 use super::{check, voice};
 use crate::pipeline::{Deferred, Pipeline, Runner};
-use crate::settings::{PARAKEET, Settings, WHISPER};
+use crate::settings::runtime::{PARAKEET, Settings, WHISPER};
 use crate::telemetry::INSTANCE;
 
 /// When the default pair's Whisper, and any models after it, are fetched and loaded.

@@ -33,7 +33,8 @@ pub async fn serve(
         tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
     }
 
-    let Some(loaded) = stop.run_until_cancelled(models::load(&settings, Loading::AtStart)).await else {
+    let Some(loaded) = stop.run_until_cancelled(models::load(&settings.runtime, Loading::AtStart)).await
+    else {
         return Ok(());
     };
     let pipeline = Arc::new(loaded?);
@@ -42,7 +43,7 @@ pub async fn serve(
             model = %info.model.name(),
             engine = info.name,
             device = info.device,
-            threads = settings.engine.threads,
+            threads = settings.runtime.engine.threads,
             batch_size = info.batch_size,
             rows = info.rows,
             fold_padding = info.model.capabilities().folds_padding,

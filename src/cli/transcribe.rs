@@ -109,7 +109,7 @@ impl Arguments {
     fn warn_of_flags(&self, options: &Options, settings: &Settings) {
         let (output, shows_all) = (&self.output, self.submit || self.output.has_json());
         let has_subtitles =
-            options.subtitles.or(output.subtitles()).or(settings.defaults.subtitles).is_some();
+            options.subtitles.or(output.subtitles()).or(settings.runtime.defaults.subtitles).is_some();
         let json = "without --format json";
         for (is_unused, flag, when) in [
             (options.word_timestamps == Some(true) && !shows_all && !has_subtitles, "--words", json),

@@ -1,5 +1,8 @@
 //! Warns of flags and settings that can have no effect.
 
+use whisperq_client::settings as client;
+use whisperq_settings::Layers;
+
 use crate::settings::Settings;
 
 /// The settings that decide what a worker writes and how fast, and that a caller may hope to change.
@@ -79,8 +82,8 @@ impl Role {
     /// A caller's waits must not follow the limits of a worker that it is not.
     pub fn drop_worker_limits(self, settings: &mut Settings) -> anyhow::Result<()> {
         if matches!(self, Self::Caller | Self::Listener | Self::Observer) {
-            let usual = Settings::load(None, [], &[])?.pool;
-            settings.pool = whisperq_client::settings::Settings { nats: settings.pool.nats.clone(), ..usual };
+            let defaults = client::Settings::read(&Layers::new(None, [], &[])?)?;
+            settings.pool = client::Settings { nats: settings.pool.nats.clone(), ..defaults };
         }
         Ok(())
     }

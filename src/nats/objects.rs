@@ -48,7 +48,7 @@ impl Stores {
         Self {
             pool: ObjectStores::new(jetstream, &settings.pool, &Cleanup::default()),
             downloads: Turns::new(DOWNLOADS),
-            max_items: settings.max_items,
+            max_items: settings.runtime.max_items,
         }
     }
 

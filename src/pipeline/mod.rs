@@ -28,7 +28,7 @@ use whisperq_protocol::names::new_id;
 use whisperq_protocol::request::{Envelope, Input, Request};
 use whisperq_protocol::{Answer, Error, ErrorCode, Options, Priority, Progress, Results};
 
-use crate::settings::Settings;
+use crate::settings::runtime::Settings;
 use crate::temporary;
 pub use deferred::Deferred;
 use driver::Driver;
@@ -160,7 +160,7 @@ impl Pipeline {
         let timeout = Timeout {
             arrived: call.arrived,
             given: request.as_ref().ok().and_then(|request| request.options.timeout()),
-            usual: (call.class == Class::Request).then_some(self.settings.pool.request_timeout),
+            usual: (call.class == Class::Request).then_some(self.settings.request_timeout),
             keep_alive: call.keep_alive,
         };
         let patience = timeout.patience().filter(|_| request.is_ok());

@@ -71,10 +71,10 @@ impl<'a> Opener<'a> {
         decoders: &'a Share,
     ) -> Self {
         let (settings, waiter) = (&pipeline.settings, Arc::new(()));
-        let ffmpeg = |program| Ffmpeg::new(program, settings.pool.ffmpeg_timeout, Arc::downgrade(&waiter));
+        let ffmpeg = |program| Ffmpeg::new(program, settings.audio.ffmpeg_timeout, Arc::downgrade(&waiter));
         Self {
             objects,
-            limits: &settings.audio.limits,
+            limits: &settings.audio_limits,
             track: Track { number: options.track, language: options.given_language() },
             split: options.splits(),
             is_list,

@@ -4,42 +4,43 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use whisperq_client::settings::{Reader, secret};
-use whisperq_protocol::Error;
-use whisperq_protocol::field::Field;
+use serde::{Deserialize, Deserializer};
+use whisperq_settings::{Layers, parse, secret};
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize)]
 pub struct Gateway {
+    #[serde(deserialize_with = "parse::address_or_off")]
     pub listen: Option<SocketAddr>,
+    /// From `key` or `key_file`.
+    #[serde(deserialize_with = "secret::text")]
     pub key: Option<String>,
+    #[serde(deserialize_with = "secret::content")]
+    key_file: Option<String>,
+    #[serde(deserialize_with = "parse::size")]
     pub max_upload_bytes: usize,
-    /// As browsers write them, or only `*`.
+    #[serde(deserialize_with = "origins")]
     pub allow_origins: Vec<String>,
-    /// In lower case and without ports, or `*`.
+    #[serde(deserialize_with = "hosts")]
     pub allow_hosts: Vec<String>,
+    #[serde(deserialize_with = "parse::whole::<_, 1, 100_000>")]
     pub max_requests: usize,
+    #[serde(deserialize_with = "parse::whole::<_, 0, 1_000_000>")]
     pub max_streams: usize,
+    #[serde(rename = "busy_wait_s", deserialize_with = "parse::seconds::<_, 0>")]
     pub busy_wait: Duration,
+    #[serde(rename = "header_timeout_s", deserialize_with = "parse::seconds::<_, 1>")]
     pub header_timeout: Duration,
+    #[serde(rename = "upload_timeout_s", deserialize_with = "parse::seconds::<_, 1>")]
     pub upload_timeout: Duration,
+    #[serde(rename = "timeout_s", deserialize_with = "parse::seconds::<_, 1>")]
     pub timeout: Duration,
 }
 
 impl Gateway {
-    pub(super) fn read(read: &mut Reader) -> Result<Self> {
-        Ok(Self {
-            listen: read.address("gateway.listen")?,
-            key: secret(read, "gateway.key")?.map(|key| key.trim().to_owned()),
-            max_upload_bytes: read.size("gateway.max_upload_bytes")?,
-            max_requests: read.whole("gateway.max_requests", 1..=100_000)?,
-            max_streams: read.whole("gateway.max_streams", 0..=1_000_000)?,
-            allow_origins: read.with("gateway.allow_origins", origins)?,
-            allow_hosts: read.with("gateway.allow_hosts", hosts)?,
-            busy_wait: read.duration("gateway.busy_wait_s", 0.0)?,
-            header_timeout: read.duration("gateway.header_timeout_s", 0.001)?,
-            upload_timeout: read.duration("gateway.upload_timeout_s", 0.001)?,
-            timeout: read.duration("gateway.timeout_s", 0.001)?,
-        })
+    pub(super) fn read(layers: &Layers) -> Result<Self> {
+        let gateway: Self = layers.section("gateway")?;
+        let key = secret::either("gateway.key", gateway.key, gateway.key_file)?;
+        Ok(Self { key: key.map(|key| key.trim().to_owned()), key_file: None, ..gateway })
     }
 
     /// An empty key would let everybody in, and one that no header can carry nobody.
@@ -54,28 +55,25 @@ impl Gateway {
     }
 }
 
-/// As a browser sends them: without a path, and without the scheme's own port.
-fn origins(field: Field) -> Result<Vec<String>, Error> {
-    let wrong = || field.wrong("\"*\" or a list of origins such as \"https://app.example.com\"");
-    let texts = field.value.texts().ok_or_else(wrong)?;
-    if texts.iter().any(|text| text.trim() == "*") {
-        return Ok(vec!["*".into()]);
-    }
+/// Only `*`, or origins as a browser sends them: without a path or the scheme's default port.
+fn origins<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let origin = |text: &str| {
         let url = reqwest::Url::parse(text).ok().filter(|url| matches!(url.path(), "" | "/"))?;
         let host = url.host_str().filter(|host| !host.contains('*'))?;
-        Some(format!(
-            "{}://{host}{}",
-            url.scheme(),
-            url.port().map_or(String::new(), |port| format!(":{port}"))
-        ))
+        let port = url.port().map_or(String::new(), |port| format!(":{port}"));
+        Some(format!("{}://{host}{port}", url.scheme()))
     };
-    texts.into_iter().map(|text| origin(text).ok_or_else(wrong)).collect()
+    parse::with(input, |field| {
+        let origins = match field.value.texts() {
+            Some(texts) if texts.iter().any(|text| text.trim() == "*") => Some(vec!["*".into()]),
+            texts => texts.and_then(|texts| texts.into_iter().map(origin).collect()),
+        };
+        origins.ok_or_else(|| field.wrong("\"*\" or a list of origins such as \"https://app.example.com\""))
+    })
 }
 
-/// An address as a browser shows it is taken too.
-fn hosts(field: Field) -> Result<Vec<String>, Error> {
-    let wrong = || field.wrong("\"*\" or a list of names such as \"stt.example.com\"");
+/// Host names in lower case and without ports, or `*`. A URL copied from a browser gives its host.
+fn hosts<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let host = |text: &str| {
         if text.trim() == "*" {
             return Some("*".to_owned());
@@ -83,5 +81,8 @@ fn hosts(field: Field) -> Result<Vec<String>, Error> {
         let url = reqwest::Url::parse(&format!("http://{}", text.trim().rsplit("://").next()?)).ok()?;
         Some(url.host_str().filter(|host| !host.contains('*'))?.trim_end_matches('.').to_owned())
     };
-    field.value.texts().ok_or_else(wrong)?.into_iter().map(|text| host(text).ok_or_else(wrong)).collect()
+    parse::with(input, |field| {
+        let hosts = field.value.texts().and_then(|texts| texts.into_iter().map(host).collect());
+        hosts.ok_or_else(|| field.wrong("\"*\" or a list of names such as \"stt.example.com\""))
+    })
 }

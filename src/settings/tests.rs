@@ -1,3 +1,7 @@
+use whisperq_engine::Memory;
+use whisperq_settings::DEFAULTS;
+
+use super::runtime::{PARAKEET, WHISPER};
 use super::*;
 
 fn pairs(list: &[(&str, &str)]) -> Vec<(String, String)> {
@@ -7,18 +11,21 @@ fn pairs(list: &[(&str, &str)]) -> Vec<(String, String)> {
 fn load(toml: &str, environment: &[(&str, &str)], flags: &[(&str, &str)]) -> Result<Settings> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, toml).unwrap();
-    Settings::load(Some(file.path()), pairs(environment), &pairs(flags))
+    Settings::read(&Layers::new(Some(file.path()), pairs(environment), &pairs(flags))?)
 }
 
-/// Loading fails on a key that has no default and on a default that nothing reads.
+/// Loading fails on a key that has no default.
 #[test]
 fn the_shipped_file_has_every_setting_with_a_comment() {
-    let settings = load(client::DEFAULTS, &[], &[]).unwrap();
-    assert!(settings.is_default_pair && settings.defaults.verbatim == Some(false));
-    assert_eq!((settings.engine.batch_sizes(None), settings.schedule.max_depth), ((16, 32), 256));
-    assert_eq!(settings.schedule.max_wait, Duration::from_millis(5));
-    assert!(settings.defaults.return_timestamps == Some(true) && settings.http_listen.is_none());
-    let lines: Vec<&str> = client::DEFAULTS.lines().collect();
+    let settings = load(DEFAULTS, &[], &[]).unwrap();
+    assert!(settings.runtime.is_default_pair && settings.runtime.defaults.verbatim == Some(false));
+    assert_eq!(
+        (settings.runtime.engine.batch_sizes(None), settings.runtime.schedule.max_depth),
+        ((16, 32), 256)
+    );
+    assert_eq!(settings.runtime.schedule.max_wait, Duration::from_millis(5));
+    assert!(settings.runtime.defaults.return_timestamps == Some(true) && settings.http_listen.is_none());
+    let lines: Vec<&str> = DEFAULTS.lines().collect();
     for pair in lines.windows(2).filter(|pair| pair[1].starts_with(char::is_alphabetic)) {
         assert!(pair[0].starts_with("# "), "{} has no comment", pair[1]);
     }
@@ -32,7 +39,7 @@ fn auto_is_parakeet_and_whisper_before_any_others() {
         ("engine.kind = 'whispercpp'", &[WHISPER]),
         ("model.name = 'a/b'", &["a/b"]),
     ] {
-        let models = load(toml, &[], &[]).unwrap().models();
+        let models = load(toml, &[], &[]).unwrap().runtime.models();
         assert_eq!(Vec::from_iter(models.iter().map(|model| &model.name)), expected);
     }
 }
@@ -52,12 +59,12 @@ fn later_layers_win() {
         &[("batch.max_size", "6")],
     )
     .unwrap();
-    assert_eq!((settings.engine.max_size, settings.engine.max_inflight), (Some(6), Some(5)));
-    assert_eq!(settings.schedule.max_wait, Duration::from_millis(7));
-    assert_eq!(settings.engine.memory, Memory::Bytes(3 << 29));
+    assert_eq!((settings.runtime.engine.max_size, settings.runtime.engine.max_inflight), (Some(6), Some(5)));
+    assert_eq!(settings.runtime.schedule.max_wait, Duration::from_millis(7));
+    assert_eq!(settings.runtime.engine.memory, Memory::Bytes(3 << 29));
     assert_eq!(settings.pool.nats.urls, ["nats://a", "nats://b"]);
-    assert_eq!(settings.defaults.language.unwrap(), "ar");
-    assert_eq!(settings.engine.fold_padding, Some(false));
+    assert_eq!(settings.runtime.defaults.language.unwrap(), "ar");
+    assert_eq!(settings.runtime.engine.fold_padding, Some(false));
 }
 
 #[test]
@@ -81,4 +88,64 @@ fn mistakes_are_named() {
     }
     let error = load("", &[("WHISPERQ_QUEUE__DEPTH", "1")], &[]).err().unwrap().to_string();
     assert!(error.contains("WHISPERQ_QUEUE__DEPTH") && error.contains("queue.max_depth"), "{error}");
+}
+
+/// No setting takes this table, so a key that accepts it is read by nothing.
+#[test]
+fn every_key_of_the_shipped_file_is_read_and_named_in_its_error() {
+    let mut section = "";
+    for line in DEFAULTS.lines().filter(|line| !line.starts_with('#')) {
+        if let Some((name, _)) = line.split_once(" = ") {
+            let key = format!("{section}.{name}");
+            let error = load(&format!("{key} = {{ nonsense = [[]] }}"), &[], &[]).err();
+            let error = error.unwrap_or_else(|| panic!("nothing reads {key}")).to_string();
+            assert!(error.starts_with(&format!("the setting `{key}")), "{error}");
+        } else if line.starts_with('[') {
+            section = line.trim_matches(['[', ']']);
+        }
+    }
+    assert_eq!(section, "defaults");
+}
+
+#[test]
+fn messages_give_the_expected_form() {
+    for (key, value, expected) in [
+        ("batch.max_size", "many", r#"a whole number from 1 to 1024 or "auto", not "many""#),
+        ("jobs.enabled", "maybe", r#"true, false or "auto", not "maybe""#),
+        ("jobs.max_bytes", "0", r#"a size such as "10GiB", or "unlimited", not "0""#),
+        ("jobs.ack_wait_s", "0.09", r#"a number of at least 0.1, not "0.09""#),
+        ("log.format", "{key}", r#""text" or "json", not "{key}""#),
+    ] {
+        let error = load("", &[], &[(key, value)]).err().unwrap();
+        assert_eq!(format!("{error:#}"), format!("the setting `{key}` must be {expected}"));
+    }
+}
+
+#[test]
+fn secrets_stay_out_of_messages() {
+    for (toml, expected) in [
+        ("nats.token = 123456", "`nats.token` must be a string in quotes"),
+        ("nats.token = '123456", "is not valid TOML"),
+        ("nats.password = '123456'", "needs `nats.user`"),
+        ("nats.nkey_file = '123456'", "cannot find the file that `nats.nkey_file` names"),
+        ("gateway.key = 123456", "`gateway.key` must be a string in quotes"),
+    ] {
+        let error = format!("{:#}", load(toml, &[], &[]).err().unwrap());
+        assert!(error.contains(expected) && !error.contains("123456"), "{error}");
+    }
+}
+
+#[test]
+fn a_settings_file_may_be_a_pipe() {
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"queue.max_depth = 7\nlimits.max_items = 256").unwrap();
+    drop(writer);
+    let path = format!("/dev/fd/{}", reader.as_raw_fd());
+    let environment = pairs(&[("WHISPERQ_LOG__LEVEL", "debug")]);
+    let layers = Layers::new(Some(path.as_ref()), environment, &pairs(&[("live.idle_s", "1")])).unwrap();
+    assert_eq!(layers.changed_keys, ["log.level", "queue.max_depth"]);
+    assert_eq!(Settings::read(&layers).unwrap().runtime.schedule.max_depth, 7);
 }

@@ -33,6 +33,7 @@ use std::time::Duration;
 use async_nats::ConnectErrorKind;
 use tokio::sync::broadcast;
 pub use whisperq_protocol::{self as protocol, Options};
+use whisperq_settings::{Layers, environment};
 
 pub use jobs::Job;
 #[doc(hidden)]
@@ -41,7 +42,7 @@ pub use live::{LiveAudio, LiveEvents, LiveOptions};
 use nats::cleanup::Cleanup;
 use nats::jetstream::JetStream;
 use objects::ObjectStores;
-use settings::{Reader, Settings};
+use settings::Settings;
 #[doc(hidden)]
 pub use workers::WorkerStatus;
 
@@ -81,17 +82,17 @@ pub enum Error {
 impl Client {
     /// Connects to the pool `whisperq`. The URL may carry a token, or a user and password.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Self::with_reader(Reader::new(None, [], &[("nats.url".into(), url.into())])).await
+        Self::with_layers(Layers::new(None, [], &[("nats.url".into(), url.into())])).await
     }
 
     /// Connects as the `whisperq` command would, by a TOML file and the `WHISPERQ_*` variables. They
     /// can give another prefix, credentials and TLS.
     pub async fn from_settings(file: Option<&Path>) -> Result<Self, Error> {
-        Self::with_reader(Reader::new(file, settings::environment(), &[])).await
+        Self::with_layers(Layers::new(file, environment(), &[])).await
     }
 
-    async fn with_reader(reader: anyhow::Result<Reader>) -> Result<Self, Error> {
-        let settings = reader.and_then(|mut reader| Settings::read(&mut reader));
+    async fn with_layers(layers: anyhow::Result<Layers>) -> Result<Self, Error> {
+        let settings = layers.and_then(|layers| Settings::read(&layers));
         Self::with_settings(&settings.map_err(invalid)?, false).await
     }
 

@@ -71,7 +71,7 @@ pub async fn run(arguments: Arguments, model: Option<String>, settings: &Setting
     let client = Client::with_settings(&settings.pool, false).await?.retry_busy_for(Duration::from_secs(5));
     let (mut audio, mut events) = client.live(&live).await?;
     let (stop, abandon) = signals::stop_and_abandon()?;
-    let mut pieces = input::read(is_raw, settings.audio.ffmpeg.clone());
+    let mut pieces = input::read(is_raw, settings.runtime.audio.ffmpeg.clone());
     let send = async move {
         while let Some(Some(piece)) = stop.run_until_cancelled(pieces.recv()).await {
             // If the stream is over, its events say why.

@@ -47,7 +47,7 @@ pub async fn serve(
 }
 
 async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
-    let (connection, max_depth) = (&executor.bus.connection, settings.schedule.max_depth);
+    let (connection, max_depth) = (&executor.bus.connection, settings.runtime.schedule.max_depth);
     connection.until_confirmed().await;
     Canceller::listen(executor.clone()).await?;
     let storage = jobs::supervise(executor.clone(), &settings.jobs, max_depth);

@@ -1,17 +1,15 @@
-//! Reads whisperq's settings, and the few of them that a caller needs. A worker reads the rest.
+//! The settings that a caller needs. A worker reads these too.
 
 mod access;
-mod layers;
-mod read;
 
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::{Deserialize, Deserializer};
 use whisperq_protocol::names;
+use whisperq_settings::{Layers, parse};
 
-pub use access::{Access, Login, secret};
-pub use layers::{DEFAULTS, changed, environment};
-pub use read::{Reader, size};
+pub use access::{Access, Login};
 
 /// How to reach a pool, and the limits from which a caller reckons how long to wait for it.
 #[derive(Clone)]
@@ -23,50 +21,70 @@ pub struct Settings {
     pub max_object_bytes: usize,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize)]
 pub struct Nats {
+    #[serde(rename = "url", deserialize_with = "parse::texts")]
     pub urls: Vec<String>,
+    #[serde(deserialize_with = "prefix")]
     pub prefix: String,
+    #[serde(deserialize_with = "parse::texts")]
     pub reply_prefixes: Vec<String>,
+    #[serde(deserialize_with = "inbox_prefix")]
     pub inbox_prefix: Option<String>,
+    #[serde(deserialize_with = "jetstream_domain")]
     pub jetstream_domain: Option<String>,
+    #[serde(skip)]
     pub access: Access,
 }
 
+#[derive(Deserialize)]
+struct Limits {
+    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
+    request_timeout_s: Duration,
+    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
+    max_audio_seconds: Duration,
+    #[serde(deserialize_with = "parse::size")]
+    max_object_bytes: usize,
+}
+
+#[derive(Deserialize)]
+struct Audio {
+    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
+    ffmpeg_timeout_s: Duration,
+}
+
 impl Settings {
-    pub fn read(read: &mut Reader) -> Result<Self> {
+    pub fn read(layers: &Layers) -> Result<Self> {
+        let limits: Limits = layers.section("limits")?;
         Ok(Self {
-            nats: Nats::read(read)?,
-            request_timeout: read.duration("limits.request_timeout_s", 0.001)?,
-            ffmpeg_timeout: read.duration("audio.ffmpeg_timeout_s", 0.001)?,
-            max_audio: read.duration("limits.max_audio_seconds", 0.001)?,
-            max_object_bytes: read.size("limits.max_object_bytes")?,
+            nats: Nats { access: Access::read(layers)?, ..layers.section("nats")? },
+            request_timeout: limits.request_timeout_s,
+            ffmpeg_timeout: layers.section::<Audio>("audio")?.ffmpeg_timeout_s,
+            max_audio: limits.max_audio_seconds,
+            max_object_bytes: limits.max_object_bytes,
         })
     }
 }
 
-impl Nats {
-    fn read(read: &mut Reader) -> Result<Self> {
-        Ok(Self {
-            urls: read.texts("nats.url")?,
-            prefix: read.with("nats.prefix", |field| {
-                let prefix = Some(field.text()?.trim()).filter(|text| names::is_token(text));
-                prefix.map(str::to_owned).ok_or_else(|| field.wrong("letters, digits, - and _"))
-            })?,
-            reply_prefixes: read.texts("nats.reply_prefixes")?,
-            inbox_prefix: read.with("nats.inbox_prefix", |field| {
-                match field.text()?.trim().trim_end_matches('.') {
-                    "" => Ok(None),
-                    prefix if names::is_literal(prefix) => Ok(Some(prefix.to_owned())),
-                    _ => Err(field.wrong("a subject without spaces or wildcards")),
-                }
-            })?,
-            jetstream_domain: read.with("nats.jetstream_domain", |field| match field.text()?.trim() {
-                "" => Ok(None),
-                domain if names::is_literal(domain) && !domain.contains('.') => Ok(Some(domain.to_owned())),
-                _ => Err(field.wrong("a name without dots, spaces or wildcards")),
-            })?,
-            access: Access::read(read)?,
-        })
-    }
+fn prefix<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    parse::with(input, |field| match field.text()?.trim() {
+        prefix if names::is_token(prefix) => Ok(prefix.to_owned()),
+        _ => Err(field.wrong("letters, digits, - and _")),
+    })
+}
+
+fn inbox_prefix<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    parse::with(input, |field| match field.text()?.trim().trim_end_matches('.') {
+        "" => Ok(None),
+        prefix if names::is_literal(prefix) => Ok(Some(prefix.to_owned())),
+        _ => Err(field.wrong("a subject without spaces or wildcards")),
+    })
+}
+
+fn jetstream_domain<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    parse::with(input, |field| match field.text()?.trim() {
+        "" => Ok(None),
+        domain if names::is_literal(domain) && !domain.contains('.') => Ok(Some(domain.to_owned())),
+        _ => Err(field.wrong("a name without dots, spaces or wildcards")),
+    })
 }

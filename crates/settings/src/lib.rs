@@ -1,0 +1,8 @@
+//! whisperq's settings, for its own crates. [`Layers`] merges their sources, and each crate deserializes the
+//! sections that it needs into its own types, with the functions of [`parse`] and [`secret`].
+
+mod layers;
+pub mod parse;
+pub mod secret;
+
+pub use layers::{DEFAULTS, Layers, environment};
