@@ -5,6 +5,10 @@ ARG RUNTIME_IMAGE=debian:12.11-slim
 
 FROM ${RUST_IMAGE} AS rust
 
+FROM rust AS manifests
+COPY crates /crates
+RUN find /crates -mindepth 2 ! -name Cargo.toml -delete
+
 FROM ${BUILD_IMAGE} AS build
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
@@ -21,12 +25,7 @@ ENV CMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}
 # The dependencies, whisper.cpp among them, get a layer of their own.
 COPY .cargo .cargo
 COPY Cargo.toml Cargo.lock ./
-COPY crates/audio/Cargo.toml crates/audio/
-COPY crates/client/Cargo.toml crates/client/
-COPY crates/core/Cargo.toml crates/core/
-COPY crates/engine/Cargo.toml crates/engine/
-COPY crates/protocol/Cargo.toml crates/protocol/
-COPY crates/settings/Cargo.toml crates/settings/
+COPY --from=manifests /crates crates
 RUN for crate in . crates/*; do mkdir $crate/src && touch $crate/src/lib.rs; done \
     && mkdir benches && touch benches/fleet.rs \
     && cargo build --release --locked --lib --features "$FEATURES"

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use whisperq_audio::silero::Silero;
-use whisperq_engine::{Freshness, fetch_file, is_id};
+use whisperq_hub::{Freshness, fetch_file, is_id};
 
 use crate::pipeline::VoiceDetector;
 use crate::telemetry::METRICS;

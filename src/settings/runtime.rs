@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Deserializer};
 use whisperq_core::schedule;
-use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings, user_cache_dir};
+use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings};
+use whisperq_hub::{expanded, user_cache_dir};
 use whisperq_protocol::field::Field;
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Options};
@@ -135,7 +136,7 @@ impl Settings {
         );
         let cache_dir = match model.cache_dir.as_str() {
             "" => user_cache_dir().join("whisperq"),
-            path => engine::expanded(path),
+            path => expanded(path),
         };
         let mut settings = Self {
             engine: engine::Settings {

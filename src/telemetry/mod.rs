@@ -17,7 +17,7 @@ use tracing_subscriber::{EnvFilter, fmt};
 
 use crate::settings::Log;
 pub use metrics::{METRICS, label};
-use whisperq_engine::variable;
+use whisperq_hub::variable;
 
 /// A collector that is down delays the exit by no more than this.
 const LAST_EXPORT: Duration = Duration::from_secs(1);

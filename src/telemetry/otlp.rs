@@ -13,7 +13,7 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use reqwest::{Certificate, Identity};
 
 use super::{INSTANCE, metrics};
-use whisperq_engine::variable;
+use whisperq_hub::variable;
 
 /// Returns the provider of traces, if they are wanted.
 pub fn start(service: &'static str, problems: &mut Vec<String>) -> Option<SdkTracerProvider> {
@@ -95,7 +95,7 @@ impl Http {
                 Some(Identity::from_pem(&pem).context(pair)?)
             }
         };
-        let client = whisperq_engine::https::client(|builder| {
+        let client = whisperq_hub::https::client(|builder| {
             let builder = roots
                 .iter()
                 .cloned()

@@ -111,7 +111,7 @@ fn damage_inside_a_converted_model_is_noticed_although_its_size_and_date_are_unc
     checkpoint::write(folder.path(), BASE);
     let path = std::path::PathBuf::from(pull(folder.path(), &cache).1.trim());
     let whole = std::fs::read(&path).unwrap();
-    // The second time it is as the first release left it, without a checksum.
+    // A file whose checksum is lost counts as damaged too.
     for has_checksum in [true, false] {
         let file = std::fs::File::options().write(true).open(&path).unwrap();
         let modified = file.metadata().unwrap().modified().unwrap();
@@ -121,10 +121,7 @@ fn damage_inside_a_converted_model_is_noticed_although_its_size_and_date_are_unc
             let _ = std::fs::remove_file(path.with_extension("crc32"));
         }
         let (worked, _, log) = pull(folder.path(), &cache);
-        assert!(
-            worked && std::fs::read(&path).unwrap() == whole && log.contains("damaged") == has_checksum,
-            "{log}"
-        );
+        assert!(worked && std::fs::read(&path).unwrap() == whole && log.contains("damaged"), "{log}");
     }
     assert!(!pull(folder.path(), &cache).2.contains("converting"));
 }

@@ -11,11 +11,9 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::{batched, parakeet};
-use crate::ggml::Device;
-use crate::memory::Space;
-use crate::model::Prepared;
-use crate::settings::Settings;
+use crate::common::memory::Space;
+use crate::common::{Settings, Verdict};
+use crate::families::Prepared;
 
 const AGREED: &str = "The device agrees with the CPU.";
 
@@ -25,7 +23,7 @@ pub(super) fn free_memory(child: io::Result<Command>) -> Option<usize> {
 }
 
 pub fn report_free_memory(settings: &Settings) -> Result<()> {
-    println!("{}", Device::open(settings.gpu, settings.threads)?.free_memory());
+    println!("{}", settings.open_device()?.free_memory());
     Ok(())
 }
 
@@ -35,7 +33,7 @@ pub(super) fn verdict(
     device: &Space,
     settings: &Settings,
     child: io::Result<Command>,
-) -> Result<(), String> {
+) -> Verdict {
     let mut child = child.map_err(|error| format!("cannot find this program: {error}"))?;
     let stamp = |path: &Path| path.metadata().map(|metadata| (metadata.len(), metadata.modified().ok())).ok();
     let batch = (settings.max_size, settings.max_inflight, settings.memory, device.available >> 30);
@@ -45,7 +43,7 @@ pub(super) fn verdict(
     remember(&path, &mut child)
 }
 
-fn remember(path: &Path, child: &mut Command) -> Result<(), String> {
+fn remember(path: &Path, child: &mut Command) -> Verdict {
     let verdict = match std::fs::read_to_string(path).ok().filter(|verdict| !verdict.is_empty()) {
         Some(verdict) => verdict,
         None => {
@@ -77,10 +75,7 @@ fn ask(child: &mut Command) -> Result<String, String> {
 
 /// The child's work.
 pub fn report_verdict(model: Prepared, speech: &[f32], settings: &Settings) -> Result<()> {
-    let verdict = match model {
-        Prepared::Whisper(model) => batched::compare_with_cpu(model, speech, settings)?,
-        Prepared::Parakeet(model) => parakeet::compare_with_cpu(model, speech, settings)?,
-    };
+    let verdict = model.0.compare_with_cpu(speech, settings)?;
     println!("{}", verdict.err().as_deref().unwrap_or(AGREED));
     Ok(())
 }

@@ -1,42 +1,30 @@
 //! Windows of audio in, hypotheses out.
 //!
-//! `batched` and `whispercpp` are Whisper's engines and `parakeet` is Parakeet's, over `model`, `ops` and `ggml`.
+//! The layers, each of which calls only those after it:
+//!
+//! - `load`, `check` and `timing`, which know no family;
+//! - `families`, the table that picks the family for a checkpoint;
+//! - `whisper` and `parakeet`, which never import each other;
+//! - `checkpoint` and `common`, which all families are built with;
+//! - `ops` and `ggml`, which do the arithmetic.
 
 #![doc(hidden)]
 
-mod batched;
 mod check;
-mod environment;
-#[cfg(feature = "fake")]
-mod fake;
+mod checkpoint;
+mod common;
+mod families;
 mod ggml;
-pub mod https;
-mod hypothesis;
 mod load;
-mod memory;
-mod model;
 mod ops;
 mod parakeet;
-mod settings;
-mod spectrogram;
 mod timing;
 mod whisper;
-mod whispercpp;
 
 pub use check::{report_free_memory, report_verdict};
-pub use environment::{expanded, user_cache_dir, variable};
+pub use common::{EngineKind, Memory, ModelSettings, Settings};
+pub use families::Prepared;
 pub use load::{Stage, load};
-pub use model::{Dims, Freshness, Model, Prepared, fetch_file, is_id};
-pub use settings::{EngineKind, Kernels, Memory, ModelSettings, Settings};
+pub use ops::cpu::kernels::Kernels;
 pub use timing::{Workload, time};
-use whisper::WINDOW_SAMPLES;
-use whisperq_model::{Finished as Outcome, *};
-
-impl From<ggml::Error> for Fault {
-    fn from(error: ggml::Error) -> Self {
-        match error {
-            ggml::Error::OutOfMemory => Self::OutOfMemory,
-            other => Self::Failed(other.to_string()),
-        }
-    }
-}
+pub use whisperq_hub::Freshness;

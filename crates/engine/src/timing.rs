@@ -4,18 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
-
-use super::batched::{Batched, Mel};
-use super::parakeet::{self, Parakeet};
-use super::{Engine, StepScope, Window, WindowId};
-use crate::ggml::Device;
-use crate::model::Prepared;
-use crate::settings::{Kernels, Settings};
-use crate::spectrogram::FeatureExtractor;
-use whisperq_protocol::language::Language;
+use whisperq_model::{Engine, StepScope, Window, WindowId};
 use whisperq_protocol::seconds;
+
+use crate::common::Settings;
+use crate::families::Prepared;
+use crate::ggml::Device;
+use crate::ops::cpu::kernels::Kernels;
 
 #[derive(Clone, Copy)]
 pub struct Workload {
@@ -41,41 +38,17 @@ pub struct Timing {
     uploaded_bytes: usize,
     /// In the last step's graph, views aside.
     step_operations: usize,
-    #[serde(skip)]
-    pub ended_early: usize,
 }
 
 pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<Timing> {
-    let mut settings = settings.clone();
-    settings.kernels = Kernels::Ggml;
-    let device = Device::open(settings.gpu, settings.threads)?;
-    match model {
-        Prepared::Whisper(model) => {
-            let mut engine = Batched::load(model.clone(), device.clone(), &settings)?;
-            let timing = measure(&mut engine, &Mel::new(&model.file.mel_filters), &device, workload)?;
-            let folded = engine.folding.applies(Some(Language::ENGLISH));
-            Ok(Timing { folded, step_operations: engine.step_operations(), ..timing })
-        }
-        Prepared::Parakeet(model) => {
-            let mel = parakeet::Mel::new(model.config.encoder.num_mel_bins);
-            let timing =
-                measure(&mut Parakeet::load(model, device.clone(), &settings)?, &mel, &device, workload)?;
-            // A transducer's steps follow from the length of its audio.
-            Ok(Timing { ended_early: 0, ..timing })
-        }
-    }
-}
-
-fn measure(
-    engine: &mut dyn Engine,
-    mel: &dyn FeatureExtractor,
-    device: &Device,
-    workload: Workload,
-) -> Result<Timing> {
+    let settings = Settings { kernels: Kernels::Ggml, ..settings.clone() };
+    let device = &settings.open_device()?;
+    let engine = &mut *model.0.load(device.clone(), &settings)?;
     let mut random = fastrand::Rng::with_seed(0);
     let window = Window::plain((0..workload.samples).map(|_| random.f32() - 0.5).collect());
     let began = Instant::now();
-    let window = Arc::new(Window { spectrogram: Some(mel.spectrogram(&window.samples).into()), ..window });
+    let window =
+        Arc::new(Window { spectrogram: Some(engine.mel().spectrogram(&window.samples).into()), ..window });
     let spectrogram = began.elapsed();
 
     // The first run loads the device's kernels and grows its scratch memory.
@@ -84,21 +57,26 @@ fn measure(
     let (before, began) = (device.usage(), Instant::now());
     let (encoder, ended_early) = run(engine, device, &window, workload)?;
     let (wall, after) = (began.elapsed(), device.usage());
+    let step_operations = engine.step_operations();
+    ensure!(
+        ended_early == 0 || step_operations.is_none(),
+        "{ended_early} windows ended before {} steps",
+        workload.steps
+    );
 
     let (info, computing) = (engine.info(), after.computing - before.computing);
     let each = |time: Duration| time.as_secs_f64() * 1000.0 / workload.windows as f64;
     Ok(Timing {
         device: info.device.clone(),
         rows: info.rows,
-        folded: false,
+        folded: info.model.capabilities().folds_padding,
         audio_s_per_s: seconds(workload.samples * workload.windows) / wall.as_secs_f64(),
         host_ms: each(wall - computing),
         encoder_ms: each(encoder),
         decoder_ms: each(computing - encoder),
         spectrogram_ms: spectrogram.as_secs_f64() * 1000.0,
         uploaded_bytes: (after.uploaded_bytes - before.uploaded_bytes) / workload.windows,
-        step_operations: 0,
-        ended_early,
+        step_operations: step_operations.unwrap_or(0),
     })
 }
 

@@ -29,12 +29,9 @@ pub struct Usage {
 
 impl Device {
     /// `gpu` is `None` to use one if there is one. It takes the GPU that whisper.cpp takes.
+    ///
+    /// ggml crashes on a processor that it was not compiled for, so callers of this and of `find_gpu` check that first.
     pub fn open(gpu: Option<bool>, threads: usize) -> Result<Self> {
-        #[cfg(target_arch = "x86_64")]
-        ensure!(
-            is_x86_feature_detected!("avx2"),
-            "this processor lacks AVX2, which whisperq needs on x86-64"
-        );
         // SAFETY: the registry's devices live as long as the process, and nulls are checked.
         unsafe {
             let found = first_gpu().filter(|_| gpu != Some(false));
@@ -54,11 +51,6 @@ impl Device {
 
     /// The description of the GPU that `open` would take. This makes no context on it.
     pub fn find_gpu(gpu: Option<bool>) -> Option<String> {
-        // Without AVX2, ggml's registry could not be asked, and `open` says so.
-        #[cfg(target_arch = "x86_64")]
-        if !is_x86_feature_detected!("avx2") {
-            return None;
-        }
         // SAFETY: the device is the registry's.
         first_gpu().filter(|_| gpu != Some(false)).map(|device| unsafe { describe(device) })
     }

@@ -13,6 +13,7 @@ mod tensor;
 mod tests;
 
 use whisper_rs_sys as sys;
+use whisperq_model::Fault;
 
 pub use device::Device;
 pub use graph::{Graph, IndexInput, Input, Output};
@@ -28,6 +29,15 @@ pub enum Error {
     Unsupported(String),
     #[error("the device failed with status {0}")]
     Failed(i32),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutOfMemory => Self::OutOfMemory,
+            other => Self::Failed(other.to_string()),
+        }
+    }
 }
 
 /// An element type. Only valid ones can be made.

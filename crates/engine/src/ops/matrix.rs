@@ -1,6 +1,6 @@
 //! Parameters as a model's file holds them, before a back end stores them its own way.
 
-use crate::model::Tensor;
+use super::Tensor;
 
 /// A norm's parameters.
 pub struct Affine {

@@ -2,37 +2,13 @@
 //!
 //! `cpu` runs them eagerly on the tuned kernels, and `graph` describes them to ggml.
 
-#[cfg(target_arch = "x86_64")]
 pub mod cpu;
 pub mod graph;
 mod matrix;
+pub mod tensor;
 
-use anyhow::{Result, ensure};
-
-use crate::EngineInfo;
-use crate::settings::Kernels;
 pub use matrix::{Affine, Matrix, Role};
-
-/// Takes the tuned kernels where the device, the setting and the model allow them, and otherwise ggml.
-pub fn choose_backend<B>(
-    is_gpu: bool,
-    kernels: Kernels,
-    info: &mut EngineInfo,
-    tuned: impl FnOnce(Kernels, &mut EngineInfo) -> Option<B>,
-    graphs: impl FnOnce(&mut EngineInfo) -> Result<B>,
-) -> Result<B> {
-    if !is_gpu {
-        if let Some(backend) = tuned(kernels, info) {
-            return Ok(backend);
-        }
-        ensure!(
-            matches!(kernels, Kernels::Auto | Kernels::Ggml),
-            "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"
-        );
-        info.device += " (ggml)";
-    }
-    graphs(info)
-}
+pub use tensor::{Tensor, TensorFile};
 
 pub trait Ops {
     type Rows;

@@ -6,13 +6,12 @@
 
 use std::ops::Range;
 
+use whisperq_model::{HOP, Window};
 use whisperq_protocol::SAMPLE_RATE;
 
-use super::FRAME_SAMPLES;
+use super::model::frames::FRAME_SAMPLES;
 use super::search::Emission;
-use crate::Window;
-use crate::model::tensor::dot;
-use crate::spectrogram::HOP;
+use crate::ops::tensor::dot;
 
 /// Speech of up to this many samples is brief.
 const BRIEF: usize = 4 * SAMPLE_RATE;

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
-use crate::model::mel_filters;
-use crate::spectrogram::{FRAME, FeatureExtractor, Filterbank, HOP, Spectrogram};
+use whisperq_model::{FeatureExtractor, HOP, Spectrogram};
+
+use super::model::frames::mel_frames;
+use crate::common::mel_filters;
+use crate::common::spectrogram::{FRAME, Filterbank};
 
 const FFT: usize = 512;
 const PRE_EMPHASIS: f32 = 0.97;
@@ -17,15 +20,6 @@ const TELEPHONE_BAND: Range<usize> = 55..72;
 /// The amplitude of the mirror image that then fills the upper half of the spectrum.
 const MIRROR: f32 = 0.1;
 
-pub fn frames(samples: usize) -> usize {
-    (samples / HOP).max(1)
-}
-
-/// A length in time or frequency, after so many of the subsampling's three convolutions.
-pub fn halved(length: usize, times: u32) -> usize {
-    length.div_ceil(1 << times)
-}
-
 pub struct Mel(Filterbank);
 
 impl Mel {
@@ -36,14 +30,14 @@ impl Mel {
 
     /// By frame and bin.
     fn energies(&self, samples: &[f32]) -> Vec<f32> {
-        let frames = frames(samples.len());
+        let frames = mel_frames(samples.len());
         // Frames are centred on their time.
         let mut signal = vec![0.0; FRAME / 2];
         signal.extend(samples.first());
         signal.extend(samples.windows(2).map(|pair| pair[1] - PRE_EMPHASIS * pair[0]));
         signal.resize(frames * HOP + FRAME, 0.0);
         let mut energies = vec![0.0; frames * self.bins()];
-        self.0.fill(&signal, &mut energies, |energy| energy);
+        self.0.fill(&signal, &mut energies);
         energies
     }
 }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use whisperq_model::{DecodeStats, Hypothesis, Segment, Token};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::seconds;
 
-use super::FRAME_SAMPLES;
+use super::model::frames::FRAME_SAMPLES;
 use super::search::Emission;
-use crate::hypothesis::compression_ratio;
-use crate::{DecodeStats, Hypothesis, Segment, Token};
+use crate::common::compression_ratio;
 
 /// A pause of this many seconds ends a segment, so that any speech in it can be noticed and decoded again.
 const PAUSE_S: f64 = 1.0;

@@ -1,7 +1,8 @@
 //! Writes the letters that the vocabulary lacks, and for which the model gives its unknown token.
 
+use whisperq_model::TokenId;
+
 use super::search::Emission;
-use crate::TokenId;
 
 fn is_greek(letter: char) -> bool {
     ('\u{370}'..='\u{3ff}').contains(&letter)

@@ -1,336 +1,54 @@
 //! NVIDIA's Parakeet TDT: a FastConformer encoder and a token-and-duration transducer.
 //!
-//! `checkpoint`, `layout` and `file` convert it, `excerpt` and `features` make its input, and `forward` is the
-//! encoder. `transducer` steps the `search` of all encoded windows together, and `hypothesis` reads the result.
-//! The arithmetic is done by a `Backend`: tuned kernels in `cpu`, or stock ggml operations in `graph`.
+//! `model` is the converted file and `network` the encoder. The arithmetic is done by tuned kernels in `cpu`, or by
+//! stock ggml operations in `graph`. `excerpt` and `features` make the input, `transducer` steps the `search` of all
+//! encoded windows together, and `hypothesis` reads the result.
 
-mod checkpoint;
-#[cfg(target_arch = "x86_64")]
 mod cpu;
+mod engine;
 mod excerpt;
 mod features;
-mod file;
-mod forward;
-mod generated;
 mod graph;
 mod hypothesis;
-mod keywords;
-mod layout;
 mod letters;
 mod model;
+mod network;
 mod probe;
 mod search;
 #[cfg(test)]
 mod tests;
 mod transducer;
-mod vocab;
-mod weights;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rayon::ThreadPool;
-use rayon::prelude::*;
-use whisperq_protocol::language::Language;
 
+use crate::common::{BatchedEngine, PreparedModel, Settings, Shape, Verdict};
 use crate::ggml::Device;
-use crate::ops::choose_backend;
-use crate::settings::{Kernels, Settings};
-use crate::spectrogram::{FeatureExtractor, HOP, Spectrogram};
-use crate::{
-    Engine, EngineInfo, Fault, Hypothesis, Outcome, SpeechModel, StepScope, TokenId, Window, WindowId, memory,
-};
-pub use checkpoint::Checkpoint;
-use excerpt::Excerpt;
-pub use features::Mel;
-pub use keywords::Keywords;
+use crate::ops::TensorFile;
 pub use model::Model;
-pub use probe::compare_with_cpu;
-use search::Bias;
-use weights::Product;
 
-/// Samples in one of the encoder's frames.
-const FRAME_SAMPLES: usize = 8 * HOP;
-/// The encoder's frames in the longest window, rounded up as the kernels and graphs need it.
-const MAX_FRAMES: usize = 384;
-/// Background windows wait for so many, and then share the transducer's steps.
-const DECODED_TOGETHER: usize = 6;
+pub const SHAPES: &[Shape] =
+    &[Shape { name: "parakeet", generate: |layers| Ok(Arc::new(Model::generated(layers)?)) }];
 
-/// A window's frames, each as wide as the joint network.
-type Encoded = Vec<f32>;
-
-trait Backend {
-    fn encode(&mut self, windows: &[Arc<Spectrogram>]) -> Result<Vec<Encoded>, Fault>;
-
-    /// Does a part of `encode`, from 0 on. The last gives the result.
-    fn encode_part(
-        &mut self,
-        windows: &[Arc<Spectrogram>],
-        _part: usize,
-    ) -> Result<Option<Vec<Encoded>>, Fault> {
-        self.encode(windows).map(Some)
+impl PreparedModel for Model {
+    fn name(&self) -> &str {
+        &self.name
     }
 
-    /// Takes `count` rows, and gives as many of `outputs` values.
-    fn multiply(
-        &mut self,
-        product: Product,
-        rows: &[f32],
-        outputs: usize,
-        count: usize,
-    ) -> Result<Vec<f32>, Fault>;
-
-    /// The most frames that `encode` needs memory for at once.
-    fn pass_frames(&self) -> usize {
-        MAX_FRAMES
-    }
-}
-
-fn encoded_frames(spectrogram: &Spectrogram) -> usize {
-    features::halved(spectrogram.frames(), 3)
-}
-
-/// A window, and the part of it that the model is given.
-struct Attempt {
-    id: WindowId,
-    window: Arc<Window>,
-    excerpt: Excerpt,
-}
-
-impl Attempt {
-    fn first((id, window): &(WindowId, Arc<Window>)) -> Self {
-        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window) }
+    fn file(&self) -> &TensorFile {
+        &self.file
     }
 
-    /// `None` if it would be the same as the first.
-    fn second(&self) -> Option<Self> {
-        let excerpt = Excerpt::second(&self.window);
-        (!excerpt.is_whole(&self.window)).then(|| Self { id: self.id, window: self.window.clone(), excerpt })
+    fn quantised_bytes(&self) -> Option<usize> {
+        cpu::weight_bytes(self)
     }
 
-    fn has_failed(&self, hypothesis: &Hypothesis) -> bool {
-        self.window.fallback.is_some_and(|policy| policy.has_failed(&self.window, hypothesis))
+    fn load(self: Arc<Self>, device: Device, settings: &Settings) -> Result<Box<dyn BatchedEngine>> {
+        Ok(Box::new(engine::Parakeet::load(self, device, settings)?))
     }
 
-    fn languages<'a>(&'a self, model: &'a Model) -> &'a [Language] {
-        if self.window.languages.is_empty() {
-            &model.capabilities().languages
-        } else {
-            &self.window.languages
-        }
-    }
-
-    /// A word or two can sound like any language, and the caller may know better.
-    fn suppressed(&self, model: &Model) -> Vec<TokenId> {
-        if self.excerpt.is_brief() { model.vocab.foreign_to(self.languages(model)) } else { Vec::new() }
-    }
-}
-
-/// What the weights take in the tuned kernels' 8 bits. `None` if this processor has no such kernels.
-pub fn quantised_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
-    #[cfg(target_arch = "x86_64")]
-    return cpu::held_bytes(model, kernels);
-    #[cfg(not(target_arch = "x86_64"))]
-    (None, model, kernels).0
-}
-
-pub struct Parakeet {
-    info: EngineInfo,
-    model: Arc<Model>,
-    mel: Arc<Mel>,
-    pool: Arc<ThreadPool>,
-    backend: Box<dyn Backend>,
-    is_gpu: bool,
-    /// A CPU takes several times as long over a full window as over a whole short request, so it encodes
-    /// background windows a layer in each step.
-    deferred: VecDeque<Attempt>,
-    unfinished: Option<Unfinished>,
-    encoded: Vec<(Attempt, Encoded)>,
-}
-
-/// Deferred windows that are being encoded.
-struct Unfinished {
-    /// `None` once it is cancelled.
-    windows: Vec<Option<Attempt>>,
-    spectrograms: Vec<Arc<Spectrogram>>,
-    next_part: usize,
-}
-
-impl Parakeet {
-    pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
-        let (pool, is_gpu) = (settings.thread_pool()?, device.is_gpu());
-        let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
-        let memory_budget = memory::budget(
-            &memory::Space::of(&device),
-            memory::weights(model.file.bytes(), quantised_bytes(&model, settings.kernels), is_gpu),
-            settings.memory,
-        )?;
-        let (batch_size, rows) = settings.batch_sizes(is_gpu.then_some(memory_budget));
-        let mut info = EngineInfo {
-            name: "batched",
-            device: device.description(),
-            // On a GPU a step ends all windows, so only one batch is ever running.
-            batch_size: if is_gpu && settings.max_size.is_none() { rows } else { batch_size },
-            rows,
-            model: model.clone(),
-            mel: is_gpu.then(|| mel.clone() as _),
-            memory_budget,
-            bytes_per_window: 2 * model.config.logits() * size_of::<f32>(),
-            bytes_per_position: (model.config.decoder_hidden_size + 8 * mel.bins()) * size_of::<f32>(),
-        };
-        #[cfg(target_arch = "x86_64")]
-        let tuned = |kernels, info: &mut _| cpu::load(&model, kernels, &pool, info);
-        #[cfg(not(target_arch = "x86_64"))]
-        let tuned = |_, _: &mut _| None;
-        let backend = choose_backend(is_gpu, settings.kernels, &mut info, tuned, |info| {
-            Ok(Box::new(graph::Graphs::load(model.clone(), device, &pool, info)?) as Box<dyn Backend>)
-        })?;
-        let (deferred, encoded) = Default::default();
-        Ok(Self { info, model, mel, pool, backend, is_gpu, deferred, unfinished: None, encoded })
-    }
-
-    /// CUDA aborts when its own scratch memory runs out, and that is better found before any request depends
-    /// on this worker.
-    pub fn warm_up(&mut self) -> Result<(), Fault> {
-        let full = Arc::new(self.mel.spectrogram(&vec![0.0; self.model.capabilities().max_window_samples]));
-        let count = (self.backend.pass_frames() / MAX_FRAMES).clamp(1, self.info.batch_size);
-        match self.backend.encode(&vec![full; count]) {
-            // A batch that lacks memory will be halved.
-            Err(Fault::OutOfMemory) if count > 1 => Ok(()),
-            result => result.map(drop),
-        }
-    }
-
-    /// Takes those that came with the windows, and computes the others.
-    fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
-        let mel = &self.mel;
-        let of = |Attempt { window, excerpt, .. }: &Attempt| match (
-            excerpt.samples(window),
-            &window.spectrogram,
-        ) {
-            (None, Some(whole)) => whole.clone(),
-            (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&window.samples)).into(),
-        };
-        self.pool.install(|| attempts.par_iter().map(of).collect())
-    }
-
-    /// Gives the windows that failed, if they did.
-    fn encode_deferred(&mut self) -> Vec<Outcome> {
-        let mut pass = self.unfinished.take().unwrap_or_else(|| {
-            let mut frames = 0;
-            let fitting = self.deferred.iter().take_while(|attempt| {
-                frames += self.model.cost(attempt.window.samples.len(), None);
-                frames <= MAX_FRAMES
-            });
-            let attempts: Vec<Attempt> = self.deferred.drain(..fitting.count().max(1)).collect();
-            let spectrograms = self.spectrograms(&attempts);
-            Unfinished { windows: attempts.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
-        });
-        match self.backend.encode_part(&pass.spectrograms, pass.next_part) {
-            Ok(None) => {
-                pass.next_part += 1;
-                self.unfinished = Some(pass);
-            }
-            Ok(Some(encoded)) => {
-                let windows = pass.windows.into_iter().zip(encoded);
-                self.encoded.extend(windows.filter_map(|(attempt, frames)| Some((attempt?, frames))));
-            }
-            Err(fault) => {
-                return pass
-                    .windows
-                    .into_iter()
-                    .flatten()
-                    .map(|attempt| (attempt.id, Err(fault.clone())))
-                    .collect();
-            }
-        }
-        Vec::new()
-    }
-
-    /// Decodes windows, and then encodes and decodes again those for which the model failed.
-    fn finish(&mut self, windows: Vec<(Attempt, Encoded)>) -> Vec<Outcome> {
-        let (attempts, encoded): (Vec<Attempt>, Vec<Encoded>) = windows.into_iter().unzip();
-        let mut results = self.decode(&attempts, &encoded);
-        let failed = attempts.iter().zip(&mut results).filter_map(|(attempt, result)| {
-            let first = result.as_mut().ok().filter(|first| attempt.has_failed(first))?;
-            Some((attempt.second()?, first))
-        });
-        let (again, firsts): (Vec<Attempt>, Vec<&mut Hypothesis>) = failed.unzip();
-        // If a second attempt has a fault, the first stands.
-        let encoded = self.backend.encode(&self.spectrograms(&again));
-        let seconds = encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
-        for ((attempt, first), second) in again.iter().zip(firsts).zip(seconds) {
-            if let Some(second) =
-                second.ok().filter(|it| first.segments.is_empty() || !attempt.has_failed(it))
-            {
-                *first = second;
-            }
-            first.decode.iter_mut().for_each(|decode| decode.fallbacks = 1);
-        }
-        attempts.iter().map(|attempt| attempt.id).zip(results).collect()
-    }
-
-    fn decode(&mut self, attempts: &[Attempt], encoded: &[Encoded]) -> Vec<Result<Hypothesis, Fault>> {
-        let model = &*self.model;
-        let suppressed: Vec<_> = attempts.iter().map(|attempt| attempt.suppressed(model)).collect();
-        let biases = attempts.iter().zip(&suppressed);
-        let biases = biases
-            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keyword_search(), suppressed });
-        let inputs: Vec<_> = encoded.iter().map(Vec::as_slice).zip(biases).collect();
-        let emissions = match transducer::decode(model, &mut *self.backend, &self.pool, &inputs) {
-            Ok(emissions) => emissions,
-            Err(fault) => return vec![Err(fault); attempts.len()],
-        };
-        let read = |((attempt, frames), emissions): ((&Attempt, &Encoded), _)| {
-            if !frames.iter().all(|value| value.is_finite()) {
-                return Err(Fault::not_a_number());
-            }
-            let (excerpt, mut emissions) = (&attempt.excerpt, attempt.excerpt.choose(emissions));
-            letters::restore(&mut emissions, model.vocab.unknown);
-            Ok(hypothesis::read(
-                attempt.window.model,
-                &emissions,
-                excerpt.range.clone(),
-                attempt.languages(model)[0],
-            ))
-        };
-        attempts.iter().zip(encoded).zip(emissions).map(read).collect()
-    }
-}
-
-impl Engine for Parakeet {
-    fn info(&self) -> &EngineInfo {
-        &self.info
-    }
-
-    fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
-        let (later, now): (Vec<_>, Vec<_>) =
-            batch.iter().map(Attempt::first).partition(|attempt| attempt.window.background && !self.is_gpu);
-        let encoded = self.backend.encode(&self.spectrograms(&now))?;
-        self.encoded.extend(now.into_iter().zip(encoded));
-        self.deferred.extend(later);
-        Ok(())
-    }
-
-    /// A window is decoded whole, which takes a small part of the time that encoding it does.
-    fn step(&mut self, scope: StepScope) -> Vec<Outcome> {
-        let is_encoding = self.unfinished.is_some() || !self.deferred.is_empty();
-        let can_wait = self.encoded.len() < DECODED_TOGETHER
-            && self.encoded.iter().all(|(attempt, _)| attempt.window.background);
-        if scope == StepScope::All && is_encoding && can_wait {
-            return self.encode_deferred();
-        }
-        let due = self.encoded.extract_if(.., |(attempt, _)| scope.includes(&attempt.window)).collect();
-        self.finish(due)
-    }
-
-    fn cancel(&mut self, id: WindowId) {
-        self.deferred.retain(|attempt| attempt.id != id);
-        self.encoded.retain(|(attempt, _)| attempt.id != id);
-        for attempt in self.unfinished.iter_mut().flat_map(|pass| &mut pass.windows) {
-            attempt.take_if(|attempt| attempt.id == id);
-        }
-        self.unfinished.take_if(|pass| pass.windows.iter().all(Option::is_none));
+    fn compare_with_cpu(self: Arc<Self>, speech: &[f32], settings: &Settings) -> Result<Verdict> {
+        probe::compare_with_cpu(self, speech, settings)
     }
 }

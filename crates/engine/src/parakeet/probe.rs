@@ -4,30 +4,22 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use whisperq_model::{Fault, FeatureExtractor};
 
-use super::weights::Product;
-use super::{Model, Parakeet};
-use crate::Fault;
-use crate::ggml::Device;
-use crate::settings::{Kernels, Memory, Settings};
-use crate::spectrogram::FeatureExtractor;
+use super::engine::Parakeet;
+use super::model::Model;
+use super::network::weights::Product;
+use crate::common::{Settings, Verdict};
 
 /// GPUs have other kernels for each of these numbers of rows.
 const ROWS: [usize; 4] = [1, 4, 19, 40];
 /// Rounding changes the results by a hundredth of their size. A fault in the graph changes most of it.
 const TOLERANCE: f32 = 0.15;
 
-/// The inner error says how the two differ. The outer one is a failure to find out.
-pub fn compare_with_cpu(
-    model: Arc<Model>,
-    speech: &[f32],
-    settings: &Settings,
-) -> Result<Result<(), String>> {
-    let own = Settings { kernels: Kernels::Ggml, memory: Memory::Fraction(1.0), ..settings.clone() };
-    let expected =
-        results(&mut Parakeet::load(model.clone(), Device::open(Some(false), own.threads)?, &own)?, speech)?;
-    let device = Device::open(settings.gpu, settings.threads)?;
-    Ok(compare(&expected, &results(&mut Parakeet::load(model, device, settings)?, speech)?))
+pub fn compare_with_cpu(model: Arc<Model>, speech: &[f32], settings: &Settings) -> Result<Verdict> {
+    let load = |settings: &Settings| Parakeet::load(model.clone(), settings.open_device()?, settings);
+    let expected = results(&mut load(&settings.cpu_reference())?, speech)?;
+    Ok(compare(&expected, &results(&mut load(settings)?, speech)?))
 }
 
 /// Each with its name. The two windows differ in length, so one of them is padded.
@@ -52,7 +44,7 @@ pub(super) fn results(engine: &mut Parakeet, speech: &[f32]) -> Result<Vec<(Stri
     Ok(results)
 }
 
-pub(super) fn compare(expected: &[(String, Vec<f32>)], found: &[(String, Vec<f32>)]) -> Result<(), String> {
+pub(super) fn compare(expected: &[(String, Vec<f32>)], found: &[(String, Vec<f32>)]) -> Verdict {
     for ((name, expected), (_, found)) in expected.iter().zip(found) {
         let distance: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).abs()).sum();
         let share = distance / expected.iter().map(|value| value.abs()).sum::<f32>();

@@ -7,9 +7,10 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::Model;
-use super::keywords::{Keywords, Node};
-use crate::TokenId;
+use whisperq_model::TokenId;
+
+use super::model::Model;
+use super::model::keywords::{Keywords, Node};
 
 /// A path ends when it is this far behind the best, or is not among so many.
 const BEAM: f32 = 10.0;

@@ -5,11 +5,18 @@ use std::sync::LazyLock;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
+use whisperq_model::{Engine, FeatureExtractor, Finished, SpeechModel, StepScope, TokenId, Window, WindowId};
 
-use super::search::{Emission, Search};
+use super::engine::{Attempt, Parakeet};
+use super::features::Mel;
+use super::model::frames::MAX_FRAMES;
+use super::model::keywords::Keywords;
+use super::search::{Bias, Emission, Search};
 use super::*;
-use crate::model::{Freshness, Prepared};
-use crate::settings::{Kernels, ModelSettings};
+use crate::checkpoint::Conversion;
+use crate::common::ModelSettings;
+use crate::ops::cpu::kernels::Kernels;
+use crate::{Freshness, Prepared};
 
 /// The generated checkpoint's, with the blank after them.
 const TOKENS: [&str; 20] = [
@@ -60,10 +67,8 @@ fn prepare(change: impl FnOnce(&mut Value), omitted: &str) -> Result<Arc<Model>>
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string())?;
     let name = folder.path().display().to_string();
     let settings = ModelSettings { name, revision: String::new(), cache_dir: folder.path().into() };
-    match Prepared::new(&settings, Freshness::Cached)? {
-        Prepared::Parakeet(model) => Ok(model),
-        Prepared::Whisper(_) => unreachable!(),
-    }
+    Prepared::new(&settings, Freshness::Cached)?;
+    Ok(Model::convert(&Conversion::new(&settings, folder.path().into())?)?.into())
 }
 
 fn model() -> Arc<Model> {
@@ -85,10 +90,6 @@ fn as_on_cuda() -> Parakeet {
     engine
 }
 
-fn tuned() -> Vec<Kernels> {
-    if cfg!(target_arch = "x86_64") { vec![Kernels::Auto, Kernels::Avx2] } else { Vec::new() }
-}
-
 fn speech() -> Vec<f32> {
     whisperq_audio::samples(&include_bytes!("../../../../tests/fixtures/weather.wav")[..]).unwrap()
 }
@@ -108,7 +109,7 @@ fn features_encoder_output_and_tokens_are_those_of_transformers() {
     }
     // ggml computes in 16 bits, and the tuned kernels in 8.
     for (kernels, tolerance) in
-        tuned().into_iter().map(|kernels| (kernels, 0.06)).chain([(Kernels::Ggml, 0.004)])
+        Kernels::tuned().map(|kernels| (kernels, 0.06)).chain([(Kernels::Ggml, 0.004)])
     {
         let mut engine = engine(kernels);
         let encoded = engine.backend.encode(std::slice::from_ref(&spectrogram)).unwrap().remove(0);
@@ -138,7 +139,7 @@ fn windows() -> Vec<Running> {
     (0..).zip(lengths).map(|(id, length)| (id, Window::plain(samples[..length].to_vec()).into())).collect()
 }
 
-fn run(engine: &mut Parakeet, windows: &[Running]) -> Vec<Outcome> {
+fn run(engine: &mut Parakeet, windows: &[Running]) -> Vec<Finished> {
     engine.start(windows).unwrap();
     let mut outcomes: Vec<_> = (0..100).flat_map(|_| engine.step(StepScope::All)).collect();
     outcomes.sort_by_key(|(id, _)| *id);
@@ -147,7 +148,7 @@ fn run(engine: &mut Parakeet, windows: &[Running]) -> Vec<Outcome> {
 
 #[test]
 fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
-    for kernels in tuned() {
+    for kernels in Kernels::tuned() {
         let (mut engine, windows) = (engine(kernels), windows());
         let alone: Vec<_> = windows.chunks(1).flat_map(|window| run(&mut engine, window)).collect();
         assert!(alone[7].1.as_ref().unwrap().tokens().count() > 50);

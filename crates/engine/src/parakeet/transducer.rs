@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
+use whisperq_model::Fault;
 
+use super::model::Model;
+use super::network::Backend;
+use super::network::weights::Product;
 use super::search::{Bias, Emission, Path, Search};
-use super::weights::Product;
-use super::{Backend, Model};
-use crate::Fault;
 
 /// Fewer rows than this are not worth waking another thread for.
 const ROWS_PER_TASK: usize = 4;

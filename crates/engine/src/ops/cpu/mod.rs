@@ -3,36 +3,27 @@
 //! They use rayon's threads and not ggml's, which spin at every barrier: those collapse when another
 //! process takes a core, and these only slow down.
 
-pub mod buffer;
 pub mod kernels;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::Pod;
+use rayon::ThreadPool;
 use rayon::prelude::*;
+use whisperq_model::EngineInfo;
 
 use super::{Activation, Matrix, Ops};
-use crate::settings::Kernels;
-use buffer::{Buffer, Recycler};
-use kernels::{Avx2, Avx512, Avx512Vnni, BLOCK, Block, Norm, Output, Packed, Simd};
+use kernels::{BLOCK, Block, Buffer, Norm, Output, Packed, Recycler, Simd};
 
 /// Fewer rows than this are not worth waking another thread for.
 pub const ROWS_PER_TASK: usize = 32;
 
-pub enum InstructionSet {
-    Avx512Vnni(Avx512Vnni),
-    Avx512(Avx512),
-    Avx2(Avx2),
-}
-
-impl InstructionSet {
-    /// The fastest that the processor has and the setting allows.
-    pub fn choose(kernels: Kernels) -> Option<Self> {
-        let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
-        let wide = Avx512Vnni::detect().map(Self::Avx512Vnni).or(Avx512::detect().map(Self::Avx512));
-        wide.filter(|_| allows(Kernels::Avx512))
-            .or(Avx2::detect().map(Self::Avx2).filter(|_| allows(Kernels::Avx2)))
-    }
+/// What a family's tuned back end is loaded from. The family implements `WithSimd` for it.
+pub struct Load<'a, M> {
+    pub model: &'a Arc<M>,
+    pub pool: &'a Arc<ThreadPool>,
+    pub info: &'a mut EngineInfo,
 }
 
 /// The rows of windows that lie end to end.

@@ -7,58 +7,35 @@ use std::sync::Arc;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
+use whisperq_model::{Fault, Spectrogram};
 
-use super::layout::DISTANCES;
-use super::weights::{Product, Storage, Weights};
-use super::{Backend, Encoded, Model, encoded_frames, forward};
-use crate::model::Tensor;
-use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd, packed_bytes};
-use crate::ops::cpu::{Cpu, InstructionSet, Table, rescore};
-use crate::ops::{Affine, Matrix, Ops};
-use crate::settings::Kernels;
-use crate::spectrogram::Spectrogram;
-use crate::{EngineInfo, Fault};
-use pass::Pass;
+use super::model::Model;
+use super::model::layout::DISTANCES;
+use super::network::weights::{Product, Storage, Weights};
+use super::network::{Backend, Encoded, encoded_frames, forward};
+use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd, WithSimd, packed_bytes};
+use crate::ops::cpu::{Cpu, Load, Table, rescore};
+use crate::ops::tensor::Location;
+use crate::ops::{Affine, Matrix, Ops, Tensor};
+use pass::{Heads, Pass};
 
 /// The most frames encoded at once. More would push the activations out of the caches.
 const FRAMES_PER_PASS: usize = 800;
 
-/// By head.
-type Heads<S> = Vec<Positions<S, BLOCK>>;
-
-/// `None` if the processor or the model's shape rules the kernels out.
-fn instruction_set(model: &Model, kernels: Kernels) -> Option<InstructionSet> {
+/// `None` if the model's shape rules the kernels out. Matrices are packed, and all else takes what it does in the file.
+pub fn weight_bytes(model: &Model) -> Option<usize> {
     let encoder = &model.config.encoder;
     let widths =
         [encoder.intermediate_size, encoder.subsampling_conv_channels, model.config.decoder_hidden_size];
     let fits = encoder.head_width() == BLOCK && widths.iter().all(|width| width.is_multiple_of(BLOCK));
-    InstructionSet::choose(kernels).filter(|_| fits)
-}
-
-/// Of the weights, if the kernels will run them. Matrices are packed, and all else takes what it does in the file.
-pub(super) fn held_bytes(model: &Model, kernels: Kernels) -> Option<usize> {
-    instruction_set(model, kernels)?;
-    let held = |(name, tensor): (&str, Tensor)| {
+    let bytes = |(name, tensor): (&String, &Location)| {
         if name.ends_with(".weight") {
             packed_bytes(tensor.rows * tensor.columns)
         } else {
             tensor.bytes.len()
         }
     };
-    Some(model.file.tensors().map(held).sum())
-}
-
-pub(super) fn load(
-    model: &Arc<Model>,
-    kernels: Kernels,
-    pool: &Arc<ThreadPool>,
-    info: &mut EngineInfo,
-) -> Option<Box<dyn Backend>> {
-    Some(match instruction_set(model, kernels)? {
-        InstructionSet::Avx512Vnni(simd) => Box::new(Tuned::load(simd, model, pool, info)),
-        InstructionSet::Avx512(simd) => Box::new(Tuned::load(simd, model, pool, info)),
-        InstructionSet::Avx2(simd) => Box::new(Tuned::load(simd, model, pool, info)),
-    })
+    fits.then(|| model.file.locations.iter().map(bytes).sum())
 }
 
 impl<S: Simd> Storage for Cpu<S> {
@@ -97,15 +74,21 @@ struct Tuned<S: Simd> {
     unfinished: Option<Table<f32>>,
 }
 
-impl<S: Simd> Tuned<S> {
-    fn load(simd: S, model: &Arc<Model>, pool: &Arc<ThreadPool>, info: &mut EngineInfo) -> Self {
+impl WithSimd for Load<'_, Model> {
+    type Output = Box<dyn Backend>;
+
+    fn with_simd<S: Simd>(self, simd: S) -> Box<dyn Backend> {
+        let Load { model, pool, info } = self;
         info.device = format!("{} ({})", info.device, S::NAME);
         let ops = Cpu::new(simd);
         let Ok(weights) = pool.install(|| Weights::load(model, &ops));
         let logit_bias = model.file.tensor("joint.head.bias").to_f32();
-        Self { ops, model: model.clone(), pool: pool.clone(), weights, logit_bias, unfinished: None }
+        let (model, pool) = (model.clone(), pool.clone());
+        Box::new(Tuned { ops, model, pool, weights, logit_bias, unfinished: None })
     }
+}
 
+impl<S: Simd> Tuned<S> {
     /// Mends what rounding does to the choice of a token and of a duration.
     fn rescore(&self, input: &[f32], logits: &mut [f32]) {
         let head = self.model.file.tensor("joint.head.weight");

@@ -4,18 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use whisperq_model::Spectrogram;
 
-use super::Heads;
-use crate::ops::cpu::kernels::{self, BLOCK, Block, Cells, Filter, Head, Image, Simd, Wide};
+use crate::ops::cpu::kernels::{self, BLOCK, Block, Cells, Filter, Head, Image, Positions, Simd, Wide};
 use crate::ops::cpu::{Cpu, ROWS_PER_TASK, Table, spans, total};
-use crate::parakeet::Encoded;
-use crate::parakeet::checkpoint::Encoder;
-use crate::parakeet::features::halved;
-use crate::parakeet::forward::Encoding;
-use crate::spectrogram::Spectrogram;
+use crate::parakeet::model::checkpoint::Encoder;
+use crate::parakeet::model::frames::halved;
+use crate::parakeet::network::Encoded;
+use crate::parakeet::network::forward::Encoding;
 
 /// Rows of a downsampled image in a task. Each task computes one row of the stem twice.
 const IMAGE_ROWS_PER_TASK: usize = 16;
+
+/// A layer's relative positions, by head.
+pub type Heads<S> = Vec<Positions<S, BLOCK>>;
 
 pub struct Pass<'a, S> {
     ops: &'a Cpu<S>,

@@ -1,19 +1,21 @@
 //! Parakeet as graphs of stock ggml operations: on GPUs, and on CPUs without tuned kernels.
 
+mod net;
 mod pass;
 
 use std::sync::Arc;
 
 use rayon::ThreadPool;
+use whisperq_model::{EngineInfo, Fault, Spectrogram};
 
-use super::weights::{Product, Storage, Weights};
-use super::{Backend, Encoded, MAX_FRAMES, Model, encoded_frames};
-use crate::ggml::{Device, Error, Program, Resident, Scratch};
-use crate::model::Tensor;
-use crate::ops::graph::{FEW_ROWS, GgmlOps, Linear, Target, passes, upload_linear};
-use crate::ops::{Affine, Matrix, Ops};
-use crate::spectrogram::Spectrogram;
-use crate::{EngineInfo, Fault};
+use super::model::Model;
+use super::model::frames::MAX_FRAMES;
+use super::network::weights::Product;
+use super::network::{Backend, Encoded, encoded_frames};
+use crate::ggml::{Device, Error, Program, Scratch};
+use crate::ops::Ops;
+use crate::ops::graph::{FEW_ROWS, GgmlOps, passes};
+use net::Net;
 
 /// Enough to fill the largest GPU, and within the 32 bits that CUDA's kernels index with.
 const MOST_FRAMES: usize = 12 * MAX_FRAMES;
@@ -26,53 +28,6 @@ pub struct Graphs {
     pub(super) pass_frames: usize,
     /// The memory of the last graph.
     scratch: Option<Scratch>,
-}
-
-/// What the graphs are built from.
-pub struct Net {
-    model: Arc<Model>,
-    device: Device,
-    pub(super) is_cuda: bool,
-    weights: Weights<Linear, (), Resident, Positions>,
-    /// `Weights::stem` as a matrix, with a column for each tap and one for the bias.
-    stem: Resident,
-}
-
-pub struct Positions {
-    rows: Resident,
-    shift: Resident,
-}
-
-impl Target for Net {
-    fn is_cuda(&self) -> bool {
-        self.is_cuda
-    }
-}
-
-struct Upload<'a>(&'a Device, &'a ThreadPool);
-
-impl Storage for Upload<'_> {
-    type Linear = Linear;
-    type Norm = ();
-    type Table = Resident;
-    type Positions = Positions;
-    type Error = Error;
-
-    fn linear(&self, matrix: Matrix) -> Result<Linear, Error> {
-        upload_linear(self.0, self.1, &matrix, 0)
-    }
-
-    fn norm(&self, _: Affine) {}
-
-    fn table(&self, rows: Tensor) -> Result<Resident, Error> {
-        let resident = Resident::new(self.0, rows.kind, rows.columns, rows.rows)?;
-        resident.write(0, rows.bytes);
-        Ok(resident)
-    }
-
-    fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Positions, Error> {
-        Ok(Positions { rows: self.table(rows)?, shift: self.table(shift)? })
-    }
 }
 
 impl Graphs {
@@ -89,10 +44,7 @@ impl Graphs {
             0
         };
         info.memory_budget = info.memory_budget.saturating_sub(pass_frames.max(MAX_FRAMES) * bytes_per_frame);
-        let weights = Weights::load(&model, &Upload(&device, pool))?;
-        let stem = pass::stem_matrix(&device, model.file.tensor("encoder.subsampling.layers.0"))?;
-        let net = Net { is_cuda: device.is_cuda(), model, device, weights, stem };
-        Ok(Self { net, pass_frames, scratch: None })
+        Ok(Self { net: Net::upload(model, device, pool)?, pass_frames, scratch: None })
     }
 
     fn scratch(&mut self) -> Scratch {

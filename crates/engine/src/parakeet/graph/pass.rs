@@ -1,21 +1,19 @@
 //! The encoder's graph. The windows of a pass are padded to one length. The padding is zeroed before each
 //! convolution and hidden from attention, so it changes no result.
 
-use super::{Net, Positions};
-use crate::ggml::{Device, Error, Program, Resident, Scratch, Tensor};
-use crate::model;
-use crate::parakeet::checkpoint::Encoder;
-use crate::parakeet::features::halved;
-use crate::parakeet::forward::{self, Encoding};
-use crate::parakeet::{Encoded, MAX_FRAMES, encoded_frames};
-use crate::spectrogram::Spectrogram;
+use whisperq_model::Spectrogram;
+
+use super::net::{Net, PATCH, Positions};
+use crate::ggml::{Error, Program, Resident, Scratch, Tensor};
+use crate::parakeet::model::checkpoint::Encoder;
+use crate::parakeet::model::frames::{MAX_FRAMES, halved};
+use crate::parakeet::network::forward::{self, Encoding};
+use crate::parakeet::network::{Encoded, encoded_frames};
 
 type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'a, 'g, Net>;
 
 /// Lengths are rounded up to this many frames.
 pub const FRAME_TILE: usize = 8;
-/// A patch of the spectrogram: nine taps, a 1 for the bias, and zeros up to a size that GPUs load quickly.
-const PATCH: usize = 12;
 /// Added to the score of a key that is padding. It is finite, so that no row of scores can give NaN.
 const HIDDEN: f32 = -1e9;
 
@@ -24,12 +22,6 @@ pub fn bytes_per_frame(config: &Encoder) -> usize {
     let stem = 4 * halved(config.num_mel_bins, 1) * (2 * config.subsampling_conv_channels + PATCH);
     let attention = 8 * config.hidden_size + 5 * MAX_FRAMES * config.num_attention_heads;
     stem.max(attention) * size_of::<f32>()
-}
-
-pub fn stem_matrix(device: &Device, filter: model::Tensor) -> Result<Resident, Error> {
-    let (channels, filter) = (filter.columns, filter.to_f32());
-    let weight = |at: usize| filter.get(at % PATCH * channels + at / PATCH).copied().unwrap_or(0.0);
-    Resident::from_f32(device, PATCH, &(0..channels * PATCH).map(weight).collect::<Vec<_>>())
 }
 
 /// The patch under each pixel of the stem's output, in `rows` of them for each window. Padding gets zeros.

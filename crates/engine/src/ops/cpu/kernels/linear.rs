@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::arch::{prefetch, prefetch_far};
+use super::buffer::Buffer;
 use super::rowwise::{BLOCK, Block};
 use super::simd::{ROUNDER, Simd};
-use super::x86::{prefetch, prefetch_far};
 use super::{Cells, MAX_VECTORS, with_rows};
 use crate::ops::Activation;
-use crate::ops::cpu::buffer::Buffer;
 
 /// Groups of four inputs in a block.
 const STEPS: usize = BLOCK / 4;

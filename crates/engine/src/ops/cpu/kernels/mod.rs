@@ -1,34 +1,52 @@
 //! The arithmetic, written once over `Simd` and compiled for each instruction set.
 //!
+//! Nothing outside this folder names an instruction set. An architecture gets kernels from a file like `x86.rs`,
+//! which `arch` stands for.
+//!
 //! Every row is quantised by itself, so its result does not depend on the rest of the batch.
 
 // Indexed loops of constant length are what lets the compiler keep a tile in registers.
 #![allow(clippy::needless_range_loop)]
 
+#[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "unsupported.rs")]
+mod arch;
 mod attention;
+mod buffer;
 mod convolution;
 mod linear;
 mod pairs;
 mod relative;
 mod rowwise;
+mod scores;
 mod simd;
 #[cfg(test)]
+#[cfg(target_arch = "x86_64")]
 mod tests;
 mod text_attention;
-mod x86;
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+pub use arch::{InstructionSet, check_processor};
 pub use attention::{HEAD, Head, padded_bias};
+pub use buffer::{Buffer, Recycler};
 pub use convolution::{Filter, Image, downsample, gated_convolution, stem_row};
 pub use linear::{Output, Packed, packed_bytes};
 pub use pairs::{Narrow, Pair, Wide};
 pub use relative::Positions;
 pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best, normalise};
-pub use simd::Simd;
+pub use simd::{Simd, WithSimd};
 pub use text_attention::attend_to_text;
-pub use x86::{Avx2, Avx512, Avx512Vnni};
+
+/// The setting `engine.kernels`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kernels {
+    Auto,
+    Avx512,
+    Avx2,
+    Ggml,
+}
 
 /// The most rows in a register tile.
 const TILE_ROWS: usize = 6;
@@ -75,6 +93,18 @@ impl<'a, T> Cells<'a, T> {
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe {
             std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len())
+        }
+    }
+}
+
+#[cfg(test)]
+mod test_support {
+    use super::*;
+
+    impl Kernels {
+        /// The settings that give this processor's fastest and slowest tuned kernels, if it has any.
+        pub(crate) fn tuned() -> impl Iterator<Item = Self> {
+            [Self::Auto, Self::Avx2].into_iter().filter(|kernels| InstructionSet::choose(*kernels).is_some())
         }
     }
 }

@@ -3,8 +3,8 @@
 use bytemuck::Pod;
 
 use super::MAX_VECTORS;
+use super::arch::prefetch;
 use super::simd::{ROUNDER, Simd};
-use super::x86::prefetch;
 
 /// Two quantised values in one word.
 pub trait Pair: Pod + Send + Sync {

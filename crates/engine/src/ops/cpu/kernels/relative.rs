@@ -1,9 +1,9 @@
 //! Relative positions, as in Transformer-XL: a score for the distance between each query and key.
 
-use super::attention::add_scores;
+use super::buffer::Buffer;
 use super::pairs::{Levels, Pair, Wide};
+use super::scores::add_scores;
 use super::simd::Simd;
-use crate::ops::cpu::buffer::Buffer;
 
 /// One head's projected positions, packed as keys are.
 pub struct Positions<S, const W: usize> {

@@ -129,5 +129,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
+/// A closure that is generic over the instruction set, for `InstructionSet::dispatch`.
+pub trait WithSimd {
+    type Output;
+
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    fn with_simd<S: Simd>(self, simd: S) -> Self::Output;
+}
+
 /// Adding this to a small float leaves the nearest integer in the low bits, in two's complement.
 pub const ROUNDER: f32 = 12_582_912.0;

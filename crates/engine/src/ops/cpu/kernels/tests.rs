@@ -6,9 +6,9 @@ use std::io::Write;
 use bytemuck::{Zeroable, cast};
 use half::f16;
 
+use super::arch::{Avx2, Avx512, Avx512Vnni};
 use super::*;
 use crate::ops::Activation;
-use crate::ops::cpu::buffer::Buffer;
 
 #[derive(Clone, Copy)]
 struct Emulated;

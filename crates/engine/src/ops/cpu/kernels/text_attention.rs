@@ -2,7 +2,8 @@
 
 use half::f16;
 
-use super::attention::{HEAD, score_scale};
+use super::attention::HEAD;
+use super::scores::score_scale;
 use super::simd::Simd;
 
 /// One query over a row's `count` tokens, which are too few and change too often to pack.

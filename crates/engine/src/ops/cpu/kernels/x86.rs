@@ -2,10 +2,42 @@
 
 use std::arch::x86_64::*;
 
+use anyhow::{Result, ensure};
 use half::f16;
 
-use super::MAX_VECTORS;
-use super::simd::Simd;
+use super::simd::{Simd, WithSimd};
+use super::{Kernels, MAX_VECTORS};
+
+/// Fails on a processor that lacks what ggml was compiled for.
+pub fn check_processor() -> Result<()> {
+    ensure!(is_x86_feature_detected!("avx2"), "this processor lacks AVX2, which whisperq needs on x86-64");
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+pub enum InstructionSet {
+    Avx512Vnni(Avx512Vnni),
+    Avx512(Avx512),
+    Avx2(Avx2),
+}
+
+impl InstructionSet {
+    /// The fastest that the processor has and the setting allows.
+    pub fn choose(kernels: Kernels) -> Option<Self> {
+        let allows = |kind: Kernels| kernels == Kernels::Auto || kernels == kind;
+        let wide = Avx512Vnni::detect().map(Self::Avx512Vnni).or(Avx512::detect().map(Self::Avx512));
+        wide.filter(|_| allows(Kernels::Avx512))
+            .or(Avx2::detect().map(Self::Avx2).filter(|_| allows(Kernels::Avx2)))
+    }
+
+    pub fn dispatch<W: WithSimd>(self, work: W) -> W::Output {
+        match self {
+            Self::Avx512Vnni(simd) => work.with_simd(simd),
+            Self::Avx512(simd) => work.with_simd(simd),
+            Self::Avx2(simd) => work.with_simd(simd),
+        }
+    }
+}
 
 /// Defines methods whose bodies are intrinsics.
 macro_rules! intrinsics {

@@ -1,0 +1,68 @@
+//! What a model family offers to the code that loads, checks and times engines.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use whisperq_model::{Engine, Fault, FeatureExtractor};
+
+use super::settings::Settings;
+use crate::ggml::Device;
+use crate::ops::TensorFile;
+use crate::ops::cpu::kernels::{InstructionSet, Kernels};
+
+/// The error says why the batched engine cannot be trusted on the GPU.
+pub type Verdict = Result<(), String>;
+
+pub type EngineLoader = Box<dyn FnOnce(&Device, &Settings) -> Result<Box<dyn Engine>>>;
+
+/// A converted model.
+pub trait PreparedModel: Send + Sync {
+    fn name(&self) -> &str;
+
+    fn file(&self) -> &TensorFile;
+
+    /// The size of the weights in the tuned kernels' 8 bits. `None` if the model's shape rules those kernels out.
+    fn quantised_bytes(&self) -> Option<usize>;
+
+    fn load(self: Arc<Self>, device: Device, settings: &Settings) -> Result<Box<dyn BatchedEngine>>;
+
+    /// Runs `speech` on the settings' device and on the CPU. The outer error is a failure to compare them.
+    fn compare_with_cpu(self: Arc<Self>, speech: &[f32], settings: &Settings) -> Result<Verdict>;
+
+    /// `None` if whisper.cpp cannot run the model.
+    fn whisper_cpp(self: Arc<Self>) -> Option<EngineLoader> {
+        None
+    }
+
+    #[cfg(feature = "fake")]
+    fn load_fake(self: Arc<Self>, _: &Settings) -> Option<Box<dyn Engine>> {
+        None
+    }
+
+    /// The size of the weights once they are loaded. ggml holds them as the file does.
+    fn weight_bytes(&self, needs_ggml: bool, kernels: Kernels) -> usize {
+        let is_tuned = !needs_ggml && InstructionSet::choose(kernels).is_some();
+        self.quantised_bytes().filter(|_| is_tuned).unwrap_or(self.file().bytes())
+    }
+}
+
+/// A family's own engine, over `ops`.
+pub trait BatchedEngine: Engine {
+    fn mel(&self) -> &dyn FeatureExtractor;
+
+    /// Runs the largest batch on an idle engine. CUDA aborts when its own scratch memory runs out, and that is
+    /// better found before any request depends on this worker.
+    fn warm_up(&mut self) -> Result<(), Fault>;
+
+    /// The operations in the graph of the last decoder step. `None` if a step decodes whole windows.
+    fn step_operations(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// The sizes of a released model, to check and time a device without downloading it.
+pub struct Shape {
+    pub name: &'static str,
+    /// Makes a model of random weights with at most this many layers.
+    pub generate: fn(usize) -> Result<Arc<dyn PreparedModel>>,
+}

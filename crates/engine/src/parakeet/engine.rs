@@ -1,0 +1,255 @@
+//! Encodes batches of windows, decodes them together, and retries those that came out empty.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rayon::ThreadPool;
+use rayon::prelude::*;
+use whisperq_model::{
+    Engine, EngineInfo, Fault, FeatureExtractor, Finished, Hypothesis, Spectrogram, SpeechModel, StepScope,
+    TokenId, Window, WindowId,
+};
+use whisperq_protocol::language::Language;
+
+use super::excerpt::Excerpt;
+use super::features::Mel;
+use super::graph::Graphs;
+use super::model::Model;
+use super::model::frames::MAX_FRAMES;
+use super::network::{Backend, Encoded};
+use super::search::Bias;
+use super::{hypothesis, letters, transducer};
+use crate::common::{BatchedEngine, Settings, Setup};
+use crate::ggml::Device;
+use crate::ops::cpu::Load;
+
+/// Background windows wait for so many, and then share the transducer's steps.
+const DECODED_TOGETHER: usize = 6;
+
+/// A window, and the part of it that the model is given.
+pub struct Attempt {
+    id: WindowId,
+    window: Arc<Window>,
+    excerpt: Excerpt,
+}
+
+impl Attempt {
+    pub fn first((id, window): &(WindowId, Arc<Window>)) -> Self {
+        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window) }
+    }
+
+    /// `None` if it would be the same as the first.
+    fn second(&self) -> Option<Self> {
+        let excerpt = Excerpt::second(&self.window);
+        (!excerpt.is_whole(&self.window)).then(|| Self { id: self.id, window: self.window.clone(), excerpt })
+    }
+
+    fn has_failed(&self, hypothesis: &Hypothesis) -> bool {
+        self.window.fallback.is_some_and(|policy| policy.has_failed(&self.window, hypothesis))
+    }
+
+    fn languages<'a>(&'a self, model: &'a Model) -> &'a [Language] {
+        if self.window.languages.is_empty() {
+            &model.capabilities().languages
+        } else {
+            &self.window.languages
+        }
+    }
+
+    /// A word or two can sound like any language, and the caller may know better.
+    fn suppressed(&self, model: &Model) -> Vec<TokenId> {
+        if self.excerpt.is_brief() { model.vocab.foreign_to(self.languages(model)) } else { Vec::new() }
+    }
+}
+
+pub struct Parakeet {
+    pub info: EngineInfo,
+    pub model: Arc<Model>,
+    pub mel: Arc<Mel>,
+    pub pool: Arc<ThreadPool>,
+    pub backend: Box<dyn Backend>,
+    is_gpu: bool,
+    /// A CPU takes several times as long over a full window as over a whole short request, so it encodes
+    /// background windows a layer in each step.
+    deferred: VecDeque<Attempt>,
+    unfinished: Option<Unfinished>,
+    encoded: Vec<(Attempt, Encoded)>,
+}
+
+/// Deferred windows that are being encoded.
+struct Unfinished {
+    /// `None` once it is cancelled.
+    windows: Vec<Option<Attempt>>,
+    spectrograms: Vec<Arc<Spectrogram>>,
+    next_part: usize,
+}
+
+impl Parakeet {
+    pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
+        let is_gpu = device.is_gpu();
+        let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
+        let Setup { mut info, pool, tuned } =
+            Setup::new(&*model, model.clone(), mel.clone(), &device, settings)?;
+        // On a GPU a step ends all windows, so only one batch is ever running.
+        if is_gpu && settings.max_size.is_none() {
+            info.batch_size = info.rows;
+        }
+        info.bytes_per_window = 2 * model.config.logits() * size_of::<f32>();
+        info.bytes_per_position = (model.config.decoder_hidden_size + 8 * mel.bins()) * size_of::<f32>();
+        let backend = match tuned {
+            Some(kernels) => kernels.dispatch(Load { model: &model, pool: &pool, info: &mut info }),
+            None => Box::new(Graphs::load(model.clone(), device, &pool, &mut info)?),
+        };
+        let (deferred, encoded) = Default::default();
+        Ok(Self { info, model, mel, pool, backend, is_gpu, deferred, unfinished: None, encoded })
+    }
+
+    /// Takes those that came with the windows, and computes the others.
+    pub fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
+        let mel = &self.mel;
+        let of = |Attempt { window, excerpt, .. }: &Attempt| match (
+            excerpt.samples(window),
+            &window.spectrogram,
+        ) {
+            (None, Some(whole)) => whole.clone(),
+            (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&window.samples)).into(),
+        };
+        self.pool.install(|| attempts.par_iter().map(of).collect())
+    }
+
+    /// Gives the windows that failed, if they did.
+    fn encode_deferred(&mut self) -> Vec<Finished> {
+        let mut pass = self.unfinished.take().unwrap_or_else(|| {
+            let mut frames = 0;
+            let fitting = self.deferred.iter().take_while(|attempt| {
+                frames += self.model.cost(attempt.window.samples.len(), None);
+                frames <= MAX_FRAMES
+            });
+            let attempts: Vec<Attempt> = self.deferred.drain(..fitting.count().max(1)).collect();
+            let spectrograms = self.spectrograms(&attempts);
+            Unfinished { windows: attempts.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
+        });
+        match self.backend.encode_part(&pass.spectrograms, pass.next_part) {
+            Ok(None) => {
+                pass.next_part += 1;
+                self.unfinished = Some(pass);
+            }
+            Ok(Some(encoded)) => {
+                let windows = pass.windows.into_iter().zip(encoded);
+                self.encoded.extend(windows.filter_map(|(attempt, frames)| Some((attempt?, frames))));
+            }
+            Err(fault) => {
+                return pass
+                    .windows
+                    .into_iter()
+                    .flatten()
+                    .map(|attempt| (attempt.id, Err(fault.clone())))
+                    .collect();
+            }
+        }
+        Vec::new()
+    }
+
+    /// Decodes windows, and then encodes and decodes again those for which the model failed.
+    fn finish(&mut self, windows: Vec<(Attempt, Encoded)>) -> Vec<Finished> {
+        let (attempts, encoded): (Vec<Attempt>, Vec<Encoded>) = windows.into_iter().unzip();
+        let mut results = self.decode(&attempts, &encoded);
+        let failed = attempts.iter().zip(&mut results).filter_map(|(attempt, result)| {
+            let first = result.as_mut().ok().filter(|first| attempt.has_failed(first))?;
+            Some((attempt.second()?, first))
+        });
+        let (again, firsts): (Vec<Attempt>, Vec<&mut Hypothesis>) = failed.unzip();
+        // If a second attempt has a fault, the first stands.
+        let encoded = self.backend.encode(&self.spectrograms(&again));
+        let seconds = encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
+        for ((attempt, first), second) in again.iter().zip(firsts).zip(seconds) {
+            if let Some(second) =
+                second.ok().filter(|it| first.segments.is_empty() || !attempt.has_failed(it))
+            {
+                *first = second;
+            }
+            first.decode.iter_mut().for_each(|decode| decode.fallbacks = 1);
+        }
+        attempts.iter().map(|attempt| attempt.id).zip(results).collect()
+    }
+
+    fn decode(&mut self, attempts: &[Attempt], encoded: &[Encoded]) -> Vec<Result<Hypothesis, Fault>> {
+        let model = &*self.model;
+        let suppressed: Vec<_> = attempts.iter().map(|attempt| attempt.suppressed(model)).collect();
+        let biases = attempts.iter().zip(&suppressed);
+        let biases = biases
+            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keyword_search(), suppressed });
+        let inputs: Vec<_> = encoded.iter().map(Vec::as_slice).zip(biases).collect();
+        let emissions = match transducer::decode(model, &mut *self.backend, &self.pool, &inputs) {
+            Ok(emissions) => emissions,
+            Err(fault) => return vec![Err(fault); attempts.len()],
+        };
+        let read = |((attempt, frames), emissions): ((&Attempt, &Encoded), _)| {
+            if !frames.iter().all(|value| value.is_finite()) {
+                return Err(Fault::not_a_number());
+            }
+            let (excerpt, mut emissions) = (&attempt.excerpt, attempt.excerpt.choose(emissions));
+            letters::restore(&mut emissions, model.vocab.unknown);
+            Ok(hypothesis::read(
+                attempt.window.model,
+                &emissions,
+                excerpt.range.clone(),
+                attempt.languages(model)[0],
+            ))
+        };
+        attempts.iter().zip(encoded).zip(emissions).map(read).collect()
+    }
+}
+
+impl Engine for Parakeet {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
+        let (later, now): (Vec<_>, Vec<_>) =
+            batch.iter().map(Attempt::first).partition(|attempt| attempt.window.background && !self.is_gpu);
+        let encoded = self.backend.encode(&self.spectrograms(&now))?;
+        self.encoded.extend(now.into_iter().zip(encoded));
+        self.deferred.extend(later);
+        Ok(())
+    }
+
+    /// A window is decoded whole, which takes a small part of the time that encoding it does.
+    fn step(&mut self, scope: StepScope) -> Vec<Finished> {
+        let is_encoding = self.unfinished.is_some() || !self.deferred.is_empty();
+        let can_wait = self.encoded.len() < DECODED_TOGETHER
+            && self.encoded.iter().all(|(attempt, _)| attempt.window.background);
+        if scope == StepScope::All && is_encoding && can_wait {
+            return self.encode_deferred();
+        }
+        let due = self.encoded.extract_if(.., |(attempt, _)| scope.includes(&attempt.window)).collect();
+        self.finish(due)
+    }
+
+    fn cancel(&mut self, id: WindowId) {
+        self.deferred.retain(|attempt| attempt.id != id);
+        self.encoded.retain(|(attempt, _)| attempt.id != id);
+        for attempt in self.unfinished.iter_mut().flat_map(|pass| &mut pass.windows) {
+            attempt.take_if(|attempt| attempt.id == id);
+        }
+        self.unfinished.take_if(|pass| pass.windows.iter().all(Option::is_none));
+    }
+}
+
+impl BatchedEngine for Parakeet {
+    fn mel(&self) -> &dyn FeatureExtractor {
+        &*self.mel
+    }
+
+    fn warm_up(&mut self) -> Result<(), Fault> {
+        let full = Arc::new(self.mel.spectrogram(&vec![0.0; self.model.capabilities().max_window_samples]));
+        let count = (self.backend.pass_frames() / MAX_FRAMES).clamp(1, self.info.batch_size);
+        match self.backend.encode(&vec![full; count]) {
+            // A batch that lacks memory will be halved.
+            Err(Fault::OutOfMemory) if count > 1 => Ok(()),
+            result => result.map(drop),
+        }
+    }
+}

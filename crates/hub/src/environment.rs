@@ -1,0 +1,27 @@
+//! What the environment says of where things are kept.
+
+use std::path::PathBuf;
+
+/// An environment variable that is set to something.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn is_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+}
+
+/// With `~` and `$NAME` expanded, as Python's libraries do. No shell has, if a service's file sets it.
+pub fn expanded(path: &str) -> PathBuf {
+    let home = || std::env::home_dir()?.into_os_string().into_string().ok();
+    shellexpand::full_with_context_no_errors(path, home, variable).into_owned().into()
+}
+
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    variable(name).as_deref().map(expanded)
+}
+
+pub fn user_cache_dir() -> PathBuf {
+    let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+    path_variable("XDG_CACHE_HOME").unwrap_or_else(home)
+}
