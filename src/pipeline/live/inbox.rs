@@ -111,7 +111,7 @@ impl Inbox {
     }
 
     pub fn take(&self) -> Option<Piece> {
-        self.lock().intake.take(self.format.bytes(PIECE_S.0), self.format.bytes(PIECE_S.1))
+        self.lock().intake.take(self.format.bytes(PIECE_S.start), self.format.bytes(PIECE_S.end))
     }
 
     pub fn settle(&self, offset: u64) {

@@ -172,7 +172,7 @@ impl InferenceLoop {
             }
             if batch.is_some() || !self.running.is_empty() {
                 state.busy_since = Some(now);
-                return Some((state.scheduler.model(), batch, state.scheduler.turn()));
+                return Some((state.scheduler.model(), batch, state.scheduler.scope()));
             }
             state = match state.scheduler.next_wake() {
                 Some(wake) => {

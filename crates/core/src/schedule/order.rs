@@ -106,7 +106,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Whom the next step of `model` is for.
-    pub fn turn(&self) -> StepScope {
+    pub fn scope(&self) -> StepScope {
         let is_contested = matches!(self.running_counts(self.model()), (1.., 1..));
         if is_contested && (self.owed_to_background[self.model()] <= 0.0 || self.runs_final(self.model())) {
             StepScope::Foreground
@@ -121,7 +121,7 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn record_turn(&mut self, busy: Duration) {
-        let (model, turn, seconds) = (self.model(), self.turn(), busy.as_secs_f64());
+        let (model, turn, seconds) = (self.model(), self.scope(), busy.as_secs_f64());
         if self.runs_final(model) {
             // Only another model's finals are its rivals.
             if (0..self.capacities.len()).any(|other| other != model && self.has_finals_on(other)) {

@@ -39,7 +39,7 @@ fn files_and_a_stream_that_is_far_ahead_run_in_the_background_while_a_stream_is_
         std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).collect();
     assert!(started.len() == 4 && started.iter().all(|(id, _)| scheduler.is_background(*id)));
     push(&mut scheduler, now, stream, 900, 0.0);
-    assert_eq!((costs(scheduler.poll(now)).0, scheduler.turn()), (vec![900], StepScope::Foreground));
+    assert_eq!((costs(scheduler.poll(now)).0, scheduler.scope()), (vec![900], StepScope::Foreground));
 
     scheduler.release(stream);
     assert!(scheduler.expire(now).len() == 1 && scheduler.poll(now).is_some());
@@ -75,7 +75,7 @@ fn a_final_goes_before_a_priority_that_is_owed_time_and_before_another_models_tu
             running.extend(batch.into_iter().filter(|(other, _)| *other != id));
             let has_background = scheduler.running_on(model).any(|running| running.rank.is_background());
             assert!(
-                scheduler.model() == model && (!has_background || scheduler.turn() == StepScope::Foreground)
+                scheduler.model() == model && (!has_background || scheduler.scope() == StepScope::Foreground)
             );
             scheduler.record(50 * MS, 50 * MS);
             scheduler.finish(id);

@@ -133,7 +133,7 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
     let started: Vec<_> =
         std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).collect();
     let order: Vec<_> = started.iter().map(|(id, cost)| (*cost, scheduler.is_background(*id))).collect();
-    assert_eq!((order, scheduler.turn()), (vec![(900, false), (2, false), (1, true)], StepScope::Foreground));
+    assert_eq!((order, scheduler.scope()), (vec![(900, false), (2, false), (1, true)], StepScope::Foreground));
 }
 
 #[test]
@@ -178,21 +178,21 @@ fn long_recordings_leave_rows_and_most_of_the_time_to_short_ones() {
     }
     let now = start + 1000 * MS;
     assert_eq!(std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).count(), 7);
-    assert_eq!(scheduler.turn(), StepScope::All);
+    assert_eq!(scheduler.scope(), StepScope::All);
     submit(&mut scheduler, now, Class::Request, 0, 500);
     let short = scheduler.poll(now).unwrap().windows;
-    assert_eq!((short.len(), short[0].1, scheduler.turn()), (1, 500, StepScope::Foreground));
+    assert_eq!((short.len(), short[0].1, scheduler.scope()), (1, 500, StepScope::Foreground));
     let mut background_time = Duration::ZERO;
     let mut total = Duration::ZERO;
     for _ in 0..1000 {
-        let took = if scheduler.turn() == StepScope::All { 50 * MS } else { 2 * MS };
-        background_time += if scheduler.turn() == StepScope::All { took } else { Duration::ZERO };
+        let took = if scheduler.scope() == StepScope::All { 50 * MS } else { 2 * MS };
+        background_time += if scheduler.scope() == StepScope::All { took } else { Duration::ZERO };
         total += took;
         scheduler.record(Duration::ZERO, took);
     }
     assert!((0.23..0.27).contains(&background_time.div_duration_f64(total)));
     scheduler.finish(short[0].0);
-    assert_eq!(scheduler.turn(), StepScope::All);
+    assert_eq!(scheduler.scope(), StepScope::All);
 }
 
 #[test]

@@ -41,7 +41,7 @@ impl Simulation {
 
     fn advance(&mut self, sources: &[Source], times: &mut [Duration]) {
         let (batch, mut encoding) = (self.scheduler.poll(self.now), Duration::ZERO);
-        let (model, turn) = (self.scheduler.model(), self.scheduler.turn());
+        let (model, turn) = (self.scheduler.model(), self.scheduler.scope());
         for (id, source) in batch.into_iter().flat_map(|batch| batch.windows) {
             assert_eq!(sources[source].model, model);
             self.running.push((id, source, sources[source].steps));

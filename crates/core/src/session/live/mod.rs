@@ -8,6 +8,7 @@ mod intake;
 mod partial;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use whisperq_audio::live::Decoder;
@@ -24,7 +25,7 @@ pub use intake::{Intake, Piece};
 use partial::Partials;
 
 /// The audio that is worth feeding at once, at least and at most.
-pub const PIECE_S: (f64, f64) = (endpoint::STRIDE as f64 / SAMPLE_RATE as f64 / 2.0, 8.0);
+pub const PIECE_S: Range<f64> = endpoint::STRIDE as f64 / SAMPLE_RATE as f64 / 2.0..8.0;
 /// The caller is told when this much more is settled, if there is nothing else to tell.
 const NEWS_S: f64 = 10.0;
 const MAX_WARNINGS: usize = 20;
