@@ -6,7 +6,7 @@ use super::{Class, Lane, Queued, Running, Scheduler, Work};
 
 pub struct Batch<T> {
     pub reason: Reason,
-    /// Each with the id to give `finish`.
+    /// Each window comes with the id to give `finish`.
     pub windows: Vec<(u64, T)>,
 }
 
@@ -44,7 +44,7 @@ impl<T> Scheduler<T> {
     }
 
     fn batch_for(&mut self, now: Instant, model: usize) -> Option<Batch<T>> {
-        let capacity = &self.capacities[model];
+        let capacity = &self.models[model].capacity;
         let room = capacity.batch_size.min(capacity.rows - self.running_on(model).count());
         if room == 0 {
             return None;
@@ -64,14 +64,14 @@ impl<T> Scheduler<T> {
         (!ids.is_empty()).then(|| Batch { reason, windows: self.dispatch(lane, &ids) })
     }
 
-    /// It waits for more finals only on a worker that has no other work, which could begin meanwhile.
+    /// A final waits for others to join its batch only if no other work could begin meanwhile.
     fn first_final(&self, now: Instant, model: usize) -> Option<(&Queued<T>, Reason)> {
         let first = self.waiting_finals(model).min_by_key(|queued| queued.id)?;
         let due = self.due(now, &self.lanes[&first.work.lane], model);
         Some((first, due.or((self.depth() > 0).then_some(Reason::Deadline))?))
     }
 
-    /// Windows of the `held` classes may not start.
+    /// The window that the next batch is built around. Windows of the `held` classes may not start.
     fn lead(&self, now: Instant, model: usize, held: &[Class]) -> Option<(&Queued<T>, Reason)> {
         if self.is_catching_up(model) {
             return None;
@@ -82,12 +82,13 @@ impl<T> Scheduler<T> {
         let background_room = self.background_room(model);
         let candidates = candidates.filter(|(queued, _)| background_room > 0 || !queued.rank.is_background());
         let candidates = candidates.filter(|(queued, _)| !held.contains(&queued.rank.class));
-        let is_owed = |queued: &Queued<T>| self.credits[model].is_owed(queued.rank.priority);
+        let is_owed = |queued: &Queued<T>| self.models[model].credits.is_owed(queued.rank.priority);
         candidates.min_by_key(|(queued, _)| (!is_owed(queued), queued.precedence(now, 0)))
     }
 
     fn due(&self, now: Instant, lane: &[Queued<T>], model: usize) -> Option<Reason> {
-        if lane.len() >= self.capacities[model].batch_size.min(self.capacities[model].rows) {
+        let capacity = &self.models[model].capacity;
+        if lane.len() >= capacity.batch_size.min(capacity.rows) {
             Some(Reason::Size)
         } else if lane.iter().map(|queued| queued.work.bytes).sum::<usize>() >= self.free_memory(model) {
             Some(Reason::Memory)
@@ -97,9 +98,8 @@ impl<T> Scheduler<T> {
     }
 
     fn free_memory(&self, model: usize) -> usize {
-        self.capacities[model]
-            .memory
-            .saturating_sub(self.running_on(model).map(|running| running.bytes).sum())
+        let used = self.running_on(model).map(|running| running.bytes).sum();
+        self.models[model].capacity.memory.saturating_sub(used)
     }
 
     /// The lead and those nearest to it in length. If the lead does not fit nothing overtakes it,
@@ -111,7 +111,9 @@ impl<T> Scheduler<T> {
         lane.retain(|queued| !held.contains(&queued.rank.class));
         let mut background_rows = 0..self.background_room(model);
         lane.retain(|queued| !queued.rank.is_background() || background_rows.next().is_some());
-        let (mut cost, mut bytes, free) = (0, 0, self.free_memory(model));
+        let free = self.free_memory(model);
+        let mut cost = 0;
+        let mut bytes = 0;
         let fitting = lane.into_iter().take(room).take_while(|queued| {
             cost += queued.work.cost;
             bytes += queued.work.bytes;
@@ -125,21 +127,17 @@ impl<T> Scheduler<T> {
     }
 
     fn dispatch(&mut self, lane: Lane, chosen: &[u64]) -> Vec<(u64, T)> {
-        let waiting = self.lanes.remove(&lane).unwrap_or_default();
-        let (leaving, staying): (Vec<_>, Vec<_>) =
-            waiting.into_iter().partition(|queued| chosen.contains(&queued.id));
-        if !staying.is_empty() {
-            self.lanes.insert(lane, staying);
-        }
-        let own = self.lanes.iter().filter(|(other, _)| other.model == lane.model).flat_map(|(_, lane)| lane);
+        let waiting = self.lanes.entry(lane).or_default();
+        let leaving: Vec<_> = waiting.extract_if(.., |queued| chosen.contains(&queued.id)).collect();
+        self.lanes.retain(|_, waiting| !waiting.is_empty());
         let shares = |queued: &&Queued<T>| !queued.rank.is_final();
         let costs: Vec<_> =
             leaving.iter().filter(shares).map(|queued| (queued.rank.priority, queued.work.cost)).collect();
-        self.credits[lane.model]
-            .record(&costs, &own.filter(shares).map(|queued| queued.rank.priority).collect());
-        let start = |Queued { id, ticket, rank, work, .. }: Queued<T>| {
-            let (Work { cost, bytes, payload, .. }, joined) = (work, self.decoding[lane.model].clock);
-            self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, joined });
+        let staying = self.queued_on(lane.model).filter(shares).map(|queued| queued.rank.priority).collect();
+        self.models[lane.model].credits.record(&costs, &staying);
+        let started = self.models[lane.model].decode_time.clock;
+        let start = |Queued { id, ticket, rank, work: Work { cost, bytes, payload, .. }, .. }| {
+            self.running.insert(id, Running { model: lane.model, ticket, rank, cost, bytes, started });
             (id, payload)
         };
         leaving.into_iter().map(start).collect()

@@ -34,23 +34,24 @@ impl Pace {
     }
 }
 
+/// How long a window stays in one model's decoder.
 #[derive(Default)]
-pub(super) struct Decoding {
+pub(super) struct DecodeTime {
     /// All the time that has gone into steps.
     pub clock: Duration,
     latest_step: Duration,
-    /// How much of it passes while a window runs, over about the last 8. A window's last step is left
-    /// out, since nothing can come between the steps of an engine that needs only one.
-    pub usual: Duration,
+    /// Over about the last 8 windows. A window's last step is left out,
+    /// since nothing can come between the steps of an engine that needs only one.
+    pub mean: Duration,
 }
 
-impl Decoding {
+impl DecodeTime {
     pub fn spent(&mut self, step: Duration) {
         self.clock += step;
         self.latest_step = step;
     }
 
-    pub fn completed(&mut self, joined: Duration) {
-        self.usual = (self.usual * 7 + self.clock.saturating_sub(joined + self.latest_step)) / 8;
+    pub fn completed(&mut self, started: Duration) {
+        self.mean = (self.mean * 7 + self.clock.saturating_sub(started + self.latest_step)) / 8;
     }
 }

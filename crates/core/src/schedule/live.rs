@@ -5,37 +5,30 @@ use std::time::{Duration, Instant};
 use whisperq_protocol::Priority;
 
 use super::admission::bytes_of;
-use super::{Admitted, Busy, Class, Limit, Queued, Scheduler, Ticket};
+use super::{Busy, Class, Limit, Queued, Scheduler, Ticket};
 
 /// While a stream is open, a batch stops growing when it is estimated to take this long. A final may wait for it.
-const LONGEST_ENCODE: Duration = Duration::from_millis(250);
+const MAX_LIVE_ENCODE: Duration = Duration::from_millis(250);
 /// Work below high priority is taken to run this many times slower if the streams are busy when it comes.
 const SLOWDOWN: u32 = 4;
-/// Finals that leave other work less than one second for so many of their own run up a debt, which they pay when it has
-/// reached so many seconds. Streams that a worker keeps up with never come to that.
+/// Finals owe other work one second for each `FINALS_SHARE` of their own, and wait once they owe `MAX_OWED_S`.
+/// Streams that a worker keeps up with never owe that much.
 const FINALS_SHARE: f64 = 9.0;
-const MOST_OWED_S: f64 = 0.5;
+const MAX_OWED_S: f64 = 0.5;
 
 impl<T> Scheduler<T> {
     pub fn admit_stream(&mut self, bytes: usize) -> Result<Ticket, Busy> {
         let held = bytes_of(self.requests.values());
-        self.bytes.check_whole(held, bytes).map_err(|excess| self.full(Limit::Bytes(excess)))?;
+        self.bytes.check_whole(held, bytes).map_err(|excess| self.busy(Limit::Bytes(excess)))?;
         self.streams += 1;
-        self.lanes.values_mut().flatten().for_each(|queued| queued.rank.give_way_to_streams());
-        Ok(self.admit_live(Class::Stream, bytes, None))
+        self.lanes.values_mut().flatten().for_each(|queued| queued.rank.yield_to_streams());
+        Ok(self.register(Priority::High, Class::Stream, bytes, None))
     }
 
-    /// Its window is dropped at the deadline.
+    /// A partial's window is dropped at the deadline.
     pub fn admit_partial(&mut self, deadline: Instant) -> Ticket {
         self.partials += 1;
-        self.admit_live(Class::Partial, 0, Some(deadline))
-    }
-
-    fn admit_live(&mut self, class: Class, bytes: usize, deadline: Option<Instant>) -> Ticket {
-        let ticket = Ticket(self.next_id());
-        self.requests
-            .insert(ticket, Admitted { priority: Priority::High, class, bytes, remaining: 0, deadline });
-        ticket
+        self.register(Priority::High, Class::Partial, 0, Some(deadline))
     }
 
     pub(super) fn time_beside_streams(&self, priority: Priority, cost: usize) -> Duration {
@@ -45,7 +38,11 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn max_encode(&self) -> Duration {
-        if self.streams > 0 { self.settings.max_encode.min(LONGEST_ENCODE) } else { self.settings.max_encode }
+        if self.streams > 0 {
+            self.settings.max_encode.min(MAX_LIVE_ENCODE)
+        } else {
+            self.settings.max_encode
+        }
     }
 
     pub(super) fn record_finals_debt(&mut self, busy: Duration) {
@@ -53,7 +50,7 @@ impl<T> Scheduler<T> {
             busy.as_secs_f64() * if self.runs_final(self.model()) { 1.0 / FINALS_SHARE } else { -1.0 };
         let owed = (self.owed_by_finals + change).max(0.0);
         self.owed_by_finals = if owed > 0.0 && self.has_other_windows() { owed } else { 0.0 };
-        self.finals_pay = self.owed_by_finals > if self.finals_pay { 0.0 } else { MOST_OWED_S };
+        self.finals_pay = self.owed_by_finals > if self.finals_pay { 0.0 } else { MAX_OWED_S };
     }
 
     /// Whether no live window may start, because finals have left other work nothing for seconds.
@@ -67,10 +64,10 @@ impl<T> Scheduler<T> {
     }
 
     pub(super) fn has_finals(&self) -> bool {
-        (0..self.capacities.len()).any(|model| self.has_finals_on(model))
+        (0..self.models.len()).any(|model| self.has_finals_on(model))
     }
 
-    /// Waiting or running.
+    /// Whether a final waits or runs.
     pub(super) fn has_finals_on(&self, model: usize) -> bool {
         self.runs_final(model) || self.waiting_finals(model).next().is_some()
     }
@@ -81,7 +78,6 @@ impl<T> Scheduler<T> {
 
     pub(super) fn waiting_finals(&self, model: usize) -> impl Iterator<Item = &Queued<T>> {
         let may_start = self.streams > 0 && !self.holds_live_work();
-        let lanes = self.lanes.iter().filter(move |(lane, _)| may_start && lane.model == model);
-        lanes.flat_map(|(_, lane)| lane).filter(|queued| queued.rank.is_final())
+        may_start.then(|| self.queued_on(model)).into_iter().flatten().filter(|queued| queued.rank.is_final())
     }
 }

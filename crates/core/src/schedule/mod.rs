@@ -15,19 +15,18 @@ mod quota;
 mod share;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 pub use admission::{Busy, Demand, Limit};
 pub use batch::{Batch, Reason};
-use estimate::{Decoding, Pace};
-pub use order::Class;
-use order::Rank;
+use estimate::{DecodeTime, Pace};
 pub use quota::{Excess, Held, Quota};
 use share::{Credits, Shares};
-use whisperq_protocol::language::Language;
-use whisperq_protocol::{Priority, Task};
+use work::{Admitted, Queued, Rank, Running};
+pub use work::{Class, Lane, Ticket, Work};
 
 /// The `batch` and `queue` settings that the scheduler reads.
 #[derive(Clone, Debug)]
@@ -45,90 +44,38 @@ pub struct Capacity {
     pub batch_size: usize,
     /// Windows in the engine at once.
     pub rows: usize,
-    /// Their bytes.
+    /// The bytes that running windows may take together.
     pub memory: usize,
-    /// Of the model's longest window.
+    /// The cost of the model's longest window.
     pub window_cost: usize,
-}
-
-/// An admitted request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
-    /// Its place among the worker's models.
-    pub model: usize,
-    /// `None` for windows that need detection.
-    pub language: Option<Language>,
-    pub task: Task,
-}
-
-/// A window as the scheduler sees it.
-pub struct Work<T> {
-    pub lane: Lane,
-    /// As its model reckons it, in a unit that all models share.
-    pub cost: usize,
-    /// Its bytes in the engine.
-    pub bytes: usize,
-    /// The length of the recording that it is from, in seconds.
-    pub recording_s: f64,
-    pub payload: T,
 }
 
 pub struct Scheduler<T> {
     settings: Settings,
-    /// By model.
-    capacities: Vec<Capacity>,
+    models: Vec<Model>,
     places: Quota,
     bytes: Quota,
     shares: Shares,
     requests: BTreeMap<Ticket, Admitted>,
-    /// Each in order of arrival, and none empty.
+    /// Each lane is in order of arrival, and none is empty.
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
-    /// By model.
-    decoding: Vec<Decoding>,
-    /// By model, in seconds of its engine's time.
-    owed_to_background: Vec<f64>,
-    /// By model.
-    credits: Vec<Credits>,
     /// How many of `requests` are streams, and how many partials.
     streams: usize,
     partials: usize,
-    /// The seconds that finals owe to other work, and whether they stand back until those are paid.
+    /// The seconds that finals owe to other work, and whether they wait until those are paid.
     owed_by_finals: f64,
     finals_pay: bool,
     next_id: u64,
 }
 
-struct Admitted {
-    priority: Priority,
-    class: Class,
-    bytes: usize,
-    /// The cost of its audio that has not yet left the engine.
-    remaining: usize,
-    deadline: Option<Instant>,
-}
-
-struct Queued<T> {
-    id: u64,
-    ticket: Ticket,
-    rank: Rank,
-    since: Instant,
-    overdue_at: Instant,
-    work: Work<T>,
-}
-
-struct Running {
-    model: usize,
-    ticket: Ticket,
-    rank: Rank,
-    cost: usize,
-    bytes: usize,
-    /// The decoder's clock when it started.
-    joined: Duration,
+struct Model {
+    capacity: Capacity,
+    decode_time: DecodeTime,
+    /// In seconds of the engine's time.
+    owed_to_background: f64,
+    credits: Credits,
 }
 
 impl<T> Scheduler<T> {
@@ -139,10 +86,7 @@ impl<T> Scheduler<T> {
             bytes: Quota::new(settings.max_bytes),
             settings,
             shares: Shares::default(),
-            owed_to_background: Vec::new(),
-            credits: Vec::new(),
-            decoding: Vec::new(),
-            capacities: Vec::new(),
+            models: Vec::new(),
             requests: BTreeMap::new(),
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -157,19 +101,24 @@ impl<T> Scheduler<T> {
         scheduler
     }
 
-    /// It gets the next index.
+    /// The model gets the next index.
     pub fn add_model(&mut self, capacity: Capacity) {
-        self.capacities.push(capacity);
+        let decode_time = DecodeTime::default();
+        self.models.push(Model {
+            capacity,
+            decode_time,
+            owed_to_background: 0.0,
+            credits: Credits::default(),
+        });
         self.shares.add_model();
-        self.owed_to_background.push(0.0);
-        self.credits.push(Credits::default());
-        self.decoding.push(Decoding::default());
     }
 
     /// Work of a request that has been released is dropped.
     pub fn push(&mut self, now: Instant, ticket: Ticket, work: Work<T>) {
         let Some(request) = self.requests.get(&ticket) else { return };
-        let (rank, overdue_at) = (Rank::of(request, &work, self.streams > 0), self.overdue_at(now, request));
+        let rank = Rank::of(request, &work, self.streams > 0);
+        let left = request.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+        let overdue_at = now + self.settings.starvation.min(left / 3);
         let queued = Queued { id: self.next_id(), ticket, rank, since: now, overdue_at, work };
         self.lanes.entry(queued.work.lane).or_default().push(queued);
     }
@@ -179,22 +128,22 @@ impl<T> Scheduler<T> {
         self.shares.current
     }
 
-    /// That engine has encoded the batch that `poll` gave, if any, and taken the turn that `turn` gave.
-    /// Its windows finish afterwards.
+    /// Records the time that the engine of `model` took for the latest batch, if any, and for its step. Call it before
+    /// `finish` for the windows that ended in that step.
     pub fn record(&mut self, encoding: Duration, step: Duration) {
         self.pace.spent(encoding + step);
-        // To the windows of other models, all of it is time in which they stand still.
-        for (model, decoding) in self.decoding.iter_mut().enumerate() {
-            decoding.spent(if model == self.shares.current { step } else { encoding + step });
+        // The windows of other models wait through both.
+        for (index, model) in self.models.iter_mut().enumerate() {
+            model.decode_time.spent(if index == self.shares.current { step } else { encoding + step });
         }
-        self.record_turn(encoding + step);
+        self.record_shares(encoding + step);
         self.record_finals_debt(encoding + step);
     }
 
-    /// A window has left the engine, with a result or a fault. Gives its part of the engine's time.
+    /// A window has left the engine, with a result or a fault. Returns its part of the engine's time.
     pub fn finish(&mut self, window: u64) -> Duration {
         if let Some(running) = self.running.get(&window).filter(|running| !running.rank.is_background()) {
-            self.decoding[running.model].completed(running.joined);
+            self.models[running.model].decode_time.completed(running.started);
         }
         self.remove(window)
     }
@@ -247,8 +196,8 @@ impl<T> Scheduler<T> {
         self.running.values().filter(move |running| running.model == model)
     }
 
-    fn deadline(&self, ticket: Ticket) -> Option<Instant> {
-        self.requests.get(&ticket)?.deadline
+    fn queued_on(&self, model: usize) -> impl Iterator<Item = &Queued<T>> {
+        self.lanes.iter().filter(move |(lane, _)| lane.model == model).flat_map(|(_, lane)| lane)
     }
 
     fn next_id(&mut self) -> u64 {

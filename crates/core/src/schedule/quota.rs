@@ -21,7 +21,7 @@ pub struct Quota {
 pub struct Held {
     pub all: usize,
     pub low: usize,
-    /// What live streams hold of it. No room is kept in that part.
+    /// The part of `all` that live streams hold. No room for low priority is kept in it.
     pub live: usize,
 }
 
@@ -47,19 +47,13 @@ pub enum Part {
 
 impl Held {
     pub fn with(self, priority: Priority, amount: usize) -> Self {
-        Self {
-            all: self.all + amount,
-            low: self.low + if priority == Priority::Low { amount } else { 0 },
-            ..self
-        }
+        let low = if priority == Priority::Low { self.low + amount } else { self.low };
+        Self { all: self.all + amount, low, ..self }
     }
 
     pub fn without(self, priority: Priority, amount: usize) -> Self {
-        Self {
-            all: self.all - amount,
-            low: self.low - if priority == Priority::Low { amount } else { 0 },
-            ..self
-        }
+        let low = if priority == Priority::Low { self.low - amount } else { self.low };
+        Self { all: self.all - amount, low, ..self }
     }
 }
 
@@ -106,7 +100,7 @@ impl Quota {
         self.low_asked.is_some_and(|asked| now < asked + KEPT_FOR)
     }
 
-    /// Enough for two of its requests, so that one waits while the other runs.
+    /// The room kept for low priority: enough for two of its requests, so that one waits while the other runs.
     fn kept(&self, now: Instant, held: Held) -> usize {
         let room = self.limit.saturating_sub(held.live);
         let kept = room.div_ceil(6).max(self.low_need.saturating_mul(2)).min(room / 2);
@@ -115,7 +109,7 @@ impl Quota {
 }
 
 impl Excess {
-    /// For a message. `unit` is what the setting counts.
+    /// The cause for a refusal's message. `unit` is what the setting counts.
     pub fn describe(&self, setting: &str, unit: &str) -> String {
         let Self { wanted, allowed, limit, part } = self;
         match part {

@@ -10,7 +10,7 @@ use whisperq_protocol::Priority;
 /// So the one that has had the least time goes next.
 #[derive(Default)]
 pub(super) struct Shares {
-    /// By model, the seconds by which it is ahead of the one that runs. An idle model saves nothing up.
+    /// By model, the seconds that it has had beyond the running model. An idle model saves nothing up.
     ahead: Vec<f64>,
     pub current: usize,
 }
@@ -20,16 +20,16 @@ impl Shares {
         self.ahead.push(0.0);
     }
 
-    /// All models, from the one whose turn it is.
+    /// All models, from the one that has had the least time.
     pub fn order(&self) -> Vec<usize> {
         let mut models: Vec<usize> = (0..self.ahead.len()).collect();
         models.sort_by(|a, b| self.ahead[*a].total_cmp(&self.ahead[*b]));
         models
     }
 
-    /// A model that runs `out_of_turn`, for its finals, keeps its lead.
-    pub fn begin(&mut self, model: usize, out_of_turn: bool) {
-        let own = if out_of_turn { 0.0 } else { self.ahead[model] };
+    /// A model that runs `out_of_order`, for its finals, keeps its lead.
+    pub fn begin(&mut self, model: usize, out_of_order: bool) {
+        let own = if out_of_order { 0.0 } else { self.ahead[model] };
         self.ahead.iter_mut().for_each(|ahead| *ahead = (*ahead - own).max(0.0));
         self.current = model;
     }
@@ -44,7 +44,7 @@ impl Shares {
 /// still gets a tenth.
 pub(super) const HIGHER_SHARE: usize = 8;
 
-/// The cost that one model owes to each priority below the highest. One that is not waiting saves nothing up.
+/// The cost that one model owes to each priority below the highest. A priority that is not waiting saves nothing up.
 #[derive(Default)]
 pub(super) struct Credits(BTreeMap<Priority, f64>);
 

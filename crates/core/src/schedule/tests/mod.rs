@@ -8,6 +8,8 @@ use std::rc::Rc;
 
 use super::*;
 use whisperq_model::StepScope;
+use whisperq_protocol::language::Language;
+use whisperq_protocol::{Priority, Task};
 
 const MS: Duration = Duration::from_millis(1);
 
@@ -133,7 +135,10 @@ fn priority_outranks_class_and_length_and_low_work_runs_in_the_background() {
     let started: Vec<_> =
         std::iter::from_fn(|| scheduler.poll(now)).flat_map(|batch| batch.windows).collect();
     let order: Vec<_> = started.iter().map(|(id, cost)| (*cost, scheduler.is_background(*id))).collect();
-    assert_eq!((order, scheduler.scope()), (vec![(900, false), (2, false), (1, true)], StepScope::Foreground));
+    assert_eq!(
+        (order, scheduler.scope()),
+        (vec![(900, false), (2, false), (1, true)], StepScope::Foreground)
+    );
 }
 
 #[test]

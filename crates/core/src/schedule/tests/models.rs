@@ -41,7 +41,7 @@ impl Simulation {
 
     fn advance(&mut self, sources: &[Source], times: &mut [Duration]) {
         let (batch, mut encoding) = (self.scheduler.poll(self.now), Duration::ZERO);
-        let (model, turn) = (self.scheduler.model(), self.scheduler.scope());
+        let (model, scope) = (self.scheduler.model(), self.scheduler.scope());
         for (id, source) in batch.into_iter().flat_map(|batch| batch.windows) {
             assert_eq!(sources[source].model, model);
             self.running.push((id, source, sources[source].steps));
@@ -55,7 +55,7 @@ impl Simulation {
             self.running.iter_mut().filter(is_own).partition(|(id, ..)| self.scheduler.is_background(*id));
         let mut step = Duration::ZERO;
         for (_, source, steps) in
-            if foreground.is_empty() && turn == StepScope::All { background } else { foreground }
+            if foreground.is_empty() && scope == StepScope::All { background } else { foreground }
         {
             (step, times[*source], *steps) =
                 (step + sources[*source].step, times[*source] + sources[*source].step, *steps - 1);
