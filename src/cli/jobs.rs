@@ -54,13 +54,13 @@ struct Ids {
 
 pub async fn run(Arguments { action, json }: Arguments, settings: &Settings) -> Result<()> {
     let client = Client::with_settings(&settings.pool, false).await?;
-    let admin = Admin::new(&client, &settings.pool.nats.prefix);
+    let admin = Admin::new(&client, settings);
     let work = async {
         match action {
             Action::List { state } => {
                 let mut jobs = admin.list().await?;
                 jobs.retain(|job| {
-                    state.is_empty() || state.iter().any(|state| state.eq_ignore_ascii_case(job.state))
+                    state.is_empty() || state.iter().any(|state| state.eq_ignore_ascii_case(job.state.name()))
                 });
                 print(if json { printable_json(&json!(jobs)) } else { listing(&jobs) })
             }
@@ -71,7 +71,7 @@ pub async fn run(Arguments { action, json }: Arguments, settings: &Settings) -> 
                 print(if json { printable_json(&job) } else { description(&summary, &job["result"]) })
             }
             Action::Cancel(Ids { ids }) => {
-                for_each(ids, "cancelled", json, async |id| admin.cancel(id).await).await
+                for_each(ids, "cancelled", json, async |id| admin.cancel(id).await.map(|()| None)).await
             }
             Action::Delete(Ids { ids }) => {
                 for_each(ids, "deleted", json, async |id| admin.delete(id).await).await
@@ -111,7 +111,7 @@ fn listing(jobs: &[Summary]) -> String {
     let row = |job: &Summary| {
         [
             printable(&job.id),
-            job.state.to_owned(),
+            job.state.name().to_owned(),
             job.queued_at.clone().unwrap_or("-".into()),
             job.duration.map_or("-".into(), |seconds| format!("{seconds:.1}")),
             job.error.as_ref().map_or("-".into(), |error| error.code.name().into()),

@@ -1,7 +1,12 @@
 //! Where a worker may publish, and how.
 
-use async_nats::{HeaderMap, Message};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::{HeaderMap, Message, RequestError, Subscriber};
 use bytes::Bytes;
+use futures_util::StreamExt;
 use whisperq_client::nats::{body_room, servers};
 use whisperq_client::settings::Nats;
 use whisperq_protocol::{Answer, Encoding, Error, header_line, names, quoted};
@@ -22,13 +27,19 @@ pub struct Bus {
 
 impl Bus {
     pub fn new(connection: Connection, settings: &Nats, worker: &str) -> Self {
-        let (prefix, mut reply_prefixes) = (settings.prefix.clone(), settings.reply_prefixes.clone());
+        let mut reply_prefixes = settings.reply_prefixes.clone();
         reply_prefixes.extend(settings.inbox_prefix.iter().map(|inboxes| format!("{inboxes}.")));
         let server = match &servers(settings).unwrap_or_default()[..] {
             [server] => Some((server.host().to_owned(), server.port())),
             _ => None,
         };
-        Self { connection, prefix, worker: worker.to_owned(), server, reply_prefixes }
+        Self {
+            connection,
+            prefix: settings.prefix.clone(),
+            worker: worker.to_owned(),
+            server,
+            reply_prefixes,
+        }
     }
 
     /// A subject that only workers use.
@@ -41,7 +52,7 @@ impl Bus {
         body_room(self.connection.client.max_payload())
     }
 
-    /// The subject that a header names. One that is not allowed is named in `warnings`.
+    /// The subject that a header names. A subject that is not allowed is reported in `warnings`.
     pub fn subject_in(
         &self,
         headers: Option<&HeaderMap>,
@@ -110,6 +121,42 @@ impl Bus {
             Err(error) => encoding.encode(&Answer::failure(id, error.clone())),
         };
         self.publish(reply, body, answer.err().as_ref(), encoding).await;
+    }
+
+    /// Asks one worker, on the internal subject `name`.
+    pub async fn ask_peer(
+        &self,
+        name: &str,
+        body: impl Into<Bytes>,
+        timeout: Duration,
+    ) -> Result<Bytes, RequestError> {
+        let question = self.connection.peer_request(body.into(), timeout);
+        Ok(self.connection.client.send_request(self.internal(name), question).await?.payload)
+    }
+
+    /// Asks every worker, this one included, and returns their answers.
+    pub async fn ask_all_peers(&self, name: &str, body: &str) -> Result<Subscriber> {
+        let inbox = self.connection.peer_inbox();
+        let answers = self.connection.client.subscribe(inbox.clone()).await?;
+        self.connection.client.publish_with_reply(self.internal(name), inbox, body.to_owned().into()).await?;
+        Ok(answers)
+    }
+
+    /// Answers peers for as long as the worker lives, also while it drains. `None` sends no answer.
+    pub async fn serve_peers(
+        self: &Arc<Self>,
+        name: &str,
+        answer: impl Fn(&Message) -> Option<String> + Send + 'static,
+    ) -> Result<()> {
+        let mut questions = self.connection.client.subscribe(self.internal(name)).await?;
+        let bus = self.clone();
+        tokio::spawn(async move {
+            while let Some(question) = questions.next().await {
+                let Some(answer) = answer(&question) else { continue };
+                bus.tell_peer(&question, &answer).await;
+            }
+        });
+        Ok(())
     }
 
     /// An empty answer means no.

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use super::lock;
 
 /// A cancellation can overtake its request, as while that is handed to a peer, so it is remembered for this long.
-const REMEMBERED: Duration = Duration::from_secs(5);
-const MOST_REMEMBERED: usize = 1024;
+const REMEMBER_FOR: Duration = Duration::from_secs(5);
+const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Clone, Default)]
 pub struct Cancellable(Arc<Mutex<State>>);
@@ -40,7 +40,7 @@ impl Cancellable {
         let is_meant =
             |(name, at): &(String, Instant)| token == Some(name) || (id == Some(name) && arrived <= *at);
         let mut state = lock(&self.0);
-        let stale = state.recent.partition_point(|(_, at)| at.elapsed() > REMEMBERED);
+        let stale = state.recent.partition_point(|(_, at)| at.elapsed() > REMEMBER_FOR);
         state.recent.drain(..stale);
         if state.recent.iter().any(is_meant) {
             entry.cancelled.cancel();
@@ -49,17 +49,18 @@ impl Cancellable {
     }
 
     fn enter(&self, names: Vec<String>) -> Entry {
-        let (mut state, cancelled) = (lock(&self.0), CancellationToken::new());
+        let cancelled = CancellationToken::new();
+        let mut state = lock(&self.0);
         state.next += 1;
         let key = state.next;
         state.work.insert(key, (names, cancelled.clone()));
         Entry { list: self.clone(), key, cancelled }
     }
 
-    /// Whether any work has that name.
+    /// Cancels all work of that name, and says whether there was any.
     pub fn cancel(&self, name: &str) -> bool {
         let mut state = lock(&self.0);
-        if state.recent.len() == MOST_REMEMBERED {
+        if state.recent.len() == MAX_REMEMBERED {
             state.recent.pop_front();
         }
         state.recent.push_back((name.to_owned(), Instant::now()));
@@ -69,7 +70,7 @@ impl Cancellable {
 }
 
 impl Entry {
-    /// `None` if it was cancelled first, and then the work has been dropped.
+    /// Runs the work, or drops it and returns `None` if the entry is cancelled first.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
@@ -78,7 +79,7 @@ impl Entry {
         }
     }
 
-    /// Whether it has been cancelled. From now on it is too late.
+    /// Makes further cancellations too late, and says whether one came before.
     pub fn leave(&self) -> bool {
         lock(&self.list.0).work.remove(&self.key);
         self.cancelled.is_cancelled()
@@ -97,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_cancellation_that_came_first_holds_for_its_own_request_and_not_for_a_later_one() {
-        let (list, before) = (Cancellable::default(), Instant::now());
+        let list = Cancellable::default();
+        let before = Instant::now();
         assert!(!list.cancel("a"));
         let after = Instant::now() + Duration::from_millis(1);
         let is_cancelled =

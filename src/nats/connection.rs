@@ -16,17 +16,17 @@ use whisperq_client::settings::Nats;
 use whisperq_protocol::names;
 
 /// How long a round trip to the server may take.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const ROUND_TRIP_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection that is cut off is noticed after three of these.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
-/// A permission may be granted without a reconnection, so a refusal is remembered only for this long.
-const REFUSAL_KEPT: Duration = Duration::from_secs(600);
-const MOST_REFUSALS: usize = 64;
+/// A subject that the server refuses is logged once in this time.
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(600);
+const MAX_REFUSALS: usize = 64;
 
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
-    /// With this worker's own inbox prefix.
+    /// The pool's settings, with this worker's own inbox prefix.
     settings: Arc<Nats>,
     events: Arc<Events>,
 }
@@ -48,7 +48,8 @@ impl Connection {
         let settings =
             Nats { inbox_prefix: Some(own.unwrap_or_else(|| peer_inboxes(settings))), ..settings.clone() };
         let events = Arc::new(Events::default());
-        let (observer, settings) = (events.clone(), Arc::new(settings));
+        let settings = Arc::new(settings);
+        let observer = events.clone();
         let observed = settings.clone();
         let options = nats::persistent(connect_options(&settings)?, PING_INTERVAL)
             .name(format!("whisperq {worker}"))
@@ -63,26 +64,19 @@ impl Connection {
         self.settings.inbox_prefix.as_ref().is_some_and(|prefix| subject.starts_with(prefix))
     }
 
-    /// One that workers may publish to, whatever `nats.inbox_prefix` is.
+    /// A new inbox that workers may publish to, whatever `nats.inbox_prefix` is.
     pub fn peer_inbox(&self) -> String {
         format!("{}.{}", peer_inboxes(&self.settings), names::new_id())
     }
 
     /// A question to another worker.
-    pub fn peer_request(&self, body: bytes::Bytes, patience: Duration) -> Request {
-        let request = Request::new().payload(body).timeout(Some(patience));
+    pub fn peer_request(&self, body: bytes::Bytes, timeout: Duration) -> Request {
+        let request = Request::new().payload(body).timeout(Some(timeout));
         if self.is_own_inbox(&peer_inboxes(&self.settings)) {
             request
         } else {
             request.inbox(self.peer_inbox())
         }
-    }
-
-    /// Whether the server has lately refused a subject that ends like this. A request to it would only time out.
-    pub fn is_refused(&self, ending: &str) -> bool {
-        lock(&self.events.refused)
-            .iter()
-            .any(|(subject, at)| subject.ends_with(ending) && at.elapsed() < REFUSAL_KEPT)
     }
 
     pub fn is_up(&self) -> bool {
@@ -97,7 +91,7 @@ impl Connection {
             self.client.publish(inbox, "".into()).await.ok()?;
             echo.next().await
         };
-        self.is_up() && matches!(tokio::time::timeout(PATIENCE, round_trip).await, Ok(Some(_)))
+        self.is_up() && matches!(tokio::time::timeout(ROUND_TRIP_TIMEOUT, round_trip).await, Ok(Some(_)))
     }
 
     pub async fn until_confirmed(&self) {
@@ -111,7 +105,7 @@ impl Connection {
         // `unsubscribe` and `drain` forget the subscription while messages are still on their way.
         // With a count too long for it to parse, the server unsubscribes at once, and the client
         // keeps listening until the round trip has shown that no more will come.
-        let _ = tokio::time::timeout(PATIENCE, subscription.unsubscribe_after(u64::MAX)).await;
+        let _ = tokio::time::timeout(ROUND_TRIP_TIMEOUT, subscription.unsubscribe_after(u64::MAX)).await;
         self.confirm().await;
         std::iter::from_fn(|| tokio::task::unconstrained(subscription.next()).now_or_never().flatten())
             .collect()
@@ -119,7 +113,7 @@ impl Connection {
 
     /// Returns when the server has said that it will shut down, and there is another to go to. Until there is,
     /// leaving would only lose the replies that this one can still deliver.
-    pub async fn asked_to_move(&self) {
+    pub async fn lame_duck(&self) {
         loop {
             self.events.lame_duck.notified().await;
             let connections = connections_made(&self.client);
@@ -141,7 +135,7 @@ impl Connection {
                 connect_options(&self.settings).ok()?.name("whisperq probe").connect(known).await.ok()?;
             Some(other.server_info())
         };
-        let found = tokio::time::timeout(2 * PATIENCE, probe).await.ok().flatten();
+        let found = tokio::time::timeout(2 * ROUND_TRIP_TIMEOUT, probe).await.ok().flatten();
         found.is_some_and(|other| {
             !other.lame_duck_mode && other.server_id != self.client.server_info().server_id
         })
@@ -177,8 +171,8 @@ impl Events {
 
     fn note_refusal(&self, subject: &str) {
         let mut refused = lock(&self.refused);
-        refused.retain(|_, at| at.elapsed() < REFUSAL_KEPT);
-        if refused.len() < MOST_REFUSALS && !refused.contains_key(subject) {
+        refused.retain(|_, at| at.elapsed() < REFUSAL_LOG_INTERVAL);
+        if refused.len() < MAX_REFUSALS && !refused.contains_key(subject) {
             refused.insert(subject.to_owned(), Instant::now());
             tracing::warn!(
                 subject,

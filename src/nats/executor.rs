@@ -20,15 +20,15 @@ use crate::pipeline::{Admission, Answered, Call, Pipeline};
 use crate::settings::Settings;
 use crate::telemetry::{METRICS, label, trace};
 
-const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// However short `limits.request_timeout_s` is, a few heartbeats may be late.
-const LEAST_SILENCE: Duration = Duration::from_secs(10);
+const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Executor {
     pub bus: Arc<Bus>,
     pub pipeline: Arc<Pipeline>,
     pub jetstream: JetStream,
-    pub objects: Stores,
+    pub objects: Arc<Stores>,
     pub cancellable: Cancellable,
     pub shutdown: Shutdown,
     heartbeat: Heartbeat,
@@ -53,7 +53,7 @@ pub enum Interrupted {
 impl Executor {
     pub fn new(bus: Arc<Bus>, pipeline: Arc<Pipeline>, settings: &Settings, shutdown: Shutdown) -> Self {
         let jetstream = JetStream::new(bus.connection.client.clone(), &settings.pool.nats);
-        let objects = Stores::new(&jetstream, settings);
+        let objects = Stores::new(&jetstream, settings, settings.runtime.max_items).into();
         Self {
             bus,
             pipeline,
@@ -62,7 +62,7 @@ impl Executor {
             cancellable: Cancellable::default(),
             shutdown,
             heartbeat: Heartbeat {
-                timeout_ms: settings.pool.request_timeout.max(LEAST_SILENCE).as_millis() as u64,
+                timeout_ms: settings.pool.request_timeout.max(MIN_HEARTBEAT_TIMEOUT).as_millis() as u64,
             },
             totals: Mutex::default(),
         }
@@ -74,7 +74,8 @@ impl Executor {
         call: &Call,
         headers: Option<&HeaderMap>,
     ) -> Result<Answered, Interrupted> {
-        let (mut call, (sender, mut news)) = (call.clone(), tokio::sync::mpsc::unbounded_channel());
+        let mut call = call.clone();
+        let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
         call.progress = subject.as_ref().map(|_| sender);
         let has_heartbeats = is_set(headers, names::HEARTBEAT);
@@ -83,7 +84,7 @@ impl Executor {
             let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await
         };
-        // It ends with the call, so all progress is out before the reply.
+        // Reporting ends with the call, so all progress is out before the reply.
         let report = async {
             let Some(subject) = &subject else { return };
             let encoding = encoding(headers);
@@ -91,11 +92,14 @@ impl Executor {
             if has_heartbeats {
                 self.bus.publish(subject, encoding.encode(&self.heartbeat), None, encoding).await;
             }
-            let mut beats = tokio::time::interval_at(tokio::time::Instant::now() + HEARTBEAT, HEARTBEAT);
+            let mut beats = tokio::time::interval_at(
+                tokio::time::Instant::now() + HEARTBEAT_INTERVAL,
+                HEARTBEAT_INTERVAL,
+            );
             beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 let body = tokio::select! {
-                    progress = news.recv() => match progress {
+                    progress = updates.recv() => match progress {
                         Some(progress) => encoding.encode(&progress),
                         None => break,
                     },
@@ -116,7 +120,8 @@ impl Executor {
         subject: String,
         answer: impl Fn(Message) -> F + Send + 'static,
     ) -> anyhow::Result<()> {
-        let (connection, shutdown) = (self.bus.connection.clone(), self.shutdown.clone());
+        let connection = self.bus.connection.clone();
+        let shutdown = self.shutdown.clone();
         let mut messages = connection.client.queue_subscribe(subject, names::QUEUE_GROUP.into()).await?;
         self.shutdown.tasks.spawn(async move {
             while let Some(Some(message)) = shutdown.stop.run_until_cancelled(messages.next()).await {
@@ -154,7 +159,8 @@ impl Executor {
         trace::note(span, "whisperq.audio_s", answer.audio_seconds());
         answer.error().into_iter().for_each(|error| trace::fail(span, error.code.name()));
 
-        let (id, ms) = (answer.id(), arrived.elapsed().as_millis() as u64);
+        let id = answer.id();
+        let ms = arrived.elapsed().as_millis() as u64;
         METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
         METRICS.audio.add(answer.audio_seconds(), &[]);
         self.add_to_totals(answer, arrived.elapsed());

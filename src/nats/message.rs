@@ -22,8 +22,8 @@ pub fn too_large(bytes: usize, room: usize) -> Error {
 
 /// `job` is the id of a durable job.
 pub fn call(bus: &Bus, message: &async_nats::Message, job: Option<&str>, arrived: Instant) -> Call {
-    let (headers, class) =
-        (message.headers.as_ref(), if job.is_some() { Class::Job } else { Class::Request });
+    let headers = message.headers.as_ref();
+    let class = if job.is_some() { Class::Job } else { Class::Request };
     let (destination, group) = destination(&bus.prefix, class);
     let server = bus.server.as_ref();
     let span = info_span!(
@@ -69,7 +69,7 @@ pub fn destination(prefix: &str, class: Class) -> (String, &'static str) {
     }
 }
 
-/// The audio objects that a request names. It reads the whole body, so it blocks.
+/// The audio objects that a request names. This reads the whole body, so it blocks.
 pub fn objects_named(body: Bytes, options_header: Option<&str>) -> Vec<Object> {
     let request = Envelope::open(body, options_header).read(&Options::default());
     request.iter().flat_map(|request| request.objects()).cloned().collect()

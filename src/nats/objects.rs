@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use whisperq_client::nats::cleanup::Cleanup;
 use whisperq_client::nats::jetstream::JetStream;
@@ -16,7 +17,7 @@ use crate::pipeline::{Call, Objects, Reserve, Turns, UsedObject};
 use crate::settings::Settings;
 use crate::temporary;
 
-/// Each holds one chunk, of a message's size at most.
+/// Each download holds one chunk, of a message's size at most.
 const DOWNLOADS: usize = 8;
 
 pub struct Stores {
@@ -37,18 +38,19 @@ impl UsedObject {
         Self { name: object.name.clone(), digest: object.digest().into(), nuid, delete_after }
     }
 
-    /// Whether that is the upload that was used.
+    /// Whether `object` is the upload that was used.
     pub fn is(&self, object: &Entry) -> bool {
         self.nuid.as_ref().map_or(self.digest == object.digest(), |nuid| *nuid == object.nuid)
     }
 }
 
 impl Stores {
-    pub fn new(jetstream: &JetStream, settings: &Settings) -> Self {
+    /// At most `max_items` of a request's objects are looked up.
+    pub fn new(jetstream: &JetStream, settings: &Settings, max_items: usize) -> Self {
         Self {
             pool: ObjectStores::new(jetstream, &settings.pool, &Cleanup::default()),
             downloads: Turns::new(DOWNLOADS),
-            max_items: settings.runtime.max_items,
+            max_items,
         }
     }
 
@@ -61,7 +63,7 @@ impl Stores {
         Ok(self.pool.replies.upload(body).await?.keep())
     }
 
-    /// Those that their request asked to have deleted, unless they have been replaced since.
+    /// Deletes the objects that their request asked to have deleted, unless they have been replaced since.
     pub async fn delete_used(&self, objects: &[UsedObject]) {
         for object in objects.iter().filter(|object| object.delete_after) {
             let deleted = match self.pool.audio.info(&object.name).await {
@@ -74,18 +76,29 @@ impl Stores {
         }
     }
 
-    /// Those that a request names: the uploads that were fetched, or else those that were there when it was sent, at
-    /// `sent_at_us`. A later one under the same name is not its own.
+    /// The objects that a request names: the uploads that were fetched, or else those that were there when it was sent,
+    /// at `sent_at_us`. A later upload under the same name is not its own.
     pub async fn named(&self, call: &Call, sent_at_us: u64) -> Vec<UsedObject> {
-        let (body, header) = (call.body.clone(), call.options_header.clone());
-        let named = tokio::task::spawn_blocking(move || message::objects_named(body, header.as_deref()));
-        let mut wishes: HashMap<String, bool> = HashMap::new();
-        for object in named.await.into_iter().flatten().take(self.max_items) {
-            *wishes.entry(object.name).or_default() |= object.delete_after;
+        let fetched = lock(&call.fetched).clone();
+        self.named_in(call.body.clone(), call.options_header.clone(), &fetched, sent_at_us).await
+    }
+
+    pub async fn named_in(
+        &self,
+        body: Bytes,
+        options_header: Option<String>,
+        fetched: &[UsedObject],
+        sent_at_us: u64,
+    ) -> Vec<UsedObject> {
+        let read =
+            tokio::task::spawn_blocking(move || message::objects_named(body, options_header.as_deref()));
+        let mut named: HashMap<String, bool> = HashMap::new();
+        for object in read.await.into_iter().flatten().take(self.max_items) {
+            *named.entry(object.name).or_default() |= object.delete_after;
         }
         let mut found = Vec::new();
-        for (name, delete_after) in wishes {
-            if let Some(fetched) = lock(&call.fetched).iter().rfind(|object| object.name == name) {
+        for (name, delete_after) in named {
+            if let Some(fetched) = fetched.iter().rfind(|object| object.name == name) {
                 found.push(UsedObject { delete_after, ..fetched.clone() });
                 continue;
             }
@@ -120,7 +133,7 @@ impl Objects for Downloader<'_> {
         name: &'a str,
         reserve: Reserve<'a>,
     ) -> BoxFuture<'a, Result<(File, UsedObject), Error>> {
-        let judge = |fault: Fault| match fault {
+        let to_error = |fault: Fault| match fault {
             Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
             // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.
             Fault::Unreachable(_) | Fault::NoJetStream if self.call.class == Class::Job => {
@@ -131,6 +144,6 @@ impl Objects for Downloader<'_> {
         };
         let note = |(_, object): &(File, UsedObject)| lock(&self.call.fetched).push(object.clone());
         let download = self.stores.download(name, self.priority, reserve);
-        download.map(move |outcome| outcome.inspect(note).map_err(judge)).boxed()
+        download.map(move |outcome| outcome.inspect(note).map_err(to_error)).boxed()
     }
 }

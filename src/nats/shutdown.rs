@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::connection::PATIENCE;
+use super::connection::ROUND_TRIP_TIMEOUT;
 
 #[derive(Clone)]
 pub struct Shutdown {
@@ -13,7 +13,7 @@ pub struct Shutdown {
     pub stop: CancellationToken,
     /// Give up what is unfinished.
     pub abandon: CancellationToken,
-    /// Those that must end before the worker does.
+    /// The tasks that must end before the worker does.
     pub tasks: TaskTracker,
 }
 
@@ -30,6 +30,6 @@ impl Shutdown {
             tracing::warn!("shutdown.grace_s has passed; giving up unfinished work");
         }
         self.abandon.cancel();
-        let _ = tokio::time::timeout(2 * PATIENCE, self.tasks.wait()).await;
+        let _ = tokio::time::timeout(2 * ROUND_TRIP_TIMEOUT, self.tasks.wait()).await;
     }
 }

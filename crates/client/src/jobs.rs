@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::StreamMessage;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 
 use super::{Client, Error, Options, invalid, unavailable};
-use crate::nats::jetstream::{microseconds, refusal};
+use crate::nats::jetstream::{Size, microseconds, refusal};
 use crate::objects::Upload;
 use crate::request::Prepared;
 use whisperq_protocol::{Reply, names, quoted};
@@ -24,7 +24,7 @@ pub const NO_JOBS: &str =
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Job {
-    /// Its result is stored under this.
+    /// The key of its stored result.
     pub id: String,
     /// Its place in the stream. A result with a lower one answers an earlier job with the same id.
     pub seq: u64,
@@ -37,15 +37,44 @@ impl Job {
     }
 }
 
-/// What a status and a stored result say of their job.
-#[derive(Default, Deserialize)]
-struct Mark {
-    seq: Option<u64>,
-    queued_at_us: Option<u64>,
-    state: Option<String>,
+#[doc(hidden)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    Unknown,
+    Queued,
+    Running,
+    Done,
+    Failed,
 }
 
-impl Mark {
+impl JobState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Done => "done",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// When `wait` last asked for a job's status, and the revision that the job's key had then.
+struct Check {
+    at: Instant,
+    revision: Option<u64>,
+}
+
+/// What a status and a stored result say of their job.
+#[derive(Default, Deserialize)]
+struct Status {
+    seq: Option<u64>,
+    queued_at_us: Option<u64>,
+    state: Option<JobState>,
+}
+
+impl Status {
     fn read(body: &[u8]) -> Self {
         rmp_serde::from_slice(body).unwrap_or_default()
     }
@@ -85,13 +114,13 @@ impl Client {
     async fn result_after(&self, job: &Job, stored: Option<StreamMessage>) -> Result<Option<Reply>, Error> {
         let id = checked(&job.id)?;
         let status = self.status(id).await?;
-        if matches!(status.state.as_deref(), Some("queued" | "running")) {
+        if matches!(status.state, Some(JobState::Queued | JobState::Running)) {
             return Ok(None);
         }
         if status.seq < Some(job.seq) {
             return Err(invalid(format!("there is no job {id}, or its result has expired")));
         }
-        let is_named = |stored: &StreamMessage| Mark::read(&stored.payload).seq == status.seq;
+        let is_named = |stored: &StreamMessage| Status::read(&stored.payload).seq == status.seq;
         let stored = match stored.filter(is_named) {
             Some(stored) => Some(stored),
             None => self.stored(id).await?.filter(is_named),
@@ -102,26 +131,29 @@ impl Client {
         }
     }
 
-    async fn status(&self, id: &str) -> Result<Mark, Error> {
+    async fn status(&self, id: &str) -> Result<Status, Error> {
         self.check_connection()?;
         let status = self.nats.request(names::status(&self.settings.nats.prefix) + id, "".into()).await;
-        let status = status.map(|message| Mark::read(&message.payload)).unwrap_or_default();
+        let status = status.map(|message| Status::read(&message.payload)).unwrap_or_default();
         if status.state.is_some() { Ok(status) } else { self.stored_status(id).await }
     }
 
     /// What a worker would say, for when none does. A job leaves the stream only after its result is stored, so the
     /// stream is read first.
-    async fn stored_status(&self, id: &str) -> Result<Mark, Error> {
+    async fn stored_status(&self, id: &str) -> Result<Status, Error> {
         let prefix = &self.settings.nats.prefix;
-        let queued = self.jetstream.last(&names::jobs_stream(prefix), &(names::jobs(prefix) + id)).await;
+        let queued =
+            self.jetstream.last(&names::jobs_stream(prefix), &(names::jobs(prefix) + id), Size::Any).await;
         let queued =
             queued.map_err(|error| unavailable(format!("cannot read the jobs ({error}); {NO_JOBS}")))?;
-        let result = self.stored(id).await?.map(|stored| Mark::read(&stored.payload)).unwrap_or_default();
+        let result = self.stored(id).await?.map(|stored| Status::read(&stored.payload)).unwrap_or_default();
         let is_unanswered = |job: &StreamMessage| {
             result.seq < Some(job.sequence) || result.queued_at_us < Some(microseconds(job.time))
         };
         Ok(match queued.filter(is_unanswered) {
-            Some(job) => Mark { seq: Some(job.sequence), state: Some("queued".into()), ..Mark::default() },
+            Some(job) => {
+                Status { seq: Some(job.sequence), state: Some(JobState::Queued), ..Status::default() }
+            }
             None => result,
         })
     }
@@ -134,9 +166,11 @@ impl Client {
 
     /// Waits for the job's transcript, also through a minute without the server.
     pub async fn wait(&self, job: &Job) -> Result<Reply, Error> {
-        let (mut pause, mut last_seen, mut asked) = (Duration::from_millis(20), None, None);
+        let mut pause = Duration::from_millis(20);
+        let mut last_seen = None;
+        let mut last_check = None;
         loop {
-            match self.result_if_changed(job, &mut asked).await {
+            match self.result_if_changed(job, &mut last_check).await {
                 Ok(Some(reply)) => return Ok(reply),
                 Ok(None) => last_seen = Some(Instant::now()),
                 Err(Error::Unavailable(_)) if last_seen.is_some_and(|at| at.elapsed().as_secs() < 60) => {}
@@ -147,27 +181,27 @@ impl Client {
         }
     }
 
-    /// A status fetches the whole job, so it is asked for when the job's key has changed.
-    /// `asked` is when that was last done, and the key's revision before it.
+    /// A status fetches the whole job, so it is asked for only when the job's key has changed, or after `RECHECK`.
     async fn result_if_changed(
         &self,
         job: &Job,
-        asked: &mut Option<(Instant, Option<u64>)>,
+        last_check: &mut Option<Check>,
     ) -> Result<Option<Reply>, Error> {
         let stored = self.stored(checked(&job.id)?).await?;
         let revision = stored.as_ref().map(|message| message.sequence);
-        if asked.is_some_and(|(at, seen)| seen == revision && at.elapsed() < RECHECK) {
+        if last_check.as_ref().is_some_and(|last| last.revision == revision && last.at.elapsed() < RECHECK) {
             return Ok(None);
         }
         let reply = self.result_after(job, stored).await?;
-        *asked = Some((Instant::now(), revision));
+        *last_check = Some(Check { at: Instant::now(), revision });
         Ok(reply)
     }
 
     async fn stored(&self, id: &str) -> Result<Option<StreamMessage>, Error> {
         self.check_connection()?;
         let bucket = names::results_bucket(&self.settings.nats.prefix);
-        let stored = self.jetstream.last(&format!("KV_{bucket}"), &format!("$KV.{bucket}.{id}")).await;
+        let stored =
+            self.jetstream.last(&format!("KV_{bucket}"), &format!("$KV.{bucket}.{id}"), Size::Any).await;
         stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {NO_JOBS}")))
     }
 }

@@ -28,7 +28,7 @@ mod workers;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::ConnectErrorKind;
 use tokio::sync::broadcast;
@@ -37,7 +37,7 @@ use whisperq_settings::{Layers, environment};
 
 pub use jobs::Job;
 #[doc(hidden)]
-pub use jobs::NO_JOBS;
+pub use jobs::{JobState, NO_JOBS};
 pub use live::{LiveAudio, LiveEvents, LiveOptions};
 use nats::cleanup::Cleanup;
 use nats::jetstream::JetStream;
@@ -98,8 +98,8 @@ impl Client {
 
     /// Sets for how long `busy` is retried. The default is ten minutes.
     #[must_use]
-    pub fn retry_busy_for(self, patience: Duration) -> Self {
-        Self { retry_for: patience, ..self }
+    pub fn retry_busy_for(self, max_wait: Duration) -> Self {
+        Self { retry_for: max_wait, ..self }
     }
 
     /// Requests have no deadline of the pool's, and are waited for as long as a worker says that it has them.
@@ -109,8 +109,8 @@ impl Client {
         Self { keeps_alive: true, ..self }
     }
 
-    /// A service's server may come later. It watches its connection closely, and gives up a request that may
-    /// have been lost with it.
+    /// With `is_service`, the server may come up later, the connection is watched closely, and a request that may
+    /// have been lost with it is given up.
     #[doc(hidden)]
     pub async fn with_settings(settings: &Settings, is_service: bool) -> Result<Self, Error> {
         let options = nats::connect_options(&settings.nats).map_err(unavailable)?.name("whisperq client");
@@ -134,7 +134,8 @@ impl Client {
                     nats::addresses(&settings.nats)
                 ))
             })?;
-        let (jetstream, cleanup) = (JetStream::new(nats.clone(), &settings.nats), Cleanup::default());
+        let jetstream = JetStream::new(nats.clone(), &settings.nats);
+        let cleanup = Cleanup::default();
         Ok(Self {
             objects: ObjectStores::new(&jetstream, settings, &cleanup).into(),
             jetstream,
@@ -161,21 +162,31 @@ impl Client {
     }
 
     #[doc(hidden)]
-    pub fn parts(&self) -> (&async_nats::Client, &JetStream, &ObjectStores) {
-        (&self.nats, &self.jetstream, &self.objects)
+    pub fn parts(&self) -> (&async_nats::Client, &JetStream) {
+        (&self.nats, &self.jetstream)
     }
 
-    /// The NATS client would hold a message until the server is back.
+    /// Fails while there is no connection. The NATS client would hold a message until the server is back.
     #[doc(hidden)]
     pub fn check_connection(&self) -> Result<(), Error> {
         nats::is_up(&self.nats).then_some(()).ok_or_else(|| unavailable("the NATS server cannot be reached"))
     }
 
-    fn no_worker(&self) -> Error {
-        let subject = protocol::names::transcribe(&self.settings.nats.prefix);
-        unavailable(format!(
-            "no worker is listening on {subject}; start one with `whisperq serve`, and wait for it to be ready"
-        ))
+    /// How long to wait before another try, if `error` is `busy` and the call, which `began` then, has time left.
+    fn busy_pause(&self, error: &Error, began: Instant) -> Option<Duration> {
+        let left = self.retry_for.checked_sub(began.elapsed()).filter(|left| !left.is_zero())?;
+        Some(jittered(error.retry_after()?).min(left))
+    }
+
+    fn transcribe_subject(&self) -> String {
+        protocol::names::transcribe(&self.settings.nats.prefix)
+    }
+}
+
+impl Error {
+    fn retry_after(&self) -> Option<Duration> {
+        let Self::Refused(error) = self else { return None };
+        error.retry_after_ms.map(Duration::from_millis)
     }
 }
 
@@ -197,6 +208,12 @@ impl From<objects::Fault> for Error {
 /// Callers that were refused together must not come back together.
 fn jittered(pause: Duration) -> Duration {
     pause.mul_f64(1.0 + fastrand::f64() / 2.0)
+}
+
+fn no_worker(subject: &str) -> Error {
+    unavailable(format!(
+        "no worker is listening on {subject}; start one with `whisperq serve`, and wait for it to be ready"
+    ))
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Error {

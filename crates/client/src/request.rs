@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::Instant;
 use whisperq_protocol::wire::{self, Audio, Input};
 
-use super::{Client, Error, Options, invalid, jittered, unavailable};
+use super::{Client, Error, Options, invalid, no_worker, unavailable};
 use crate::nats::{connections_made, headers_size, is_up};
 use crate::objects::{Fault, Upload};
 use whisperq_protocol::{
@@ -18,37 +18,39 @@ use whisperq_protocol::{
 
 /// Left free in a message for the length of the audio.
 const FRAMING: usize = 8;
-/// After a break in its connection, a service waits this long for word from the worker.
-const AFTER_A_BREAK: Duration = Duration::from_secs(3);
+/// A message must have room for the name of an object in place of the audio.
+const MIN_AUDIO_ROOM: usize = 128;
+/// After a break in its connection, a service waits this long to hear from the worker.
+const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct Prepared {
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// The worker deletes it after a success.
+    /// The uploaded audio, which the worker deletes after a success.
     pub object: Option<Upload>,
 }
 
-/// A request or stream that a worker may be running. Dropping it cancels that.
-pub(super) struct Unanswered {
+/// Cancels a request or stream that a worker may be running, unless it is disarmed first.
+pub(super) struct CancelOnDrop {
     client: Client,
     token: Option<String>,
 }
 
-impl Unanswered {
+impl CancelOnDrop {
     pub fn new(client: &Client, token: &str) -> Self {
         Self { client: client.clone(), token: Some(token.to_owned()) }
     }
 
-    pub fn answered(&mut self) {
+    pub fn disarm(&mut self) {
         self.token = None;
     }
 }
 
-impl Drop for Unanswered {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         let Some(token) = &self.token else { return };
-        let (nats, subject) =
-            (self.client.nats.clone(), names::cancel(&self.client.settings.nats.prefix) + token);
+        let nats = self.client.nats.clone();
+        let subject = names::cancel(&self.client.settings.nats.prefix) + token;
         let request = async_nats::Request::new().inbox(nats.new_inbox()).payload(Bytes::new());
         self.client.cleanup.spawn(async move { drop(nats.send_request(subject, request).await) });
     }
@@ -69,7 +71,8 @@ impl Client {
         mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
         // Ids need not be unique, and a job may have the same, so the request is cancelled by a token.
-        let (inbox, token) = (self.nats.new_inbox(), names::new_id());
+        let token = names::new_id();
+        let inbox = self.nats.new_inbox();
         let mut headers = vec![
             (names::PROGRESS_TO, inbox.as_str()),
             (names::CANCEL_TOKEN, &token),
@@ -77,24 +80,19 @@ impl Client {
         ];
         headers.extend(self.keeps_alive.then_some((names::KEEP_ALIVE, "true")));
         let prepared = self.prepare(file, options, &headers).await?;
-        let began = Instant::now();
+        let began = std::time::Instant::now();
         let outcome = loop {
-            let mut unanswered = Unanswered::new(self, &token);
+            let mut guard = CancelOnDrop::new(self, &token);
             let outcome = match self.request(&prepared, options, &inbox, &mut on_progress).await {
                 Ok(answer) => {
-                    unanswered.answered();
+                    guard.disarm();
                     self.read_answer(&answer).await
                 }
                 Err(error) => Err(error),
             };
-            match outcome {
-                Err(Error::Refused(protocol::Error { retry_after_ms: Some(ms), .. }))
-                    if began.elapsed() < self.retry_for =>
-                {
-                    let left = self.retry_for.saturating_sub(began.elapsed());
-                    tokio::time::sleep(jittered(Duration::from_millis(ms)).min(left)).await
-                }
-                outcome => break outcome,
+            match outcome.as_ref().err().and_then(|error| self.busy_pause(error, began)) {
+                Some(pause) => tokio::time::sleep(pause).await,
+                None => break outcome,
             }
         };
         match prepared.object {
@@ -119,13 +117,13 @@ impl Client {
             Bytes::from(Encoding::MessagePack.encode(&request))
         };
         let others = encode(Audio::File(Bytes::new())).len() + headers_size(&headers) + FRAMING;
-        let room = self.jetstream.max_message().checked_sub(others + 128).map(|room| room + 128);
-        let room = room.ok_or_else(|| {
-            let most = self.jetstream.max_message();
-            protocol::Error::too_large(format!(
-                "the options take {others} bytes and the server's max_payload leaves {most}"
-            ))
-        })?;
+        let max_message = self.jetstream.max_message();
+        let room = max_message.saturating_sub(others);
+        if room < MIN_AUDIO_ROOM {
+            let message =
+                format!("the options take {others} bytes and the server's max_payload leaves {max_message}");
+            return Err(protocol::Error::too_large(message).into());
+        }
 
         let mut start = Vec::new();
         (&mut file).take(room as u64 + 1).read_to_end(&mut start).await?;
@@ -141,7 +139,9 @@ impl Client {
                 return Err(protocol::Error::too_large(message).into());
             }
             // Workers create the store.
-            Err(Fault::Unreachable(_)) if self.workers().await?.is_empty() => return Err(self.no_worker()),
+            Err(Fault::Unreachable(_)) if self.workers().await?.is_empty() => {
+                return Err(no_worker(&self.transcribe_subject()));
+            }
             Err(fault) => return Err(fault.into()),
         };
         let body = encode(Audio::Object { object: object.name.clone(), delete_after: Some(true) });
@@ -149,7 +149,7 @@ impl Client {
     }
 
     /// A worker that dies says nothing, so the wait ends soon after the request's deadline. That
-    /// depends on the audio's length, which the first news of progress gives. It ends sooner if
+    /// depends on the audio's length, which the first report of progress gives. It ends sooner if
     /// heartbeats stop, and with `keep_alive` only then.
     async fn request(
         &self,
@@ -158,18 +158,18 @@ impl Client {
         inbox: &str,
         on_progress: &mut impl FnMut(Progress),
     ) -> Result<Bytes, Error> {
-        let (client, settings, sent) = (&self.nats, &self.settings, Instant::now());
+        let settings = &self.settings;
+        let sent = Instant::now();
         let deadline = |audio: Duration| {
             let allowed = options.timeout().map(|timeout| timeout.min(Duration::from_secs(1 << 30)));
             sent + allowed.unwrap_or(settings.request_timeout + audio) + settings.request_timeout
         };
-        let mut news = client.subscribe(inbox.to_owned()).await.map_err(unavailable)?;
+        let mut updates = self.nats.subscribe(inbox.to_owned()).await.map_err(unavailable)?;
         let request =
             async_nats::Request::new().headers(prepared.headers.clone()).payload(prepared.body.clone());
-        let mut reply = std::pin::pin!(
-            client.send_request(names::transcribe(&settings.nats.prefix), request.timeout(None))
-        );
-        // Until then it may be waiting for its turn to be fetched or converted.
+        let mut reply =
+            std::pin::pin!(self.nats.send_request(self.transcribe_subject(), request.timeout(None)));
+        // Until the first report, the audio may be waiting for its turn to be fetched or converted.
         let mut until = deadline(settings.ffmpeg_timeout * if prepared.object.is_some() { 6 } else { 1 });
         let mut next_heartbeat: Option<Instant> = None;
         let reply = loop {
@@ -177,7 +177,7 @@ impl Client {
                 next_heartbeat.map_or(until, |next| if self.keeps_alive { next } else { next.min(until) });
             tokio::select! {
                 biased;
-                Some(message) = news.next() => if let Ok(progress) = rmp_serde::from_slice::<Progress>(&message.payload) {
+                Some(message) = updates.next() => if let Ok(progress) = rmp_serde::from_slice::<Progress>(&message.payload) {
                     // Channels that are split each count.
                     let streams = if options.splits() { 8.0 } else { 1.0 };
                     let audio = progress.duration.map(|seconds| (seconds * streams).min(1e9));
@@ -197,7 +197,9 @@ impl Client {
         };
         match reply {
             Ok(message) => Ok(message.payload),
-            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(self.no_worker()),
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => {
+                Err(no_worker(&self.transcribe_subject()))
+            }
             Err(error) => Err(unavailable(error)),
         }
     }
@@ -208,7 +210,7 @@ impl Client {
         while is_up(&self.nats) && connections_made(&self.nats) == connections {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
-        tokio::time::sleep(AFTER_A_BREAK).await;
+        tokio::time::sleep(RECONNECT_GRACE).await;
     }
 
     pub(super) async fn read_answer(&self, body: &[u8]) -> Result<Reply, Error> {

@@ -1,110 +1,44 @@
-//! What is stored about jobs: results and attempts. `docs/guarantees.md` gives the formats.
-//!
-//! Every write names the revision that it replaces, so a worker that was paused cannot undo what others have
-//! done since.
+//! Reads and writes what JetStream holds about jobs, for workers and for `whisperq jobs` alike.
+
+use std::sync::Arc;
 
 use anyhow::Result;
-use async_nats::HeaderMap;
 use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::message::{PublishMessage, StreamMessage};
-use bytes::Bytes;
-use futures_util::TryStreamExt;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
-use crate::nats::Connection;
-use crate::pipeline::UsedObject;
+use async_nats::jetstream::message::StreamMessage;
 use whisperq_client::nats::jetstream::{JetStream, Size, microseconds, refusal};
-use whisperq_protocol::{Encoding, names};
+use whisperq_protocol::{Answer, Encoding, Error, Pointer, names};
 
-pub const VERSION: u32 = 1;
-/// In the attempts bucket, it holds the time of the last sweep. No job's key has this form.
+use super::bucket::Bucket;
+use super::records::{Attempts, Mark, StoredResult, fields};
+use crate::nats::objects::Stores;
+use crate::pipeline::UsedObject;
+
+/// The key in the attempts bucket that holds the time of the last sweep. No job's key has this form.
 pub const SWEEP_KEY: &str = "sweep=audio";
 
-/// Which publication of an id is meant. The time tells them apart if the stream is made anew.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Mark {
-    pub seq: u64,
-    #[serde(default)]
-    pub queued_at_us: u64,
-}
-
-impl Mark {
-    pub fn new(seq: u64, time: async_nats::datetime::DateTime) -> Self {
-        Self { seq, queued_at_us: microseconds(time) }
-    }
-
-    /// Whether a result with this mark makes running `job` pointless.
-    pub fn settles(self, job: Self) -> bool {
-        self.seq >= job.seq && self.queued_at_us >= job.queued_at_us
-    }
-}
-
-/// An answer, or a pointer to one, with what is needed to recognise its job.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct StoredResult {
-    pub v: u32,
-    #[serde(flatten)]
-    pub mark: Mark,
-    /// Only if all of the request succeeded.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub request_sha256: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub audio_objects: Vec<UsedObject>,
-    /// Untyped, so that fields of a later release survive being stored again.
-    #[serde(flatten)]
-    pub answer: serde_json::Map<String, serde_json::Value>,
-}
-
-impl StoredResult {
-    /// Audio that was not transcribed stays in the store, and whoever deletes the result must be able to find it.
-    pub fn note_kept_audio(&mut self, objects: impl IntoIterator<Item = UsedObject>) {
-        for kept in objects {
-            if self.audio_objects.iter().all(|object| object.name != kept.name) {
-                self.audio_objects.push(UsedObject { delete_after: false, ..kept });
-            }
-        }
-    }
-
-    /// The name of the object that holds it whole, if it is only a pointer.
-    pub fn object(&self) -> Option<&str> {
-        self.answer.get("object")?.as_str()
-    }
-}
-
-/// Runs of a job that began and did not end in order.
-#[derive(Serialize, Deserialize)]
-pub struct Attempts {
-    pub v: u32,
-    #[serde(flatten)]
-    pub mark: Mark,
-    pub count: usize,
-    /// The worker that began the latest.
-    pub worker: String,
-}
-
 pub struct Ledger {
-    jetstream: JetStream,
-    connection: Connection,
-    prefix: String,
+    pub jetstream: JetStream,
+    pub prefix: String,
+    pub objects: Arc<Stores>,
     pub results: Bucket,
     pub attempts: Bucket,
 }
 
-pub struct Bucket {
-    jetstream: JetStream,
-    name: String,
-    has_large_values: bool,
+/// The latest job of an id. `revision` is that of its key in the results bucket.
+pub enum Lookup {
+    Unknown,
+    Unfinished { mark: Mark, message: StreamMessage, revision: u64 },
+    Finished { result: StoredResult, still_queued: Option<Mark>, revision: u64 },
 }
 
 impl Ledger {
-    pub fn new(jetstream: &JetStream, connection: &Connection, prefix: &str) -> Self {
+    pub fn new(jetstream: &JetStream, prefix: &str, objects: Arc<Stores>) -> Self {
         Self {
             jetstream: jetstream.clone(),
-            connection: connection.clone(),
             prefix: prefix.to_owned(),
-            results: Bucket::results(jetstream, prefix),
-            attempts: Bucket::attempts(jetstream, prefix),
+            objects,
+            results: Bucket::new(jetstream, names::results_bucket(prefix), Size::Any),
+            attempts: Bucket::new(jetstream, names::attempts_bucket(prefix), Size::Small),
         }
     }
 
@@ -114,122 +48,120 @@ impl Ledger {
         if !names::is_literal(&subject) {
             return Ok(None);
         }
-        let job = self.jetstream.last(&names::jobs_stream(&self.prefix), &subject).await?;
+        let job = self.jetstream.last(&names::jobs_stream(&self.prefix), &subject, Size::Any).await?;
         Ok(job.map(|job| (Mark::new(job.sequence, job.time), job)))
     }
 
-    /// Whether the stream is still the one that the job was queued in. In one that was made anew, its sequence is
+    /// A job leaves the stream only after its result is stored, so the stream is read first.
+    pub async fn find(&self, id: &str) -> Result<Lookup> {
+        self.look_up(id, self.queued(id).await?).await
+    }
+
+    /// The rest of `find`, given what `queued` returned.
+    pub async fn look_up(&self, id: &str, queued: Option<(Mark, StreamMessage)>) -> Result<Lookup> {
+        let (result, revision) = self.results.get::<StoredResult>(&names::job_key(id)).await?;
+        let still_queued = queued.as_ref().map(|(mark, _)| *mark);
+        let result = result.filter(|result| still_queued.is_none_or(|job| result.mark.settles(job)));
+        Ok(match (result, queued) {
+            (Some(result), _) => Lookup::Finished { result, still_queued, revision },
+            (None, Some((mark, message))) => Lookup::Unfinished { mark, message, revision },
+            (None, None) => Lookup::Unknown,
+        })
+    }
+
+    /// Whether the stream is still the one that the job was queued in. In a recreated stream, its sequence is
     /// another job's. The second test is for a restored stream, and for servers whose clocks differ.
     pub async fn is_current(&self, job: Mark) -> Result<bool> {
         let info = self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.get_info().await?;
-        let is_before = |time| (1..=job.queued_at_us).contains(&Mark::new(0, time).queued_at_us);
+        let is_before = |time| (1..=job.queued_at_us).contains(&microseconds(time));
         Ok(is_before(info.created) || (info.state.messages > 0 && is_before(info.state.first_timestamp)))
     }
 
-    /// Takes a job that has its result out of the stream. Without permission, it leaves when it is delivered.
+    /// Takes a job that has its result out of the stream.
     pub async fn remove(&self, job: Mark) -> Result<()> {
-        let stream = names::jobs_stream(&self.prefix);
-        if !self.connection.is_refused(&format!(".MSG.DELETE.{stream}")) && self.is_current(job).await? {
-            self.jetstream.stream(&stream).await?.delete_message(job.seq).await?;
+        if self.is_current(job).await? {
+            self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
         }
         Ok(())
     }
 
-    /// Returns the new revision. A bucket that is full has mostly records of finished jobs, which nobody was
-    /// permitted to remove. It is emptied, which only resets the counts of those that run.
+    /// Returns the entry that was written, which is a pointer if the result has more than `room` bytes.
+    pub async fn store(
+        &self,
+        id: &str,
+        result: &StoredResult,
+        revision: u64,
+        room: usize,
+    ) -> Result<StoredResult> {
+        let mut entry = result.clone();
+        let body = Encoding::MessagePack.encode(result);
+        if body.len() > room {
+            entry.answer = fields(&Pointer { id: id.into(), object: self.objects.put_reply(&body).await? });
+            // The status of a job is read from the entry alone.
+            entry.answer.extend(result.answer.get("error").map(|error| ("error".to_owned(), error.clone())));
+            if Encoding::MessagePack.encode(&entry).len() > room {
+                entry.request_sha256 = None;
+                entry.audio_objects.clear();
+            }
+        }
+        self.results.put(&names::job_key(id), &entry, revision).await?;
+        Ok(entry)
+    }
+
+    /// Follows the entry if it is a pointer.
+    pub async fn whole(&self, entry: &StoredResult) -> Result<StoredResult> {
+        let Some(name) = entry.object() else { return Ok(entry.clone()) };
+        Ok(rmp_serde::from_slice(&self.objects.pool.replies.read(name).await.map_err(Error::from)?)?)
+    }
+
+    /// Stores `cancelled` as the result of an unfinished job, and deletes those of its `audio` objects that it asked to
+    /// have deleted. `None` if the job got another result first.
+    pub async fn cancel(
+        &self,
+        id: &str,
+        job: Mark,
+        audio: &[UsedObject],
+        revision: u64,
+        room: usize,
+    ) -> Result<Option<StoredResult>> {
+        let mut result = StoredResult::new(job, &Answer::failure(id, Error::cancelled()));
+        result.note_kept_audio(audio.iter().filter(|object| !object.delete_after).cloned());
+        if let Err(error) = self.store(id, &result, revision, room).await {
+            let (present, _) = self.results.get::<StoredResult>(&names::job_key(id)).await?;
+            return if present.is_some_and(|present| present.mark.settles(job)) {
+                Ok(None)
+            } else {
+                Err(error)
+            };
+        }
+        self.objects.delete_used(audio).await;
+        Ok(Some(result))
+    }
+
+    /// The attempt record, unless it belongs to another job of the same id, and the key's revision.
+    pub async fn attempts_of(&self, key: &str, job: Mark) -> Result<(Option<Attempts>, u64)> {
+        let (attempts, revision) = self.attempts.get::<Attempts>(key).await?;
+        Ok((attempts.filter(|attempts| attempts.mark == job), revision))
+    }
+
+    /// Returns the new revision. A full bucket holds mostly records of finished jobs that could not be removed, so it is
+    /// emptied, which only resets the counts of running jobs.
     pub async fn record_attempts(&self, key: &str, attempts: &Attempts, revision: u64) -> Result<u64> {
         match self.attempts.put(key, attempts, revision).await {
             Err(error) if refusal(&*error) == Some(ErrorCode::STREAM_STORE_FAILED) => {
                 tracing::warn!("the attempts bucket is full; emptying it");
-                let mut headers = HeaderMap::new();
-                headers.insert(async_nats::header::NATS_ROLLUP, "all");
-                self.attempts.publish(SWEEP_KEY, PublishMessage::build().headers(headers)).await?;
+                self.attempts.clear(SWEEP_KEY).await?;
                 self.attempts.put(key, attempts, 0).await
             }
             outcome => outcome,
         }
     }
 
-    /// For a job that has its result.
+    /// Removes the attempt record of a job that has its result.
     pub async fn forget_attempts(&self, key: &str, job: Mark) -> Result<()> {
-        let stream = self.attempts.stream();
-        if !self.connection.is_refused(&format!(".PURGE.{stream}"))
-            && let (Some(attempts), revision) = self.attempts.get::<Attempts>(key).await?
-            && attempts.mark == job
-        {
-            self.attempts.purge(key, revision).await?;
+        match self.attempts_of(key, job).await? {
+            (Some(_), revision) => self.attempts.purge(key, revision).await,
+            (None, _) => Ok(()),
         }
-        Ok(())
-    }
-}
-
-impl Bucket {
-    pub fn results(jetstream: &JetStream, prefix: &str) -> Self {
-        Self { jetstream: jetstream.clone(), name: names::results_bucket(prefix), has_large_values: true }
-    }
-
-    pub fn attempts(jetstream: &JetStream, prefix: &str) -> Self {
-        Self { jetstream: jetstream.clone(), name: names::attempts_bucket(prefix), has_large_values: false }
-    }
-
-    fn stream(&self) -> String {
-        format!("KV_{}", self.name)
-    }
-
-    fn subject(&self, key: &str) -> String {
-        format!("$KV.{}.{key}", self.name)
-    }
-
-    /// The value, unless it is deleted or is not ours, and the revision to give `put`.
-    pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<(Option<T>, u64)> {
-        let (stream, subject) = (self.stream(), self.subject(key));
-        let last = if self.has_large_values {
-            self.jetstream.last(&stream, &subject).await?
-        } else {
-            self.jetstream.last_small(&stream, &subject).await?
-        };
-        Ok(last.map_or((None, 0), |message| (rmp_serde::from_slice(&message.payload).ok(), message.sequence)))
-    }
-
-    /// Returns the new revision.
-    pub async fn put(&self, key: &str, value: &impl Serialize, revision: u64) -> Result<u64> {
-        let body = Bytes::from(Encoding::MessagePack.encode(value));
-        self.publish(key, PublishMessage::build().payload(body).expected_last_subject_sequence(revision))
-            .await
-    }
-
-    pub async fn has(&self, key: &str) -> Result<bool> {
-        Ok(self.jetstream.count(&self.stream(), &self.subject(key)).await? > 0)
-    }
-
-    /// Gives `visit` each key with a revision and that revision's value, as `get` would, in no order.
-    pub async fn walk<T: DeserializeOwned>(&self, mut visit: impl FnMut(&str, u64, Option<T>)) -> Result<()> {
-        let (stream, start) = (self.stream(), self.subject(""));
-        let state = self.jetstream.state(&stream).await?;
-        let mut messages =
-            self.jetstream.walk(&stream, ">", state.first_sequence..=state.last_sequence, Size::Any);
-        while let Some(message) = messages.try_next().await? {
-            if let Some(key) = message.subject.strip_prefix(&start) {
-                visit(key, message.sequence, rmp_serde::from_slice(&message.payload).ok());
-            }
-        }
-        Ok(())
-    }
-
-    /// Fails unless this user may purge. No key has the name that it purges.
-    pub async fn check_purge(&self) -> Result<()> {
-        self.purge("purge=check", 1).await
-    }
-
-    /// Leaves nothing of the key, unless it has been written again since that revision.
-    pub async fn purge(&self, key: &str, revision: u64) -> Result<()> {
-        let stream = self.jetstream.stream(&self.stream()).await?;
-        stream.purge().filter(self.subject(key)).sequence(revision + 1).await?;
-        Ok(())
-    }
-
-    async fn publish(&self, key: &str, message: PublishMessage) -> Result<u64> {
-        let subject = self.jetstream.key_value_subject(&self.subject(key));
-        Ok(self.jetstream.context.send_publish(subject, message).await?.await?.sequence)
     }
 }

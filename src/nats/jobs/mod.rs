@@ -1,13 +1,16 @@
 //! Durable jobs: pulled while there is room, run, stored, and only then acknowledged.
+//!
+//! `policy` decides what a delivery does next, and `run` carries that out. `ledger` reads and writes the `records`.
 
 pub mod admin;
-mod cancel;
+mod bucket;
 mod job;
 mod ledger;
 mod needed;
-mod results;
+mod policy;
+mod questions;
+mod records;
 mod run;
-mod status;
 mod storage;
 mod supervisor;
 mod sweep;
@@ -22,37 +25,36 @@ use futures_util::StreamExt;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::PATIENCE;
-use super::{Bus, Executor, Shutdown, lock};
+use super::connection::ROUND_TRIP_TIMEOUT;
+use super::{Executor, lock};
 use crate::settings;
 use crate::telemetry::METRICS;
 use job::Job;
-use ledger::{Ledger, Mark};
+use ledger::Ledger;
+use policy::Ending;
+use records::Mark;
 use storage::Queue;
 pub use supervisor::supervise;
 use whisperq_protocol::Priority;
 
 /// Stopping waits for the last pull, so that no job is sent to a worker that has gone.
-const PULL_LIFE: Duration = Duration::from_secs(1);
-const LOOKUPS: usize = 16;
-const RETRY_DELAY: Duration = Duration::from_secs(1);
+const PULL_EXPIRY: Duration = Duration::from_secs(1);
+const MAX_LOOKUPS: usize = 16;
 
 pub struct Jobs {
-    bus: Arc<Bus>,
-    shutdown: Shutdown,
     executor: Arc<Executor>,
     settings: settings::Jobs,
     max_depth: usize,
     ledger: Ledger,
     permits: Arc<Semaphore>,
     /// The jobs that this worker holds, and whether each has begun to run.
-    held: Mutex<HashMap<Mark, bool>>,
-    /// That of the latest job. The next is taken to have the same, and so to find the room that is kept for low priority.
+    has_begun: Mutex<HashMap<Mark, bool>>,
+    /// The next job is assumed to have the latest one's priority, and so to find the room that is kept for `low`.
     latest_priority: Mutex<Priority>,
-    /// For reading a whole job from the stream, as a status or a cancellation does.
+    /// Permits for reading a whole job from the stream, as a status or a cancellation does.
     lookups: Semaphore,
-    /// Shared by ordinary jobs, and taken whole by one that was in a crash.
-    company: RwLock<()>,
+    /// Ordinary jobs share this lock, and a job that was in a crash takes it alone.
+    exclusive_run: RwLock<()>,
 }
 
 impl Jobs {
@@ -61,25 +63,20 @@ impl Jobs {
         settings: &settings::Jobs,
         max_depth: usize,
     ) -> Result<Arc<Self>> {
-        // Enough to keep the engine full, while requests keep half of the queue.
-        let permits = (executor.pipeline.runner.engines().iter().map(|info| info.rows).sum::<usize>() + 1)
-            .min(max_depth.div_ceil(2));
-        let ledger = Ledger::new(&executor.jetstream, &executor.bus.connection, &executor.bus.prefix);
+        // Enough permits to keep the engine full, while requests keep half of the queue.
+        let rows: usize = executor.pipeline.runner.engines().iter().map(|info| info.rows).sum();
         let jobs = Arc::new(Self {
-            bus: executor.bus.clone(),
-            shutdown: executor.shutdown.clone(),
+            ledger: Ledger::new(&executor.jetstream, &executor.bus.prefix, executor.objects.clone()),
             executor,
             settings: settings.clone(),
             max_depth,
-            ledger,
-            permits: Semaphore::new(permits).into(),
-            held: Mutex::default(),
+            permits: Semaphore::new((rows + 1).min(max_depth.div_ceil(2))).into(),
+            has_begun: Mutex::default(),
             latest_priority: Mutex::default(),
-            lookups: Semaphore::new(LOOKUPS),
-            company: RwLock::new(()),
+            lookups: Semaphore::new(MAX_LOOKUPS),
+            exclusive_run: RwLock::new(()),
         });
-        jobs.start_status().await?;
-        jobs.start_cancelling().await?;
+        jobs.serve_questions().await?;
         tokio::spawn(jobs.clone().sweep_audio());
         Ok(jobs)
     }
@@ -88,22 +85,22 @@ impl Jobs {
     pub async fn pull(self: &Arc<Self>, queue: &Queue, period: Duration) -> bool {
         let end = Instant::now() + period;
         let config = &queue.consumer.cached_info().config;
-        let most = usize::try_from(config.max_batch).ok().filter(|most| *most > 0).unwrap_or(usize::MAX);
-        let life = Some(config.max_expires)
-            .filter(|life| !life.is_zero())
-            .map_or(PULL_LIFE, |life| life.min(PULL_LIFE));
+        let max_batch = usize::try_from(config.max_batch).ok().filter(|size| *size > 0).unwrap_or(usize::MAX);
+        let expiry =
+            if config.max_expires.is_zero() { PULL_EXPIRY } else { config.max_expires.min(PULL_EXPIRY) };
+        let stop = &self.executor.shutdown.stop;
         while Instant::now() < end
             && let Some(Ok(mut permits)) =
-                self.shutdown.stop.run_until_cancelled(timeout_at(end, self.free_permits(most))).await
+                stop.run_until_cancelled(timeout_at(end, self.free_permits(max_batch))).await
         {
             // The client's continuous pull would fetch 200 ahead, while their ack timers run.
             let Ok(mut batch) =
-                queue.consumer.batch().max_messages(permits.len()).expires(life).messages().await
+                queue.consumer.batch().max_messages(permits.len()).expires(expiry).messages().await
             else {
                 return false;
             };
             while let Some(permit) = permits.pop() {
-                match tokio::time::timeout(life + PATIENCE, batch.next()).await {
+                match tokio::time::timeout(expiry + ROUND_TRIP_TIMEOUT, batch.next()).await {
                     Ok(Some(Ok(message))) => self.accept(message, permit, queue).await,
                     Ok(None) => break,
                     Ok(Some(Err(_))) | Err(_) => return false,
@@ -113,7 +110,7 @@ impl Jobs {
         true
     }
 
-    async fn free_permits(&self, most: usize) -> Vec<OwnedSemaphorePermit> {
+    async fn free_permits(&self, max_batch: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
         let has_room = |priority| self.executor.pipeline.has_room(priority, 0);
         while !has_room(Priority::Normal) && !has_room(*lock(&self.latest_priority)) {
@@ -121,55 +118,54 @@ impl Jobs {
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
         let more = std::iter::from_fn(|| self.permits.clone().try_acquire_owned().ok());
-        first.into_iter().chain(more).take(most.min(room.max(1))).collect()
+        first.into_iter().chain(more).take(max_batch.min(room.max(1))).collect()
     }
 
     async fn accept(self: &Arc<Self>, message: Message, permit: OwnedSemaphorePermit, queue: &Queue) {
-        if self.shutdown.stop.is_cancelled() {
-            return nak(&message, PULL_LIFE).await;
+        let Executor { bus, pipeline, shutdown, .. } = &*self.executor;
+        if shutdown.stop.is_cancelled() {
+            return nak(&message, PULL_EXPIRY).await;
         }
-        let Some(job) = Job::delivered(&message, &self.bus, queue.result_limit) else { return };
-        *lock(&self.latest_priority) = self.executor.pipeline.priority(&job.call);
-        // After a lapse, a job can come again to the worker that is still running it.
-        if lock(&self.held).contains_key(&job.mark) {
+        let Some(job) = Job::delivered(&message, bus, queue.result_limit) else { return };
+        *lock(&self.latest_priority) = pipeline.priority(&job.call);
+        // If its ack timer has run out, a job can come again to the worker that is still running it.
+        if lock(&self.has_begun).contains_key(&job.mark) {
             return;
         }
-        lock(&self.held).insert(job.mark, false);
+        lock(&self.has_begun).insert(job.mark, false);
         let config = &queue.consumer.cached_info().config;
-        let (jobs, beat) = (self.clone(), config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b)) / 3);
-        self.shutdown.tasks.spawn(async move {
-            let outcome = tokio::select! {
-                outcome = jobs.see_through(&job) => outcome,
-                () = jobs.keep_alive(&message, beat) => return,
+        let ack_wait = config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b));
+        let jobs = self.clone();
+        shutdown.tasks.spawn(async move {
+            let ending = tokio::select! {
+                ending = jobs.process(&job) => ending,
+                () = jobs.keep_alive(&message, ack_wait / 3) => return,
             };
-            lock(&jobs.held).remove(&job.mark);
-            match outcome {
-                Ok(()) => jobs.acknowledge(&message, &job, permit).await,
-                Err(delay) => nak(&message, delay).await,
+            lock(&jobs.has_begun).remove(&job.mark);
+            match ending {
+                Ending::Acknowledge => jobs.acknowledge(&message, &job, permit).await,
+                Ending::GiveBack(delay) => nak(&message, delay).await,
             }
         });
     }
 
-    /// An ack names only a sequence, so in a stream that was made anew it would remove another job. If none is
-    /// sent or it is lost, the next delivery finds the result and acks again.
     async fn acknowledge(&self, message: &Message, job: &Job, permit: OwnedSemaphorePermit) {
+        let Executor { bus, shutdown, .. } = &*self.executor;
         let asked = Instant::now();
-        // An answer that a frozen worker reads late, or an ack that waits for a connection, may be out of date.
-        if self.ledger.is_current(job.mark).await.unwrap_or(false)
-            && asked.elapsed() < PATIENCE
-            && self.bus.connection.is_up()
-        {
+        let is_current = self.ledger.is_current(job.mark).await.unwrap_or(false);
+        // An ack that waits for a connection could outlive the check.
+        if policy::may_acknowledge(is_current, asked.elapsed()) && bus.connection.is_up() {
             let _ = message.ack().await;
         }
         drop(permit);
-        self.shutdown.abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
+        shutdown.abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
     }
 
-    /// Never returns.
-    async fn keep_alive(&self, message: &Message, beat: Duration) {
+    /// Restarts the job's ack timer at every `interval`, and never returns.
+    async fn keep_alive(&self, message: &Message, interval: Duration) {
         loop {
-            tokio::time::sleep(beat).await;
-            if self.bus.connection.is_up() {
+            tokio::time::sleep(interval).await;
+            if self.executor.bus.connection.is_up() {
                 let _ = message.ack_with(AckKind::Progress).await;
             }
         }

@@ -18,14 +18,15 @@ pub struct NeededAudio {
 }
 
 impl NeededAudio {
-    /// Adds those of the jobs that have been queued since the last call.
+    /// Adds the objects of the jobs that have been queued since the last call.
     pub async fn refresh(&mut self, jetstream: &JetStream, prefix: &str) -> Result<()> {
         let stream = names::jobs_stream(prefix);
         let before = jetstream.state(&stream).await?;
-        // A stream that was made anew counts from the start again.
+        // A stream that was recreated counts from the start again.
         let read_until = Some(self.read_until).filter(|until| *until <= before.last_sequence).unwrap_or(0);
         let sequences = before.first_sequence.max(read_until + 1)..=before.last_sequence;
-        let (mut jobs, mut count) = (jetstream.walk(&stream, ">", sequences, Size::Any), 0);
+        let mut jobs = jetstream.walk(&stream, ">", sequences, Size::Any);
+        let mut count = 0;
         while let Some(job) = jobs.try_next().await? {
             let read =
                 move || message::objects_named(job.payload, header(Some(&job.headers), names::OPTIONS));

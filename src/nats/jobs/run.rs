@@ -1,93 +1,118 @@
-//! One job, from delivery to stored result.
+//! Carries out the policy's actions for one delivery of a job.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use futures_util::future::Either;
+use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
+use tracing::{Span, info_span};
+use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names, quoted};
 
-use super::job::Job;
-use super::ledger::{Attempts, StoredResult, VERSION};
-use super::results::errors;
-use super::{Jobs, RETRY_DELAY};
-use crate::nats::headers::header;
+use super::Jobs;
+use super::job::{Job, errors};
+use super::policy::{Action, Ending, Event, Policy, RETRY_DELAY, Verdict};
+use super::records::{Attempts, StoredResult, VERSION, fields};
+use crate::nats::headers::encoding;
 use crate::nats::{Interrupted, lock};
-use crate::pipeline::{Answered, UsedObject};
-use whisperq_protocol::{Answer, Error, ErrorCode, names, quoted};
+use crate::pipeline::{Admission, Answered, UsedObject};
 
-/// When the worker stops, jobs have this long. Unlike requests, they lose nothing by moving.
-const LAST_CALL: Duration = Duration::from_secs(3);
+/// How long running jobs get when the worker stops. Unlike requests, they lose nothing by moving.
+const STOP_GRACE: Duration = Duration::from_secs(3);
 
-/// How a turn at a job ends.
-enum Turn {
-    Result(Box<StoredResult>),
-    /// Give the job back, to be delivered after this long.
-    Later(Duration),
+/// What one action leaves for a later one.
+#[derive(Default)]
+struct Held<'a> {
+    /// The entry in the results bucket, as last read or written.
+    stored: Option<StoredResult>,
+    run_lock: Option<Either<RwLockReadGuard<'a, ()>, RwLockWriteGuard<'a, ()>>>,
+    admission: Option<Admission>,
+    answered: Option<Answered>,
+    /// The result that is to be stored.
+    result: Option<StoredResult>,
+    store_span: Option<Span>,
 }
 
 impl Jobs {
-    /// `Ok` once a result is stored; otherwise the delay with which to give the job back.
-    pub(super) async fn see_through(&self, job: &Job) -> Result<(), Duration> {
-        let give_back = |error: anyhow::Error| {
-            tracing::warn!(id = job.id, cause = format!("{error:#}"), "cannot begin a job");
-            RETRY_DELAY
-        };
+    pub(super) async fn process(&self, job: &Job) -> Ending {
         let cancellable = self.executor.cancellable.enter_job(&job.id);
-        let stored = match self.ledger.results.get::<StoredResult>(&job.key).await.map_err(give_back)? {
-            (Some(earlier), _) if self.is_settled_by(job, &earlier).await.map_err(give_back)? => earlier,
-            (earlier, revision) => {
-                let turn =
-                    cancellable.run(self.take_turn(job, earlier)).await.transpose().map_err(give_back)?;
-                cancellable.leave();
-                match turn
-                    .unwrap_or_else(|| self.conclude(job, Answered::failure(&job.id, Error::cancelled())))
-                {
-                    Turn::Result(mut result) => {
-                        if result.request_sha256.is_none() {
-                            result.note_kept_audio(
-                                self.executor.objects.named(&job.call, job.mark.queued_at_us).await,
-                            );
-                        }
-                        self.store(job, &result, revision).await.ok_or(RETRY_DELAY)?
-                    }
-                    Turn::Later(delay) => return Err(delay),
-                }
+        let mut policy = Policy::new(job.mark, self.settings.max_attempts, job.version().trim() == "1");
+        let mut held = Held::default();
+        let mut action = Policy::FIRST;
+        loop {
+            match action {
+                Action::End(ending) => return ending,
+                Action::Conclude(_) | Action::Announce => _ = cancellable.leave(),
+                _ => {}
             }
-        };
-        cancellable.leave();
-        if stored.mark == job.mark {
-            self.executor.objects.delete_used(&stored.audio_objects).await;
-            self.notify(job, stored).await;
+            let step = self.perform(action, job, &mut held);
+            let outcome = if action.is_cancellable() {
+                cancellable.run(step).await.unwrap_or(Ok(Event::Cancelled))
+            } else {
+                step.await
+            };
+            action = policy.next(action, *outcome.as_ref().unwrap_or(&Event::Failed));
+            let Err(error) = outcome else { continue };
+            let cause = format!("{error:#}");
+            match action {
+                Action::Pause => tracing::warn!(id = job.id, cause, "cannot store a result; trying again"),
+                Action::End(_) => tracing::warn!(id = job.id, cause, "cannot begin a job"),
+                _ => {}
+            }
         }
-        Ok(())
     }
 
-    async fn take_turn(&self, job: &Job, earlier: Option<StoredResult>) -> Result<Turn> {
-        if let Some(earlier) = earlier
-            && let Some(result) = self.reuse(job, earlier).await?
-        {
-            return Ok(Turn::Result(result.into()));
+    async fn perform<'a>(&'a self, action: Action, job: &Job, held: &mut Held<'a>) -> Result<Event> {
+        match action {
+            Action::ReadResult => {
+                let (stored, revision) = self.ledger.results.get::<StoredResult>(&job.key).await?;
+                let mark = stored.as_ref().map(|stored| stored.mark);
+                held.stored = stored;
+                return Ok(Event::Result { mark, revision });
+            }
+            Action::CheckStream => {
+                return Ok(Event::Stream { is_current: self.ledger.is_current(job.mark).await? });
+            }
+            Action::Reuse => {
+                held.result = self.reuse(job, held.stored.take().context("no result was read")?).await?;
+                return Ok(if held.result.is_some() { Event::Done } else { Event::NotReusable });
+            }
+            Action::ReadAttempts => {
+                let (attempts, revision) = self.ledger.attempts_of(&job.key, job.mark).await?;
+                return Ok(Event::Attempts {
+                    count: attempts.map_or(0, |attempts| attempts.count),
+                    revision,
+                });
+            }
+            Action::Admit { exclusive } => return Ok(self.admit(job, exclusive, held).await),
+            Action::BeginAttempt { count, revision } | Action::UndoAttempt { count, revision, .. } => {
+                let worker = self.executor.bus.worker.clone();
+                let attempts = Attempts { v: VERSION, mark: job.mark, count, worker };
+                let revision = self.ledger.record_attempts(&job.key, &attempts, revision).await?;
+                return Ok(Event::Recorded { revision });
+            }
+            Action::Run => return self.run(job, held).await,
+            Action::Conclude(verdict) => self.conclude(job, verdict, held).await?,
+            Action::Store { revision } => {
+                let result = held.result.as_ref().context("no result was built")?;
+                held.stored = Some(self.ledger.store(&job.id, result, revision, job.result_room).await?);
+            }
+            Action::Pause => {
+                let pause = self.executor.shutdown.stop.run_until_cancelled(tokio::time::sleep(RETRY_DELAY));
+                return Ok(pause.await.map_or(Event::Stopping, |()| Event::Done));
+            }
+            Action::Announce => {
+                held.store_span = None;
+                let stored = held.stored.take().context("no result was stored")?;
+                self.executor.objects.delete_used(&stored.audio_objects).await;
+                self.announce(job, stored).await;
+            }
+            Action::End(_) => {}
         }
-        if let Some(version) =
-            header(job.headers.as_ref(), names::VERSION).filter(|version| version.trim() != "1")
-        {
-            let message =
-                format!("{} is {}, and this worker reads version 1", names::VERSION, quoted(version));
-            return Ok(self.conclude(job, Answered::failure(&job.id, Error::bad_request(message))));
-        }
-        let (attempts, revision) = self.ledger.attempts.get::<Attempts>(&job.key).await?;
-        let failed =
-            attempts.filter(|attempts| attempts.mark == job.mark).map_or(0, |attempts| attempts.count);
-        if failed >= self.settings.max_attempts {
-            let mut error = Error::internal(format!(
-                "the job was given up after {failed} runs in which its worker crashed or went silent"
-            ));
-            error.retryable = false;
-            return Ok(self.conclude(job, Answered::failure(&job.id, error)));
-        }
-        self.attempt(job, failed, revision).await
+        Ok(Event::Done)
     }
 
     /// The earlier result, if it was a success for the same request and the same audio.
-    async fn reuse(&self, job: &Job, mut earlier: StoredResult) -> Result<Option<StoredResult>> {
+    async fn reuse(&self, job: &Job, earlier: StoredResult) -> Result<Option<StoredResult>> {
         if earlier.request_sha256 != Some(job.fingerprint()) {
             return Ok(None);
         }
@@ -102,89 +127,108 @@ impl Jobs {
                 _ => return Ok(None),
             }
         }
-        if let Some(object) = earlier.object() {
-            // It is stored anew, to last as long as the pointer to it.
-            let whole = self
-                .executor
-                .objects
-                .pool
-                .replies
-                .read(object)
-                .await
-                .ok()
-                .and_then(|body| rmp_serde::from_slice(&body).ok());
-            let Some(whole) = whole else { return Ok(None) };
-            earlier = whole;
-        }
-        Ok(Some(StoredResult { mark: job.mark, audio_objects, ..earlier }))
+        // A large result is stored again in full, so that it lasts as long as the new pointer to it.
+        let whole = self.ledger.whole(&earlier).await.ok();
+        Ok(whole.map(|whole| StoredResult { mark: job.mark, audio_objects, ..whole }))
     }
 
-    /// The attempt is on record before it begins, because a crash leaves no time to write it.
-    async fn attempt(&self, job: &Job, failed: usize, revision: u64) -> Result<Turn> {
-        // Alone, a job that crashes its worker again takes no other with it.
-        let company = async {
-            if failed == 0 {
-                (Some(self.company.read().await), None)
+    async fn admit<'a>(&'a self, job: &Job, exclusive: bool, held: &mut Held<'a>) -> Event {
+        let locking = async {
+            if exclusive {
+                Either::Right(self.exclusive_run.write().await)
             } else {
-                (None, Some(self.company.write().await))
+                Either::Left(self.exclusive_run.read().await)
             }
         };
-        let Some(_company) = self.shutdown.stop.run_until_cancelled(company).await else {
-            return Ok(Turn::Later(RETRY_DELAY));
-        };
-        let admission = match self.executor.pipeline.admit(&job.call) {
-            Ok(admission) => admission,
-            Err(busy) => return Ok(later(&busy)),
-        };
-        let record =
-            |count: usize| Attempts { v: VERSION, mark: job.mark, count, worker: self.bus.worker.clone() };
-        let revision = self.ledger.record_attempts(&job.key, &record(failed + 1), revision).await?;
-        lock(&self.held).insert(job.mark, true);
-        let last_call = async {
-            self.shutdown.stop.cancelled().await;
-            tokio::time::sleep(LAST_CALL).await;
+        held.run_lock = self.executor.shutdown.stop.run_until_cancelled(locking).await;
+        if held.run_lock.is_none() {
+            return Event::Stopping;
+        }
+        match self.executor.pipeline.admit(&job.call) {
+            Ok(admission) => held.admission = Some(admission),
+            Err(error) => return busy(&error),
+        }
+        Event::Done
+    }
+
+    async fn run(&self, job: &Job, held: &mut Held<'_>) -> Result<Event> {
+        let admission = held.admission.take().context("the job was not admitted")?;
+        lock(&self.has_begun).insert(job.mark, true);
+        let grace = async {
+            self.executor.shutdown.stop.cancelled().await;
+            tokio::time::sleep(STOP_GRACE).await;
         };
         let outcome = tokio::select! {
             outcome = self.executor.answer(admission, &job.call, job.headers.as_ref()) => outcome,
-            () = last_call => Err(self.executor.interruption()),
+            () = grace => Err(self.executor.interruption()),
         };
-        let blameless = match outcome {
-            Err(Interrupted::Crashed) => return Ok(Turn::Later(RETRY_DELAY)),
-            Err(Interrupted::Stopping) => Turn::Later(RETRY_DELAY),
-            Ok(mut answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
-                Some(busy) => later(busy),
-                None if errors(&answered.answer).iter().any(|error| error.code == ErrorCode::Internal)
-                    && failed + 1 < self.settings.max_attempts =>
-                {
-                    return Ok(Turn::Later(RETRY_DELAY * (failed as u32 + 1)));
-                }
-                None => {
-                    give_up(&mut answered.answer);
-                    return Ok(self.conclude(job, answered));
-                }
-            },
+        let answer = match outcome {
+            Ok(answered) => &held.answered.insert(answered).answer,
+            Err(Interrupted::Crashed) => return Ok(Event::Crashed),
+            Err(Interrupted::Stopping) => return Ok(Event::Stopping),
         };
-        self.ledger.record_attempts(&job.key, &record(failed), revision).await?;
-        Ok(blameless)
+        Ok(match answer.error() {
+            Some(error) if error.code == ErrorCode::Busy => busy(error),
+            _ if errors(answer).iter().any(|error| error.code == ErrorCode::Internal) => Event::InternalError,
+            _ => Event::Done,
+        })
     }
 
-    fn conclude(&self, job: &Job, answered: Answered) -> Turn {
-        let (result, answer) = job.result(answered);
-        self.executor.record(&answer, &job.call);
-        Turn::Result(result.into())
+    async fn conclude(&self, job: &Job, verdict: Verdict, held: &mut Held<'_>) -> Result<()> {
+        held.admission = None;
+        held.run_lock = None;
+        let failure = |error| Some(Answered::failure(&job.id, error));
+        let answered = match verdict {
+            Verdict::Reused => None,
+            Verdict::Answered => held.answered.take(),
+            Verdict::Cancelled => failure(Error::cancelled()),
+            Verdict::UnknownVersion => failure(Error::bad_request(format!(
+                "{} is {}, and this worker reads version 1",
+                names::VERSION,
+                quoted(job.version())
+            ))),
+            Verdict::GivenUp { attempts } => failure(Error::internal(format!(
+                "the job was given up after {attempts} runs in which its worker crashed or went silent"
+            ))),
+        };
+        if let Some(mut answered) = answered {
+            make_final(&mut answered.answer);
+            let (result, answer) = job.result(answered);
+            self.executor.record(&answer, &job.call);
+            held.result = Some(result);
+        }
+        let result = held.result.as_mut().context("no result was built")?;
+        if result.request_sha256.is_none() {
+            result.note_kept_audio(self.executor.objects.named(&job.call, job.mark.queued_at_us).await);
+        }
+        held.store_span = Some(info_span!(parent: &job.call.span, "store"));
+        Ok(())
+    }
+
+    /// Publishes a result to the job's `Whisperq-Reply-To`.
+    pub(super) async fn announce(&self, job: &Job, mut result: StoredResult) {
+        let Some(subject) = &job.reply_to else { return };
+        let encoding = encoding(job.headers.as_ref());
+        let mut body = encoding.encode(&result);
+        // As JSON, a result that fits the bucket may not fit a message.
+        if body.len() > self.executor.bus.body_room() {
+            let Ok(object) = self.executor.objects.put_reply(&body).await else { return };
+            result.answer = fields(&Pointer { id: job.id.clone(), object });
+            body = encoding.encode(&result);
+        }
+        let error = result.answer.remove("error").and_then(|error| serde_json::from_value(error).ok());
+        self.executor.bus.publish(subject, body, error.as_ref(), encoding).await;
     }
 }
 
-fn later(busy: &Error) -> Turn {
-    Turn::Later(
-        Duration::from_millis(busy.retry_after_ms.unwrap_or(0)).clamp(RETRY_DELAY / 10, 5 * RETRY_DELAY),
-    )
+fn busy(error: &Error) -> Event {
+    Event::Busy { retry_after: Duration::from_millis(error.retry_after_ms.unwrap_or(0)) }
 }
 
-/// The job has had its last attempt, so its faults are no longer worth a retry.
-fn give_up(answer: &mut Answer) {
+/// A job that is concluded has had its last attempt, so its internal errors are not retryable.
+fn make_final(answer: &mut Answer) {
     match answer {
-        Answer::Results(list) => list.results.iter_mut().for_each(give_up),
+        Answer::Results(list) => list.results.iter_mut().for_each(make_final),
         Answer::Failure(failure) => failure.error.retryable &= failure.error.code != ErrorCode::Internal,
         Answer::Reply(_) => {}
     }

@@ -12,7 +12,7 @@ use crate::settings;
 use whisperq_client::objects::Store;
 use whisperq_protocol::names;
 
-/// The job stream and its buckets, as they really are.
+/// The job stream and its buckets, as the server has them.
 pub struct Queue {
     pub consumer: PullConsumer,
     /// The largest message that the results bucket takes.
@@ -26,22 +26,23 @@ pub struct Storage<'a> {
 
 impl Storage<'_> {
     /// `None` if jobs are turned off.
-    pub async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, Unprepared> {
+    pub async fn prepare(&self, first_time: bool) -> Result<Option<Queue>, PrepareError> {
         self.executor.bus.connection.until_confirmed().await;
         if self.executor.jetstream.is_absent().await {
-            return Err(Unprepared::Absent);
+            return Err(PrepareError::Absent);
         }
         if self.settings.enabled == Some(false) {
             // Without jobs nothing else names audio, so the server can age it out.
-            self.object_stores(self.settings.audio_ttl).await.map_err(Unprepared::Failed)?;
+            self.object_stores(self.settings.audio_ttl).await.map_err(PrepareError::Failed)?;
             return Ok(None);
         }
-        self.queue(first_time).await.map(Some).map_err(Unprepared::Failed)
+        self.queue(first_time).await.map(Some).map_err(PrepareError::Failed)
     }
 
-    /// `size` names the setting that gives its `max_bytes`.
+    /// Creates the stream if it is missing. `size` names the setting that gives its `max_bytes`.
     async fn ensure(&self, config: stream::Config, size: &str) -> Result<stream::Stream> {
-        let (name, num_replicas) = (config.name.clone(), self.settings.replicas);
+        let name = config.name.clone();
+        let num_replicas = self.settings.replicas;
         let config =
             stream::Config { discard: DiscardPolicy::New, allow_direct: true, num_replicas, ..config };
         self.executor.jetstream.context.get_or_create_stream(config).await.map_err(|error| {
@@ -53,7 +54,7 @@ impl Storage<'_> {
         })
     }
 
-    /// Returns that for audio.
+    /// Returns the stream of the audio store.
     async fn object_stores(&self, audio_age: Duration) -> Result<stream::Stream> {
         let stores = &self.executor.objects.pool;
         let ensure = |store: &Store, max_age: Duration| {
@@ -71,7 +72,7 @@ impl Storage<'_> {
         ensure(&stores.replies, self.settings.results_ttl).await.map(|_| audio)
     }
 
-    /// The client's own call first reads the account's limits, and cannot parse those of server 2.9.
+    /// The NATS client's `create_key_value` first reads the account's limits, and cannot parse those of server 2.9.
     async fn key_value(
         &self,
         bucket: String,
@@ -100,7 +101,7 @@ impl Storage<'_> {
         let results =
             self.key_value(names::results_bucket(prefix), jobs.results_ttl, jobs.results_max_bytes).await?;
         let attempts_bytes = jobs.results_max_bytes.map(|bytes| bytes.min(ATTEMPTS_BYTES));
-        self.key_value(names::attempts_bucket(prefix), ATTEMPTS_KEPT, attempts_bytes).await?;
+        self.key_value(names::attempts_bucket(prefix), ATTEMPTS_TTL, attempts_bytes).await?;
         let config = stream::Config {
             name: names::jobs_stream(prefix),
             subjects: vec![names::jobs(prefix) + ">"],
@@ -144,8 +145,8 @@ impl Storage<'_> {
     }
 }
 
-/// Longer than any job runs.
-const ATTEMPTS_KEPT: Duration = Duration::from_secs(7 * 86_400);
+/// Attempt records last longer than any job runs.
+const ATTEMPTS_TTL: Duration = Duration::from_secs(7 * 86_400);
 /// Only running jobs need a record, and an account reserves the whole size.
 const ATTEMPTS_BYTES: usize = 16 << 20;
 
@@ -173,7 +174,7 @@ fn remedy(code: Option<ErrorCode>, size: &str) -> String {
     }
 }
 
-pub enum Unprepared {
+pub enum PrepareError {
     Absent,
     Failed(anyhow::Error),
 }
@@ -182,7 +183,7 @@ fn limit(value: Option<usize>) -> i64 {
     value.map_or(-1, |value| value as i64)
 }
 
-/// What an operator made is used as it is, but some choices break the promise not to lose a job.
+/// A stream or consumer that an operator made is used as it is, but some choices break the promise not to lose a job.
 fn warn_of_risks(stream: &stream::Config, audio: &stream::Config, consumer: &PullConsumer) {
     let consumer = &consumer.cached_info().config;
     let is_limited = stream.max_bytes > 0 || stream.max_messages > 0;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::oneshot;
 
 use super::Jobs;
-use super::storage::{Queue, Storage, Unprepared};
+use super::storage::{PrepareError, Queue, Storage};
 use crate::nats::Executor;
 use crate::settings;
 
@@ -63,7 +63,7 @@ async fn run(
                 report(Ok(()));
                 RECHECK
             }
-            Err(Unprepared::Absent) => {
+            Err(PrepareError::Absent) => {
                 let text = format!(
                     "the NATS server has no JetStream, so durable jobs and objects are off; {NO_JETSTREAM_REMEDY}"
                 );
@@ -75,7 +75,7 @@ async fn run(
                 )));
                 if serving.is_some() { RETRY } else { RECHECK }
             }
-            Err(Unprepared::Failed(error)) => {
+            Err(PrepareError::Failed(error)) => {
                 let text = format!("{error:#}");
                 if std::mem::replace(&mut last_warning, text.clone()) != text {
                     tracing::warn!(cause = text, "cannot prepare JetStream; trying again");

@@ -9,7 +9,7 @@ use async_nats::datetime::{DateTime, now};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use whisperq_client::nats::jetstream::Size;
+use whisperq_client::nats::jetstream::{Size, microseconds};
 use whisperq_client::objects::Entry;
 use whisperq_protocol::names;
 
@@ -18,13 +18,13 @@ use super::ledger::SWEEP_KEY;
 use super::needed::NeededAudio;
 
 /// An upload that has had no chunk for this long is taken to be abandoned.
-const ABANDONED: Duration = Duration::from_secs(3600);
-/// So many objects are deleted at once, after a look at the jobs that were queued meanwhile.
-const AT_ONCE: usize = 32;
-/// In the attempts bucket, it holds the `Bookmark`.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// How many objects are deleted together, after each look at the jobs that were queued meanwhile.
+const DELETIONS_AT_ONCE: usize = 32;
+/// The key in the attempts bucket that holds the `Bookmark`.
 const BOOKMARK_KEY: &str = "sweep=chunks";
 
-/// How far the chunks have been searched for those of no object. That means reading them, so it is not done twice.
+/// How far the chunks have been searched for orphans. The search reads every chunk, so it is not repeated.
 #[derive(Serialize, Deserialize)]
 struct Bookmark {
     sequence: u64,
@@ -41,7 +41,7 @@ struct Listed {
 impl Jobs {
     pub(super) async fn sweep_audio(self: Arc<Self>) {
         let interval = (self.settings.audio_ttl / 2).min(Duration::from_secs(3600));
-        while !self.shutdown.stop.is_cancelled() {
+        while !self.executor.shutdown.stop.is_cancelled() {
             if let Err(error) = self.sweep(interval).await {
                 tracing::warn!(cause = format!("{error:#}"), "cannot delete old audio");
             }
@@ -59,9 +59,13 @@ impl Jobs {
             return Ok(());
         }
 
-        let (jetstream, audio, began) = (&self.executor.jetstream, &self.executor.objects.pool.audio, now());
-        let (stream, filter) = (audio.stream(), audio.entries());
-        let (mut objects, mut read_until) = (Vec::new(), 0);
+        let jetstream = &self.ledger.jetstream;
+        let audio = &self.ledger.objects.pool.audio;
+        let began = now();
+        let stream = audio.stream();
+        let filter = audio.entries();
+        let mut objects = Vec::new();
+        let mut read_until = 0;
         let mut state = jetstream.state(&stream).await?;
         // An entry that is written again moves to the end, where the second pass finds it.
         for _ in 0..2 {
@@ -91,12 +95,12 @@ impl Jobs {
     }
 
     fn is_abandoned(&self, last_write: DateTime, began: DateTime) -> bool {
-        began - last_write > self.settings.audio_ttl.min(ABANDONED)
+        began - last_write > self.settings.audio_ttl.min(ABANDONED_AFTER)
     }
 
     async fn delete_expired(&self, objects: &[Listed]) -> Result<()> {
-        let (jetstream, audio) = (&self.executor.jetstream, &self.executor.objects.pool.audio);
-        let store = jetstream.stream(&audio.stream()).await?;
+        let audio = &self.ledger.objects.pool.audio;
+        let store = self.ledger.jetstream.stream(&audio.stream()).await?;
         let is_old = |listed: &Listed| now() - listed.time > self.settings.audio_ttl;
         // An object that is renamed keeps its chunks.
         let young: HashSet<&str> =
@@ -106,8 +110,8 @@ impl Jobs {
         expired.retain(|listed| is_old(listed) && names::is_literal(&listed.subject));
         expired.sort_by_key(|listed| listed.entry.sequence);
         let mut needed = NeededAudio::default();
-        for group in expired.chunks(AT_ONCE) {
-            needed.refresh(jetstream, &self.bus.prefix).await?;
+        for group in expired.chunks(DELETIONS_AT_ONCE) {
+            needed.refresh(&self.ledger.jetstream, &self.ledger.prefix).await?;
             let mut deletions = Vec::new();
             for Listed { subject, entry, .. } in group {
                 if needed.has(&entry.name) {
@@ -131,25 +135,26 @@ impl Jobs {
 
     /// Deletes the chunks up to the sequence `last` whose subjects are not `in_use`.
     async fn delete_abandoned(&self, in_use: &HashSet<String>, last: u64, began: DateTime) -> Result<()> {
-        let (jetstream, audio) = (&self.executor.jetstream, &self.executor.objects.pool.audio);
-        let (stream, filter) = (audio.stream(), audio.chunks(">"));
+        let jetstream = &self.ledger.jetstream;
+        let stream = self.ledger.objects.pool.audio.stream();
+        let filter = self.ledger.objects.pool.audio.chunks(">");
         let (bookmark, revision) = self.ledger.attempts.get::<Bookmark>(BOOKMARK_KEY).await?;
         let is_valid = |bookmark: &Bookmark| {
             bookmark.sequence <= last
                 && u128::from(now_ms().abs_diff(bookmark.began_ms)) < self.settings.audio_ttl.as_millis()
         };
         let bookmark = bookmark.filter(is_valid).unwrap_or(Bookmark { sequence: 0, began_ms: now_ms() });
-        let mut strays = HashMap::<String, u64>::new();
+        let mut orphans = HashMap::<String, u64>::new();
         let mut chunks = jetstream.walk(&stream, &filter, bookmark.sequence + 1..=last, Size::Any);
         while let Some(chunk) = chunks.try_next().await? {
             if !in_use.contains(chunk.subject.as_str()) && names::is_literal(&chunk.subject) {
-                let first = strays.entry(chunk.subject.to_string()).or_insert(chunk.sequence);
+                let first = orphans.entry(chunk.subject.to_string()).or_insert(chunk.sequence);
                 *first = chunk.sequence.min(*first);
             }
         }
         let mut sequence = last;
-        for (subject, first) in strays {
-            match jetstream.last(&stream, &subject).await? {
+        for (subject, first) in orphans {
+            match jetstream.last(&stream, &subject, Size::Any).await? {
                 Some(chunk) if self.is_abandoned(chunk.time, began) => {
                     jetstream.stream(&stream).await?.purge().filter(subject).await?;
                 }
@@ -162,5 +167,5 @@ impl Jobs {
 }
 
 fn now_ms() -> u64 {
-    (now().unix_timestamp_nanos() / 1_000_000) as u64
+    microseconds(now()) / 1000
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use async_nats::{Message, RequestErrorKind, Subscriber};
+use async_nats::{Message, RequestErrorKind};
 use futures_util::StreamExt;
 use serde_json::json;
 use tokio::sync::Semaphore;
@@ -17,12 +17,12 @@ use whisperq_protocol::{Error, names, quoted};
 
 use crate::nats::Executor;
 
-/// For a worker to claim the id.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(1);
+/// How long workers have to claim the id.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(1);
 /// A request is not left running for longer than this because JetStream is slow.
-const STREAM_PATIENCE: Duration = Duration::from_millis(400);
-const JOB_PATIENCE: Duration = Duration::from_secs(8);
-const MOST_WAITING: usize = 4096;
+const MAX_NOTICE_DELAY: Duration = Duration::from_millis(400);
+const JOB_TIMEOUT: Duration = Duration::from_secs(8);
+const MAX_WAITING: usize = 4096;
 
 pub struct Canceller {
     executor: Arc<Executor>,
@@ -32,21 +32,17 @@ pub struct Canceller {
 impl Canceller {
     /// Acts on notices for as long as the worker lives, also while it drains.
     pub async fn listen(executor: Arc<Executor>) -> Result<()> {
-        let mut notices = executor.bus.connection.client.subscribe(executor.bus.internal("cancel")).await?;
-        tokio::spawn(async move {
-            while let Some(notice) = notices.next().await {
-                if str::from_utf8(&notice.payload).is_ok_and(|id| executor.cancellable.cancel(id)) {
-                    executor.bus.tell_peer(&notice, "claimed").await;
-                }
-            }
-        });
-        Ok(())
+        let cancellable = executor.cancellable.clone();
+        let claim = move |notice: &Message| {
+            str::from_utf8(&notice.payload).is_ok_and(|id| cancellable.cancel(id)).then(|| "claimed".into())
+        };
+        executor.bus.serve_peers("cancel", claim).await
     }
 
     /// Takes questions until the worker stops.
     pub async fn start(executor: Arc<Executor>) -> Result<()> {
         let subject = names::cancel(&executor.bus.prefix) + ">";
-        let canceller = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MOST_WAITING) });
+        let canceller = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MAX_WAITING) });
         executor.serve_group(subject, move |question| canceller.clone().answer(question)).await
     }
 
@@ -61,48 +57,36 @@ impl Canceller {
             Ok(_permit) => {
                 self.cancel(id).await.map_err(|error| Error::internal(format!("cannot cancel: {error}")))
             }
-            Err(_) => Err(Error::busy("too many cancellations are waiting", CLAIM_PATIENCE)),
+            Err(_) => Err(Error::busy("too many cancellations are waiting", CLAIM_TIMEOUT)),
         };
         bus.answer(&question, id, cancelled.map(|cancelled| json!({"id": id, "cancelled": cancelled}))).await;
     }
 
     /// The notice follows the job's stored result, so that a worker that is just beginning the job sees one of them.
     async fn cancel(&self, id: &str) -> Result<bool> {
-        let deadline = Instant::now() + CLAIM_PATIENCE;
+        let deadline = Instant::now() + CLAIM_TIMEOUT;
         let mut job = pin!(self.cancel_job(id));
-        let early = timeout(STREAM_PATIENCE, &mut job).await;
-        let mut claims = self.give_notice(id).await?;
-        let (is_late, had_job) = match early {
-            Ok(had_job) => (false, had_job),
-            Err(_) => (true, job.await),
+        let early = timeout(MAX_NOTICE_DELAY, &mut job).await;
+        let mut claims = self.executor.bus.ask_all_peers("cancel", id).await?;
+        let had_job = match early {
+            Ok(Ok(true)) => return Ok(true),
+            Ok(had_job) => had_job,
+            Err(_) => job.await,
         };
-        if !is_late && matches!(had_job, Ok(true)) {
-            return had_job;
-        }
         if matches!(timeout_at(deadline, claims.next()).await, Ok(Some(claim)) if !claim.payload.is_empty()) {
             return Ok(true);
         }
         if matches!(had_job, Ok(true)) {
-            self.give_notice(id).await?;
+            self.executor.bus.ask_all_peers("cancel", id).await?;
         }
         had_job
     }
 
-    /// Any worker that takes jobs does it, which this one may not.
+    /// Asks a worker that takes jobs, which this one may not.
     async fn cancel_job(&self, id: &str) -> Result<bool> {
-        let connection = &self.executor.bus.connection;
-        let question = connection.peer_request(id.to_owned().into(), JOB_PATIENCE);
-        match connection.client.send_request(self.executor.bus.internal("cancel-job"), question).await {
+        match self.executor.bus.ask_peer("cancel-job", id.to_owned(), JOB_TIMEOUT).await {
             Err(error) if error.kind() == RequestErrorKind::NoResponders => Ok(false),
-            answer => String::from_utf8_lossy(&answer?.payload).parse().context("JetStream did not answer"),
+            answer => String::from_utf8_lossy(&answer?).parse().context("JetStream did not answer"),
         }
-    }
-
-    async fn give_notice(&self, id: &str) -> Result<Subscriber> {
-        let bus = &self.executor.bus;
-        let (client, inbox) = (&bus.connection.client, bus.connection.peer_inbox());
-        let claims = client.subscribe(inbox.clone()).await?;
-        client.publish_with_reply(bus.internal("cancel"), inbox, id.to_owned().into()).await?;
-        Ok(claims)
     }
 }

@@ -18,7 +18,8 @@ pub struct Discovery {
 
 impl Discovery {
     pub async fn start(executor: Arc<Executor>, max_depth: usize) -> Result<()> {
-        let (bus, shutdown) = (executor.bus.clone(), executor.shutdown.clone());
+        let bus = executor.bus.clone();
+        let shutdown = executor.shutdown.clone();
         let mut subscriptions = Vec::new();
         for verb in ["PING", "INFO", "STATS"] {
             for scope in
@@ -32,19 +33,14 @@ impl Discovery {
         let now = async_nats::datetime::now();
         let now = now.replace_microsecond(now.microsecond().max(1)).unwrap_or(now);
         let started = now.format(&time::format_description::well_known::Rfc3339).ok();
-        let (discovery, mut questions) =
-            (Self { executor, started, max_depth }, stream::select_all(subscriptions));
+        let discovery = Self { executor, started, max_depth };
+        let mut questions = stream::select_all(subscriptions);
         shutdown.tasks.spawn(async move {
             while let Some(Some((verb, message))) = shutdown.stop.run_until_cancelled(questions.next()).await
             {
                 if let Some(reply) = bus.reply_subject(&message) {
-                    bus.publish(
-                        &reply,
-                        Encoding::Json.encode(&discovery.describe(verb)),
-                        None,
-                        Encoding::Json,
-                    )
-                    .await;
+                    let body = Encoding::Json.encode(&discovery.describe(verb));
+                    bus.publish(&reply, body, None, Encoding::Json).await;
                 }
             }
         });
@@ -52,8 +48,10 @@ impl Discovery {
     }
 
     fn describe(&self, verb: &str) -> Value {
-        let (pipeline, prefix) = (&self.executor.pipeline, &self.executor.bus.prefix);
-        let (info, also) = (&pipeline.runner.engines()[0], &pipeline.runner.engines()[1..]);
+        let pipeline = &self.executor.pipeline;
+        let prefix = &self.executor.bus.prefix;
+        let engines = pipeline.runner.engines();
+        let info = &engines[0];
         let mut service = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": names::SERVICE,
@@ -62,7 +60,7 @@ impl Discovery {
             "metadata": {"prefix": prefix, "model": info.model.name(), "engine": info.name, "device": info.device},
         });
         // The service API allows only text in metadata.
-        for (place, other) in (2..).zip(also) {
+        for (place, other) in (2..).zip(&engines[1..]) {
             service["metadata"][format!("model_{place}")] = other.model.name().into();
         }
         let mut endpoint = json!({"name": "transcribe", "subject": names::transcribe(prefix), "queue_group": names::QUEUE_GROUP});
@@ -72,7 +70,8 @@ impl Discovery {
                 endpoint["metadata"] = json!({});
             }
             "STATS" => {
-                let (totals, live) = (self.executor.totals(), pipeline.live_load());
+                let totals = self.executor.totals();
+                let live = pipeline.live_load();
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
                 service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();

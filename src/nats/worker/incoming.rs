@@ -15,17 +15,18 @@ pub struct Incoming {
     pub call: Call,
     pub headers: Option<HeaderMap>,
     pub reply: String,
-    /// It came from a peer, and goes no further.
-    pub handed: bool,
+    /// A request that came from a peer is handed no further.
+    pub is_from_peer: bool,
     pub cancellable: Entry,
 }
 
 impl Incoming {
     pub fn new(executor: &Executor, message: &Message, reply: String, arrived: Instant) -> Self {
-        let (call, headers) = (message::call(&executor.bus, message, None, arrived), message.headers.clone());
+        let call = message::call(&executor.bus, message, None, arrived);
+        let headers = message.headers.clone();
         let token = header(headers.as_ref(), names::CANCEL_TOKEN).map(str::trim);
         let cancellable = executor.cancellable.enter_request(call.id.as_deref(), token, arrived);
-        Self { call, headers, reply, handed: false, cancellable }
+        Self { call, headers, reply, is_from_peer: false, cancellable }
     }
 
     pub fn id(&self) -> String {

@@ -2,12 +2,13 @@
 //!
 //! Openings are rare beside requests, so a full worker simply asks all peers, and those with room answer.
 
+use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use async_nats::{Message, RequestErrorKind};
+use async_nats::Message;
 use futures_util::{FutureExt, StreamExt, future};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout_at;
@@ -15,16 +16,16 @@ use whisperq_client::nats::connections_made;
 use whisperq_protocol::live::{Open, Opened};
 use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
 
+use super::handoff::{accept_transfers, transfer};
 use crate::nats::Executor;
 use crate::nats::cancellable::Entry;
-use crate::nats::connection::PATIENCE;
 use crate::nats::headers::{encoding, header};
 use crate::pipeline::Live;
 use crate::telemetry::{METRICS, label};
 
-const OFFER_PATIENCE: Duration = Duration::from_millis(250);
-/// Of openings that wait for an offer.
-const MOST_WAITING: usize = 64;
+const OFFER_TIMEOUT: Duration = Duration::from_millis(250);
+/// Openings that may wait for an offer.
+const MAX_WAITING: usize = 64;
 
 pub struct Streams {
     executor: Arc<Executor>,
@@ -33,22 +34,13 @@ pub struct Streams {
 
 impl Streams {
     pub async fn start(executor: Arc<Executor>) -> Result<()> {
-        let (bus, client) = (&executor.bus, &executor.bus.connection.client);
-        let streams = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MOST_WAITING) });
-        let own = bus.internal(&format!("live.take.{}.", bus.worker));
-        let questions = client.subscribe(bus.internal("live.room")).await?;
-        let mut from_peers =
-            futures_util::stream::select(questions, client.subscribe(format!("{own}>")).await?);
-        let peer = streams.clone();
-        // It is not waited for: it must go on saying no while the worker drains.
-        tokio::spawn(async move {
-            while let Some(message) = from_peers.next().await {
-                match message.subject.strip_prefix(&own) {
-                    Some(reply) => peer.take_from_peer(&message, reply).await,
-                    None => peer.offer_room(&message).await,
-                }
-            }
-        });
+        let bus = &executor.bus;
+        let streams = Arc::new(Self { executor: executor.clone(), waiting: Semaphore::new(MAX_WAITING) });
+        let offering = streams.clone();
+        bus.serve_peers("live.room", move |question| offering.offer_room(question)).await?;
+        let taking = streams.clone();
+        accept_transfers(bus, "live.take", move |opening, reply| taking.take_from_peer(opening, reply))
+            .await?;
         executor.serve_group(names::live(&bus.prefix), move |opening| streams.clone().answer(opening)).await
     }
 
@@ -75,8 +67,8 @@ impl Streams {
         })
     }
 
-    /// The stream itself answers the caller.
-    fn open(self: &Arc<Self>, open: Open, opening: &Message, reply: &str) -> Result<(), Error> {
+    /// On success, the stream's task answers the caller.
+    fn open(&self, open: Open, opening: &Message, reply: &str) -> Result<(), Error> {
         let Executor { pipeline, shutdown, cancellable, .. } = &*self.executor;
         if shutdown.stop.is_cancelled() {
             return Err(stopping());
@@ -99,41 +91,32 @@ impl Streams {
     async fn hand_off(&self, opening: &Message, reply: &str) -> bool {
         let Ok(_permit) = self.waiting.try_acquire() else { return false };
         let bus = &self.executor.bus;
-        let (client, inbox) = (&bus.connection.client, bus.connection.peer_inbox());
-        let Ok(mut offers) = client.subscribe(inbox.clone()).await else { return false };
-        let _ = client.publish_with_reply(bus.internal("live.room"), inbox, bus.worker.clone().into()).await;
-        let deadline = tokio::time::Instant::now() + OFFER_PATIENCE;
+        let Ok(mut offers) = bus.ask_all_peers("live.room", &bus.worker).await else { return false };
+        let deadline = tokio::time::Instant::now() + OFFER_TIMEOUT;
         while let Ok(Some(offer)) = timeout_at(deadline, offers.next()).await {
             let Some(peer) = str::from_utf8(&offer.payload).ok().filter(|peer| names::is_token(peer)) else {
                 continue;
             };
-            let mut request = bus.connection.peer_request(opening.payload.clone(), PATIENCE);
-            request.headers = opening.headers.clone();
-            match client.send_request(bus.internal(&format!("live.take.{peer}.{reply}")), request).await {
-                Ok(verdict) if !verdict.payload.is_empty() => return true,
-                // The peer may have it after all, and a second must not.
-                Err(error) if error.kind() == RequestErrorKind::TimedOut => return false,
-                _ => {}
+            let name = format!("live.take.{peer}.{reply}");
+            let verdict = transfer(bus, &name, opening.payload.clone(), opening.headers.clone()).await;
+            if let ControlFlow::Break(taken) = verdict {
+                return taken;
             }
         }
         false
     }
 
-    /// The question has the name of who asks.
-    async fn offer_room(&self, question: &Message) {
+    /// The question holds the name of the worker that asks, and an offer the name of this one.
+    fn offer_room(&self, question: &Message) -> Option<String> {
         let Executor { bus, pipeline, shutdown, .. } = &*self.executor;
         let load = pipeline.live_load();
-        if load.streams < load.max_streams && !shutdown.stop.is_cancelled() && question.payload != bus.worker
-        {
-            bus.tell_peer(question, &bus.worker).await;
-        }
+        let has_room = load.streams < load.max_streams && !shutdown.stop.is_cancelled();
+        (has_room && question.payload != bus.worker).then(|| bus.worker.clone())
     }
 
-    async fn take_from_peer(self: &Arc<Self>, opening: &Message, reply: &str) {
-        let bus = &self.executor.bus;
-        let taken = bus.may_publish_to(reply)
-            && self.read(opening).and_then(|open| self.open(open, opening, reply)).is_ok();
-        bus.tell_peer(opening, if taken { "taken" } else { "" }).await;
+    fn take_from_peer(&self, opening: &Message, reply: &str) -> bool {
+        self.executor.bus.may_publish_to(reply)
+            && self.read(opening).and_then(|open| self.open(open, opening, reply)).is_ok()
     }
 }
 
@@ -145,14 +128,11 @@ struct Caller {
     cancellable: Entry,
 }
 
-async fn serve(
-    executor: Arc<Executor>,
-    live: Live,
-    Caller { id, open, reply, encoding, cancellable }: Caller,
-) {
+async fn serve(executor: Arc<Executor>, live: Live, caller: Caller) {
+    let Caller { id, open, reply, encoding, cancellable } = caller;
     let Executor { bus, pipeline, shutdown, .. } = &*executor;
-    let (client, subject) =
-        (&bus.connection.client, format!("{}.{}", names::live(&bus.prefix), names::new_id()));
+    let client = &bus.connection.client;
+    let subject = format!("{}.{}", names::live(&bus.prefix), names::new_id());
     let connections = connections_made(client);
     let Ok(messages) = client.subscribe(subject.clone()).await else { return };
     // What was sent during a break is lost, and must not be taken for silence.
@@ -175,18 +155,15 @@ async fn serve(
         }
     };
     let seconds = |bytes| open.format.seconds(bytes) * open.format.channels as f64;
-    let (mut seq, mut settled) = (0, open.offset);
+    let mut seq = 0;
+    let mut settled = open.offset;
     let forward = async {
         while let Some((kind, offset)) = events.recv().await {
             METRICS.audio.add(seconds(offset.saturating_sub(settled)), &[]);
-            (seq, settled) = (seq + 1, offset);
-            bus.publish(
-                &open.events,
-                encoding.encode(&LiveEvent::new(&id, seq, offset, kind)),
-                None,
-                encoding,
-            )
-            .await;
+            seq += 1;
+            settled = offset;
+            let event = LiveEvent::new(&id, seq, offset, kind);
+            bus.publish(&open.events, encoding.encode(&event), None, encoding).await;
         }
     };
     let error = tokio::join!(work, forward).0.err();

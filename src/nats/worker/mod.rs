@@ -18,11 +18,10 @@ use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 use cancel::Canceller;
 use discovery::Discovery;
-use handoff::Handoff;
 use requests::Requests;
 
 /// How long readiness waits for JetStream, unless `jobs.enabled` insists on it.
-const JETSTREAM_PATIENCE: Duration = Duration::from_secs(5);
+const JETSTREAM_MAX_WAIT: Duration = Duration::from_secs(5);
 
 /// Calls `ready` once the server routes work here, and returns when all of it is answered.
 pub async fn serve(
@@ -47,17 +46,18 @@ pub async fn serve(
 }
 
 async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
-    let (connection, max_depth) = (&executor.bus.connection, settings.runtime.schedule.max_depth);
+    let connection = &executor.bus.connection;
+    let max_depth = settings.runtime.schedule.max_depth;
     connection.until_confirmed().await;
     Canceller::listen(executor.clone()).await?;
     let storage = jobs::supervise(executor.clone(), &settings.jobs, max_depth);
     if settings.jobs.enabled == Some(true) {
         storage.await.unwrap_or(Ok(()))?;
     } else {
-        let _ = tokio::time::timeout(JETSTREAM_PATIENCE, storage).await;
+        let _ = tokio::time::timeout(JETSTREAM_MAX_WAIT, storage).await;
     }
     Canceller::start(executor.clone()).await?;
-    Requests::start(executor.clone(), Handoff::new(executor)).await?;
+    Requests::start(executor.clone()).await?;
     live::Streams::start(executor.clone()).await?;
     Discovery::start(executor.clone(), max_depth).await?;
     connection.until_confirmed().await;

@@ -30,14 +30,14 @@ pub struct Requests {
 }
 
 impl Requests {
-    pub async fn start(executor: Arc<Executor>, handoff: Handoff) -> Result<()> {
+    pub async fn start(executor: Arc<Executor>) -> Result<()> {
         let requests = Arc::new(Self {
             bus: executor.bus.clone(),
             shutdown: executor.shutdown.clone(),
+            handoff: Handoff::new(&executor),
             executor,
-            handoff,
         });
-        // Unconstrained, it empties the buffer before the client may read from its socket again.
+        // Unconstrained, the task empties the buffer before the client may read from its socket again.
         let taking = requests.clone().take_requests(requests.join_group().await?);
         requests.shutdown.tasks.spawn(tokio::task::unconstrained(taking));
         let taker = requests.clone();
@@ -54,7 +54,7 @@ impl Requests {
     async fn take_requests(self: Arc<Self>, mut requests: Subscriber) -> Result<()> {
         loop {
             let mut moving = std::pin::pin!(async {
-                self.bus.connection.asked_to_move().await;
+                self.bus.connection.lame_duck().await;
                 // The pool's workers must not all be out of the group at the same moment.
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(..1000))).await;
             });
@@ -87,13 +87,11 @@ impl Requests {
     }
 
     fn take_from_peer(self: &Arc<Self>, incoming: Incoming) -> bool {
-        let admitted = || {
-            self.executor
-                .pipeline
-                .admit(&incoming.call)
-                .map(|admission| self.spawn_request(admission, incoming))
-        };
-        !self.shutdown.stop.is_cancelled() && admitted().is_ok()
+        if self.shutdown.stop.is_cancelled() {
+            return false;
+        }
+        let admitted = self.executor.pipeline.admit(&incoming.call);
+        admitted.map(|admission| self.spawn_request(admission, incoming)).is_ok()
     }
 
     fn spawn_request(self: &Arc<Self>, admission: Admission, incoming: Incoming) {
@@ -121,12 +119,12 @@ impl Requests {
     }
 
     /// The caller gets `busy` only if no peer takes the request.
-    async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error, patience: Option<Duration>) {
-        self.handoff.room.refused(patience);
+    async fn refuse(self: &Arc<Self>, incoming: Incoming, busy: Error, max_wait: Option<Duration>) {
+        self.handoff.room.refused(max_wait);
         let Some(permit) = self.handoff.reserve(&incoming) else { return self.fail(&incoming, busy).await };
         let requests = self.clone();
         self.shutdown.tasks.spawn(async move {
-            if !requests.handoff.hand_off(&incoming, patience).await {
+            if !requests.handoff.hand_off(&incoming, max_wait).await {
                 requests.fail_in_round(incoming, busy).await;
             }
             drop(permit);
@@ -148,12 +146,9 @@ impl Requests {
         self.respond(&incoming, refusal).await;
     }
 
-    async fn respond(
-        &self,
-        incoming: &Incoming,
-        Answered { mut answer, accept_object, objects, .. }: Answered,
-    ) {
-        // One that was cancelled while it was being refused must not be sent again.
+    async fn respond(&self, incoming: &Incoming, answered: Answered) {
+        let Answered { mut answer, accept_object, objects, .. } = answered;
+        // A request that was cancelled while it was being refused must not be sent again.
         if incoming.cancellable.leave() && answer.error().is_some() {
             answer = Answer::failure(answer.id(), Error::cancelled());
             let sent_at_us = microseconds(async_nats::datetime::now() - incoming.call.arrived.elapsed());

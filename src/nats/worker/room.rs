@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_nats::{Message, RequestError, RequestErrorKind, Subscriber};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -17,21 +18,20 @@ use crate::nats::{Bus, Executor, Shutdown, lock};
 use crate::pipeline::Pipeline;
 use whisperq_protocol::{Encoding, Priority, names};
 
-const OFFER_PATIENCE: Duration = Duration::from_millis(30);
+const OFFER_TIMEOUT: Duration = Duration::from_millis(30);
 /// After a refusal a worker makes no offers for this long, since its own callers will fill it again.
-const REST: Duration = Duration::from_millis(20);
-/// A worker that refused for lack of time makes none for this long, unless it has that time again.
-const LONG_REST: Duration = Duration::from_millis(250);
-/// Word of a vacancy can be lost in a cluster or a reconnect, so it is waited for no longer than this.
+const COOLDOWN: Duration = Duration::from_millis(20);
+/// A worker that refused for lack of time makes no offers for this long, unless it has that time again.
+const LONG_COOLDOWN: Duration = Duration::from_millis(250);
+/// The notice of a vacancy can be lost in a cluster or a reconnect, so it is waited for no longer than this.
 const RECHECK: Duration = Duration::from_millis(500);
 
-/// The question to those with room.
+/// The question to the workers that have room.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Need {
     pub bytes: u32,
     /// How long the request can wait to begin, if it has been read.
     pub wait_ms: Option<u64>,
-    #[serde(default)]
     pub priority: Priority,
 }
 
@@ -42,33 +42,38 @@ pub enum Offer {
     Nobody,
 }
 
+#[derive(Clone, Copy)]
+struct Refusal {
+    at: Instant,
+    /// How long the request could wait to begin, if it had been read.
+    max_wait: Option<Duration>,
+}
+
 pub struct Room {
     bus: Arc<Bus>,
     pipeline: Arc<Pipeline>,
     shutdown: Shutdown,
     refused: Notify,
-    /// When this worker last refused a request, and that request's patience if it had been read.
-    refusal: Mutex<Option<(Instant, Option<Duration>)>>,
+    last_refusal: Mutex<Option<Refusal>>,
     listening: AtomicBool,
     pool_full_since: Mutex<Option<Instant>>,
 }
 
 impl Room {
     pub fn new(Executor { bus, pipeline, shutdown, .. }: &Executor) -> Self {
-        let (refused, refusal, listening, pool_full_since) = Default::default();
         Self {
             bus: bus.clone(),
             pipeline: pipeline.clone(),
             shutdown: shutdown.clone(),
-            refused,
-            refusal,
-            listening,
-            pool_full_since,
+            refused: Notify::new(),
+            last_refusal: Mutex::default(),
+            listening: AtomicBool::new(false),
+            pool_full_since: Mutex::default(),
         }
     }
 
-    pub fn refused(&self, patience: Option<Duration>) {
-        *lock(&self.refusal) = Some((Instant::now(), patience));
+    pub fn refused(&self, max_wait: Option<Duration>) {
+        *lock(&self.last_refusal) = Some(Refusal { at: Instant::now(), max_wait });
         self.refused.notify_one();
     }
 
@@ -82,7 +87,7 @@ impl Room {
             return Offer::Nobody;
         }
         match self.ask_for_room(need).await {
-            Ok(offer) => match str::from_utf8(&offer.payload) {
+            Ok(offer) => match str::from_utf8(&offer) {
                 Ok(peer) if names::is_token(peer) => Offer::From(peer.to_owned()),
                 _ => Offer::Declined,
             },
@@ -96,13 +101,11 @@ impl Room {
         }
     }
 
-    async fn ask_for_room(&self, need: &Need) -> Result<Message, RequestError> {
-        let question =
-            self.bus.connection.peer_request(Encoding::MessagePack.encode(need).into(), OFFER_PATIENCE);
-        self.bus.connection.client.send_request(self.bus.internal("room"), question).await
+    async fn ask_for_room(&self, need: &Need) -> Result<Bytes, RequestError> {
+        self.bus.ask_peer("room", Encoding::MessagePack.encode(need), OFFER_TIMEOUT).await
     }
 
-    /// It listens before it asks, and a peer joins before it tells, so one of the two finds the peer.
+    /// This worker subscribes before it asks, and a peer joins before it gives notice, so one of the two finds the peer.
     /// Each listener hears one notice at most, which keeps their number from growing with the pool.
     async fn await_vacancy(self: Arc<Self>) {
         if let Ok(mut notices) = self.bus.connection.client.subscribe(self.bus.internal("vacancy")).await
@@ -132,39 +135,39 @@ impl Room {
     /// Keeps this worker in the group for as long as it has room.
     async fn offer_room(self: Arc<Self>, mut questions: Option<Subscriber>) {
         while !self.shutdown.stop.is_cancelled() {
-            let rest = self.rest_left();
-            match (rest == Some(Duration::ZERO), questions.take()) {
+            let cooldown = self.cooldown_left();
+            match (cooldown == Some(Duration::ZERO), questions.take()) {
                 (true, None) => questions = self.join_room().await,
                 (true, member) => questions = member,
                 (false, None) => {}
                 (false, Some(member)) => {
-                    // Those who have asked already should not have to wait for their time-out.
+                    // Peers that have asked already should not have to wait for their time-out.
                     for question in self.bus.connection.leave(member).await {
                         self.offer(&question).await;
                     }
                 }
             }
             let question = async { questions.as_mut()?.next().await };
-            let rest = rest.unwrap_or_default();
+            let cooldown = cooldown.unwrap_or_default();
             tokio::select! {
                 Some(question) = question => self.offer(&question).await,
                 () = self.refused.notified() => {}
                 () = self.pipeline.runner.depth_changed() => {}
-                () = tokio::time::sleep(rest), if !rest.is_zero() => {}
+                () = tokio::time::sleep(cooldown), if !cooldown.is_zero() => {}
                 () = self.shutdown.stop.cancelled() => {}
             }
         }
     }
 
     /// How long until this worker makes offers. `None` while it is full.
-    fn rest_left(&self) -> Option<Duration> {
+    fn cooldown_left(&self) -> Option<Duration> {
         if !self.pipeline.has_room(Priority::Normal, 0) {
             return None;
         }
-        let Some((at, patience)) = *lock(&self.refusal) else { return Some(Duration::ZERO) };
-        let lacks_time = at.elapsed() < LONG_REST
-            && patience.is_some_and(|patience| !self.pipeline.has_time(Priority::Normal, patience));
-        Some(if lacks_time { LONG_REST } else { REST }.saturating_sub(at.elapsed()))
+        let Some(Refusal { at, max_wait }) = *lock(&self.last_refusal) else { return Some(Duration::ZERO) };
+        let lacks_time = at.elapsed() < LONG_COOLDOWN
+            && max_wait.is_some_and(|max_wait| !self.pipeline.has_time(Priority::Normal, max_wait));
+        Some(if lacks_time { LONG_COOLDOWN } else { COOLDOWN }.saturating_sub(at.elapsed()))
     }
 
     async fn offer(&self, question: &Message) {
@@ -174,7 +177,7 @@ impl Room {
                     .wait_ms
                     .is_none_or(|ms| self.pipeline.has_time(need.priority, Duration::from_millis(ms)))
         };
-        let has_room = self.rest_left() == Some(Duration::ZERO)
+        let has_room = self.cooldown_left() == Some(Duration::ZERO)
             && rmp_serde::from_slice(&question.payload).is_ok_and(is_met);
         self.bus.tell_peer(question, if has_room { &self.bus.worker } else { "" }).await;
     }

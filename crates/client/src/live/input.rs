@@ -13,7 +13,7 @@ pub struct LiveOptions {
     pub encoding: SampleEncoding,
     /// The default is 16000.
     pub sampling_rate: u32,
-    /// They are interleaved, and each is transcribed apart. The default is 1.
+    /// Channels are interleaved, and each is transcribed apart. The default is 1.
     pub channels: u16,
     /// False gives only final text, and costs far less.
     pub partials: bool,

@@ -14,13 +14,13 @@ use whisperq_protocol::{Answer, Encoding, ErrorCode, LiveEvent, LiveEventKind, n
 use super::input::{Input, LiveOptions, PIECE_BYTES};
 use super::progress::Progress;
 use crate::nats::{body_room, connections_made};
-use crate::request::{Unanswered, headers};
-use crate::{Client, Error, Options, unavailable};
+use crate::request::{CancelOnDrop, headers};
+use crate::{Client, Error, Options, jittered, no_worker, unavailable};
 
 /// A worker that says nothing for this long is gone.
 const SILENCE: Duration = Duration::from_secs(5);
 /// A stream that has begun waits at least this long for a worker.
-const RESUME_PATIENCE: Duration = Duration::from_secs(60);
+const MIN_RESUME_WAIT: Duration = Duration::from_secs(60);
 /// An opening that has lasted this long was a success.
 const STEADY: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(100);
@@ -32,13 +32,13 @@ pub struct Resumer {
     outputs: mpsc::UnboundedSender<Result<LiveEvent, Error>>,
 }
 
-/// One opening.
+/// One opening of the stream, on one worker.
 pub struct Link {
     opened: Opened,
     inbox: String,
     events: Subscriber,
-    running: Unanswered,
-    /// How many connections the client had made by then.
+    guard: CancelOnDrop,
+    /// How many connections the client had made at the opening.
     connections: u64,
     seq: u64,
     /// The offsets up to which audio and commits have been sent.
@@ -66,20 +66,16 @@ impl Resumer {
     }
 
     pub async fn open_first(&self) -> Result<Link, Error> {
-        let began = Instant::now();
+        let began = std::time::Instant::now();
         loop {
             match self.open().await {
-                Err(error)
-                    if code(&error) == Some(ErrorCode::Busy) && began.elapsed() < self.client.retry_for =>
-                {
-                    pause(&error).await
-                }
-                outcome => return outcome,
+                Err(error) => sleep(self.client.busy_pause(&error, began).ok_or(error)?).await,
+                link => return link,
             }
         }
     }
 
-    /// Until the stream is over, or nobody takes its events.
+    /// Runs until the stream is over, or nobody takes its events.
     pub async fn run(mut self, link: Link) {
         let outputs = self.outputs.clone();
         tokio::select! {
@@ -91,9 +87,11 @@ impl Resumer {
     }
 
     async fn follow_and_resume(&mut self, link: Link) -> Result<(), Error> {
-        let (mut link, mut failing_since) = (Ok(link), None);
+        let mut link = Ok(link);
+        let mut failing_since = None;
         loop {
-            let (began, offset) = (Instant::now(), self.progress.offset);
+            let began = Instant::now();
+            let offset = self.progress.offset;
             let error = match link {
                 Ok(link) => match self.follow(link).await {
                     Ok(()) => return Ok(()),
@@ -101,8 +99,9 @@ impl Resumer {
                 },
                 Err(error) => error,
             };
-            // The worker has given up waiting for audio, so none is asked until there is some.
-            let is_idle = code(&error) == Some(ErrorCode::Timeout) && self.progress.audio.is_empty();
+            // The worker has given up waiting for audio, so no worker is asked until there is some.
+            let timed_out = matches!(&error, Error::Refused(error) if error.code == ErrorCode::Timeout);
+            let is_idle = timed_out && self.progress.audio.is_empty();
             while is_idle && self.progress.audio.is_empty() && !self.progress.ended {
                 self.progress.add(self.inputs.recv().await);
             }
@@ -115,10 +114,12 @@ impl Resumer {
             match failing_since {
                 _ if !may_resume => return Err(error),
                 None => failing_since = Some(Instant::now()),
-                Some(since) if since.elapsed() > self.client.retry_for.max(RESUME_PATIENCE) => {
+                Some(since) if since.elapsed() > self.client.retry_for.max(MIN_RESUME_WAIT) => {
                     return Err(error);
                 }
-                Some(_) => self.take_audio_during(pause(&error)).await,
+                Some(_) => {
+                    self.take_audio_during(sleep(jittered(error.retry_after().unwrap_or(RETRY)))).await
+                }
             }
             if let Some(done) = self.progress.done() {
                 let _ = self.outputs.send(Ok(done));
@@ -128,7 +129,7 @@ impl Resumer {
         }
     }
 
-    /// A microphone cannot wait.
+    /// Goes on taking audio while `work` runs, since a microphone cannot wait.
     async fn take_audio_during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         loop {
@@ -141,7 +142,8 @@ impl Resumer {
     }
 
     fn open(&self) -> impl Future<Output = Result<Link, Error>> + use<> {
-        let (inbox, options) = (self.client.nats.new_inbox(), self.progress.options.options.clone());
+        let inbox = self.client.nats.new_inbox();
+        let options = self.progress.options.options.clone();
         let opening = Encoding::MessagePack.encode(&self.progress.opening(&inbox));
         Link::open(self.client.clone(), options, opening, inbox, self.progress.offset)
     }
@@ -149,13 +151,12 @@ impl Resumer {
     async fn follow(&mut self, mut link: Link) -> Result<(), Error> {
         let mut heard = Instant::now();
         loop {
-            while let Some(frame) = link.next_frame(&self.progress, body_room(self.client.nats.max_payload()))
-            {
+            let nats = &self.client.nats;
+            while let Some(frame) = link.next_frame(&self.progress, body_room(nats.max_payload())) {
+                let subject = link.opened.subject.clone();
+                let body = Encoding::MessagePack.encode(&frame);
                 // With a reply subject, the server says at once if the worker has gone.
-                let (subject, body) = (link.opened.subject.clone(), Encoding::MessagePack.encode(&frame));
-                self.client
-                    .nats
-                    .publish_with_reply(subject, link.inbox.clone(), body.into())
+                nats.publish_with_reply(subject, link.inbox.clone(), body.into())
                     .await
                     .map_err(unavailable)?;
             }
@@ -167,7 +168,7 @@ impl Resumer {
                     let is_done = matches!(event.kind, LiveEventKind::Done { .. });
                     self.progress.accept(event).into_iter().for_each(|event| drop(self.outputs.send(Ok(event))));
                     if is_done {
-                        link.running.answered();
+                        link.guard.disarm();
                         return Ok(());
                     }
                 }
@@ -188,25 +189,25 @@ impl Link {
     ) -> Result<Self, Error> {
         let Client { nats, settings, .. } = &client;
         client.check_connection()?;
-        let (connections, token) = (connections_made(nats), names::new_id());
+        let connections = connections_made(nats);
+        let token = names::new_id();
         let events = nats.subscribe(inbox.clone()).await.map_err(unavailable)?;
         let request = Request::new()
             .headers(headers(&options, &[(names::CANCEL_TOKEN, &token)])?)
             .payload(opening.into())
             .timeout(Some(SILENCE));
-        let (mut running, subject) = (Unanswered::new(&client, &token), names::live(&settings.nats.prefix));
+        let mut guard = CancelOnDrop::new(&client, &token);
+        let subject = names::live(&settings.nats.prefix);
         let reply = match nats.send_request(subject.clone(), request).await {
             Ok(reply) => reply.payload,
             Err(error) if error.kind() == RequestErrorKind::NoResponders => {
-                running.answered();
-                return Err(unavailable(format!(
-                    "no worker is listening on {subject}; start one with `whisperq serve`"
-                )));
+                guard.disarm();
+                return Err(no_worker(&subject));
             }
             Err(error) => return Err(unavailable(format!("cannot open a stream on {subject}: {error}"))),
         };
         let Ok(opened) = rmp_serde::from_slice(&reply) else {
-            running.answered();
+            guard.disarm();
             return Err(match rmp_serde::from_slice(&reply) {
                 Ok(Answer::Failure(failure)) => failure.error.into(),
                 _ => unavailable("what answered is not a whisperq worker"),
@@ -216,7 +217,7 @@ impl Link {
             opened,
             inbox,
             events,
-            running,
+            guard,
             connections,
             seq: 0,
             sent: offset,
@@ -231,9 +232,9 @@ impl Link {
             self.committed = *commit;
             return Some(Frame { offset: Some(*commit), commit: true, ..Frame::default() });
         }
-        let (from, most) =
-            (self.sent.max(progress.offset), room.saturating_sub(64).clamp(1, PIECE_BYTES) as u64);
-        self.sent = progress.end().min(progress.offset + self.opened.max_ahead_bytes).min(from + most);
+        let from = self.sent.max(progress.offset);
+        let max_bytes = room.saturating_sub(64).clamp(1, PIECE_BYTES) as u64;
+        self.sent = progress.end().min(progress.offset + self.opened.max_ahead_bytes).min(from + max_bytes);
         if self.sent > from {
             let [start, end] = [from, self.sent].map(|offset| (offset - progress.offset) as usize);
             let pcm = progress.audio.range(start..end).copied().collect::<Vec<_>>().into();
@@ -255,20 +256,11 @@ impl Link {
         self.seq += 1;
         match rmp_serde::from_slice::<LiveEvent>(&message.payload) {
             Ok(LiveEvent { kind: LiveEventKind::Error { error }, .. }) => {
-                self.running.answered();
+                self.guard.disarm();
                 Err(error.into())
             }
             Ok(event) if event.seq == self.seq => Ok(event),
             _ => Err(unavailable("an event of the stream was lost")),
         }
     }
-}
-
-fn code(error: &Error) -> Option<ErrorCode> {
-    if let Error::Refused(error) = error { Some(error.code) } else { None }
-}
-
-async fn pause(error: &Error) {
-    let asked = if let Error::Refused(error) = error { error.retry_after_ms } else { None };
-    sleep(crate::jittered(asked.map_or(RETRY, Duration::from_millis))).await
 }

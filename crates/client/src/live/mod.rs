@@ -41,7 +41,8 @@ impl Client {
     /// # }
     /// ```
     pub async fn live(&self, options: &LiveOptions) -> Result<(LiveAudio, LiveEvents), Error> {
-        let ((audio, inputs), (outputs, events)) = (mpsc::channel(WAITING_PIECES), mpsc::unbounded_channel());
+        let (audio, inputs) = mpsc::channel(WAITING_PIECES);
+        let (outputs, events) = mpsc::unbounded_channel();
         let resumer = Resumer::new(self.clone(), options, inputs, outputs);
         let link = resumer.open_first().await?;
         self.cleanup.spawn(resumer.run(link));

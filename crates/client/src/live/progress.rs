@@ -8,15 +8,15 @@ use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
 
 use super::input::{Input, LiveOptions};
 
-/// Far fewer than a worker takes.
-const MOST_COMMITS: usize = 500;
+/// Commits that may be unsettled. A worker takes far more.
+const MAX_COMMITS: usize = 500;
 
 pub struct Progress {
     pub options: LiveOptions,
-    /// Of the first byte in `audio`.
+    /// The stream's offset of the first byte in `audio`.
     pub offset: u64,
     pub audio: VecDeque<u8>,
-    /// Those after `offset`.
+    /// The offsets of the commits after `offset`.
     pub commits: VecDeque<u64>,
     pub ended: bool,
     channels: Vec<Channel>,
@@ -26,18 +26,26 @@ pub struct Progress {
 #[derive(Clone, Default)]
 struct Channel {
     final_until: f64,
-    /// That of its last final.
+    /// The language of the channel's last final.
     language: Option<String>,
-    /// Whether it is speaking, and since when.
-    speech: (bool, f64),
+    is_speaking: bool,
+    /// When `is_speaking` last changed.
+    changed_at: f64,
 }
 
 impl Progress {
     pub fn new(mut options: LiveOptions) -> Self {
         options.options.id.get_or_insert_with(names::new_id);
-        let (channels, (audio, commits)) =
-            (vec![Channel::default(); options.channels.into()], Default::default());
-        Self { options, offset: 0, audio, commits, ended: false, channels, seq: 0 }
+        let channels = vec![Channel::default(); options.channels.into()];
+        Self {
+            options,
+            offset: 0,
+            audio: VecDeque::new(),
+            commits: VecDeque::new(),
+            ended: false,
+            channels,
+            seq: 0,
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -52,7 +60,7 @@ impl Progress {
     pub fn has_room(&self) -> bool {
         !self.ended
             && self.format().seconds(self.audio.len() as u64) < whisperq_protocol::live::MAX_AHEAD_S
-            && self.commits.len() < MOST_COMMITS
+            && self.commits.len() < MAX_COMMITS
     }
 
     /// The last event, if there is nothing left for a worker to do.
@@ -93,32 +101,35 @@ impl Progress {
         opening
     }
 
-    /// Gives the event unless the caller has had its news, as from the worker before.
+    /// Returns the event for the caller, unless it repeats one from the worker before.
     pub fn accept(&mut self, mut event: LiveEvent) -> Option<LiveEvent> {
         let settled = event.offset.clamp(self.offset, self.end());
         let has_moved = settled > self.offset;
         self.audio.drain(..(settled - self.offset) as usize);
         self.commits.retain(|commit| *commit > settled);
         self.offset = settled;
-        let mut turn = |channel: usize, speaks: bool, at: f64| {
-            let speech = self.channels.get_mut(channel).map(|channel| &mut channel.speech);
-            speech
-                .filter(|speech| speech.0 != speaks && speech.1 <= at)
-                .map(|speech| *speech = (speaks, at))
-                .is_some()
-        };
-        let is_news = match &event.kind {
-            LiveEventKind::SpeechStarted { at, channel } => turn(*channel, true, *at),
-            LiveEventKind::SpeechStopped { at, channel } => turn(*channel, false, *at),
+        let mut set_speaking =
+            |channel: usize, is_speaking: bool, at: f64| match self.channels.get_mut(channel) {
+                Some(channel) if channel.is_speaking != is_speaking && channel.changed_at <= at => {
+                    channel.is_speaking = is_speaking;
+                    channel.changed_at = at;
+                    true
+                }
+                _ => false,
+            };
+        let is_new = match &event.kind {
+            LiveEventKind::SpeechStarted { at, channel } => set_speaking(*channel, true, *at),
+            LiveEventKind::SpeechStopped { at, channel } => set_speaking(*channel, false, *at),
             LiveEventKind::Final(utterance) => {
                 let channel = self.channels.get_mut(utterance.channel)?;
-                (channel.final_until, channel.language) = (utterance.end, Some(utterance.language.clone()));
+                channel.final_until = utterance.end;
+                channel.language = Some(utterance.language.clone());
                 true
             }
             LiveEventKind::Alive => false,
             _ => true,
         };
-        if !is_news {
+        if !is_new {
             event.kind = has_moved.then_some(LiveEventKind::Alive)?;
         }
         self.seq += 1;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-/// A server that is there needs far less.
-const PATIENCE: Duration = Duration::from_millis(1500);
+/// How long cleanup is waited for. A server that is up needs far less.
+const MAX_WAIT: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Default)]
 pub struct Cleanup(TaskTracker);
@@ -21,12 +21,12 @@ impl Cleanup {
 
     /// Waits a moment for the work, which goes on even if this is dropped.
     pub async fn run(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let _ = tokio::time::timeout(PATIENCE, self.0.spawn(work)).await;
+        let _ = tokio::time::timeout(MAX_WAIT, self.0.spawn(work)).await;
     }
 
-    /// Waits a moment for all of it.
+    /// Waits a moment for all the work.
     pub async fn finish(&self) {
         self.0.close();
-        let _ = tokio::time::timeout(PATIENCE, self.0.wait()).await;
+        let _ = tokio::time::timeout(MAX_WAIT, self.0.wait()).await;
     }
 }

@@ -24,8 +24,9 @@ use crate::settings::Nats;
 /// The most that Direct Get adds to a message.
 const DIRECT_HEADERS: usize = 640;
 /// A replica that is behind is asked this often, and this many times.
-pub const CATCH_UP: (Duration, usize) = (Duration::from_millis(50), 100);
-/// A walk reads so many parts of its range side by side.
+pub const CATCH_UP_INTERVAL: Duration = Duration::from_millis(50);
+pub const CATCH_UP_TRIES: usize = 100;
+/// A walk reads this many parts of its range side by side.
 const WALKERS: u64 = 16;
 
 /// Whether a message's base64 form is sure to fit `max_payload`.
@@ -79,7 +80,7 @@ impl JetStream {
         })
     }
 
-    /// It asks nothing of the server.
+    /// A handle, for which the server is not asked.
     pub async fn stream(&self, name: &str) -> Result<Stream<()>> {
         Ok(self.context.get_stream_no_info(name).await?)
     }
@@ -88,7 +89,7 @@ impl JetStream {
         Ok(self.stream(stream).await?.get_info().await?.state)
     }
 
-    /// The messages of one subject, which has no wildcard.
+    /// Counts the messages of one subject, which has no wildcard.
     pub async fn count(&self, stream: &str, subject: &str) -> Result<usize> {
         let subjects = self.stream(stream).await?.info_with_subjects(subject).await?;
         Ok(subjects.try_fold(0, async |sum, (_, count)| Ok(sum + count)).await?)
@@ -102,39 +103,37 @@ impl JetStream {
         sequences: RangeInclusive<u64>,
         size: Size,
     ) -> impl futures_util::Stream<Item = Result<StreamMessage>> + Unpin + 'a {
-        let (first, end) = ((*sequences.start()).max(1), *sequences.end() + 1);
+        let first = (*sequences.start()).max(1);
+        let end = *sequences.end() + 1;
         let length = end.saturating_sub(first).div_ceil(WALKERS).max(WALKERS);
         let part = move |start: u64| {
             let end = end.min(start + length);
             Box::pin(try_unfold(start, move |from| async move {
                 let next = if from < end { self.next(stream, filter, from, size).await? } else { None };
-                let next = next.filter(|message| message.sequence < end);
-                Ok(next
-                    .map(|message| (message.sequence + 1, message))
-                    .map(|(after, message)| (message, after)))
+                let Some(message) = next.filter(|message| message.sequence < end) else { return Ok(None) };
+                let after = message.sequence + 1;
+                Ok(Some((message, after)))
             }))
         };
         select_all((first..end).step_by(length as usize).map(part))
     }
 
-    /// The last message of a subject whose messages are small.
-    pub async fn last_small(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>> {
-        from_leader(self.stream(stream).await?.get_last_raw_message_by_subject(subject).await)
-    }
-
-    pub async fn last(&self, stream: &str, subject: &str) -> Result<Option<StreamMessage>> {
-        if !self.has_domain() {
-            return self.last_small(stream, subject).await;
+    /// The last message of a subject.
+    pub async fn last(&self, stream: &str, subject: &str, size: Size) -> Result<Option<StreamMessage>> {
+        let handle = self.stream(stream).await?;
+        let ask_leader = || handle.get_last_raw_message_by_subject(subject);
+        if !self.has_domain() || size == Size::Small {
+            return from_leader(ask_leader().await);
         }
-        for _ in 0..CATCH_UP.1 {
+        for _ in 0..CATCH_UP_TRIES {
             if self.count(stream, subject).await? == 0 {
                 return Ok(None);
             }
-            match self.stream(stream).await?.direct_get_last_for_subject(subject).await {
+            match handle.direct_get_last_for_subject(subject).await {
                 Err(error) if error.kind() == DirectGetErrorKind::NotFound => {
-                    tokio::time::sleep(CATCH_UP.0).await
+                    tokio::time::sleep(CATCH_UP_INTERVAL).await
                 }
-                Err(error) if lacks_direct_get(&error) => return self.last_small(stream, subject).await,
+                Err(error) if lacks_direct_get(&error) => return from_leader(ask_leader().await),
                 found => return Ok(Some(found?)),
             }
         }
@@ -177,7 +176,7 @@ pub fn refusal(error: &(dyn std::error::Error + 'static)) -> Option<ErrorCode> {
     Some(error.source()?.downcast_ref::<jetstream::Error>()?.error_code())
 }
 
-/// Since 1970.
+/// Microseconds since 1970.
 pub fn microseconds(time: async_nats::datetime::DateTime) -> u64 {
     (time.unix_timestamp_nanos() / 1000) as u64
 }

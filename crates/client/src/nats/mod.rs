@@ -37,7 +37,7 @@ pub fn connect_options(settings: &Nats) -> Result<ConnectOptions> {
     Ok(if settings.access.tls_first { options.tls_first() } else { options })
 }
 
-/// For a service: it does not wait for the server, reconnects for ever, and notices a connection that has been cut
+/// With these options a service does not wait for the server, reconnects for ever, and notices a connection that has been cut
 /// off after three `ping_interval`s.
 pub fn persistent(options: ConnectOptions, ping_interval: Duration) -> ConnectOptions {
     let delay = |attempt: usize| Duration::from_millis((attempt.saturating_sub(1) as u64 * 50).min(1000));
@@ -58,12 +58,12 @@ pub fn refused_subject(event: &Event) -> Option<&str> {
     }
 }
 
-/// It changes whenever the client has reconnected.
+/// A count that changes whenever the client has reconnected.
 pub fn connections_made(client: &Client) -> u64 {
     client.statistics().connects.load(std::sync::atomic::Ordering::Relaxed)
 }
 
-/// The client ignores these, though every other NATS client reads them.
+/// async-nats ignores a URL's credentials, though every other NATS client reads them.
 fn login_in_url(server: &ServerAddr) -> Option<Login> {
     let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
     let user = decode(server.username()?);

@@ -12,7 +12,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use whisperq_protocol::{Error, names, quoted};
 
 use crate::nats::cleanup::Cleanup;
-use crate::nats::jetstream::{CATCH_UP, JetStream, Size};
+use crate::nats::jetstream::{CATCH_UP_INTERVAL, CATCH_UP_TRIES, JetStream, Size};
 use crate::settings::Settings;
 pub use entry::Entry;
 pub use upload::Upload;
@@ -27,7 +27,7 @@ pub struct Store {
     jetstream: JetStream,
     cleanup: Cleanup,
     bucket: String,
-    /// Of one object that is read.
+    /// The largest object that may be read.
     max_bytes: usize,
 }
 
@@ -37,7 +37,7 @@ pub enum Fault {
     NoJetStream,
     /// The server did not answer, which says nothing about the object.
     Unreachable(String),
-    /// The file that it comes from or goes to failed.
+    /// The file that the object comes from or goes to failed.
     Io(std::io::Error),
 }
 
@@ -86,9 +86,9 @@ impl Store {
         format!("$O.{}.M.{}", self.bucket, BASE64_URL_SAFE.encode(name))
     }
 
-    /// Also one that says that the object has been deleted.
+    /// The name's latest entry, even if it marks a deletion.
     pub async fn entry(&self, name: &str) -> Result<Option<Entry>, Fault> {
-        match self.jetstream.last_small(&self.stream(), &self.entry_subject(name)).await {
+        match self.jetstream.last(&self.stream(), &self.entry_subject(name), Size::Small).await {
             Ok(message) => Ok(message.as_ref().map(Entry::read)),
             Err(error) => Err(self.failure(error).await),
         }
@@ -110,8 +110,10 @@ impl Store {
             return Err(self.refusal(name, "is damaged"));
         }
         if info.size > self.max_bytes {
-            let (size, most) = (info.size, self.max_bytes);
-            let message = format!("the object has {size} bytes and limits.max_object_bytes is {most}");
+            let message = format!(
+                "the object has {} bytes and limits.max_object_bytes is {}",
+                info.size, self.max_bytes
+            );
             return Err(Fault::Refused(Error::too_large(message)));
         }
         Ok(info)
@@ -124,10 +126,13 @@ impl Store {
 
     pub async fn copy(&self, info: &Entry, to: &mut (impl AsyncWrite + Unpin)) -> Result<(), Fault> {
         let damaged = || self.refusal(&info.name, "does not match its size or digest; upload it again");
-        let (mut hash, mut copied, mut next) = (Sha256::new(), 0, 1);
+        let mut hash = Sha256::new();
+        let mut copied = 0;
+        let mut next = 1;
         while copied < info.size {
             let (sequence, chunk) = self.chunk(info, next).await?;
-            (copied, next) = (copied + chunk.len(), sequence + 1);
+            copied += chunk.len();
+            next = sequence + 1;
             if copied > info.size {
                 return Err(damaged());
             }
@@ -143,15 +148,16 @@ impl Store {
     }
 
     async fn chunk(&self, info: &Entry, from: u64) -> Result<(u64, bytes::Bytes), Fault> {
-        let (stream, subject) = (self.stream(), self.chunks(&info.nuid));
-        for _ in 0..CATCH_UP.1 {
+        let stream = self.stream();
+        let subject = self.chunks(&info.nuid);
+        for _ in 0..CATCH_UP_TRIES {
             if let Some(chunk) =
                 self.jetstream.next(&stream, &subject, from, Size::Any).await.map_err(unreachable)?
             {
                 return Ok((chunk.sequence, chunk.payload));
             }
             if self.jetstream.count(&stream, &subject).await.map_err(unreachable)? < info.chunks.max(1) {
-                // It may just have been replaced, so another try can succeed.
+                // The object may just have been replaced, so another try can succeed.
                 let message = format!(
                     "the object {} in {} lacks chunks; upload it again",
                     quoted(&info.name),
@@ -159,12 +165,10 @@ impl Store {
                 );
                 return Err(Fault::Refused(Error::internal(message)));
             }
-            tokio::time::sleep(CATCH_UP.0).await;
+            tokio::time::sleep(CATCH_UP_INTERVAL).await;
         }
-        Err(Fault::Refused(Error::internal(format!(
-            "the object {} is shorter than its size",
-            quoted(&info.name)
-        ))))
+        let message = format!("the object {} is shorter than its size", quoted(&info.name));
+        Err(Fault::Refused(Error::internal(message)))
     }
 
     /// Deletes that upload, and leaves any that has replaced it. The chunks go first, because a full store has no room
@@ -182,11 +186,8 @@ impl Store {
     }
 
     fn refusal(&self, name: &str, problem: &str) -> Fault {
-        Fault::Refused(Error::bad_request(format!(
-            "the object {} in {} {problem}",
-            quoted(name),
-            self.bucket
-        )))
+        let message = format!("the object {} in {} {problem}", quoted(name), self.bucket);
+        Fault::Refused(Error::bad_request(message))
     }
 
     async fn failure(&self, error: impl std::fmt::Display) -> Fault {

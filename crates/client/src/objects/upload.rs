@@ -15,7 +15,7 @@ const CHUNK: usize = 128 << 10;
 
 /// An object, or its beginning. Dropping it removes that from the store.
 pub struct Upload {
-    /// Its chunks have the same name.
+    /// The name of the object, and the id of its chunks.
     pub name: String,
     store: Option<Store>,
 }
@@ -34,29 +34,22 @@ impl Store {
 
     async fn write(&self, name: &str, mut content: impl AsyncRead + Unpin) -> Result<(), Fault> {
         let chunk_size = self.chunk_size();
-        let (mut hash, mut size, mut chunks) = (Sha256::new(), 0, 0);
+        let mut hash = Sha256::new();
+        let mut entry = Entry { name: name.into(), nuid: name.into(), ..Entry::default() };
         loop {
             let mut chunk = Vec::with_capacity(chunk_size);
             if (&mut content).take(chunk_size as u64).read_to_end(&mut chunk).await.map_err(Fault::Io)? == 0 {
                 break;
             }
             hash.update(&chunk);
-            (size, chunks) = (size + chunk.len(), chunks + 1);
+            entry.size += chunk.len();
+            entry.chunks += 1;
             self.publish(self.chunks(name), HeaderMap::new(), chunk).await?;
         }
-        let sha256 = Some(sha256_digest(hash));
-        self.write_entry(Entry {
-            name: name.into(),
-            nuid: name.into(),
-            size,
-            chunks,
-            sha256,
-            ..Entry::default()
-        })
-        .await
+        self.write_entry(Entry { sha256: Some(sha256_digest(hash)), ..entry }).await
     }
 
-    /// In base64 too a chunk fits a message.
+    /// A chunk must fit a message even in base64.
     fn chunk_size(&self) -> usize {
         CHUNK.min(body_room(self.jetstream.max_message()) * 2 / 3).max(1)
     }
@@ -97,9 +90,9 @@ impl Store {
         }
     }
 
-    /// If this fails, a worker's sweep or the bucket's maximum age removes it.
+    /// If this fails, a worker's sweep or the bucket's maximum age removes the upload.
     async fn remove(self, name: String) {
-        // A purge could overtake a chunk that is still on its way. This one cannot, and its answer comes after.
+        // A purge could overtake a chunk that is still on its way. This empty chunk cannot, so its ack comes after theirs.
         let _ = self.publish(self.chunks(&name), HeaderMap::new(), Vec::new()).await;
         if self.purge(&self.chunks(&name)).await.is_ok() {
             let _ = self.purge(&self.entry_subject(&name)).await;
@@ -119,9 +112,10 @@ impl Upload {
         }
     }
 
-    /// From now on dropping it leaves the object, and only the result can remove that.
+    /// Leaves the object in the store. The returned function takes charge of it again.
     pub fn detach(mut self) -> impl FnOnce() -> Self {
-        let (name, store) = (self.name.clone(), self.store.take());
+        let name = self.name.clone();
+        let store = self.store.take();
         move || Self { name, store }
     }
 }

@@ -1,0 +1,79 @@
+//! A key-value bucket of MessagePack values, in which every write names the revision that it replaces.
+
+use anyhow::Result;
+use async_nats::HeaderMap;
+use async_nats::jetstream::message::PublishMessage;
+use futures_util::TryStreamExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use whisperq_client::nats::jetstream::{JetStream, Size};
+use whisperq_protocol::Encoding;
+
+pub struct Bucket {
+    jetstream: JetStream,
+    name: String,
+    value_size: Size,
+}
+
+impl Bucket {
+    pub fn new(jetstream: &JetStream, name: String, value_size: Size) -> Self {
+        Self { jetstream: jetstream.clone(), name, value_size }
+    }
+
+    fn stream(&self) -> String {
+        format!("KV_{}", self.name)
+    }
+
+    fn subject(&self, key: &str) -> String {
+        format!("$KV.{}.{key}", self.name)
+    }
+
+    /// The value, unless it is deleted or is not ours, and the revision to give `put`.
+    pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<(Option<T>, u64)> {
+        let last = self.jetstream.last(&self.stream(), &self.subject(key), self.value_size).await?;
+        Ok(last.map_or((None, 0), |message| (rmp_serde::from_slice(&message.payload).ok(), message.sequence)))
+    }
+
+    /// Returns the new revision.
+    pub async fn put(&self, key: &str, value: &impl Serialize, revision: u64) -> Result<u64> {
+        let message = PublishMessage::build().payload(Encoding::MessagePack.encode(value).into());
+        self.publish(key, message.expected_last_subject_sequence(revision)).await
+    }
+
+    pub async fn has(&self, key: &str) -> Result<bool> {
+        Ok(self.jetstream.count(&self.stream(), &self.subject(key)).await? > 0)
+    }
+
+    /// Gives `visit` each key with a revision and that revision's value, as `get` would, in no order.
+    pub async fn walk<T: DeserializeOwned>(&self, mut visit: impl FnMut(&str, u64, Option<T>)) -> Result<()> {
+        let stream = self.stream();
+        let state = self.jetstream.state(&stream).await?;
+        let sequences = state.first_sequence..=state.last_sequence;
+        let mut messages = self.jetstream.walk(&stream, ">", sequences, Size::Any);
+        while let Some(message) = messages.try_next().await? {
+            if let Some(key) = message.subject.strip_prefix(&self.subject("")) {
+                visit(key, message.sequence, rmp_serde::from_slice(&message.payload).ok());
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves nothing of the key, unless it has been written again since that revision.
+    pub async fn purge(&self, key: &str, revision: u64) -> Result<()> {
+        let stream = self.jetstream.stream(&self.stream()).await?;
+        stream.purge().filter(self.subject(key)).sequence(revision + 1).await?;
+        Ok(())
+    }
+
+    /// Replaces all keys with an empty value under `key`. That needs no permission to purge.
+    pub async fn clear(&self, key: &str) -> Result<()> {
+        let mut headers = HeaderMap::new();
+        headers.insert(async_nats::header::NATS_ROLLUP, "all");
+        self.publish(key, PublishMessage::build().headers(headers)).await.map(drop)
+    }
+
+    async fn publish(&self, key: &str, message: PublishMessage) -> Result<u64> {
+        let subject = self.jetstream.key_value_subject(&self.subject(key));
+        Ok(self.jetstream.context.send_publish(subject, message).await?.await?.sequence)
+    }
+}

@@ -1,0 +1,128 @@
+//! Answers questions about one job: its status, and its cancellation whether or not a worker has it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_nats::Message;
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use whisperq_client::JobState;
+use whisperq_protocol::{Answer, Error, names};
+
+use super::Jobs;
+use super::job::Job;
+use super::ledger::Lookup;
+use super::records::Mark;
+use crate::nats::lock;
+
+/// Status requests that may wait for a lookup.
+const MAX_WAITING: usize = 4096;
+/// How long a peer has to say whether it runs a job.
+const PEER_TIMEOUT: Duration = Duration::from_millis(300);
+
+impl Jobs {
+    pub(super) async fn serve_questions(self: &Arc<Self>) -> Result<()> {
+        let bus = &self.executor.bus;
+        let jobs = self.clone();
+        let is_running = move |question: &Message| {
+            let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
+            let runs =
+                lock(&jobs.has_begun).iter().any(|(job, has_begun)| *has_begun && Some(job.seq) == seq);
+            Some(if runs { "running" } else { "" }.into())
+        };
+        bus.serve_peers(&format!("running.{}", bus.worker), is_running).await?;
+
+        let jobs = self.clone();
+        let waiting = Arc::new(Semaphore::new(MAX_WAITING));
+        let answer =
+            move |question| jobs.clone().answer_status(question, waiting.clone().try_acquire_owned().ok());
+        self.executor.serve_group(names::status(&bus.prefix) + ">", answer).await?;
+
+        let jobs = self.clone();
+        let answer = move |question| jobs.clone().answer_cancel(question);
+        self.executor.serve_group(bus.internal("cancel-job"), answer).await
+    }
+
+    async fn answer_status(self: Arc<Self>, question: Message, permit: Option<OwnedSemaphorePermit>) {
+        let bus = &self.executor.bus;
+        if bus.reply_subject(&question).is_none() {
+            return;
+        }
+        let id = &question.subject[names::status(&bus.prefix).len()..];
+        let status = match permit {
+            Some(_permit) => self
+                .status(id)
+                .await
+                .map_err(|error| Error::internal(format!("JetStream did not answer: {error}"))),
+            None => Err(Error::busy("too many status requests are waiting", Duration::from_secs(1))),
+        };
+        bus.answer(&question, id, status).await;
+    }
+
+    async fn status(&self, id: &str) -> Result<serde_json::Value> {
+        let _permit = self.lookups.acquire().await;
+        let (seq, state) = match self.ledger.find(id).await? {
+            Lookup::Finished { result, .. } => (Some(result.mark.seq), result.state()),
+            Lookup::Unfinished { mark, .. } if self.is_running(id, mark).await? => {
+                (Some(mark.seq), JobState::Running)
+            }
+            Lookup::Unfinished { mark, .. } => (Some(mark.seq), JobState::Queued),
+            Lookup::Unknown => (None, JobState::Unknown),
+        };
+        Ok(json!({"id": id, "seq": seq, "state": state}))
+    }
+
+    /// Asks the worker on record, since it may have died.
+    async fn is_running(&self, id: &str, job: Mark) -> Result<bool> {
+        let (attempts, _) = self.ledger.attempts_of(&names::job_key(id), job).await?;
+        let Some(attempts) = attempts.filter(|attempts| names::is_token(&attempts.worker)) else {
+            return Ok(false);
+        };
+        let subject = format!("running.{}", attempts.worker);
+        let answer = self.executor.bus.ask_peer(&subject, job.seq.to_string(), PEER_TIMEOUT).await;
+        Ok(answer.is_ok_and(|answer| !answer.is_empty()))
+    }
+
+    /// The answer is `true`, `false`, or empty after a failure.
+    async fn answer_cancel(self: Arc<Self>, question: Message) {
+        let answer = match self.cancel(&String::from_utf8_lossy(&question.payload)).await {
+            Ok(cancelled) => cancelled.to_string(),
+            Err(error) => {
+                tracing::warn!(cause = format!("{error:#}"), "cannot cancel a job");
+                String::new()
+            }
+        };
+        self.executor.bus.tell_peer(&question, &answer).await;
+    }
+
+    /// Whether such a job was unfinished, and has been given `cancelled` as its result.
+    async fn cancel(self: &Arc<Self>, id: &str) -> Result<bool> {
+        let _permit = self.lookups.acquire().await;
+        // Most cancellations are of requests, and need not read the results bucket.
+        let Some(queued) = self.ledger.queued(id).await? else { return Ok(false) };
+        let Lookup::Unfinished { mark, message, revision } = self.ledger.look_up(id, Some(queued)).await?
+        else {
+            return Ok(false);
+        };
+        let job = Job::queued(message, &self.executor.bus);
+        let is_running = self.is_running(id, mark).await?;
+        let audio = self.executor.objects.named(&job.call, mark.queued_at_us).await;
+        let Some(result) = self.ledger.cancel(id, mark, &audio, revision, job.result_room).await? else {
+            return Ok(false);
+        };
+        // A worker that runs the job will find the result, announce it and acknowledge the job.
+        if !is_running {
+            self.executor.record(&Answer::failure(id, Error::cancelled()), &job.call);
+            self.announce(&job, result).await;
+            // If this fails, the job leaves the stream when it is delivered.
+            let _ = self.ledger.remove(mark).await;
+            let jobs = self.clone();
+            self.executor
+                .shutdown
+                .tasks
+                .spawn(async move { jobs.ledger.forget_attempts(&job.key, mark).await });
+        }
+        Ok(true)
+    }
+}
