@@ -41,10 +41,8 @@ async fn a_token_or_a_password_gets_in_from_a_setting_a_file_or_the_url() {
         check_login(&nats, &[&right], &["nats.token=barley"], "authorization", &["sesame", "barley"]).await;
     }
     let nats = Nats::start("authorization { user: ali, password: \"open@sesame\" }").await;
-    let (from_file, in_url) = (
-        file_setting(&folder, "nats.password_file", "open@sesame\n"),
-        format!("nats.url=nats://ali:open%40sesame@127.0.0.1:{}", nats.port),
-    );
+    let from_file = file_setting(&folder, "nats.password_file", "open@sesame\n");
+    let in_url = format!("nats.url=nats://ali:open%40sesame@127.0.0.1:{}", nats.port);
     for right in [&["nats.user=ali", &from_file][..], &[&in_url]] {
         check_login(
             &nats,
@@ -59,9 +57,11 @@ async fn a_token_or_a_password_gets_in_from_a_setting_a_file_or_the_url() {
 
 #[tokio::test]
 async fn an_nkey_gets_in() {
-    let (folder, known) = (TempDir::new().unwrap(), KeyPair::new_user());
+    let folder = TempDir::new().unwrap();
+    let known = KeyPair::new_user();
     let nats = Nats::start(&format!("authorization {{ users: [{{ nkey: {} }}] }}", known.public_key())).await;
-    let (seed, other) = (known.seed().unwrap(), KeyPair::new_user().seed().unwrap());
+    let seed = known.seed().unwrap();
+    let other = KeyPair::new_user().seed().unwrap();
     check_login(
         &nats,
         &[&file_setting(&folder, "nats.nkey_file", &seed)],
@@ -82,8 +82,10 @@ fn jwt(issuer: &KeyPair, subject: &KeyPair, claims: Value) -> String {
 
 #[tokio::test]
 async fn a_creds_file_gets_in() {
-    let (folder, operator, account, user) =
-        (TempDir::new().unwrap(), KeyPair::new_operator(), KeyPair::new_account(), KeyPair::new_user());
+    let folder = TempDir::new().unwrap();
+    let operator = KeyPair::new_operator();
+    let account = KeyPair::new_account();
+    let user = KeyPair::new_user();
     let limits = json!({"subs": -1, "data": -1, "payload": -1, "conn": -1, "wildcards": true});
     let nats = Nats::start(&format!(
         "operator: {}\nresolver: MEMORY\nresolver_preload: {{ {}: {} }}",
@@ -135,8 +137,8 @@ async fn tls_checks_both_sides() {
 #[tokio::test]
 async fn a_worker_publishes_only_under_the_reply_prefixes() {
     let nats = Nats::jetstream().await;
-    let (worker, jobs) =
-        (Worker::fake(&nats, 0, &["nats.reply_prefixes=_INBOX,app."]).await, Jobs::new(nats.client().await));
+    let worker = Worker::fake(&nats, 0, &["nats.reply_prefixes=_INBOX,app."]).await;
+    let jobs = Jobs::new(nats.client().await);
     let mut seen = jobs.client.subscribe("*.trap").await.unwrap();
     for reply in ["$KV.whisperq-results.victim", "whisperq.jobs.victim", "other.trap", "app.trap"] {
         jobs.client
@@ -220,6 +222,28 @@ async fn check_permissions(nats: Nats) {
 }
 
 #[tokio::test]
+async fn a_worker_that_lacks_a_permission_logs_it_once_and_does_without() {
+    let lacking = ["whisperq.cancel.>", "$JS.API.STREAM.PURGE.KV_whisperq-attempts"];
+    // The worker's permissions come first in the file.
+    let config =
+        lacking.iter().fold(PERMISSIONS.to_owned(), |config, subject| config.replacen(subject, "unused", 1));
+    let nats = Nats::guarded(&config).await;
+    let worker = Worker::fake(&nats, 0, &AS_WORKER).await;
+    let jobs = Jobs::new(nats.caller().await);
+    let client =
+        whisperq::client::Client::connect(&format!("nats://caller:c@127.0.0.1:{}", nats.port)).await.unwrap();
+    let file = wav(&vec![9; 3_200_000]);
+    for _ in 0..3 {
+        let job = client.submit(&file[..], &Default::default()).await.unwrap();
+        assert_eq!(client.wait(&job).await.unwrap().duration, 100.0);
+        assert_eq!(client.transcribe(&file[..], &Default::default()).await.unwrap().duration, 100.0);
+    }
+    assert_eq!((jobs.chunks().await, worker.get("/readyz").await.0), (0, 200));
+    let logged: String = worker.log().lines().filter(|line| line.contains("lacks a permission")).collect();
+    assert!(lacking.iter().all(|subject| logged.matches(subject).count() == 1), "{logged}");
+}
+
+#[tokio::test]
 async fn the_shipped_permissions_are_tight() {
     let nats = guarded().await;
     let both = [
@@ -246,6 +270,7 @@ async fn the_shipped_permissions_are_tight() {
         "whisperq.transcribe",
         "$O.whisperq-audio.C.a",
         "$JS.API.CONSUMER.DELETE.whisperq-jobs.workers",
+        "$JS.API.CONSUMER.CREATE.OBJ_whisperq-audio",
     ];
     for (user, publishes, subscribes) in [
         ("caller", &caller[..], &[">", "whisperq.transcribe", "whisperq.jobs.>", "whisperq.internal.>"]),

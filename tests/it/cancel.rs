@@ -32,7 +32,8 @@ async fn all_requests_of_an_id_are_cancelled_wherever_they_are_and_no_others() {
     let nats = Nats::plain().await;
     let workers = [Worker::fake(&nats, 0, &[NEVER_RUNS]).await, Worker::fake(&nats, 0, &[NEVER_RUNS]).await];
     let client = nats.client().await;
-    let (other, mut pending) = (ask_later(&client, with(hum_request(2000), "id", "other")), Vec::new());
+    let other = ask_later(&client, with(hum_request(2000), "id", "other"));
+    let mut pending = Vec::new();
     let depths = async || [workers[0].metric("queue_depth").await, workers[1].metric("queue_depth").await];
     while depths().await.iter().any(|depth| *depth < 2.0) {
         pending.push(ask_later(&client, json!({"audio": hum(2000), "parameters": {"id": "a"}})));
@@ -66,7 +67,8 @@ async fn all_requests_of_an_id_are_cancelled_wherever_they_are_and_no_others() {
 #[tokio::test]
 async fn a_job_is_cancelled_whether_it_runs_or_is_queued_and_its_id_is_free_again() {
     let (nats, worker, jobs) = pool(1000, &["queue.max_depth=1"]).await;
-    let (client, file) = (Client::connect(&nats.url()).await.unwrap(), hour());
+    let client = Client::connect(&nats.url()).await.unwrap();
+    let file = hour();
     let mut announced = jobs.client.subscribe("_INBOX.mine").await.unwrap();
     let mut options = Options::default();
     options.headers.push(("Whisperq-Reply-To".into(), "_INBOX.mine".into()));
@@ -101,9 +103,11 @@ async fn a_job_is_cancelled_whether_it_runs_or_is_queued_and_its_id_is_free_agai
 #[tokio::test]
 async fn a_dropped_future_cancels_its_own_request_and_not_a_job_of_the_same_id() {
     let (nats, worker, jobs) = pool(0, &[NEVER_RUNS, "batch.max_size=1000"]).await;
-    let (client, mut options) = (Client::connect(&nats.url()).await.unwrap(), Options::default());
+    let client = Client::connect(&nats.url()).await.unwrap();
+    let mut options = Options::default();
     options.id = Some("a".into());
-    let (small, large) = (fixture("weather.wav"), wav(&vec![9; 2_000_000]));
+    let small = fixture("weather.wav");
+    let large = wav(&vec![9; 2_000_000]);
     let job = client.submit(&small[..], &options).await.unwrap();
     tokio::select! {
         _ = client.transcribe(&large[..], &options) => unreachable!(),
@@ -133,8 +137,10 @@ async fn ctrl_c_cancels_what_transcribe_has_sent() {
 async fn an_upload_that_overflows_fails_or_is_dropped_leaves_no_chunks() {
     let (nats, _worker, jobs) =
         pool(0, &["jobs.objects_max_bytes=3MB", "jobs.max_count=1", "queue.max_depth=1"]).await;
-    let (client, options) = (Client::connect(&nats.url()).await.unwrap(), Options::default());
-    let (fits, overflows) = (wav(&vec![9; 2_000_000]), wav(&vec![9; 4_000_000]));
+    let client = Client::connect(&nats.url()).await.unwrap();
+    let options = Options::default();
+    let fits = wav(&vec![9; 2_000_000]);
+    let overflows = wav(&vec![9; 4_000_000]);
     let error = client.transcribe(&overflows[..], &options).await.unwrap_err().to_string();
     assert!(error.contains("jobs.objects_max_bytes") && jobs.chunks().await == 0, "{error}");
     assert_eq!(client.transcribe(&fits[..], &options).await.unwrap().duration, 62.5);

@@ -48,7 +48,8 @@ fn naming(object: &str, delete_after: bool) -> Value {
 async fn jobs_are_listed_shown_and_withdrawn_with_or_without_a_worker() {
     let pool = Pool::start().await;
     assert!(pool.run("caller", "list").2.contains("whisperq serve"));
-    let (mut worker, jobs) = (pool.worker(&[]).await, &pool.jobs);
+    let mut worker = pool.worker(&[]).await;
+    let jobs = &pool.jobs;
     jobs.run("good", hum_request(2000)).await;
     jobs.run("bad", json!({"audio": bin(b"text")})).await;
     worker.signal("TERM");
@@ -92,7 +93,8 @@ async fn jobs_are_listed_shown_and_withdrawn_with_or_without_a_worker() {
 #[tokio::test]
 async fn deleting_a_job_takes_its_transcript_and_its_audio() {
     let pool = Pool::start().await;
-    let (mut worker, jobs) = (pool.worker(&[]).await, &pool.jobs);
+    let mut worker = pool.worker(&[]).await;
+    let jobs = &pool.jobs;
     jobs.upload("damaged", b"text").await;
     for name in ["kept", "shared"] {
         jobs.upload(name, &fixture("weather.wav")).await;

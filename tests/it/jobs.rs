@@ -8,7 +8,8 @@ use crate::common::*;
 #[tokio::test]
 async fn a_job_is_transcribed_stored_and_announced() {
     let nats = Nats::jetstream().await;
-    let (_worker, jobs) = (Worker::real(&nats, &[]).await, Jobs::new(nats.client().await));
+    let _worker = Worker::real(&nats, &[]).await;
+    let jobs = Jobs::new(nats.client().await);
     assert_eq!(jobs.status("a").await, json!({"id": "a", "seq": null, "state": "unknown"}));
     let mut inbox = jobs.client.subscribe("_INBOX.mine").await.unwrap();
     let headers = [
@@ -176,7 +177,8 @@ async fn jobs_can_be_required_or_turned_off() {
 #[tokio::test]
 async fn a_job_and_a_result_of_version_1_are_understood() {
     let nats = Nats::jetstream().await;
-    let (worker, jobs) = (Worker::real(&nats, &[]).await, Jobs::new(nats.client().await));
+    let worker = Worker::real(&nats, &[]).await;
+    let jobs = Jobs::new(nats.client().await);
     let seq = jobs.try_submit("fresh", fixture("v1/job.msgpack"), &[]).await.unwrap();
     assert_eq!(words(&jobs.result("fresh", seq).await["text"]), WEATHER);
 

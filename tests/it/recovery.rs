@@ -7,7 +7,7 @@ use async_nats::jetstream::{consumer, stream};
 use crate::common::*;
 
 /// Recreates the job stream as an operator would. The worker is paused, or it would race the test to create it.
-async fn make_stream_anew(worker: &Worker, jobs: &Jobs) {
+async fn recreate_stream(worker: &Worker, jobs: &Jobs) {
     worker.pause().await;
     let stream = jobs.jetstream.get_stream("whisperq-jobs").await.unwrap();
     let consumer: consumer::Config = stream.consumer_info("workers").await.unwrap().config;
@@ -24,7 +24,7 @@ async fn a_job_of_a_deleted_stream_neither_hides_nor_removes_a_new_one_of_its_se
         let (_nats, worker, jobs) = pool(40, &[depth]).await;
         let seq = jobs.submit("old", long_hum_request(70)).await;
         jobs.reaches("old", "running").await;
-        make_stream_anew(&worker, &jobs).await;
+        recreate_stream(&worker, &jobs).await;
         assert_eq!(jobs.submit("new", hum_request(2000)).await, seq);
         jobs.result("old", 0).await;
         jobs.drained().await;
@@ -38,7 +38,7 @@ async fn a_job_of_a_deleted_stream_does_not_replace_the_result_of_a_later_one() 
     jobs.run("first", hum_request(2000)).await;
     jobs.submit("a", long_hum_request(90)).await;
     jobs.reaches("a", "running").await;
-    make_stream_anew(&worker, &jobs).await;
+    recreate_stream(&worker, &jobs).await;
     jobs.run("a", hum_request(2001)).await;
     until("the old job to end", async || worker.metric("requests").await == 3.0).await;
     jobs.run("last", hum_request(2000)).await;
@@ -197,7 +197,8 @@ async fn put(jobs: &Jobs, name: &str, file: &[u8]) {
     for chunk in file.chunks(16 << 10) {
         publish(format!("$O.whisperq-audio.C.{name}"), chunk.into()).await;
     }
-    let (size, chunks) = (file.len(), file.len().div_ceil(16 << 10));
+    let size = file.len();
+    let chunks = file.len().div_ceil(16 << 10);
     let entry =
         json!({"name": name, "bucket": "whisperq-audio", "nuid": name, "size": size, "chunks": chunks});
     publish(format!("$O.whisperq-audio.M.{}", BASE64_URL_SAFE.encode(name)), entry.to_string().into()).await;

@@ -33,7 +33,7 @@ impl Process {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
-    /// Returns the rest of the line.
+    /// Waits for `text` in the log, and returns the rest of its line.
     pub async fn logs(&mut self, text: &str) -> String {
         eventually(text, async || {
             let ended = self.child.try_wait().unwrap();
@@ -143,14 +143,15 @@ impl Nats {
     }
 
     pub async fn start(config: &str) -> Self {
-        let (folder, port) = (TempDir::new().unwrap(), free_port());
+        let folder = TempDir::new().unwrap();
+        let port = free_port();
         let config =
             config.replacen("jetstream {", &format!("jetstream {{ store_dir: {:?}\n", folder.path()), 1);
         std::fs::write(folder.path().join("nats.conf"), config + "\n").unwrap();
         Self { process: Self::launch(&folder, port).await, port, folder }
     }
 
-    /// With the users of a file like `config/nats-server.conf`.
+    /// A server with the users of a file like `config/nats-server.conf`.
     pub async fn guarded(config: &str) -> Self {
         Self::start(&format!("WORKER_PASSWORD: w\nCALLER_PASSWORD: c\n{config}")).await
     }
@@ -196,13 +197,13 @@ impl Nats {
         process
     }
 
-    /// With the same port and data.
+    /// Restarts with the same port and data.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = Self::launch(&self.folder, self.port).await;
     }
 
-    /// With the same port, and the data in a gzipped tar file or none.
+    /// Restarts with the same port, and the data in a gzipped tar file or none.
     pub async fn restart_with(&mut self, archive: Option<&Path>) {
         self.process.kill();
         std::fs::remove_dir_all(self.folder.path().join("jetstream")).unwrap();
@@ -212,7 +213,7 @@ impl Nats {
         self.restart().await;
     }
 
-    /// Otherwise it prints `skipped`.
+    /// Prints `skipped` if the server is older.
     pub fn is_at_least(&self, wanted: (u32, u32)) -> bool {
         let log = self.process.log();
         let mut parts = log.split_once("Version:").unwrap().1.trim_start().split('.').map(str::parse::<u32>);
@@ -223,7 +224,7 @@ impl Nats {
         holds
     }
 
-    /// Of a server that is `guarded`.
+    /// Logs in to a `guarded` server as `caller`.
     pub async fn caller(&self) -> async_nats::Client {
         let options = async_nats::ConnectOptions::with_user_and_password("caller".into(), "c".into());
         options.request_timeout(Some(super::PATIENCE)).connect(self.url()).await.unwrap()
@@ -248,12 +249,14 @@ pub static VOICE_MODEL: LazyLock<String> = LazyLock::new(|| {
 
 /// The binary with `key=value` settings, apart from whatever this user has set.
 pub fn command(settings: &[&str]) -> Command {
-    command_of(std::env::var("WHISPERQ_BINARY").ok().as_deref(), settings)
+    command_of(
+        std::env::var("WHISPERQ_BINARY").as_deref().unwrap_or(env!("CARGO_BIN_EXE_whisperq")),
+        settings,
+    )
 }
 
-/// `None` is this build.
-pub fn command_of(binary: Option<&str>, settings: &[&str]) -> Command {
-    let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_whisperq")));
+pub fn command_of(binary: &str, settings: &[&str]) -> Command {
+    let mut command = Command::new(binary);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("WHISPERQ_") || name == "RUST_LOG")
     {
         command.env_remove(name);
@@ -265,13 +268,12 @@ pub fn command_of(binary: Option<&str>, settings: &[&str]) -> Command {
     let on_ggml =
         settings.iter().any(|setting| setting.ends_with("=whispercpp") || setting.ends_with("=ggml"));
     command.args(on_ggml.then_some("--set=engine.threads=1"));
-    // The first release has no such setting.
-    command.args(binary.is_none().then(|| format!("--set=audio.voice_model={}", *VOICE_MODEL)));
+    command.arg(format!("--set=audio.voice_model={}", *VOICE_MODEL));
     command.args(usual.iter().chain(settings).map(|setting| format!("--set={setting}")));
     command
 }
 
-/// Whether it succeeded, and its output and error text.
+/// Whether the command succeeded, and its output and error text.
 pub fn run(command: &mut Command) -> (bool, String, String) {
     let output = command.output().unwrap();
     (
@@ -300,7 +302,7 @@ impl Worker {
         Self::spawn(&nats.url(), &mut command(settings)).await.ready().await
     }
 
-    /// Its engine takes `ms` for a window, and hears it as its number of samples.
+    /// A worker whose engine takes `ms` for a window, and hears it as its number of samples.
     pub async fn fake(nats: &Nats, ms: usize, settings: &[&str]) -> Self {
         Self::spawn_fake(&nats.url(), ms, settings).await.ready().await
     }
@@ -333,7 +335,8 @@ impl Worker {
 
     /// The sum of the series that start with `whisperq_` and `name`.
     pub async fn metric(&self, name: &str) -> f64 {
-        let (text, name) = (self.get("/metrics").await.1, format!("whisperq_{name}"));
+        let (_, text) = self.get("/metrics").await;
+        let name = format!("whisperq_{name}");
         text.lines()
             .filter(|line| line.starts_with(&name))
             .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
