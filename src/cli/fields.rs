@@ -1,161 +1,124 @@
-//! Flags for a request's fields. Each has its field's name, and the worker's own reader judges it.
+//! The flags for a request's options, made from the protocol's table. The worker's own reader checks their values.
 
-use anyhow::{Result, bail};
-use whisperq_client::Options;
+use anyhow::{Result, anyhow};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use whisperq_protocol::front_end::{Flag, FlagForm, FrontEnd, OptionSpec};
 use whisperq_protocol::value::Value;
+use whisperq_protocol::{Error, Options};
 
-/// Those that files and live streams share.
-#[derive(clap::Args)]
-#[command(next_help_heading = "What to ask for")]
-pub struct SpeechFields {
-    /// A code or an English name, or auto to detect it. For files also mixed [default: the pool's, or auto]
-    #[arg(long, short)]
-    language: Option<String>,
-    /// Detect only among these, with commas between them
-    #[arg(long, value_delimiter = ',')]
-    languages: Vec<String>,
-    /// transcribe, or translate into English
-    #[arg(long)]
-    task: Option<String>,
-    /// The same as --task translate
-    #[arg(long, conflicts_with = "task")]
-    translate: bool,
-    /// Text with names to expect. It also sets Whisper's style
-    #[arg(long)]
-    prompt: Option<String>,
-    /// Names and jargon to expect, with commas between them
-    #[arg(long, value_delimiter = ',')]
-    keywords: Vec<String>,
-    /// Keep hesitation sounds, and numbers as the model writes them
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    verbatim: Option<String>,
-}
+pub type FileFields = Fields<false>;
+pub type LiveFields = Fields<true>;
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "What to ask for")]
-pub struct FileFields {
-    #[command(flatten)]
-    speech: SpeechFields,
-    /// Time each word, for --format json
-    #[arg(long, visible_alias = "words", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    word_timestamps: Option<String>,
-    /// False gives no chunks, and is faster
-    #[arg(long, value_name = "BOOL")]
-    return_timestamps: Option<String>,
-    /// Add the decoder's statistics to each chunk, for --format json
-    #[arg(long)]
-    statistics: bool,
-    /// mix, or split to transcribe each channel apart, as for the two sides of a call
-    #[arg(long, value_name = "HOW")]
-    channels: Option<String>,
-    /// The same as --channels split
-    #[arg(long, conflicts_with = "channels")]
-    split_channels: bool,
-    /// Which of a file's audio tracks, from 0
-    #[arg(long, value_name = "NUMBER")]
-    track: Option<String>,
-    /// False transcribes everything, singing too, and drops nothing as doubtful
-    #[arg(long, value_name = "BOOL")]
-    detect_voice: Option<String>,
-    /// Where Whisper's fallback ladder starts, from 0 to 1
-    #[arg(long, value_name = "NUMBER")]
-    temperature: Option<String>,
-    /// The longest window that audio is cut into, from 1 to 30
-    #[arg(long, alias = "chunk-length", value_name = "SECONDS")]
-    chunk_length_s: Option<String>,
-    /// srt or vtt: add subtitles to --format json, or to a job's result
-    #[arg(long, value_name = "FORMAT")]
-    subtitles: Option<String>,
-    /// The most columns in a line of subtitles [default: 42]
-    #[arg(long, value_name = "COUNT")]
-    max_columns: Option<String>,
-    /// The most lines in a cue [default: 2]
-    #[arg(long, value_name = "COUNT")]
-    max_lines: Option<String>,
-    /// The longest that a cue is shown [default: 7]
-    #[arg(long, value_name = "SECONDS")]
-    max_seconds: Option<String>,
-    /// high, normal or low: go before other callers' work, or after it
-    #[arg(long)]
-    priority: Option<String>,
-    /// Fail a file that takes longer: seconds, or such as 10m or 2h [default: wait while a worker has it]
-    #[arg(long, value_name = "TIME", value_parser = milliseconds)]
-    timeout: Option<u64>,
-    /// The request's id in the worker's log, or the job's id
-    #[arg(long)]
-    id: Option<String>,
-}
+pub struct Fields<const IS_LIVE: bool>(ArgMatches);
 
-impl SpeechFields {
+impl<const IS_LIVE: bool> Fields<IS_LIVE> {
+    /// The command's options that have flags, in the order of `--help`.
+    fn specs() -> Vec<&'static OptionSpec> {
+        let front_end = if IS_LIVE { FrontEnd::Listen } else { FrontEnd::Transcribe };
+        let mut specs = Vec::from_iter(front_end.options());
+        specs.sort_by_key(|spec| spec.flags.first().map(|flag| flag.order));
+        specs
+    }
+
     pub fn options(&self) -> Result<Options> {
         let mut options = Options::default();
-        let task = self.task.as_deref().or(self.translate.then_some("translate"));
-        set(&mut options, "language", text(self.language.as_deref()))?;
-        set(&mut options, "languages", list(&self.languages))?;
-        set(&mut options, "task", text(task))?;
-        set(&mut options, "prompt", text(self.prompt.as_deref()))?;
-        set(&mut options, "keywords", list(&self.keywords))?;
-        set(&mut options, "verbatim", text(self.verbatim.as_deref()))?;
+        for spec in Self::specs() {
+            if let Some(value) = self.option_value(spec) {
+                options.set(spec.name, &value).map_err(|error| with_flag_name(spec, error))?;
+            }
+        }
         if options.given_language().is_some() && options.languages.is_some() {
             super::unused::warn("--languages", "with --language");
         }
         // The reader takes "auto" for no language, which on the wire would mean the pool's default.
-        options.language.clone_from(&self.language);
+        options.language = self.0.get_one("language").cloned();
         Ok(options)
     }
-}
 
-impl FileFields {
-    pub fn options(&self) -> Result<Options> {
-        let mut options = self.speech.options()?;
-        for (name, value) in [
-            ("word_timestamps", self.word_timestamps.as_deref()),
-            ("return_timestamps", self.return_timestamps.as_deref()),
-            ("statistics", self.statistics.then_some("true")),
-            ("channels", self.channels.as_deref().or(self.split_channels.then_some("split"))),
-            ("track", self.track.as_deref()),
-            ("detect_voice", self.detect_voice.as_deref()),
-            ("temperature", self.temperature.as_deref()),
-            ("chunk_length_s", self.chunk_length_s.as_deref()),
-            ("subtitles", self.subtitles.as_deref()),
-            ("priority", self.priority.as_deref()),
-            ("id", self.id.as_deref()),
-        ] {
-            set(&mut options, name, text(value))?;
+    fn option_value(&self, spec: &OptionSpec) -> Option<Value> {
+        let mut entries = Vec::new();
+        for flag in spec.flags {
+            match (flag.form, self.flag_value(flag)) {
+                (_, None) => {}
+                (FlagForm::Entry { key, .. }, Some(value)) => entries.push((key.to_owned(), value)),
+                (_, value) => return value,
+            }
         }
-        let cue = [
-            ("max_columns", &self.max_columns),
-            ("max_lines", &self.max_lines),
-            ("max_seconds", &self.max_seconds),
-        ];
-        let cue: Vec<_> = cue
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.to_owned(), text(value.as_deref())?)))
-            .collect();
-        set(&mut options, "subtitle_options", (!cue.is_empty()).then_some(Value::Map(cue)))?;
-        options.timeout_ms = self.timeout;
-        Ok(options)
+        (!entries.is_empty()).then_some(Value::Map(entries))
+    }
+
+    fn flag_value(&self, flag: &Flag) -> Option<Value> {
+        match flag.form {
+            FlagForm::Switch { value } => self.0.get_flag(flag.long).then(|| Value::Text(value.into())),
+            FlagForm::Time(_) => Some(Value::Integer((*self.0.get_one::<u64>(flag.long)?).into())),
+            FlagForm::List(_) => {
+                let texts = self.0.get_many::<String>(flag.long)?.map(|text| text.trim());
+                let values = Vec::from_iter(
+                    texts.filter(|text| !text.is_empty()).map(|text| Value::Text(text.into())),
+                );
+                (!values.is_empty()).then_some(Value::List(values))
+            }
+            _ => self.0.get_one(flag.long).cloned().map(Value::Text),
+        }
     }
 }
 
-fn set(options: &mut Options, name: &str, value: Option<Value>) -> Result<()> {
-    if let Some(Err(error)) = value.map(|value| options.set(name, &value)) {
-        // Its message begins with the field's name.
-        let (field, rest) = error.message.split_once(' ').unwrap_or_default();
-        let flag = field.trim_matches('`').trim_start_matches("subtitle_options.").replace('_', "-");
-        bail!("--{flag} {rest}");
+impl<const IS_LIVE: bool> Args for Fields<IS_LIVE> {
+    fn augment_args(command: Command) -> Command {
+        let is_entry = |flag: &Flag| matches!(flag.form, FlagForm::Entry { .. });
+        let mut command = command.next_help_heading("What to ask for");
+        for spec in Self::specs() {
+            for (index, flag) in spec.flags.iter().enumerate() {
+                let excluded =
+                    spec.flags[..index].iter().filter(|earlier| !(is_entry(earlier) && is_entry(flag)));
+                command =
+                    command.arg(argument(flag).conflicts_with_all(excluded.map(|earlier| earlier.long)));
+            }
+        }
+        command
     }
-    Ok(())
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
 }
 
-fn text(text: Option<&str>) -> Option<Value> {
-    Some(Value::Text(text?.to_owned()))
+impl<const IS_LIVE: bool> FromArgMatches for Fields<IS_LIVE> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.clone_from(matches);
+        Ok(())
+    }
 }
 
-fn list(texts: &[String]) -> Option<Value> {
-    let texts = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty());
-    let values: Vec<_> = texts.map(|text| Value::Text(text.to_owned())).collect();
-    (!values.is_empty()).then_some(Value::List(values))
+fn argument(flag: &Flag) -> Arg {
+    let named = Arg::new(flag.long).long(flag.long).short(flag.short).help(flag.help);
+    let named = named.visible_aliases(flag.alias).aliases(flag.hidden_alias);
+    match flag.form {
+        FlagForm::Text(name) | FlagForm::Entry { value_name: name, .. } => named.value_name(name),
+        FlagForm::List(name) => named.value_name(name).value_delimiter(',').action(ArgAction::Append),
+        FlagForm::Optional(name) => {
+            named.value_name(name).num_args(0..=1).require_equals(true).default_missing_value("true")
+        }
+        FlagForm::Time(name) => named.value_name(name).value_parser(milliseconds),
+        FlagForm::Switch { .. } => named.action(ArgAction::SetTrue),
+    }
+}
+
+/// The reader's error, with the flag in place of the field that it names.
+fn with_flag_name(spec: &OptionSpec, Error { message, .. }: Error) -> anyhow::Error {
+    let renamed = spec.flags.iter().find_map(|flag| {
+        let field = match flag.form {
+            FlagForm::Entry { key, .. } => format!("`{}.{key}`", spec.name),
+            _ => format!("`{}`", spec.name),
+        };
+        let (before, after) = message.split_once(&field)?;
+        Some(format!("{before}--{}{after}", flag.long))
+    });
+    anyhow!(renamed.unwrap_or(message))
 }
 
 fn milliseconds(text: &str) -> Result<u64, &'static str> {
@@ -168,8 +131,6 @@ fn milliseconds(text: &str) -> Result<u64, &'static str> {
 
 #[cfg(test)]
 mod tests {
-    use clap::{Args, FromArgMatches};
-
     use super::*;
 
     fn options(flags: &str) -> Result<Options> {
@@ -182,25 +143,36 @@ mod tests {
         let given = options(
             "-l auto --languages de,French --translate --prompt p --keywords a,b --words --return-timestamps no \
              --verbatim --statistics --split-channels --track 1 --detect-voice false --temperature 0.2 --chunk-length-s 9 \
-             --subtitles VTT --max-lines 1 --priority LOW --timeout 1.5m --id a",
+             --subtitles VTT --max-lines 1 --max-seconds 3 --priority LOW --timeout 1.5m --id a",
         );
         let given = serde_json::to_value(given.unwrap()).unwrap();
         let schema = schemars::schema_for!(Options);
         let fields = schema.get("properties").and_then(|fields| fields.as_object()).unwrap().keys();
-        let unset: Vec<_> = fields.filter(|name| given[name].is_null()).collect();
+        let has_flag =
+            |name: &&String| FrontEnd::Transcribe.option(name).is_some_and(|spec| !spec.flags.is_empty());
         // The client sets the first, and --model is a flag of every command.
-        assert_eq!(unset, ["accept_object", "model"]);
-        assert_eq!(
-            serde_json::json!([given["language"], given["languages"], given["timeout_ms"]]),
-            serde_json::json!(["auto", ["de", "fr"], 90_000])
-        );
+        assert_eq!(Vec::from_iter(fields.filter(|name| !has_flag(name))), ["accept_object", "model"]);
+        let expected = serde_json::json!({
+            "language": "auto", "languages": ["de", "fr"], "task": "translate", "prompt": "p", "keywords": ["a", "b"],
+            "word_timestamps": true, "return_timestamps": false, "verbatim": true, "statistics": true,
+            "channels": "split", "track": 1, "detect_voice": false, "temperature": 0.2, "chunk_length_s": 9.0,
+            "subtitles": "vtt", "subtitle_options": {"max_columns": 42, "max_lines": 1, "max_seconds": 3.0},
+            "priority": "low", "timeout_ms": 90_000, "id": "a", "parameters": null,
+        });
+        assert_eq!(given, expected);
     }
 
     #[test]
     fn a_wrong_value_is_named_by_its_flag() {
-        for flags in
-            ["--max-lines 0", "--chunk-length-s x", "--language klingon", "--timeout nan", "--timeout 0"]
-        {
+        for flags in [
+            "--max-lines 0",
+            "--chunk-length-s x",
+            "--language klingon",
+            "--timeout nan",
+            "--timeout 0",
+            "--translate --task translate",
+            &format!("--keywords {}", "a".repeat(101)),
+        ] {
             let error = options(flags).unwrap_err().to_string();
             assert!(error.contains(flags.split(' ').next().unwrap()), "{error}");
         }

@@ -6,21 +6,23 @@ use whisperq_settings::Layers;
 use crate::settings::Settings;
 
 /// The settings that decide what a worker writes and how fast, and that a caller may hope to change.
-const OF_THE_ENGINE: &[&str] = &["model.", "engine.", "audio.", "batch.", "queue.", "limits.", "defaults."];
+const TRANSCRIBING_SECTIONS: &[&str] =
+    &["model.", "engine.", "audio.", "batch.", "queue.", "limits.", "defaults."];
 
 /// What a command does, which decides the settings that it reads.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Worker,
     Gateway,
-    /// It has the pool transcribe files.
+    /// Has the pool transcribe files.
     Caller,
+    /// Has the pool transcribe a live stream.
     Listener,
-    /// It transcribes in its own process.
+    /// Transcribes in its own process.
     Local,
-    /// It asks the pool about workers or jobs.
+    /// Asks the pool about workers or jobs.
     Observer,
-    /// It may use any.
+    /// May read any setting.
     Tool,
 }
 
@@ -42,24 +44,24 @@ impl Role {
                 Self::Caller | Self::Observer => is_among(&["nats."]),
                 Self::Listener => is_among(&["nats."]) || key == "audio.ffmpeg",
                 Self::Local => {
-                    let of_a_pool = [
+                    let pool_only = [
                         "limits.request_timeout_s",
                         "limits.max_items",
                         "defaults.timeout_ms",
                         "defaults.accept_object",
                     ];
-                    is_among(OF_THE_ENGINE) && !is_among(&of_a_pool)
+                    is_among(TRANSCRIBING_SECTIONS) && !is_among(&pool_only)
                 }
                 Self::Tool => true,
             }
     }
 
     /// `flags` are the keys on the command line, and `ambient` those in the file and the environment. Several
-    /// commands may share these, so they are named only where they look as if they would change a transcript.
+    /// commands may share the latter, so those are named only if they look as if they would change a transcript.
     pub fn warn_of_settings(self, flags: &[String], ambient: &[String]) {
         let is_misleading = |key: &&String| {
             matches!(self, Self::Caller | Self::Listener)
-                && OF_THE_ENGINE.iter().any(|start| key.starts_with(start))
+                && TRANSCRIBING_SECTIONS.iter().any(|start| key.starts_with(start))
         };
         let given = flags.iter().chain(ambient.iter().filter(is_misleading));
         let unread: std::collections::BTreeSet<_> =
@@ -79,7 +81,7 @@ impl Role {
         }
     }
 
-    /// A caller's waits must not follow the limits of a worker that it is not.
+    /// Resets a caller's copy of the workers' limits to the defaults, because it is warned that they have no effect.
     pub fn drop_worker_limits(self, settings: &mut Settings) -> anyhow::Result<()> {
         if matches!(self, Self::Caller | Self::Listener | Self::Observer) {
             let defaults = client::Settings::read(&Layers::new(None, [], &[])?)?;

@@ -7,8 +7,9 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 use whisperq_client::Options;
+use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 
-use super::openai::form::{PASSED_ON, Wishes};
+use super::openai::form::ResponseOptions;
 use super::routes::{self, Access, Content, Route};
 use super::{hugging_face, openai};
 
@@ -82,8 +83,8 @@ pub fn file(_: &mut SchemaGenerator) -> Schema {
 /// The gateway's own fields, and those of a request that it passes on.
 pub fn form(schemas: &mut SchemaGenerator) -> Schema {
     let (mut form, options) =
-        (Wishes::json_schema(schemas).to_value(), Options::json_schema(schemas).to_value());
-    for name in PASSED_ON {
+        (ResponseOptions::json_schema(schemas).to_value(), Options::json_schema(schemas).to_value());
+    for &OptionSpec { name, .. } in FrontEnd::Form.options() {
         form["properties"][name] = options["properties"][name].clone();
     }
     form["properties"]["file"] = file(schemas).to_value();

@@ -9,6 +9,7 @@ use whisperq_core::schedule;
 use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings};
 use whisperq_hub::{expanded, user_cache_dir};
 use whisperq_protocol::field::Field;
+use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Options};
 use whisperq_settings::{Layers, parse};
@@ -208,10 +209,12 @@ impl Settings {
 
 fn request_defaults(values: BTreeMap<String, Value>) -> Result<Options> {
     let mut options = Options::default();
-    for (name, value) in values {
-        options.set(&name, &value).map_err(|error| {
-            anyhow!("the setting {}", error.message.replacen(&name, &format!("defaults.{name}"), 1))
-        })?;
+    for &OptionSpec { name, .. } in FrontEnd::Defaults.options() {
+        let key = format!("defaults.{name}");
+        let value = values.get(name).ok_or_else(|| anyhow!("the setting `{key}` has no default"))?;
+        options
+            .set(name, value)
+            .map_err(|error| anyhow!("the setting {}", error.message.replacen(name, &key, 1)))?;
     }
     Ok(options)
 }

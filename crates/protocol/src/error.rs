@@ -1,3 +1,5 @@
+//! The error that a worker answers with.
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -55,6 +57,7 @@ impl ErrorCode {
         }
     }
 
+    /// The HTTP status, which `Nats-Service-Error-Code` carries too.
     pub fn status(self) -> u16 {
         match self {
             Self::BadRequest => 400,
@@ -95,7 +98,7 @@ impl Error {
         Self::new(ErrorCode::Cancelled, "the work was cancelled")
     }
 
-    /// Another worker may have room in its folder, and this one may have later.
+    /// `busy`, because another worker may have room in its folder, and this one may have later.
     pub fn no_temporary_space(cause: impl std::fmt::Display) -> Self {
         Self::busy(
             format!("the worker cannot write to its temporary folder: {cause}"),

@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use crate::language::{Language, Script};
-use crate::options::{MIXED, SubtitleOptions};
+use crate::language::{Language, MIXED, Script};
+use crate::option_types::SubtitleOptions;
 use crate::value::Value;
 use crate::{Error, quoted};
 
@@ -35,8 +35,8 @@ impl<'a> Field<'a> {
     pub fn number(&self, range: RangeInclusive<f64>) -> Result<f64, Error> {
         self.value.number().filter(|number| range.contains(number)).ok_or_else(|| {
             self.wrong(&match range.into_inner() {
-                (least, f64::MAX) => format!("a number of at least {least}"),
-                (least, most) => format!("a number from {least} to {most}"),
+                (min, f64::MAX) => format!("a number of at least {min}"),
+                (min, max) => format!("a number from {min} to {max}"),
             })
         })
     }
@@ -57,11 +57,11 @@ impl<'a> Field<'a> {
     }
 
     /// The text stays out of the error, which reaches logs.
-    pub fn text_up_to(&self, most_bytes: usize) -> Result<String, Error> {
+    pub fn text_up_to(&self, max_bytes: usize) -> Result<String, Error> {
         match self.text()? {
-            text if text.len() <= most_bytes => Ok(text.to_owned()),
+            text if text.len() <= max_bytes => Ok(text.to_owned()),
             text => Err(Error::too_large(format!(
-                "`{}` has {} bytes and the limit is {most_bytes}",
+                "`{}` has {} bytes and the limit is {max_bytes}",
                 self.name,
                 text.len()
             ))),
@@ -86,7 +86,7 @@ impl<'a> Field<'a> {
         Ok(self.number(0.0..=f64::MAX)?.min(365.0 * 86_400_000.0).ceil() as u64)
     }
 
-    /// The language's code with any script, or `mixed`. `None` detects it.
+    /// The language's code with any script, or `mixed`. `None` asks for detection.
     pub fn language(&self) -> Result<Option<String>, Error> {
         let text = self.text()?.trim();
         Ok(Some(match (text.to_ascii_lowercase().as_str(), Script::of(text)) {
@@ -104,7 +104,7 @@ impl<'a> Field<'a> {
         whole.ok_or_else(|| self.wrong(&format!("a whole number from {} to {}", range.start(), range.end())))
     }
 
-    /// A map, or in a form's field its JSON.
+    /// A map, or its JSON text as a form's field has it.
     pub fn subtitle_options(&self) -> Result<SubtitleOptions, Error> {
         let parsed = self.value.text().and_then(|text| Value::from_json(text.as_bytes()).ok());
         let Value::Map(fields) = parsed.as_ref().unwrap_or(self.value) else {
@@ -135,20 +135,23 @@ impl<'a> Field<'a> {
         texts.iter().map(|text| self.code(text)).collect()
     }
 
-    /// A list, or one text with commas or line breaks between them. They stay out of the error.
-    pub fn keywords(&self, most: usize, most_characters: usize) -> Result<Vec<String>, Error> {
+    /// A list, or one text with commas or line breaks between them. Errors quote no keyword.
+    pub fn keywords(&self, max_count: usize, max_chars: usize) -> Result<Vec<String>, Error> {
         let texts = self.value.texts().ok_or_else(|| self.wrong("a list of strings"))?;
         let lines =
             texts.into_iter().flat_map(str::lines).map(|line| line.trim_start_matches('\u{feff}').trim());
-        let (keywords, name) = (lines.filter(|line| !line.is_empty()), self.name);
+        let keywords = lines.filter(|line| !line.is_empty());
+        let name = self.name;
         let count = keywords.clone().count();
-        if count > most {
-            return Err(Error::too_large(format!("`{name}` has {count} entries and the limit is {most}")));
+        if count > max_count {
+            return Err(Error::too_large(format!(
+                "`{name}` has {count} entries and the limit is {max_count}"
+            )));
         }
         let longest = keywords.clone().map(|keyword| keyword.chars().count()).max().unwrap_or(0);
-        if longest > most_characters {
+        if longest > max_chars {
             return Err(Error::too_large(format!(
-                "an entry of `{name}` has {longest} characters and the limit is {most_characters}"
+                "an entry of `{name}` has {longest} characters and the limit is {max_chars}"
             )));
         }
         Ok(keywords.map(str::to_owned).collect())

@@ -1,5 +1,8 @@
 //! Whisper's languages and the ways in which people spell them.
 
+/// The `language` that asks for one to be detected for each stretch of speech.
+pub(crate) const MIXED: &str = "mixed";
+
 /// Codes and English names, in the order of their tokens.
 #[rustfmt::skip]
 const LANGUAGES: [(&str, &str); 100] = [
@@ -91,7 +94,7 @@ pub enum Script {
 }
 
 impl Script {
-    /// From a locale such as `zh-TW`. A script in it counts for more than a region.
+    /// From a locale such as `zh-TW`. A script subtag counts for more than a region.
     pub fn of(locale: &str) -> Option<Self> {
         Language::parse(locale).filter(|language| matches!(language.code(), "zh" | "yue"))?;
         let locale = locale.to_lowercase();
@@ -126,7 +129,8 @@ mod tests {
         }
         let scripts =
             ["zh_CN.UTF-8", "cmn-Hans-HK", "zh-TW", "Chinese (Traditional)", "zh", "en-HK"].map(Script::of);
-        let (simplified, traditional) = (Some(Script::Simplified), Some(Script::Traditional));
+        let simplified = Some(Script::Simplified);
+        let traditional = Some(Script::Traditional);
         assert_eq!(scripts, [simplified, simplified, traditional, traditional, None, None]);
         for text in ["", "und", "klingon", "e", "en\0", "-en"] {
             assert_eq!(Language::parse(text), None, "{text:?}");

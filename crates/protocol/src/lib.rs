@@ -2,23 +2,28 @@
 //!
 //! Hidden items are shared by whisperq's own crates, and may change in any release.
 
+mod body;
 mod error;
 #[doc(hidden)]
 pub mod field;
+#[doc(hidden)]
+pub mod front_end;
 #[doc(hidden)]
 pub mod language;
 #[doc(hidden)]
 pub mod live;
 #[doc(hidden)]
 pub mod names;
+mod option_types;
 mod options;
+mod pcm;
 #[doc(hidden)]
 pub mod peek;
 mod reply;
 #[doc(hidden)]
 pub mod request;
 #[cfg(test)]
-mod schema;
+mod tests;
 #[doc(hidden)]
 pub mod value;
 #[doc(hidden)]
@@ -27,10 +32,12 @@ pub mod wire;
 pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
-pub use live::{LiveEvent, LiveEventKind, SampleEncoding, Utterance};
-pub use options::{Channels, Options, Priority, SubtitleOptions, Subtitles, Task};
+pub use live::{LiveEvent, LiveEventKind, Utterance};
+pub use option_types::{Channels, Priority, SubtitleOptions, Subtitles, Task};
+pub use options::Options;
 #[doc(hidden)]
 pub use options::{MAX_KEYWORD_CHARS, MAX_KEYWORDS};
+pub use pcm::SampleEncoding;
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Heartbeat, Pointer, Results, rounded};
 pub use reply::{Chunk, Progress, Reply, SkipReason, Skipped, Statistics, Timings, Word};

@@ -24,12 +24,12 @@ pub fn transcribe(prefix: &str) -> String {
     format!("{prefix}.transcribe")
 }
 
-/// A job's subject is this and its id.
+/// The start of a job's subject. Its id follows.
 pub fn jobs(prefix: &str) -> String {
     format!("{prefix}.jobs.")
 }
 
-/// A status request's subject is this and the job's id.
+/// The start of a status request's subject. The job's id follows.
 pub fn status(prefix: &str) -> String {
     format!("{prefix}.status.")
 }
@@ -39,7 +39,7 @@ pub fn live(prefix: &str) -> String {
     format!("{prefix}.live")
 }
 
-/// A cancellation's subject is this and an id or a token.
+/// The start of a cancellation's subject. An id or a token follows.
 pub fn cancel(prefix: &str) -> String {
     format!("{prefix}.cancel.")
 }
@@ -68,7 +68,7 @@ pub fn replies_bucket(prefix: &str) -> String {
     format!("{prefix}-replies")
 }
 
-/// For a request, a job or an object that was given no name.
+/// A name for a request, a job or an object that was given none.
 pub fn new_id() -> String {
     uuid::Uuid::new_v4().to_string()
 }

@@ -1,22 +1,33 @@
-//! A request's fields. Callers write them, and workers read requests and their `[defaults]` into them.
+//! The one table of a request's options.
+//!
+//! To add an option, add a row at the end of the table. If the row lists `Defaults`, give the option a default in
+//! `config/whisperq.toml`. Flags, form fields, OpenAPI and the JSON Schemas follow from the row;
+//! `WHISPERQ_WRITE_SCHEMAS=1 scripts/test schema` rewrites the copies in `docs/schema`.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::Error;
 use crate::field::Field;
-use crate::language::{Language, Script};
+use crate::front_end::FlagForm::{Entry, List, Optional, Switch, Text, Time};
+use crate::front_end::{Flag, FrontEnd, OptionSpec, flag};
+use crate::language::{Language, MIXED, Script};
+use crate::option_types::{Channels, Priority, SubtitleOptions, Subtitles, Task};
 use crate::value::Value;
 
-pub const MIXED: &str = "mixed";
+/// The most keywords in a request.
 pub const MAX_KEYWORDS: usize = 200;
 /// The most characters in a keyword.
 pub const MAX_KEYWORD_CHARS: usize = 100;
 
-/// Defines `Options`, its schema and its reader from one list. Each entry is a field's name, its type,
-/// and the method of `Field` that checks what a caller gave for it.
+/// Defines `Options`, its schema, its reader and `SPECS` from one table. A row has the option's description for the
+/// schemas, its name and type, the method of `Field` that checks a caller's value, its front ends and its flags.
 macro_rules! options {
-    ($($(#[$attribute:meta])* $name:ident: $type:ty = $read:ident($($argument:expr),*),)*) => {
+    ($(
+        $(#[$attribute:meta])*
+        $name:ident: $type:ty = $read:ident($($argument:expr),*)
+        in [$($front_end:ident),*] $(, $flag:expr)*;
+    )*) => {
         /// A request's fields. What is left out takes the pool's default.
         #[derive(Clone, Debug, Default, serde::Serialize)]
         #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -26,11 +37,18 @@ macro_rules! options {
             /// More headers, such as `traceparent`.
             #[serde(skip)]
             pub headers: Vec<(String, String)>,
-            /// Fields as a gateway's caller gave them, for the worker to judge.
+            /// Fields as a gateway's caller gave them, for the worker to check.
             #[doc(hidden)]
             #[cfg_attr(feature = "schema", schemars(skip))]
             pub parameters: Option<serde_json::Value>,
         }
+
+        const SPECS: &[OptionSpec] = &[$(OptionSpec {
+            name: stringify!($name),
+            type_name: stringify!($type),
+            front_ends: &[$(FrontEnd::$front_end),*],
+            flags: &[$($flag),*],
+        }),*];
 
         impl Options {
             fn read(&mut self, field: &Field) -> Result<bool, Error> {
@@ -44,64 +62,138 @@ macro_rules! options {
     };
 }
 
-// A job is recognised by the bytes of its body, so a new field is left out of it unless it is set.
+// A job is recognised by the bytes of its body. So rows keep their order, and a new one needs `skip_serializing_if`.
 options! {
     /// A reply too large for one message may come as an object.
     #[doc(hidden)]
     #[serde(skip_serializing_if = "Option::is_none")]
-    accept_object: bool = boolean(),
+    accept_object: bool = boolean()
+        in [Defaults];
     /// Echoed in the reply, the log and the trace. A job's must be unique in the pool.
-    id: String = id(),
+    id: String = id()
+        in [Live, Transcribe],
+        flag(46, "id", Text("ID"), "The request's id in the worker's log, or the job's id");
     /// A code or an English name. `auto` detects one for the recording, and `mixed` one for each stretch of
     /// speech. `zh-CN` and `zh-TW` choose the script.
-    language: String = language(),
+    language: String = language()
+        in [Live, Form, Realtime, Transcribe, Listen, Defaults],
+        Flag {
+            short: Some('l'),
+            ..flag(2, "language", Text("LANGUAGE"),
+                "A code or an English name, or auto to detect it. For files also mixed [default: the pool's, or auto]")
+        };
     /// Detect only among these.
-    languages: Vec<String> = languages(),
+    languages: Vec<String> = languages()
+        in [Live, Form, Realtime, Transcribe, Listen, Defaults],
+        flag(4, "languages", List("LANGUAGES"), "Detect only among these, with commas between them");
     /// Transcribe, or translate into English.
-    task: Task = choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)]),
+    task: Task = choice(&[("transcribe", Task::Transcribe), ("translate", Task::Translate)])
+        in [Live, Transcribe, Listen, Defaults],
+        flag(6, "task", Text("TASK"), "transcribe, or translate into English"),
+        flag(8, "translate", Switch { value: "translate" }, "The same as --task translate");
     /// Text with names to expect. It also sets Whisper's style, for every window.
-    prompt: String = text_up_to(8192),
+    prompt: String = text_up_to(8192)
+        in [Live, Form, Realtime, Transcribe, Listen, Defaults],
+        flag(10, "prompt", Text("PROMPT"), "Text with names to expect. It also sets Whisper's style");
     /// Where the fallback ladder starts.
     #[cfg_attr(feature = "schema", schemars(range(min = 0, max = 1)))]
-    temperature: f64 = number(0.0..=1.0),
+    temperature: f64 = number(0.0..=1.0)
+        in [Live, Form, Transcribe, Defaults],
+        flag(30, "temperature", Text("NUMBER"), "Where Whisper's fallback ladder starts, from 0 to 1");
     /// False gives no chunks and is faster.
-    return_timestamps: bool = boolean(),
+    return_timestamps: bool = boolean()
+        in [Transcribe, Defaults],
+        flag(18, "return-timestamps", Text("BOOL"), "False gives no chunks, and is faster");
     /// Adds words with their times.
-    word_timestamps: bool = boolean(),
+    word_timestamps: bool = boolean()
+        in [Live, Transcribe, Defaults],
+        Flag {
+            alias: Some("words"),
+            ..flag(16, "word-timestamps", Optional("BOOL"), "Time each word, for --format json")
+        };
     /// The longest window that long audio is cut into.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
-    chunk_length_s: f64 = number(1.0..=f64::MAX),
+    chunk_length_s: f64 = number(1.0..=f64::MAX)
+        in [Live, Form, Transcribe, Defaults],
+        Flag {
+            hidden_alias: Some("chunk-length"),
+            ..flag(32, "chunk-length-s", Text("SECONDS"),
+                "The longest window that audio is cut into, from 1 to 30")
+        };
     /// Mix the channels, or transcribe each apart.
-    channels: Channels = choice(&[("mix", Channels::Mix), ("split", Channels::Split)]),
+    channels: Channels = choice(&[("mix", Channels::Mix), ("split", Channels::Split)])
+        in [Form, Transcribe, Defaults],
+        flag(22, "channels", Text("HOW"),
+            "mix, or split to transcribe each channel apart, as for the two sides of a call"),
+        flag(24, "split-channels", Switch { value: "split" }, "The same as --channels split");
     /// Adds subtitles.
-    subtitles: Subtitles = optional_choice(&[("srt", Subtitles::Srt), ("vtt", Subtitles::Vtt)]),
+    subtitles: Subtitles = optional_choice(&[("srt", Subtitles::Srt), ("vtt", Subtitles::Vtt)])
+        in [Transcribe, Defaults],
+        flag(34, "subtitles", Text("FORMAT"), "srt or vtt: add subtitles to --format json, or to a job's result");
     /// The deadline, from arrival.
-    timeout_ms: u64 = milliseconds(),
+    timeout_ms: u64 = milliseconds()
+        in [Transcribe, Defaults],
+        flag(44, "timeout", Time("TIME"),
+            "Fail a file that takes longer: seconds, or such as 10m or 2h [default: wait while a worker has it]");
     /// Which of a file's audio tracks, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
-    track: usize = whole(0..=1000),
+    track: usize = whole(0..=1000)
+        in [Form, Transcribe],
+        flag(26, "track", Text("NUMBER"), "Which of a file's audio tracks, from 0");
     /// False transcribes everything, singing too, and drops nothing as doubtful.
     #[serde(skip_serializing_if = "Option::is_none")]
-    detect_voice: bool = boolean(),
+    detect_voice: bool = boolean()
+        in [Live, Form, Transcribe],
+        flag(28, "detect-voice", Text("BOOL"),
+            "False transcribes everything, singing too, and drops nothing as doubtful");
     /// The size of a cue.
     #[serde(skip_serializing_if = "Option::is_none")]
-    subtitle_options: SubtitleOptions = subtitle_options(),
+    subtitle_options: SubtitleOptions = subtitle_options()
+        in [Form, Transcribe],
+        flag(36, "max-columns", Entry { key: "max_columns", value_name: "COUNT" },
+            "The most columns in a line of subtitles [default: 42]"),
+        flag(38, "max-lines", Entry { key: "max_lines", value_name: "COUNT" },
+            "The most lines in a cue [default: 2]"),
+        flag(40, "max-seconds", Entry { key: "max_seconds", value_name: "SECONDS" },
+            "The longest that a cue is shown [default: 7]");
     /// Adds the decoder's statistics to each chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
-    statistics: bool = boolean(),
+    statistics: bool = boolean()
+        in [Transcribe],
+        flag(20, "statistics", Switch { value: "true" },
+            "Add the decoder's statistics to each chunk, for --format json");
     /// One of the pool's models, by its full name or the part after the `/`. Without it, the pool chooses.
     #[serde(skip_serializing_if = "Option::is_none")]
-    model: String = text_up_to(1024),
+    model: String = text_up_to(1024)
+        // --model is a flag of every command.
+        in [Live, Form, Realtime];
     /// Names and terms to favour.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "schema", schemars(length(max = 200)))]
-    keywords: Vec<String> = keywords(MAX_KEYWORDS, MAX_KEYWORD_CHARS),
+    keywords: Vec<String> = keywords(MAX_KEYWORDS, MAX_KEYWORD_CHARS)
+        in [Live, Form, Realtime, Transcribe, Listen, Defaults],
+        flag(12, "keywords", List("KEYWORDS"), "Names and jargon to expect, with commas between them");
     /// Its place among the worker's other work.
     #[serde(skip_serializing_if = "Option::is_none")]
-    priority: Priority = choice(&[("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)]),
+    priority: Priority = choice(&[("high", Priority::High), ("normal", Priority::Normal), ("low", Priority::Low)])
+        in [Form, Transcribe, Defaults],
+        flag(42, "priority", Text("PRIORITY"), "high, normal or low: go before other callers' work, or after it");
     /// True gives the model's text as it is. False leaves out hesitation sounds and writes numbers as print does.
     #[serde(skip_serializing_if = "Option::is_none")]
-    verbatim: bool = boolean(),
+    verbatim: bool = boolean()
+        in [Live, Form, Transcribe, Listen, Defaults],
+        flag(14, "verbatim", Optional("BOOL"), "Keep hesitation sounds, and numbers as the model writes them");
+}
+
+impl FrontEnd {
+    pub fn options(self) -> impl Iterator<Item = &'static OptionSpec> {
+        SPECS.iter().filter(move |spec| spec.front_ends.contains(&self))
+    }
+
+    /// The option of this name, if this front end takes it.
+    pub fn option(self, name: &str) -> Option<&'static OptionSpec> {
+        self.options().find(|spec| spec.name == name)
+    }
 }
 
 #[doc(hidden)]
@@ -111,13 +203,23 @@ impl Options {
         let field = Field { name, value };
         // Hugging Face's way to ask for words.
         if name == "return_timestamps" && field.choice(&[("word", ())]).is_ok() {
-            (self.return_timestamps, self.word_timestamps) = (Some(true), Some(true));
+            self.return_timestamps = Some(true);
+            self.word_timestamps = Some(true);
             return Ok(true);
         }
         self.read(&field)
     }
 
-    /// `None` detects.
+    /// The options to which a message's `fields` are applied, with `self` as the pool's defaults.
+    pub(crate) fn defaults_for(&self, fields: &[(String, Value)]) -> Self {
+        let has = |wanted: &str| fields.iter().any(|(name, _)| name == wanted);
+        let mut options = self.clone();
+        // Asking to detect among some languages overrides a pool's fixed language.
+        options.language.take_if(|_| has("languages") && !has("language"));
+        options
+    }
+
+    /// `None` if the language is to be detected.
     pub fn given_language(&self) -> Option<Language> {
         Language::parse(self.language.as_deref()?)
     }
@@ -140,82 +242,8 @@ impl Options {
         self.channels == Some(Channels::Split)
     }
 
-    /// `None` leaves it to the pool's limit.
+    /// `None` leaves the deadline to the pool's limit.
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout_ms.filter(|ms| *ms > 0).map(Duration::from_millis)
-    }
-}
-
-/// What to do with the speech.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Task {
-    /// Write it down in its own language.
-    #[default]
-    Transcribe,
-    /// Write it down in English.
-    Translate,
-}
-
-/// Which work goes first. The lesser does.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
-)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Priority {
-    /// Before all other work.
-    High,
-    /// After high and before low.
-    #[default]
-    Normal,
-    /// In the background, and in at most three quarters of the queue.
-    Low,
-}
-
-/// What to do with several channels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Channels {
-    /// Transcribe them as one.
-    #[default]
-    Mix,
-    /// Transcribe each apart, and merge them by time.
-    Split,
-}
-
-/// A format for subtitles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Subtitles {
-    /// SubRip.
-    Srt,
-    /// WebVTT.
-    Vtt,
-}
-
-/// The most that one cue of subtitles may hold.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(default))]
-#[non_exhaustive]
-pub struct SubtitleOptions {
-    /// In a line. A Chinese, Japanese or Korean character takes two.
-    pub max_columns: usize,
-    /// In a cue.
-    pub max_lines: usize,
-    /// On the screen.
-    pub max_seconds: f64,
-}
-
-impl Default for SubtitleOptions {
-    fn default() -> Self {
-        Self { max_columns: 42, max_lines: 2, max_seconds: 7.0 }
     }
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::Options;
-use crate::request::{NESTED, without_mark};
+use crate::body::{NESTED, without_mark};
 use crate::value::Value;
 
-/// Options with only `id` and `priority`, as `Envelope` would read them. What is wrong is left out.
+/// Options with only `id` and `priority`, as `Envelope` would read them. A wrong value is left out.
 pub fn peek(body: &[u8], options_header: Option<&str>) -> Options {
     let json = |text: &[u8]| serde_json::from_slice::<Found>(without_mark(text)).ok();
     let in_body = match body {
@@ -19,10 +19,8 @@ pub fn peek(body: &[u8], options_header: Option<&str>) -> Options {
         }
         _ => json(body),
     };
-    let (header, body) = (
-        options_header.and_then(|text| json(text.as_bytes())).unwrap_or_default(),
-        in_body.unwrap_or_default(),
-    );
+    let header = options_header.and_then(|text| json(text.as_bytes())).unwrap_or_default();
+    let body = in_body.unwrap_or_default();
     let mut options = Options::default();
     for (name, value) in [header.nested, body.nested, header.own, body.own].into_iter().flatten() {
         let _ = options.set(&name, &value);
@@ -90,18 +88,19 @@ mod tests {
     }
 
     #[test]
-    fn it_finds_what_the_full_reading_finds() {
+    fn peek_finds_what_the_full_reading_finds() {
         for seed in 0..500 {
             let random = &mut fastrand::Rng::with_seed(seed);
-            let (mut map, header) = (fields(random, 2), random.bool().then(|| fields(random, 1).to_string()));
+            let mut map = fields(random, 2);
+            let header = random.bool().then(|| fields(random, 1).to_string());
             map["audio"] = "AAAA".into();
             let body = match seed % 3 {
                 0 => rmp_serde::to_vec(&map).unwrap(),
                 1 => format!("\u{feff} {map}").into_bytes(),
                 _ => b"RIFF".to_vec(),
             };
-            let (found, envelope) =
-                (peek(&body, header.as_deref()), Envelope::open(body.into(), header.as_deref()));
+            let found = peek(&body, header.as_deref());
+            let envelope = Envelope::open(body.into(), header.as_deref());
             assert_eq!(found.id, envelope.id, "seed {seed}");
             assert_eq!(
                 found.priority,

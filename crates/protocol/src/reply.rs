@@ -1,8 +1,10 @@
+//! What a worker answers a request or a job with.
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use crate::Error;
 
 /// A transcript. Times are seconds from the start of the audio.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -163,7 +165,7 @@ pub struct Progress {
     pub chunks: Vec<Chunk>,
 }
 
-/// Tells a caller that asked for it that a worker still has its request.
+/// Tells a caller that a worker still has its request.
 #[derive(Serialize, Deserialize)]
 pub struct Heartbeat {
     /// If nothing more comes for this long, the request is lost.
@@ -183,7 +185,7 @@ pub struct Timings {
     pub total_ms: u64,
 }
 
-/// To milliseconds, downwards, so that no time lies past the end of the audio.
+/// Rounds down to milliseconds, so that no time lies past the end of the audio.
 pub fn rounded(time: f64) -> f64 {
     (time * 1000.0 + 1e-6).floor() / 1000.0
 }
@@ -191,7 +193,8 @@ pub fn rounded(time: f64) -> f64 {
 #[doc(hidden)]
 impl Chunk {
     pub fn new(text: &str, time: Range<f64>, channel: Option<usize>) -> Self {
-        let (start, end) = (rounded(time.start), rounded(time.end));
+        let start = rounded(time.start);
+        let end = rounded(time.end);
         Self {
             text: text.trim().to_owned(),
             start,

@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 const MAX_DEPTH: usize = 16;
 /// A one-byte nil takes 32 bytes here, so values other than samples are counted.
 const MAX_VALUES: usize = 100_000;
-/// This field has times, which an `f32` would round after a few hours.
+/// The one list of numbers that is not made compact: it holds times, which an `f32` would round after a few hours.
 const EXACT_LIST: &str = "final_until";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +34,7 @@ impl Value {
         Ok(value)
     }
 
-    /// Binary data in it is not copied, but shares `bytes`.
+    /// Binary data is not copied, but shares `bytes`.
     pub fn from_msgpack(bytes: &Bytes) -> Result<Self, String> {
         use rmp_serde::decode::Error::{InvalidDataRead, InvalidMarkerRead};
         let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
@@ -118,7 +118,7 @@ struct Reader<'a> {
     values: &'a Cell<usize>,
     /// What the deserializer borrows from.
     source: Option<&'a Bytes>,
-    /// A list of numbers is not made compact.
+    /// Whether a list of numbers is kept as `List` rather than `Numbers`.
     exact: bool,
 }
 
@@ -191,7 +191,8 @@ impl<'de> Visitor<'de> for Reader<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
         let inner = self.deeper()?;
-        let (mut numbers, mut values) = (Vec::new(), Vec::new());
+        let mut numbers = Vec::new();
+        let mut values = Vec::new();
         while let Some(value) = list.next_element_seed(inner)? {
             match value {
                 Value::Float(number) if values.is_empty() && !inner.exact => numbers.push(number as f32),

@@ -11,7 +11,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use whisperq_client::{Client, LiveOptions};
 use whisperq_protocol::SampleEncoding;
 
-use super::fields::SpeechFields;
+use super::fields::LiveFields;
 use super::signals;
 use crate::settings::Settings;
 use screen::Screen;
@@ -44,7 +44,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    fields: SpeechFields,
+    fields: LiveFields,
 }
 
 fn encodings() -> impl TypedValueParser<Value = SampleEncoding> {

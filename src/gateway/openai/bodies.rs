@@ -6,7 +6,7 @@ use whisperq_core::transcript::convert_subtitles;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Chunk, Reply, Skipped, Subtitles, Task, Word};
 
-use super::form::{Format, Wishes};
+use super::form::{Format, ResponseOptions};
 use crate::gateway::Failure;
 
 /// A word's probability is rounded to three places, and 0 has no logarithm.
@@ -128,13 +128,13 @@ pub struct ErrorDetails {
 }
 
 impl Transcription {
-    pub fn new(reply: &Reply, task: Task, wishes: &Wishes) -> Self {
+    pub fn new(reply: &Reply, task: Task, response_options: &ResponseOptions) -> Self {
         Self {
             text: reply.text.clone(),
             usage: Usage::Duration { seconds: reply.duration.ceil() as u64 },
-            logprobs: wishes.has_logprobs().then(|| logprobs(reply)),
-            verbose: (wishes.response_format == Format::VerboseJson)
-                .then(|| Verbose::new(reply, task, wishes)),
+            logprobs: response_options.has_logprobs().then(|| logprobs(reply)),
+            verbose: (response_options.response_format == Format::VerboseJson)
+                .then(|| Verbose::new(reply, task, response_options)),
         }
     }
 }
@@ -157,11 +157,11 @@ fn logprobs(reply: &Reply) -> Vec<Logprob> {
 }
 
 impl Verbose {
-    fn new(reply: &Reply, task: Task, wishes: &Wishes) -> Self {
+    fn new(reply: &Reply, task: Task, response_options: &ResponseOptions) -> Self {
         let spoken = reply.language.as_deref().and_then(Language::parse);
         let language = if task == Task::Translate { Some(Language::ENGLISH) } else { spoken };
         let subtitles = |format| {
-            let text = reply.subtitles.as_ref().filter(|_| wishes.subtitles.contains(&format))?;
+            let text = reply.subtitles.as_ref().filter(|_| response_options.subtitles.contains(&format))?;
             Some(convert_subtitles(text, format))
         };
         Self {
@@ -170,7 +170,10 @@ impl Verbose {
             duration: reply.duration,
             segments: reply.chunks.iter().enumerate().map(Segment::new).collect(),
             skipped: reply.skipped.clone(),
-            words: reply.words.clone().filter(|_| wishes.has_words() || !wishes.has_logprobs()),
+            words: reply
+                .words
+                .clone()
+                .filter(|_| response_options.has_words() || !response_options.has_logprobs()),
             srt: subtitles(Subtitles::Srt),
             vtt: subtitles(Subtitles::Vtt),
         }

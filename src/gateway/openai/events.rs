@@ -87,7 +87,7 @@ impl Deltas {
             News::End(Ok(reply)) => {
                 let mut events = self.add(reply.chunks.get(self.chunks..).unwrap_or_default());
                 let Transcription { logprobs, verbose, .. } =
-                    Transcription::new(&reply, self.task, &self.form.wishes);
+                    Transcription::new(&reply, self.task, &self.form.response);
                 let (text, warnings) =
                     (self.text.clone(), [&self.form.warnings[..], &reply.warnings].concat());
                 events.push(StreamEvent::Done { text, warnings, logprobs, verbose: verbose.map(Box::new) });

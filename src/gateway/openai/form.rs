@@ -1,5 +1,7 @@
 //! Reads the multipart form of OpenAI's audio routes.
 
+use std::collections::BTreeMap;
+
 use axum::extract::Request;
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
@@ -8,37 +10,21 @@ use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_json::{Map, Value, json};
 use tokio::fs::File;
 use whisperq_client::Options;
+use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::language::Language;
-use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{MAX_KEYWORDS, Subtitles, Task, quoted};
 
 use crate::gateway::multipart::{Part, Parts};
 use crate::gateway::{Failure, Gateway};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
-/// Of all fields but the file.
+/// The limit for all fields but the file, together.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 const MAX_WARNINGS: usize = 16;
-/// The worker judges these. All but the first six are whisperq's own.
-pub const PASSED_ON: [&str; 13] = [
-    "model",
-    "language",
-    "languages",
-    "prompt",
-    "keywords",
-    "temperature",
-    "channels",
-    "chunk_length_s",
-    "track",
-    "detect_voice",
-    "subtitle_options",
-    "priority",
-    "verbatim",
-];
 
 /// The fields that the gateway itself acts on. A list comes as one field for each entry, with or without `[]`.
 #[derive(Default, JsonSchema)]
-pub struct Wishes {
+pub struct ResponseOptions {
     #[schemars(default)]
     pub response_format: Format,
     /// `word` adds `words` to `verbose_json`.
@@ -83,27 +69,28 @@ enum Include {
 #[derive(Default)]
 pub struct Form {
     pub file: Option<File>,
-    pub wishes: Wishes,
-    /// Of what is ignored.
+    pub response: ResponseOptions,
+    /// One for each field or value that is ignored.
     pub warnings: Vec<String>,
-    keywords: Vec<String>,
-    languages: Vec<String>,
+    /// The options that are lists, and the others. The worker checks both.
+    lists: BTreeMap<String, Vec<String>>,
     fields: Map<String, Value>,
     text_bytes: usize,
 }
 
-impl Wishes {
+impl ResponseOptions {
     pub fn has_words(&self) -> bool {
         self.timestamp_granularities.contains(&Granularity::Word)
             && self.response_format == Format::VerboseJson
     }
 
     pub fn has_logprobs(&self) -> bool {
-        let has_a_place = self.stream || matches!(self.response_format, Format::Json | Format::VerboseJson);
-        self.include.contains(&Include::Logprobs) && has_a_place
+        let can_carry_them =
+            self.stream || matches!(self.response_format, Format::Json | Format::VerboseJson);
+        self.include.contains(&Include::Logprobs) && can_carry_them
     }
 
-    /// The format to ask for. WebVTT holds all that SRT does.
+    /// The format to ask the worker for. WebVTT holds all that SRT does.
     fn subtitles(&self) -> Option<Subtitles> {
         match self.response_format {
             Format::Srt => Some(Subtitles::Srt),
@@ -138,14 +125,16 @@ impl Form {
         Ok(form)
     }
 
-    /// `text` is judged only for a field that counts.
+    /// An error in `text` counts only if the field is not ignored.
     fn set(&mut self, name: String, text: Result<String, Failure>) -> Result<(), Failure> {
         let own = ["response_format", "timestamp_granularities", "include", "subtitles", "stream"];
-        if !own.contains(&name.as_str()) && !PASSED_ON.contains(&name.as_str()) {
+        let option = FrontEnd::Form.option(&name);
+        if option.is_none() && !own.contains(&name.as_str()) {
             self.warn(format!("the field {} was ignored", quoted(&name)));
             return Ok(());
         }
-        let (text, wishes) = (text?, &mut self.wishes);
+        let text = text?;
+        let response = &mut self.response;
         self.text_bytes += text.len();
         if self.text_bytes > MAX_TEXT_BYTES {
             let message = format!(
@@ -160,28 +149,24 @@ impl Form {
         match (name.as_str(), text.trim().to_ascii_lowercase().as_str()) {
             (_, "") => {}
             ("response_format", word) => {
-                wishes.response_format = choice(word)
+                response.response_format = choice(word)
                     .ok_or_else(|| wrong("response_format", "json, text, srt, vtt or verbose_json"))?
             }
             ("timestamp_granularities", word) => {
                 let granularity =
                     choice(word).ok_or_else(|| wrong("timestamp_granularities", "word or segment"))?;
-                add(&mut wishes.timestamp_granularities, granularity)
+                add(&mut response.timestamp_granularities, granularity)
             }
-            ("include", "logprobs") => add(&mut wishes.include, Include::Logprobs),
-            ("subtitles", "srt") => add(&mut wishes.subtitles, Subtitles::Srt),
-            ("subtitles", "vtt") => add(&mut wishes.subtitles, Subtitles::Vtt),
-            ("stream", word @ ("true" | "1" | "false" | "0")) => wishes.stream = matches!(word, "true" | "1"),
+            ("include", "logprobs") => add(&mut response.include, Include::Logprobs),
+            ("subtitles", "srt") => add(&mut response.subtitles, Subtitles::Srt),
+            ("subtitles", "vtt") => add(&mut response.subtitles, Subtitles::Vtt),
+            ("stream", word @ ("true" | "1" | "false" | "0")) => {
+                response.stream = matches!(word, "true" | "1")
+            }
             ("include" | "subtitles" | "stream", _) => {
                 self.warn(format!("`{name}` {} was ignored", quoted(&text)))
             }
-            // With one entry too many, the worker names the limit.
-            ("keywords", _) => self.keywords.extend((self.keywords.len() <= MAX_KEYWORDS).then_some(text)),
-            ("languages", _) if self.languages.len() < MAX_KEYWORDS => add(&mut self.languages, text),
-            ("languages", _) => {
-                let message = format!("there are too many `languages`: the limit is {MAX_KEYWORDS}");
-                return Err(Failure::bad_request(Some("languages"), message));
-            }
+            _ if option.is_some_and(OptionSpec::is_list) => self.add_entry(name, text)?,
             _ => {
                 if self
                     .fields
@@ -195,23 +180,38 @@ impl Form {
         Ok(())
     }
 
+    fn add_entry(&mut self, name: String, text: String) -> Result<(), Failure> {
+        let entries = self.lists.entry(name.clone()).or_default();
+        match name.as_str() {
+            // With one entry too many, the worker names the limit.
+            "keywords" if entries.len() > MAX_KEYWORDS => {}
+            "languages" if entries.len() < MAX_KEYWORDS => add(entries, text),
+            "languages" => {
+                let message = format!("there are too many `languages`: the limit is {MAX_KEYWORDS}");
+                return Err(Failure::bad_request(Some("languages"), message));
+            }
+            _ => entries.push(text),
+        }
+        Ok(())
+    }
+
     fn check(&mut self) -> Result<(), Failure> {
-        let wishes = &self.wishes;
-        if wishes.stream && matches!(wishes.response_format, Format::Srt | Format::Vtt) {
+        let response = &self.response;
+        if response.stream && matches!(response.response_format, Format::Srt | Format::Vtt) {
             let message = "`stream` needs the `response_format` json, text or verbose_json";
             return Err(Failure::bad_request(Some("stream"), message));
         }
-        let is_verbose = wishes.response_format == Format::VerboseJson;
+        let is_verbose = response.response_format == Format::VerboseJson;
         for (is_ignored, name, formats) in [
             (
-                !wishes.timestamp_granularities.is_empty() && !is_verbose,
+                !response.timestamp_granularities.is_empty() && !is_verbose,
                 "timestamp_granularities",
                 "verbose_json",
             ),
-            (!wishes.subtitles.is_empty() && !is_verbose, "subtitles", "verbose_json"),
-            (!wishes.include.is_empty() && !wishes.has_logprobs(), "include", "json or verbose_json"),
+            (!response.subtitles.is_empty() && !is_verbose, "subtitles", "verbose_json"),
+            (!response.include.is_empty() && !response.has_logprobs(), "include", "json or verbose_json"),
             (
-                self.fields.contains_key("subtitle_options") && wishes.subtitles().is_none(),
+                self.fields.contains_key("subtitle_options") && response.subtitles().is_none(),
                 "subtitle_options",
                 "srt or vtt",
             ),
@@ -221,7 +221,7 @@ impl Form {
             }
         }
         let language = self.fields.get("language").and_then(Value::as_str).and_then(Language::parse);
-        if language.is_some() && !self.languages.is_empty() {
+        if language.is_some() && self.lists.contains_key("languages") {
             self.warn("`languages` was ignored, because `language` was given".into());
         }
         Ok(())
@@ -234,24 +234,23 @@ impl Form {
     }
 
     pub fn options(&self, task: Task) -> Options {
-        let (wishes, mut fields, mut options) = (&self.wishes, self.fields.clone(), Options::default());
-        let is_verbose = wishes.response_format == Format::VerboseJson;
+        let response = &self.response;
+        let mut options = Options::default();
+        let is_verbose = response.response_format == Format::VerboseJson;
         options.task = Some(task);
-        options.return_timestamps = (is_verbose || wishes.stream).then_some(true);
+        options.return_timestamps = (is_verbose || response.stream).then_some(true);
         options.statistics = is_verbose.then_some(true);
-        options.word_timestamps = Some(wishes.has_words() || wishes.has_logprobs());
-        options.subtitles = wishes.subtitles();
-        for (name, entries) in [("keywords", &self.keywords), ("languages", &self.languages)] {
+        options.word_timestamps = Some(response.has_words() || response.has_logprobs());
+        options.subtitles = response.subtitles();
+        let mut fields = self.fields.clone();
+        for (name, entries) in &self.lists {
             let value = match &entries[..] {
-                [] => continue,
                 // One field may hold the whole list, in JSON or with commas.
                 [text] => serde_json::from_str::<Vec<String>>(text).map_or(json!(text), Value::from),
                 list => json!(list),
             };
             fields.insert(name.into(), value);
         }
-        // Workers of a release that has no `model` would warn of it.
-        fields.retain(|name, value| name != "model" || value != ANY_MODEL);
         options.parameters = Some(fields.into());
         options
     }
@@ -272,7 +271,8 @@ async fn read_text(part: &mut Part<'_>, name: &str) -> Result<Result<String, Fai
     let wrong = |problem: &str| {
         Failure::bad_request(None, format!("the field {} {problem}; audio goes in `file`", quoted(name)))
     };
-    let (mut bytes, mut content) = (Vec::new(), part.content());
+    let mut bytes = Vec::new();
+    let mut content = part.content();
     while let Some(chunk) = content.try_next().await? {
         if bytes.len() + chunk.len() > MAX_FIELD_BYTES {
             return Ok(Err(wrong(&format!("has over {MAX_FIELD_BYTES} bytes"))));

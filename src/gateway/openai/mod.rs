@@ -46,14 +46,14 @@ async fn answer(
     let file = form.file.take();
     let file = file
         .ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`; audio goes in `file`"))?;
-    if form.wishes.stream {
+    if form.response.stream {
         return events::stream(gateway, permit, file, form, task, headers).await;
     }
     let mut reply = gateway.transcribe(file, form.options(task), &headers, drop).await?;
     reply.warnings.splice(..0, form.warnings);
     let subtitles = || reply.subtitles.clone().unwrap_or_default();
-    let response = match form.wishes.response_format {
-        Format::Json | Format::VerboseJson => json(&Transcription::new(&reply, task, &form.wishes)),
+    let response = match form.response.response_format {
+        Format::Json | Format::VerboseJson => json(&Transcription::new(&reply, task, &form.response)),
         Format::Text => format!("{}\n", reply.text).into_response(),
         Format::Vtt => ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles()).into_response(),
         Format::Srt => subtitles().into_response(),

@@ -3,19 +3,41 @@
 use serde_json::{Map, Value, json};
 use whisperq_client::LiveOptions;
 use whisperq_protocol::SampleEncoding;
+use whisperq_protocol::front_end::FrontEnd;
 use whisperq_protocol::live::{Format, SILENCE_MS};
 use whisperq_protocol::names::ANY_MODEL;
 
 use super::{Failure, check_size, new_id};
 
-/// The current name of each, the beta's, and the usual rate.
-const FORMATS: [(SampleEncoding, &str, &str, u64); 3] = [
-    (SampleEncoding::S16Le, "audio/pcm", "pcm16", 24_000),
-    (SampleEncoding::MuLaw, "audio/pcmu", "g711_ulaw", 8000),
-    (SampleEncoding::ALaw, "audio/pcma", "g711_alaw", 8000),
+/// An audio format as Realtime names it.
+struct NamedFormat {
+    encoding: SampleEncoding,
+    name: &'static str,
+    beta_name: &'static str,
+    default_rate: u64,
+}
+
+const PCM: NamedFormat = NamedFormat {
+    encoding: SampleEncoding::S16Le,
+    name: "audio/pcm",
+    beta_name: "pcm16",
+    default_rate: 24_000,
+};
+const FORMATS: [NamedFormat; 3] = [
+    PCM,
+    NamedFormat {
+        encoding: SampleEncoding::MuLaw,
+        name: "audio/pcmu",
+        beta_name: "g711_ulaw",
+        default_rate: 8000,
+    },
+    NamedFormat {
+        encoding: SampleEncoding::ALaw,
+        name: "audio/pcma",
+        beta_name: "g711_alaw",
+        default_rate: 8000,
+    },
 ];
-/// The worker judges these.
-const PASSED_ON: [&str; 5] = ["model", "language", "languages", "prompt", "keywords"];
 const MAX_TRANSCRIPTION_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
@@ -23,6 +45,7 @@ pub struct Session {
     id: String,
     pub is_beta: bool,
     pub format: Format,
+    /// Options as the caller gave them. The worker checks them.
     transcription: Map<String, Value>,
     /// The pause that ends an item. `None` leaves that to the caller's commits.
     pub silence_ms: Option<u64>,
@@ -34,7 +57,7 @@ impl Session {
         Self {
             id: new_id("sess"),
             is_beta,
-            format: Format { encoding: FORMATS[0].0, rate: FORMATS[0].3 as usize, channels: 1 },
+            format: Format { encoding: PCM.encoding, rate: PCM.default_rate as usize, channels: 1 },
             transcription: Map::from_iter([("model".into(), model.as_deref().unwrap_or(ANY_MODEL).into())]),
             silence_ms: Some(SILENCE_MS),
             prefix_padding_ms: 300,
@@ -50,21 +73,21 @@ impl Session {
         let mut session = Self { is_beta: self.is_beta || kind != "session.update", ..self.clone() };
         let field = |current: &str, beta: &str| given["audio"]["input"].get(current).or(given.get(beta));
         if let Some(format) = field("format", "input_audio_format").filter(|format| !format.is_null()) {
-            let name = format.as_str().or(format["type"].as_str()).unwrap_or(FORMATS[0].1);
-            let (encoding, _, _, usual) = FORMATS
+            let name = format.as_str().or(format["type"].as_str()).unwrap_or(PCM.name);
+            let NamedFormat { encoding, default_rate, .. } = FORMATS
                 .into_iter()
-                .find(|(_, current, beta, _)| [*current, *beta].contains(&name))
+                .find(|format| name == format.name || name == format.beta_name)
                 .ok_or_else(|| {
                     wrong("format", "the audio's format must be 16-bit PCM, or G.711 µ-law or A-law")
                 })?;
-            let rate = whole(&format["rate"], usual, 1000..=384_000)
+            let rate = whole(&format["rate"], default_rate, 1000..=384_000)
                 .ok_or_else(|| wrong("rate", "`rate` must be 1000 to 384000"))?;
             session.format = Format { encoding, rate: rate as usize, channels: 1 };
         }
         if let Some(transcription) = field("transcription", "input_audio_transcription") {
-            let given = PASSED_ON
-                .into_iter()
-                .filter_map(|name| Some((name.to_owned(), transcription.get(name)?.clone())));
+            let given = FrontEnd::Realtime
+                .options()
+                .filter_map(|spec| Some((spec.name.to_owned(), transcription.get(spec.name)?.clone())));
             session.transcription.extend(given);
             session.transcription.retain(|_, value| !value.is_null() && value != "");
             let size = json!(session.transcription).to_string().len();
@@ -74,8 +97,8 @@ impl Session {
             None => {}
             Some(Value::Null) => session.silence_ms = None,
             Some(detection) => {
-                let ms = |name: &'static str, usual| {
-                    let ms = whole(&detection[name], usual, 0..=10_000);
+                let ms = |name: &'static str, default| {
+                    let ms = whole(&detection[name], default, 0..=10_000);
                     ms.ok_or_else(|| wrong(name, &format!("`{name}` must be a whole number up to 10000")))
                 };
                 session.silence_ms =
@@ -91,11 +114,13 @@ impl Session {
             == (other.format, &other.transcription, other.silence_ms)
     }
 
-    /// Deltas can only add text, and a partial may be wrong, so there are none.
     pub fn live_options(&self) -> LiveOptions {
         let mut live = LiveOptions::default();
-        (live.encoding, live.sampling_rate) = (self.format.encoding, self.format.rate as u32);
-        (live.partials, live.silence_ms) = (false, self.silence_ms.unwrap_or(0));
+        live.encoding = self.format.encoding;
+        live.sampling_rate = self.format.rate as u32;
+        // Deltas can only add text, and a partial may be wrong.
+        live.partials = false;
+        live.silence_ms = self.silence_ms.unwrap_or(0);
         live.options.word_timestamps = Some(false);
         live.options.parameters = Some(self.transcription.clone().into());
         live
@@ -103,27 +128,28 @@ impl Session {
 
     /// `change` is `created` or `updated`.
     pub fn event(&self, change: &str) -> Value {
-        let (_, current, beta, _) =
-            FORMATS.into_iter().find(|format| format.0 == self.format.encoding).unwrap_or(FORMATS[0]);
+        let NamedFormat { name, beta_name, .. } =
+            FORMATS.into_iter().find(|format| format.encoding == self.format.encoding).unwrap_or(PCM);
         let detection = self.silence_ms.map(|silence_ms| {
             json!({"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": self.prefix_padding_ms, "silence_duration_ms": silence_ms})
         });
-        let (id, object) = (&self.id, "realtime.transcription_session");
+        let object = "realtime.transcription_session";
         if self.is_beta {
             let session = json!({
-                "id": id, "object": object, "input_audio_format": beta, "input_audio_transcription": self.transcription,
+                "id": self.id, "object": object, "input_audio_format": beta_name, "input_audio_transcription": self.transcription,
                 "turn_detection": detection, "client_secret": null,
             });
             return json!({"type": format!("transcription_session.{change}"), "session": session});
         }
-        let format = json!({"type": current, "rate": self.format.rate});
+        let format = json!({"type": name, "rate": self.format.rate});
         let input =
             json!({"format": format, "transcription": self.transcription, "turn_detection": detection});
-        let session = json!({"id": id, "object": object, "type": "transcription", "audio": {"input": input}});
+        let session =
+            json!({"id": self.id, "object": object, "type": "transcription", "audio": {"input": input}});
         json!({"type": format!("session.{change}"), "session": session})
     }
 }
 
-fn whole(value: &Value, usual: u64, range: std::ops::RangeInclusive<u64>) -> Option<u64> {
-    if value.is_null() { Some(usual) } else { value.as_u64().filter(|number| range.contains(number)) }
+fn whole(value: &Value, default: u64, range: std::ops::RangeInclusive<u64>) -> Option<u64> {
+    if value.is_null() { Some(default) } else { value.as_u64().filter(|number| range.contains(number)) }
 }

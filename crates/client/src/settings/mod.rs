@@ -11,7 +11,7 @@ use whisperq_settings::{Layers, parse};
 
 pub use access::{Access, Login};
 
-/// How to reach a pool, and the limits from which a caller reckons how long to wait for it.
+/// How to reach a pool, and the limits from which a caller works out how long to wait for it.
 #[derive(Clone)]
 pub struct Settings {
     pub nats: Nats,

@@ -2,40 +2,30 @@
 
 use bytes::Bytes;
 
-use super::{Format, SILENCE_MS, SampleEncoding};
+use super::Format;
+use crate::body::{flatten, read_body, read_bytes, read_header, take, unknown_field_warnings};
 use crate::field::Field;
+use crate::front_end::FrontEnd;
 use crate::language::Language;
-use crate::request::{flatten, name_unknown, read_body, read_bytes, read_header, take};
 use crate::value::Value;
-use crate::{Error, Options, SAMPLE_RATE};
+use crate::{Error, Options, SAMPLE_RATE, SampleEncoding};
 
+/// The pause that ends an utterance, unless the caller gives another.
+pub const SILENCE_MS: u64 = 500;
 const MAX_CHANNELS: usize = 8;
 /// JSON has exact numbers up to twice this.
 const MAX_OFFSET: usize = 1 << 52;
-/// The fields of a request that a stream takes too.
-const SHARED: [&str; 12] = [
-    "id",
-    "model",
-    "language",
-    "languages",
-    "task",
-    "prompt",
-    "keywords",
-    "word_timestamps",
-    "temperature",
-    "chunk_length_s",
-    "detect_voice",
-    "verbatim",
-];
 
+/// The message that opens a stream.
 #[derive(Debug)]
 pub struct Open {
+    /// The subject for the stream's events.
     pub events: String,
     pub format: Format,
     pub offset: u64,
-    /// By channel. It may be shorter.
+    /// For each channel, the time up to which a resumed stream has its finals. Later channels may be missing.
     pub final_until: Vec<f64>,
-    /// That of each channel's last final. It may be shorter too.
+    /// The language of each channel's last final. Later channels may be missing.
     pub last_language: Vec<Option<Language>>,
     pub partials: bool,
     pub silence_ms: u64,
@@ -54,13 +44,9 @@ impl Open {
             last_language: Vec::new(),
             partials: true,
             silence_ms: SILENCE_MS,
-            options: defaults.clone(),
+            options: defaults.defaults_for(&fields),
             warnings: Vec::new(),
         };
-        let has = |wanted: &str| fields.iter().any(|(name, _)| name == wanted);
-        if has("languages") && !has("language") {
-            open.options.language = None;
-        }
         let events = take(&mut fields, "events");
         let events = events
             .ok_or_else(|| Error::bad_request("`events` must name the subject for the stream's events"))?;
@@ -77,7 +63,7 @@ impl Open {
                 "last_language" => open.last_language = languages(&field)?,
                 "partials" => open.partials = field.boolean()?,
                 "silence_ms" => open.silence_ms = field.whole(0..=10_000)? as u64,
-                name if SHARED.contains(&name) => drop(open.options.set(name, value)?),
+                name if FrontEnd::Live.option(name).is_some() => drop(open.options.set(name, value)?),
                 _ => unknown.push(name.clone()),
             }
         }
@@ -86,7 +72,7 @@ impl Open {
                 "`offset` must be one that an event gave, at the start of a sample",
             ));
         }
-        Ok(Self { warnings: name_unknown(&unknown), ..open })
+        Ok(Self { warnings: unknown_field_warnings(&unknown), ..open })
     }
 }
 
@@ -118,7 +104,7 @@ fn languages(field: &Field) -> Result<Vec<Option<Language>>, Error> {
 /// A message on a stream's subject. Its parts apply in the order of these fields.
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame {
-    /// Of `pcm` if there is any, and otherwise of the commit. Without one it is the end of the audio so far.
+    /// The byte at which `pcm` starts, or without `pcm` the commit's. `None` means the end of the audio so far.
     pub offset: Option<u64>,
     pub pcm: Option<Bytes>,
     pub commit: bool,
@@ -127,9 +113,9 @@ pub struct Frame {
 
 impl Frame {
     pub fn read(body: &Bytes) -> Result<Self, Error> {
-        let (mut frame, fields) = (Self::default(), read_map(body)?);
+        let mut frame = Self::default();
         let mut is_known = false;
-        for (name, value) in fields.into_iter().filter(|(_, value)| *value != Value::Nil) {
+        for (name, value) in read_map(body)?.into_iter().filter(|(_, value)| *value != Value::Nil) {
             let field = Field { name: &name, value: &value };
             match name.as_str() {
                 "offset" => frame.offset = Some(field.whole(0..=MAX_OFFSET)? as u64),
@@ -189,9 +175,11 @@ mod tests {
     fn a_damaged_message_is_read_or_refused_without_a_panic() {
         let fields =
             json!({"events": "_INBOX.a", "offset": 4, "pcm": "AAAA", "commit": true, "final_until": [2.5]});
-        let (whole, mut read) = (rmp_serde::to_vec(&fields).unwrap(), 0);
+        let whole = rmp_serde::to_vec(&fields).unwrap();
+        let mut read = 0;
         for seed in 0..5000 {
-            let (mut random, mut body) = (fastrand::Rng::with_seed(seed), whole.clone());
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut body = whole.clone();
             (0..random.usize(..4)).for_each(|_| body[random.usize(..whole.len())] = random.u8(..));
             let body = Bytes::from(body);
             read += usize::from(

@@ -89,7 +89,8 @@ fn damaged_bodies_are_read_or_refused_in_one_short_line() {
         "items": [{"array": [0.1, -1]}, {"pcm": "AAAAAA==", "encoding": "s16le", "channels": 2}, "AA"],
     });
     let originals = [body.to_string().into_bytes(), rmp_serde::to_vec(&body).unwrap()];
-    let (mut accepted, mut refused) = (0, 0);
+    let mut accepted = 0;
+    let mut refused = 0;
     for seed in 0..40_000 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut bytes = originals[random.usize(..2)].clone();

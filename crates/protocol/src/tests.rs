@@ -1,8 +1,7 @@
-//! Generates `docs/schema/` from the types, and fails if the files there differ.
-
 use schemars::{JsonSchema, schema_for};
 
 use crate::request::Envelope;
+use crate::value::Value;
 use crate::wire::{Audio, Input, Request};
 use crate::{Answer, Channels, Options, Pointer, Priority, Progress, Subtitles, Task};
 
@@ -15,6 +14,7 @@ enum Response {
     Pointer(Pointer),
 }
 
+/// Generates `docs/schema/` from the types, and fails if the files there differ.
 #[test]
 fn the_published_schemas_are_current() {
     for (name, schema) in [
@@ -59,9 +59,12 @@ fn the_worker_reads_all_that_the_schema_describes() {
         priority: Some(Priority::Low),
         verbatim: Some(true),
         accept_object: Some(true),
-        headers: Vec::new(),
-        parameters: None,
+        ..Options::default()
     };
+    let schema = schema_for!(Options);
+    for name in schema.get("properties").unwrap().as_object().unwrap().keys() {
+        assert_ne!(Options::default().set(name, &Value::Nil), Ok(false), "{name}");
+    }
     for input in [
         Input::Audio { audio: Audio::Array { array: vec![0.5], sampling_rate: Some(8000) } },
         Input::Inputs {
@@ -87,4 +90,15 @@ fn the_worker_reads_all_that_the_schema_describes() {
                 && request.options.subtitles == options.subtitles
         );
     }
+}
+
+/// A finished job that is sent again is recognised by these bytes.
+#[test]
+fn a_new_option_leaves_the_body_of_a_job_as_it_is() {
+    let expected = concat!(
+        r#"{"id":null,"language":null,"languages":null,"task":null,"prompt":null,"temperature":null,"#,
+        r#""return_timestamps":null,"word_timestamps":null,"chunk_length_s":null,"channels":null,"#,
+        r#""subtitles":null,"timeout_ms":null,"parameters":null}"#,
+    );
+    assert_eq!(serde_json::to_string(&Options::default()).unwrap(), expected);
 }
