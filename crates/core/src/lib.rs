@@ -1,12 +1,19 @@
 //! whisperq's decisions, as state machines and pure functions. Nothing here does I/O or reads a clock.
 //!
-//! A `session` turns one recording into windows and their hypotheses into text, by the rules in
-//! `quality`. `schedule` chooses which windows run next, and `transcript` gathers the text.
+//! A `session` wires the stages that turn one recording into text: `voice`, `cut`, `plan`, `join` and `style`. They know
+//! nothing of one another, pass on the types in `data`, and apply the rules in `quality`. `transcript` gathers the
+//! text, and `schedule` chooses which windows run next.
 
 #![doc(hidden)]
 
-pub mod quality;
+mod cut;
+mod data;
+mod join;
+mod plan;
+mod quality;
 pub mod schedule;
 pub mod session;
+mod style;
 mod text_language;
 pub mod transcript;
+mod voice;

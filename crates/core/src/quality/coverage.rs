@@ -7,13 +7,13 @@ use whisperq_model::{Segment, TokenId};
 use whisperq_protocol::{SAMPLE_RATE, samples};
 
 use super::{is_incomplete, rate};
-use crate::session::{Evidence, Pass, Span};
+use crate::data::{Evidence, Pass, Span};
 
 pub const MAX_HALVINGS: usize = 3;
 /// Seconds of voice without words, from which a stretch is suspect.
 pub const UNEXPLAINED_S: f64 = 2.5;
-/// Seconds of voice outside the segments, from which it is more than an error in their times.
-const LEAST_GAP_S: f64 = 1.0;
+/// Less voice than this outside the segments is only an error in their times.
+const MIN_GAP_S: f64 = 1.0;
 
 /// Whether the whole range, the stretch up to some segment's end or that after the last has too few
 /// tokens for its voice.
@@ -32,7 +32,7 @@ pub fn leaves_voice_out(span: &Span, range: &Range<usize>, passes: &[Pass]) -> b
         })
 }
 
-/// Music leaves its voice unexplained too, but no half of it gives fluent text.
+/// Music leaves its voiced frames unexplained too, but no half of it gives fluent text.
 pub fn is_fluent(span: &Span, range: &Range<usize>, passes: &[Pass]) -> bool {
     tokens(passes) >= (rate::FLUENT * span.voice_in(range.clone())).max(7.0)
 }
@@ -42,10 +42,10 @@ pub fn prefers_parts(whole: &[Pass], parts: &[Pass]) -> bool {
     tokens(parts) > 1.1 * tokens(whole) + 3.0
 }
 
-/// The quiet turns in a range that have no text of their own. Whisper passes over a voice that sounds unlike those
+/// The quiet turns in a range that have no text of their own. Whisper skips a voice that sounds unlike those
 /// around it, and stretches their segments across it.
 pub fn missed_turns(span: &Span, range: &Range<usize>, passes: &[Pass]) -> Vec<Range<usize>> {
-    let is_heard = |turn: &Range<usize>| {
+    let has_text = |turn: &Range<usize>| {
         let inside = |part: &Range<usize>| part.end.min(turn.end).saturating_sub(part.start.max(turn.start));
         let timed = passes.iter().filter(|pass| pass.kept).flat_map(|pass| {
             let times = pass.hypothesis.tokens().filter_map(|token| token.time.as_ref());
@@ -56,7 +56,7 @@ pub fn missed_turns(span: &Span, range: &Range<usize>, passes: &[Pass]) -> Vec<R
             || segments(passes).any(|(segment, _)| 4 * inside(&segment) > 3 * segment.len())
     };
     let within = span.quiet_turns.iter().filter(|turn| range.start <= turn.start && turn.end <= range.end);
-    within.filter(|turn| !is_heard(turn)).cloned().collect()
+    within.filter(|turn| !has_text(turn)).cloned().collect()
 }
 
 /// The stretches of speech that lie outside all segments. Only the trained detector knows that well enough.
@@ -71,8 +71,7 @@ pub fn gaps(span: &Span, range: Range<usize>, passes: &[Pass]) -> Vec<Range<usiz
         start = start.max(next.end);
         gap
     });
-    gaps.filter(|gap| span.evidence == Evidence::Speech && span.voice_in(gap.clone()) >= LEAST_GAP_S)
-        .collect()
+    gaps.filter(|gap| span.evidence == Evidence::Speech && span.voice_in(gap.clone()) >= MIN_GAP_S).collect()
 }
 
 /// Whether the text for a gap is what the segments beside it have already. Their times can be that far off.
@@ -83,21 +82,15 @@ pub fn repeats_neighbours(gap: &Pass, passes: &[Pass]) -> bool {
         near.flat_map(|(_, segment)| segment.tokens.iter().map(|token| token.id)).collect();
     let new: Vec<TokenId> = gap.hypothesis.tokens().map(|token| token.id).collect();
     let pairs = new.windows(2).filter(|pair| known.windows(2).any(|old| old == *pair)).count();
-    if new.len() < 4 {
-        new.iter().all(|id| known.contains(id))
-    } else {
-        pairs >= 2 && 4 * pairs >= new.len() - 1
-    }
+    let is_known = |id: &TokenId| known.contains(id);
+    if new.len() < 4 { new.iter().all(is_known) } else { pairs >= 2 && 4 * pairs >= new.len() - 1 }
 }
 
-/// Those that are kept, each with its samples in the span.
+/// The segments of the passes that are kept, each with its samples in the span.
 fn segments(passes: &[Pass]) -> impl Iterator<Item = (Range<usize>, &Segment)> {
     passes.iter().filter(|pass| pass.kept).flat_map(|pass| {
         let place = |time: f64| pass.range.start + samples(time);
-        pass.hypothesis
-            .segments
-            .iter()
-            .map(move |segment| (place(segment.start)..place(segment.end), segment))
+        pass.hypothesis.segments.iter().map(move |it| (place(it.start)..place(it.end), it))
     })
 }
 

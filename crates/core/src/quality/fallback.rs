@@ -8,12 +8,13 @@ use super::{SENTENCE, has_no_speech, is_sparse, logprob, rate, text_logprob};
 // Whisper's own values.
 const LOOPING_RATIO: f32 = 2.4;
 const TEMPERATURE_STEP: f32 = 0.2;
-const HOTTEST_WITH_PROMPT: f32 = 0.5;
+const MAX_PROMPT_TEMPERATURE: f32 = 0.5;
 const USUAL_TOKEN_LIMIT: usize = 224;
 
 /// The end token's log probability, below which the model hesitated.
 const HESITANT: f32 = -0.1;
 
+/// Whisper's temperature ladder, after the cheaper remedies.
 pub struct Ladder;
 
 impl FallbackPolicy for Ladder {
@@ -42,11 +43,8 @@ impl FallbackPolicy for Ladder {
         };
         let is_good = decode.avg_logprob >= logprob::UNSURE && !loops(&decode);
         if window.decoder.timestamps && !decode.timestamps {
-            Fallback::Keep(if is_good && says_more(window, &attempts[last], &attempts[last - 1]) {
-                last
-            } else {
-                last - 1
-            })
+            let is_better = is_good && says_more(window, &attempts[last], &attempts[last - 1]);
+            Fallback::Keep(if is_better { last } else { last - 1 })
         } else if is_good && window.decoder.timestamps && may_have_skipped(window, &attempts[last]) {
             Fallback::WithoutTimestamps
         } else if may_have_ended_early(window, &decode) {
@@ -54,7 +52,7 @@ impl FallbackPolicy for Ladder {
         } else if has_no_speech(&attempts[last]) || is_good {
             Fallback::Keep(last)
         } else if is_prompted(&decode)
-            && (loops(&decode) || decode.temperature + TEMPERATURE_STEP > HOTTEST_WITH_PROMPT)
+            && (loops(&decode) || decode.temperature + TEMPERATURE_STEP > MAX_PROMPT_TEMPERATURE)
         {
             // A prompt can set off a loop that no temperature ends.
             Fallback::WithoutPrompt
@@ -67,11 +65,11 @@ impl FallbackPolicy for Ladder {
         } else if decode.temperature + TEMPERATURE_STEP <= 1.001 {
             Fallback::Temperature(decode.temperature + TEMPERATURE_STEP)
         } else {
-            let merit =
+            let score =
                 |decode: DecodeStats| (!loops(&decode), decode.end_logprob.is_some(), decode.avg_logprob);
             let eligible =
                 (0..=last).filter(|at| !stats(*at).folded && !may_have_ended_early(window, &stats(*at)));
-            let best = eligible.reduce(|a, b| if merit(stats(a)) >= merit(stats(b)) { a } else { b });
+            let best = eligible.reduce(|a, b| if score(stats(a)) >= score(stats(b)) { a } else { b });
             Fallback::Keep(best.unwrap_or(last))
         }
     }
@@ -82,12 +80,12 @@ impl FallbackPolicy for Ladder {
             && (hypothesis.tokens().next().is_none() || text_logprob(hypothesis) < logprob::UNSURE)
     }
 
-    /// Less holds no word, and a model that is given only a breath invents one.
+    /// Less audio holds no word, and a model that is given only a breath invents one.
     fn shortest_rest(&self) -> usize {
         whisperq_protocol::SAMPLE_RATE * 3 / 10
     }
 
-    /// It is worth its cost only for short text that is sparse or unsure.
+    /// `no_speech_prob` is worth its cost only for short text that is sparse or unsure.
     fn needs_no_speech_prob(&self, window: &Window, hypothesis: &Hypothesis) -> bool {
         let is_doubted =
             is_sparse(hypothesis, window.seconds()) || text_logprob(hypothesis) < logprob::SUSPECT;
@@ -97,10 +95,10 @@ impl FallbackPolicy for Ladder {
     }
 }
 
-/// For a partial, which is soon replaced and not worth a second attempt.
-pub struct Draft;
+/// For partials and second opinions, which are not worth a second attempt.
+pub struct SingleAttempt;
 
-impl FallbackPolicy for Draft {
+impl FallbackPolicy for SingleAttempt {
     fn is_runaway(&self, window: &Window, tokens: usize, compression_ratio: &dyn Fn() -> f32) -> bool {
         let is_much =
             tokens as f64 > rate::FAST_SPEECH * (1.0 + window.seconds()) && tokens.is_multiple_of(8);

@@ -3,9 +3,9 @@
 use whisperq_model::Segment;
 
 use super::{coverage, logprob, rate};
-use crate::session::{Pass, Span};
+use crate::data::{Pass, Span};
 
-/// Probabilities of a language. Clear speech in one is above the last.
+/// Probabilities of a detected language. Clear speech in a single language is above `HESITANT`.
 pub const SURE: f32 = 0.8;
 pub const CLEAR: f32 = 0.9;
 pub const HESITANT: f32 = 0.97;

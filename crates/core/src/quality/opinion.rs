@@ -4,36 +4,36 @@
 use whisperq_model::Hypothesis;
 use whisperq_protocol::language::Language;
 
+use super::candidate::{Candidate, Sentence};
 use super::language::{CLEAR, HESITANT, SURE};
-use super::reading::{Reading, Sentence};
 use super::{BRIEF_S, SURELY_NO_SPEECH};
-use crate::session::Evidence;
-use crate::text_language::{GUESS, is_foreign, may_be_foreign};
+use crate::data::Evidence;
+use crate::text_language::{GUESS, Guess, is_foreign, may_be_foreign};
 
 /// Parakeet's confidences, in falling order.
 mod confidence {
-    /// Clear speech in one of its languages is above it, and speech in a language close to one is not.
+    /// Separates clear speech in one of Parakeet's languages from speech in a language close to one.
     pub const CLEAR: f32 = 0.9;
-    /// English is above it, even in a meeting, and no language that the model lacks is read as such English.
+    /// Separates English, even in a meeting, from a language that Parakeet lacks and writes as English.
     pub const USUAL: f32 = 0.8;
-    /// Chinese is below it, and so is most noise. Most single words that are right are above it.
-    pub const LOST: f32 = 0.6;
-    /// Below it a single word is as often noise as speech.
+    /// Separates most single words that are right from Chinese and from most noise.
+    pub const GARBLED: f32 = 0.6;
+    /// Below this value a single word is as often noise as speech.
     pub const GUESS: f32 = 0.5;
 }
 
 /// Whisper's confidences. Its text is worth having above the first, and below the second it found nothing.
 const SECOND_SURE: f32 = 0.5;
 const SECOND_GUESS: f32 = 0.2;
-/// Whisper's `no_speech_prob` is above it for all noise that the trained detector doubts, and below it for chanting.
+/// Whisper's `no_speech_prob` that separates chanting from all the noise that the trained detector doubts.
 const SPEECH: f32 = 0.25;
 /// A language with this probability is likelier than all the others together.
 const LIKELY: f32 = 0.5;
-/// Seconds of voice. A detection costs little beside so much, and rules out a language close to the text's.
+/// Beside this many seconds of voice a detection costs little, and rules out a language close to the text's.
 const LONG_S: f64 = 15.0;
-/// Seconds of voice. The model may take less for English, whatever the language.
+/// Parakeet may take fewer seconds of voice for English, whatever the language.
 const SHORT_S: f64 = 4.0;
-/// Words. Noise does not give so many that a model is sure of.
+/// Noise does not give this many words that a model is sure of.
 const SENTENCE: usize = 5;
 
 #[derive(Debug, PartialEq)]
@@ -43,114 +43,108 @@ pub enum Choice {
     Neither,
 }
 
-pub fn is_lost(reading: &Reading) -> bool {
-    reading.confidence < confidence::LOST
+pub fn is_garbled(first: &Candidate) -> bool {
+    first.confidence < confidence::GARBLED
 }
 
-/// Whether it is long enough to be speech, and yet makes no sense to the model. It is fairly sure of some languages
-/// that it lacks, such as Arabic, but their text then reads as none.
-pub fn is_nonsense(reading: &Reading, read: (Language, f32)) -> bool {
-    let is_speech = reading.voice_s >= BRIEF_S && !may_be_noise(reading);
+/// Whether the voice is long enough to be speech, and yet makes no sense to the model. Parakeet is fairly sure of some
+/// languages that it lacks, such as Arabic, but their text then reads as none.
+pub fn is_nonsense(first: &Candidate, by_text: Guess) -> bool {
+    let is_speech = first.voice_s >= BRIEF_S && !may_be_noise(first);
     let is_unreadable =
-        reading.voice_s >= 2.0 * BRIEF_S && reading.confidence < confidence::USUAL && read.1 < SURE;
-    is_speech && (is_lost(reading) || is_unreadable)
+        first.voice_s >= 2.0 * BRIEF_S && first.confidence < confidence::USUAL && by_text.probability < SURE;
+    is_speech && (is_garbled(first) || is_unreadable)
 }
 
 /// Whether the text, or an unsure part of it, is in another language.
-pub fn strays(reading: &Reading, language: Language) -> bool {
-    let is_stray = |part: &Sentence| part.confidence < confidence::USUAL && is_foreign(&part.text, language);
-    is_foreign(&reading.text, language)
-        || reading.sentences.iter().any(is_stray)
-        || (reading.voice_s < SHORT_S
-            && reading.confidence < confidence::CLEAR
-            && may_be_foreign(&reading.text, language))
+pub fn looks_foreign(first: &Candidate, language: Language) -> bool {
+    let is_foreign_part =
+        |part: &Sentence| part.confidence < confidence::USUAL && is_foreign(&part.text, language);
+    is_foreign(&first.text, language)
+        || first.sentences.iter().any(is_foreign_part)
+        || (first.voice_s < SHORT_S
+            && first.confidence < confidence::CLEAR
+            && may_be_foreign(&first.text, language))
 }
 
 /// Whether a part of the text seems to be in another language than the rest.
-pub fn is_uneven(reading: &Reading, language: Language) -> bool {
+pub fn is_uneven(first: &Candidate, language: Language) -> bool {
     let is_nonsense = |part: &Sentence| part.confidence < confidence::GUESS && part.seconds >= BRIEF_S;
-    reading
-        .sentences
-        .iter()
-        .any(|part| is_foreign(&part.text, language) || (is_nonsense(part) && !is_lost(reading)))
+    let differs =
+        |part: &Sentence| is_foreign(&part.text, language) || (is_nonsense(part) && !is_garbled(first));
+    first.sentences.iter().any(differs)
 }
 
-fn may_be_noise(reading: &Reading) -> bool {
-    reading.evidence != Evidence::Speech && (reading.text.is_empty() || reading.is_sparse())
+fn may_be_noise(first: &Candidate) -> bool {
+    first.evidence != Evidence::Speech && (first.text.is_empty() || first.is_sparse())
 }
 
-/// `read` is the language of the text, and the confidence in that.
-pub fn doubts_language(reading: &Reading, read: (Language, f32), expected: Option<Language>) -> bool {
+pub fn doubts_language(first: &Candidate, by_text: Guess, expected: Option<Language>) -> bool {
     // Without the trained detector, few words may as well be speech in a language that the model lacks.
-    let may_be_speech = !reading.evidence.is_weak() && reading.voice_s >= BRIEF_S;
-    if may_be_noise(reading) {
-        return may_be_speech && (expected.is_none() || is_lost(reading));
+    let may_be_speech = !first.evidence.is_weak() && first.voice_s >= BRIEF_S;
+    if may_be_noise(first) {
+        return may_be_speech && (expected.is_none() || is_garbled(first));
     }
     match expected {
-        Some(language) => strays(reading, language) || is_nonsense(reading, read),
-        None if read.0 == Language::ENGLISH => reading.confidence < confidence::USUAL || read.1 < GUESS,
-        None => reading.confidence < confidence::CLEAR || read.1 < SURE || reading.voice_s >= LONG_S,
+        Some(language) => looks_foreign(first, language) || is_nonsense(first, by_text),
+        None if by_text.language == Language::ENGLISH => {
+            first.confidence < confidence::USUAL || by_text.probability < GUESS
+        }
+        None => first.confidence < confidence::CLEAR || by_text.probability < SURE || first.voice_s >= LONG_S,
     }
 }
 
 /// Whether both models find that a few words are in another language than the expected one.
-pub fn agree_on(reading: &Reading, heard: &Hypothesis, expected: Language) -> bool {
-    heard.language != expected
-        && heard.language_probability >= LIKELY
-        && reading.confidence >= confidence::USUAL
-        && strays(reading, expected)
-        && !strays(reading, heard.language)
+pub fn both_reject(first: &Candidate, by_sound: Guess, expected: Language) -> bool {
+    by_sound.language != expected
+        && by_sound.probability >= LIKELY
+        && first.confidence >= confidence::USUAL
+        && looks_foreign(first, expected)
+        && !looks_foreign(first, by_sound.language)
 }
 
-/// Whether the second model's detection stands. It errs on accents, so it needs more against an expected language.
-pub fn believes(
-    reading: &Reading,
-    read: (Language, f32),
-    heard: &Hypothesis,
+/// Whether the second model's detection stands. It errs on accents, so an expected language raises the bar.
+pub fn accepts_detection(
+    first: &Candidate,
+    by_text: Guess,
+    by_sound: Guess,
     expected: Option<Language>,
 ) -> bool {
     let least = match expected {
-        _ if may_be_noise(reading) => CLEAR,
-        Some(language) if heard.language == language || agree_on(reading, heard, language) => 0.0,
-        Some(language) if is_lost(reading) || strays(reading, language) => CLEAR,
+        _ if may_be_noise(first) => CLEAR,
+        Some(language) if by_sound.language == language || both_reject(first, by_sound, language) => 0.0,
+        Some(language) if is_garbled(first) || looks_foreign(first, language) => CLEAR,
         Some(_) => HESITANT,
-        None if heard.language == read.0 => 0.0,
-        None if is_lost(reading) || read.1 < SURE => LIKELY,
+        None if by_sound.language == by_text.language => 0.0,
+        None if is_garbled(first) || by_text.probability < SURE => LIKELY,
         None => SURE,
     };
-    heard.language_probability >= least
+    by_sound.probability >= least
 }
 
 /// The seconds of speech that a detection counts for.
-pub fn heard_s(reading: &Reading, heard: &Hypothesis) -> f64 {
-    match reading.evidence {
-        Evidence::Speech => reading.voice_s,
-        Evidence::Faint | Evidence::Blip => reading.voice_s.min(1.0),
-        _ => reading.voice_s * f64::from(1.0 - heard.no_speech_prob.unwrap_or(0.0)),
-    }
-}
-
-pub fn doubts_text(first: &Reading, language: Language) -> bool {
+pub fn detected_speech_s(first: &Candidate, second: &Hypothesis) -> f64 {
     match first.evidence {
-        // Nothing is dropped then, but Whisper is the better at singing.
-        Evidence::Assumed => is_lost(first) || strays(first, language),
-        _ if first.is_hum() && first.confidence < confidence::USUAL => true,
-        Evidence::Speech => {
-            is_lost(first) || first.is_sparse() || first.is_shouted() || strays(first, language)
-        }
-        // The model writes nothing for most noise, but also for some chanting and singing.
-        _ if first.text.is_empty() => first.evidence == Evidence::Faint && first.voice_s >= BRIEF_S,
-        _ => {
-            first.confidence < confidence::USUAL
-                || first.is_sparse()
-                || first.is_shouted()
-                || strays(first, language)
-        }
+        Evidence::Speech => first.voice_s,
+        Evidence::Faint | Evidence::Blip => first.voice_s.min(1.0),
+        _ => first.voice_s * f64::from(1.0 - second.no_speech_prob.unwrap_or(0.0)),
     }
 }
 
-/// For text that is doubted. Without a `second`, the first model's own confidence decides.
-pub fn choose(first: &Reading, second: Option<&Reading>, language: Language) -> Choice {
+pub fn doubts_text(first: &Candidate, language: Language) -> bool {
+    let least = match first.evidence {
+        // Nothing is dropped then, but Whisper is better at singing.
+        Evidence::Assumed => return is_garbled(first) || looks_foreign(first, language),
+        Evidence::Speech if !first.is_hum() => confidence::GARBLED,
+        // The model writes nothing for most noise, but also for some chanting and singing.
+        _ if first.text.is_empty() => return first.evidence == Evidence::Faint && first.voice_s >= BRIEF_S,
+        _ => confidence::USUAL,
+    };
+    first.confidence < least || first.is_sparse() || first.is_shouted() || looks_foreign(first, language)
+}
+
+/// Which text stands where the first is doubted. Without a `second`, the first model's own confidence decides.
+pub fn choose(first: &Candidate, second: Option<&Candidate>, language: Language) -> Choice {
     let stands = match second {
         Some(second) if agree(first, second) => true,
         Some(second) if second.is_kept && is_better(first, second, language) => return Choice::Second,
@@ -162,32 +156,32 @@ pub fn choose(first: &Reading, second: Option<&Reading>, language: Language) -> 
     if stands { Choice::First } else { Choice::Neither }
 }
 
-fn is_voice(reading: &Reading) -> bool {
-    matches!(reading.evidence, Evidence::Assumed | Evidence::Speech)
+fn is_voice(first: &Candidate) -> bool {
+    matches!(first.evidence, Evidence::Assumed | Evidence::Speech)
 }
 
-fn is_sentence(reading: &Reading) -> bool {
-    reading.words().len() >= SENTENCE && !reading.is_sparse()
+fn is_sentence(first: &Candidate) -> bool {
+    first.words().len() >= SENTENCE && !first.is_sparse()
 }
 
-/// Whether it is too much speech to be dropped for being unsure.
-fn is_speech(first: &Reading) -> bool {
+/// Whether the text is for too much speech to be dropped for being unsure.
+fn is_speech(first: &Candidate) -> bool {
     let is_long = first.is_kept && first.voice_s >= BRIEF_S && !first.is_hum();
     first.evidence == Evidence::Assumed
-        || (is_long && (is_voice(first) || (is_sentence(first) && !is_lost(first))))
+        || (is_long && (is_voice(first) || (is_sentence(first) && !is_garbled(first))))
 }
 
-/// Whether it is sure enough for a few words. The less the detector found, the more that takes.
-fn is_word(first: &Reading) -> bool {
+/// Whether the model is sure enough of a few words. The less the detector found, the more that takes.
+fn is_word(first: &Candidate) -> bool {
     let least = match first.evidence {
         Evidence::Faint => confidence::USUAL,
-        Evidence::Signal => confidence::LOST,
+        Evidence::Signal => confidence::GARBLED,
         _ => confidence::GUESS,
     };
     first.confidence >= least && !first.is_shouted() && !first.is_sparse() && !first.is_hum()
 }
 
-fn agree(first: &Reading, second: &Reading) -> bool {
+fn agree(first: &Candidate, second: &Candidate) -> bool {
     let letters = first.words().concat();
     !letters.is_empty()
         && letters == second.words().concat()
@@ -197,7 +191,7 @@ fn agree(first: &Reading, second: &Reading) -> bool {
 }
 
 /// Whether the second model hears speech there too, though in other words.
-fn is_supported(first: &Reading, second: &Reading) -> bool {
+fn is_supported(first: &Candidate, second: &Candidate) -> bool {
     if second.no_speech >= SURELY_NO_SPEECH || second.is_shouted() || first.is_shouted() {
         return false;
     }
@@ -207,18 +201,15 @@ fn is_supported(first: &Reading, second: &Reading) -> bool {
     is_voice(first) || is_word(first) || (second.no_speech < SPEECH && first.confidence >= confidence::GUESS)
 }
 
-fn is_better(first: &Reading, second: &Reading, language: Language) -> bool {
-    // It has only one attempt, and may have stopped early.
+fn is_better(first: &Candidate, second: &Candidate, language: Language) -> bool {
+    // The second model has only one attempt, and may have stopped early.
     if 3 * second.words().len() < 2 * first.words().len() && first.voice_s >= BRIEF_S {
         return false;
     }
-    if strays(first, language) {
+    if looks_foreign(first, language) {
         // Whisper makes up a translation for speech that it cannot follow.
-        return if is_speech(first) {
-            second.confidence >= SECOND_SURE
-        } else {
-            is_voice(first) || is_word(first)
-        };
+        let is_sure = second.confidence >= SECOND_SURE;
+        return if is_speech(first) { is_sure } else { is_voice(first) || is_word(first) };
     }
     // Whisper is the worse of the two at a single word.
     let has_more = first.text.is_empty() || second.words().len() > 1;

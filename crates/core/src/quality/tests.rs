@@ -3,7 +3,7 @@ use whisperq_protocol::SAMPLE_RATE;
 use whisperq_protocol::language::Language;
 
 use super::*;
-use crate::session::{Pass, Span};
+use crate::data::{Pass, Span};
 
 const GOOD: DecodeStats = DecodeStats {
     tokens: 30,
@@ -40,7 +40,9 @@ fn climb(no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fall
 }
 
 fn climb_with(window: &Window, no_speech_prob: f32, script: impl Fn(usize) -> DecodeStats) -> Vec<Fallback> {
-    let (mut attempts, mut steps, mut state) = (Vec::new(), Vec::new(), GOOD);
+    let mut attempts = Vec::new();
+    let mut steps = Vec::new();
+    let mut state = GOOD;
     loop {
         let DecodeStats { temperature, timestamps, folded, prompt_dropped, .. } = state;
         let decode =
@@ -132,8 +134,8 @@ fn no_speech_prob_is_asked_for_whenever_it_could_change_the_verdict() {
         let mut random = fastrand::Rng::with_seed(seed);
         let unknown = hypothesis(&[(9.0, random.usize(1..30))], -2.5 * random.f32());
         let known = Hypothesis { no_speech_prob: Some(random.f32()), ..unknown.clone() };
-        let (voice_s, evidence) =
-            (10.0 * random.f64(), random.choice([Evidence::Signal, Evidence::Speech]).unwrap());
+        let voice_s = 10.0 * random.f64();
+        let evidence = random.choice([Evidence::Signal, Evidence::Speech]).unwrap();
         let voice_s = voice_s.max(unknown.tokens().count() as f64 / rate::FAST_SPEECH);
         if judge(&unknown, evidence, voice_s) != judge(&known, evidence, voice_s) {
             changed += 1;

@@ -45,18 +45,12 @@ impl<T> Scheduler<T> {
         let has_bytes = self.bytes.admit(now, priority, bytes_of(self.requests.values()), bytes);
         has_place.map_err(|excess| self.busy(Limit::Depth(excess)))?;
         has_bytes.map_err(|excess| self.busy(Limit::Bytes(excess)))?;
-        Ok(self.register(priority, class, bytes, None))
+        Ok(self.register(Admitted { priority, class, bytes, remaining: 0, deadline: None }))
     }
 
-    pub(super) fn register(
-        &mut self,
-        priority: Priority,
-        class: Class,
-        bytes: usize,
-        deadline: Option<Instant>,
-    ) -> Ticket {
+    pub(super) fn register(&mut self, request: Admitted) -> Ticket {
         let ticket = Ticket(self.next_id());
-        self.requests.insert(ticket, Admitted { priority, class, bytes, remaining: 0, deadline });
+        self.requests.insert(ticket, request);
         ticket
     }
 
@@ -83,16 +77,15 @@ impl<T> Scheduler<T> {
         let Some(&Admitted { priority, class, bytes, .. }) = self.requests.get(&ticket) else {
             return Ok(());
         };
+        let Demand { cost, deadline, .. } = demand;
         let bytes = bytes + demand.bytes;
         let streams = self.requests.values().filter(|request| request.class == Class::Stream);
         let held = bytes_of(self.sized().chain(streams));
         self.bytes.admit(now, priority, held, bytes).map_err(|excess| self.busy(Limit::Bytes(excess)))?;
-        if let Some(deadline) = demand.deadline {
-            self.check_time(priority, class, demand.cost, deadline.saturating_duration_since(now))?;
+        if let Some(deadline) = deadline {
+            self.check_time(priority, class, cost, deadline.saturating_duration_since(now))?;
         }
-        let remaining = demand.cost.max(1);
-        self.requests
-            .insert(ticket, Admitted { priority, class, bytes, remaining, deadline: demand.deadline });
+        self.requests.insert(ticket, Admitted { priority, class, bytes, remaining: cost.max(1), deadline });
         Ok(())
     }
 
@@ -106,8 +99,8 @@ impl<T> Scheduler<T> {
         let max_delay = cost.max(self.window_cost());
         let rivals = self.sized().filter(|other| (other.priority, other.class) <= (priority, class));
         let (equal, higher): (Vec<_>, Vec<_>) = rivals.partition(|other| other.priority == priority);
-        let [equal, higher] = [equal, higher]
-            .map(|rivals| rivals.iter().map(|other| other.remaining.min(max_delay)).sum::<usize>());
+        let delay = |rivals: Vec<&Admitted>| rivals.iter().map(|other| other.remaining.min(max_delay)).sum();
+        let [equal, higher]: [usize; 2] = [equal, higher].map(delay);
         // Each priority is sure of its share, whatever waits above it.
         let ahead = equal + higher.min((HIGHER_SHARE + 1) * equal.max(max_delay));
         let wait = self.time_beside_streams(priority, ahead);

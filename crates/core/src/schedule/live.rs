@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use whisperq_protocol::Priority;
 
 use super::admission::bytes_of;
-use super::{Busy, Class, Limit, Queued, Scheduler, Ticket};
+use super::{Admitted, Busy, Class, Limit, Queued, Scheduler, Ticket};
 
 /// While a stream is open, a batch stops growing when it is estimated to take this long. A final may wait for it.
 const MAX_LIVE_ENCODE: Duration = Duration::from_millis(250);
@@ -15,6 +15,8 @@ const SLOWDOWN: u32 = 4;
 /// Streams that a worker keeps up with never owe that much.
 const FINALS_SHARE: f64 = 9.0;
 const MAX_OWED_S: f64 = 0.5;
+const STREAM: Admitted =
+    Admitted { priority: Priority::High, class: Class::Stream, bytes: 0, remaining: 0, deadline: None };
 
 impl<T> Scheduler<T> {
     pub fn admit_stream(&mut self, bytes: usize) -> Result<Ticket, Busy> {
@@ -22,13 +24,13 @@ impl<T> Scheduler<T> {
         self.bytes.check_whole(held, bytes).map_err(|excess| self.busy(Limit::Bytes(excess)))?;
         self.streams += 1;
         self.lanes.values_mut().flatten().for_each(|queued| queued.rank.yield_to_streams());
-        Ok(self.register(Priority::High, Class::Stream, bytes, None))
+        Ok(self.register(Admitted { bytes, ..STREAM }))
     }
 
     /// A partial's window is dropped at the deadline.
     pub fn admit_partial(&mut self, deadline: Instant) -> Ticket {
         self.partials += 1;
-        self.register(Priority::High, Class::Partial, 0, Some(deadline))
+        self.register(Admitted { class: Class::Partial, deadline: Some(deadline), ..STREAM })
     }
 
     pub(super) fn time_beside_streams(&self, priority: Priority, cost: usize) -> Duration {

@@ -39,7 +39,7 @@ pub struct Settings {
 }
 
 /// What one model's engine can hold.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Capacity {
     pub batch_size: usize,
     /// Windows in the engine at once.
@@ -70,6 +70,7 @@ pub struct Scheduler<T> {
     next_id: u64,
 }
 
+#[derive(Default)]
 struct Model {
     capacity: Capacity,
     decode_time: DecodeTime,
@@ -103,13 +104,7 @@ impl<T> Scheduler<T> {
 
     /// The model gets the next index.
     pub fn add_model(&mut self, capacity: Capacity) {
-        let decode_time = DecodeTime::default();
-        self.models.push(Model {
-            capacity,
-            decode_time,
-            owed_to_background: 0.0,
-            credits: Credits::default(),
-        });
+        self.models.push(Model { capacity, ..Model::default() });
         self.shares.add_model();
     }
 
@@ -168,11 +163,8 @@ impl<T> Scheduler<T> {
     /// Drops the windows of requests that are released or past their deadline, and returns those
     /// that the engine must cancel.
     pub fn expire(&mut self, now: Instant) -> Vec<u64> {
-        let wanted = |ticket: Ticket| {
-            self.requests
-                .get(&ticket)
-                .is_some_and(|request| request.deadline.is_none_or(|deadline| now < deadline))
-        };
+        let is_in_time = |request: &Admitted| request.deadline.is_none_or(|deadline| now < deadline);
+        let wanted = |ticket: Ticket| self.requests.get(&ticket).is_some_and(is_in_time);
         self.lanes.retain(|_, lane| {
             lane.retain(|queued| wanted(queued.ticket));
             !lane.is_empty()

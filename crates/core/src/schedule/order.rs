@@ -9,8 +9,8 @@
 //! its own windows, or a running one in the foreground, miss its deadline.
 //!
 //! The finals of live streams go before all of that, in order, and the shares divide the time that they leave. Only
-//! if they have left none for seconds do they wait, for a tenth of the time. Partials follow high priority, in order, and
-//! start only while no final waits or runs. While a stream is open, all work below high priority is background work.
+//! if they have left none for seconds do they wait, for a tenth of the time. Partials follow high priority, in order,
+//! and start only while no final waits or runs. While a stream is open, all work below high priority is background work.
 
 use std::time::{Duration, Instant};
 

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use whisperq_model::{DecoderOptions, SpeechModel, Window};
 use whisperq_protocol::{Error, Options, Task, samples};
 
-use super::cut::LOOKAHEAD;
-use super::language::MAX_HELD_SAMPLES;
-use super::{Cutting, Detection, Routes};
+use crate::cut::{Cutting, LOOKAHEAD};
+use crate::plan::{MAX_HELD_SAMPLES, Routes};
 use crate::quality::Ladder;
-use crate::transcript::Style;
+use crate::style::Style;
+use crate::voice::Detection;
 
 #[derive(Clone)]
 pub struct Settings {
     pub routes: Routes,
+    pub detection: Detection,
     pub cutting: Cutting,
     /// Each stretch of speech is transcribed in its own language.
     pub mixed: bool,
@@ -48,13 +49,18 @@ impl Settings {
         let longest = models.iter().map(|model| model.capabilities().max_window_samples);
         let cutting = Cutting {
             window: longest.fold(options.chunk_length_s.map_or(usize::MAX, samples), usize::min),
-            live: None,
             split: options.splits(),
-            detection,
             overlap: template.task == Task::Transcribe,
         };
         let routes = Routes::new(options, models, &template, warnings)?;
-        Ok(Self { routes, cutting, mixed: options.mixes_languages(), style: Style::new(options), ahead })
+        Ok(Self {
+            routes,
+            detection,
+            cutting,
+            mixed: options.mixes_languages(),
+            style: Style::new(options),
+            ahead,
+        })
     }
 
     /// About the most that a session holds of a recording, besides the spans that wait for the engine.

@@ -1,33 +1,28 @@
 //! A session's final phrases, gathered as text, chunks, words and subtitles.
 
 mod cues;
-mod hesitations;
-mod numbers;
-mod stops;
-mod style;
 mod subtitles;
-mod words;
 
 use std::ops::Range;
+
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{
     self as protocol, Chunk, Options, SkipReason, Skipped, SubtitleOptions, Subtitles, rounded,
 };
 
-use crate::session::Event;
-pub use style::Style;
+pub use crate::data::is_unspaced;
+use crate::data::{Event, OtherLanguage, Phrase, Word};
 pub use subtitles::convert_subtitles;
-pub use words::{Phrase, Word, is_unspaced};
 
 const MAX_WARNINGS: usize = 20;
 /// Stretches that are less than this many seconds apart are reported as one.
-const JOINED_S: f64 = 1.0;
+const MERGE_S: f64 = 1.0;
 /// Shorter sound without a voice is reported only if there is no text at all.
-const LEAST_SKIPPED_S: f64 = 2.0;
+const MIN_SKIPPED_S: f64 = 2.0;
 
-/// Adds a chunk's or a final's text to a running text, and gives what was added.
+/// Adds a chunk's or a final's text to a running text, and returns what was added.
 pub fn append(text: &mut String, more: &str) -> String {
-    // Such scripts have full-width punctuation.
+    // Scripts without spaces have full-width punctuation.
     let is_close = |letter: char| {
         is_unspaced(letter) || matches!(letter, '\u{3000}'..='\u{303f}' | '\u{ff00}'..='\u{ff65}')
     };
@@ -38,7 +33,7 @@ pub fn append(text: &mut String, more: &str) -> String {
     added
 }
 
-/// For speech that is not in the recording's language. `None` is a language that the model lacks.
+/// The warning for speech that is not in the recording's language. `None` is a language that the model lacks.
 pub fn language_warning(Range { start, end }: &Range<f64>, language: Option<Language>) -> String {
     let cause = match language.map(Language::code) {
         Some(code) => {
@@ -56,7 +51,7 @@ pub struct Transcript {
     statistics: bool,
     phrases: Vec<Phrase>,
     skipped: Vec<Skipped>,
-    other_languages: Vec<(Range<f64>, Option<Language>)>,
+    other_languages: Vec<OtherLanguage>,
     warnings: Vec<String>,
 }
 
@@ -75,23 +70,18 @@ impl Transcript {
         let chunks = event.phrases.iter().map(|phrase| self.chunk(phrase)).collect();
         self.phrases.extend(event.phrases);
         for new in event.skipped {
-            let last = self
-                .skipped
-                .iter_mut()
-                .rev()
-                .take(64)
-                .find(|last| (last.channel, last.reason) == (new.channel, new.reason));
-            match last.filter(|last| new.text.is_none() && new.start < last.end + JOINED_S) {
+            let mut recent = self.skipped.iter_mut().rev().take(64);
+            let last = recent.find(|last| last.channel == new.channel && last.reason == new.reason);
+            match last.filter(|last| new.text.is_none() && new.start < last.end + MERGE_S) {
                 Some(last) => last.end = last.end.max(new.end),
                 None => self.skipped.push(new),
             }
         }
-        for (time, language) in event.other_languages {
-            match self.other_languages.last_mut() {
-                Some((last, same)) if *same == language && time.start < last.end + 5.0 * JOINED_S => {
-                    last.end = last.end.max(time.end)
-                }
-                _ => self.other_languages.push((time, language)),
+        for new in event.other_languages {
+            let last = self.other_languages.last_mut().filter(|last| last.language == new.language);
+            match last.filter(|last| new.time.start < last.time.end + 5.0 * MERGE_S) {
+                Some(last) => last.time.end = last.time.end.max(new.time.end),
+                None => self.other_languages.push(new),
             }
         }
         self.warnings.extend(event.warnings);
@@ -99,27 +89,20 @@ impl Transcript {
         chunks
     }
 
-    /// Of each phrase.
+    /// Each phrase's language.
     pub fn languages(&self) -> impl Iterator<Item = Language> {
         self.phrases.iter().map(|phrase| phrase.language)
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let other = self
-            .other_languages
-            .iter()
-            .take(MAX_WARNINGS)
-            .map(|(time, language)| language_warning(time, *language));
-        other.chain(self.warnings.iter().cloned())
+        let other = self.other_languages.iter().take(MAX_WARNINGS);
+        other.map(|other| language_warning(&other.time, other.language)).chain(self.warnings.iter().cloned())
     }
 
     pub fn skipped(&self) -> Vec<Skipped> {
         let mut skipped = self.skipped.clone();
-        skipped.retain(|sound| {
-            sound.reason != SkipReason::NoSpeech
-                || sound.end - sound.start > LEAST_SKIPPED_S
-                || self.phrases.is_empty()
-        });
+        let is_minor = |it: &Skipped| it.reason == SkipReason::NoSpeech && it.end - it.start <= MIN_SKIPPED_S;
+        skipped.retain(|sound| !is_minor(sound) || self.phrases.is_empty());
         skipped.iter_mut().for_each(|sound| sound.channel = sound.channel.filter(|_| self.split));
         skipped.sort_by(|a, b| a.start.total_cmp(&b.start));
         skipped
@@ -128,10 +111,11 @@ impl Transcript {
     pub fn text(&self) -> String {
         let mut text = String::new();
         for (index, phrase) in self.phrases.iter().enumerate() {
+            let own = phrase.text();
+            let before = &self.phrases[index.saturating_sub(1)];
             // The model writes the space before a word, in the scripts that have one.
-            let (own, before) = (phrase.text(), &self.phrases[index.saturating_sub(1)]);
-            if (before.channel, before.language) != (phrase.channel, phrase.language) && !own.starts_with(' ')
-            {
+            let is_new = before.channel != phrase.channel || before.language != phrase.language;
+            if is_new && !own.starts_with(' ') {
                 text.push(' ');
             }
             text += &own;
@@ -144,25 +128,19 @@ impl Transcript {
     }
 
     pub fn words(&self) -> Vec<protocol::Word> {
-        let word = |phrase: &Phrase, word: &Word| {
-            protocol::Word::new(
-                &word.text,
-                word.start..word.end,
-                word.probability.into(),
-                self.split.then_some(phrase.channel),
-            )
-        };
-        let mut words: Vec<_> = self
-            .phrases
-            .iter()
-            .flat_map(|phrase| phrase.words.iter().map(move |each| word(phrase, each)))
-            .collect();
+        let mut words = Vec::new();
+        for phrase in &self.phrases {
+            let channel = self.split.then_some(phrase.channel);
+            let word =
+                |it: &Word| protocol::Word::new(&it.text, it.start..it.end, it.probability.into(), channel);
+            words.extend(phrase.words.iter().map(word));
+        }
         words.sort_by(|a, b| a.start.total_cmp(&b.start));
         words
     }
 
     pub fn subtitles(&self, format: Subtitles, options: SubtitleOptions, duration: f64) -> String {
-        subtitles::write(&self.phrases, format, options, self.split, duration)
+        subtitles::write(&subtitles::cues(&self.phrases, options, duration), format, self.split)
     }
 
     fn chunk(&self, phrase: &Phrase) -> Chunk {
@@ -173,5 +151,25 @@ impl Transcript {
         chunk.language = self.mixed.then(|| phrase.language.code().to_owned());
         chunk.statistics = self.statistics.then_some(statistics);
         chunk
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_add_up_and_short_sounds_are_listed_only_together_or_without_any_text() {
+        let sound = |time| Skipped::new(time, SkipReason::NoSpeech, None, 0);
+        let times =
+            |transcript: &Transcript| Vec::from_iter(transcript.skipped().iter().map(|it| it.start..it.end));
+        let mut transcript = Transcript::default();
+        transcript.add(Event { skipped: vec![sound(0.0..1.0), sound(3.0..4.0)], ..Event::default() });
+        assert_eq!(times(&transcript), [0.0..1.0, 3.0..4.0]);
+        let phrases = vec![Phrase::spoken("Good morning.", 0, 7.0), Phrase::spoken("Hello.", 0, 9.0)];
+        let chunks = transcript.add(Event { phrases, skipped: vec![sound(4.5..6.0)], ..Event::default() });
+        assert_eq!(times(&transcript), vec![3.0..6.0; 1]);
+        assert_eq!(transcript.text(), "Good morning. Hello.");
+        assert_eq!(Vec::from_iter(chunks.iter().map(|chunk| chunk.timestamp)), [[7.0, 8.0], [9.0, 9.5]]);
     }
 }

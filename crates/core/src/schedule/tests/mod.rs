@@ -247,7 +247,8 @@ fn estimates_follow_the_engine() {
 fn alternating_languages_still_fill_batches() {
     for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (size, lanes) = (random.usize(2..9), random.usize(2..6));
+        let size = random.usize(2..9);
+        let lanes = random.usize(2..6);
         let (mut scheduler, now) =
             scheduler(Limits { max_size: size, rows: 100, memory: usize::MAX, ..limits() });
         let mut sizes = Vec::new();
@@ -278,7 +279,8 @@ impl Drop for Probe {
 
 #[test]
 fn under_random_load_each_request_is_answered_once_within_all_limits() {
-    let (mut refusals, mut expiries) = (0, 0);
+    let mut refusals = 0;
+    let mut expiries = 0;
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let max_size = random.usize(1..9);
@@ -296,7 +298,8 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
         // For each open request: its windows not yet run, and its deadline.
         let mut open = BTreeMap::<Ticket, (usize, Option<Instant>)>::new();
         let mut engine = BTreeMap::<u64, (Probe, u32)>::new();
-        let (mut admitted, mut answered) = (0, 0);
+        let mut admitted = 0;
+        let mut answered = 0;
         // An overdue window waits at most for each one that was admitted before it to run alone.
         let longest_wait = limits.starvation + (limits.max_depth as u32 * 3 + 1) * 5 * MS;
 
@@ -312,8 +315,8 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                     refusals += 1;
                     continue;
                 };
-                let (windows, cost) =
-                    (random.usize(1..4), if random.u8(..10) == 0 { 15 } else { random.usize(1..4) });
+                let windows = random.usize(1..4);
+                let cost = if random.u8(..10) == 0 { 15 } else { random.usize(1..4) };
                 let deadline = (random.u8(..4) == 0).then(|| now + random.u32(1..60) * MS);
                 if scheduler.size(now, ticket, demand(windows * cost, 10, deadline)).is_err() {
                     scheduler.release(ticket);
@@ -321,7 +324,8 @@ fn under_random_load_each_request_is_answered_once_within_all_limits() {
                 }
                 admitted += 1;
                 open.insert(ticket, (windows, deadline));
-                let (lane, bytes) = (lane(random.usize(..6)), cost * 20);
+                let lane = lane(random.usize(..6));
+                let bytes = cost * 20;
                 for _ in 0..windows {
                     let payload = Probe {
                         ticket,

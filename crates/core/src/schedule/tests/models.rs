@@ -40,8 +40,10 @@ impl Simulation {
     }
 
     fn advance(&mut self, sources: &[Source], times: &mut [Duration]) {
-        let (batch, mut encoding) = (self.scheduler.poll(self.now), Duration::ZERO);
-        let (model, scope) = (self.scheduler.model(), self.scheduler.scope());
+        let batch = self.scheduler.poll(self.now);
+        let mut encoding = Duration::ZERO;
+        let model = self.scheduler.model();
+        let scope = self.scheduler.scope();
         for (id, source) in batch.into_iter().flat_map(|batch| batch.windows) {
             assert_eq!(sources[source].model, model);
             self.running.push((id, source, sources[source].steps));

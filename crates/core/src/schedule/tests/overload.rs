@@ -36,14 +36,18 @@ fn overload(seed: u64, slowness: f64, max_depth: usize, timeout: Option<Duration
         ..limits()
     };
     let mut scheduler = limits.scheduler::<Clip>(time(0.1), 400);
-    let (mut tally, mut engine, mut deadlines) = (Tally::default(), HashMap::new(), HashMap::new());
+    let mut tally = Tally::default();
+    let mut engine = HashMap::new();
+    let mut deadlines = HashMap::new();
     let start = Instant::now();
-    let (mut now, mut arrival, mut finished) = (start, start, Vec::<(u64, Clip)>::new());
+    let mut now = start;
+    let mut arrival = start;
+    let mut finished = Vec::<(u64, Clip)>::new();
     while now < start + time(300.0) {
         while arrival <= now {
             let seconds = 2.0 + 14.0 * random.f64();
-            let (cost, steps_left) =
-                ((47.0 * seconds) as usize + 154, (seconds * (2.0 + 2.0 * random.f64())) as usize + 4);
+            let cost = (47.0 * seconds) as usize + 154;
+            let steps_left = (seconds * (2.0 + 2.0 * random.f64())) as usize + 4;
             let deadline = arrival + timeout.unwrap_or(REQUEST_TIMEOUT + Duration::from_secs_f64(seconds));
             if let Ok(ticket) = scheduler.admit(Instant::now(), Priority::Normal, Class::Request, 0) {
                 let demand = demand(cost, 0, Some(deadline));
@@ -84,8 +88,8 @@ fn overload(seed: u64, slowness: f64, max_depth: usize, timeout: Option<Duration
         let batch = scheduler.poll(now).map_or_else(Vec::new, |batch| batch.windows);
         let cost: usize = batch.iter().map(|(id, _)| scheduler.running[id].cost).sum();
         engine.extend(batch);
-        let (encoding, step) =
-            (time(PER_POSITION * cost as f64), time(PER_STEP + PER_ROW * engine.len() as f64));
+        let encoding = time(PER_POSITION * cost as f64);
+        let step = time(PER_STEP + PER_ROW * engine.len() as f64);
         scheduler.record(encoding, step);
         now += encoding + step;
         engine.values_mut().for_each(|clip| clip.steps_left -= 1);

@@ -28,14 +28,15 @@ fn serve(seed: u64, callers: &[(Priority, usize)]) -> Vec<(f64, usize)> {
     let (mut scheduler, mut now) = scheduler::<(usize, Ticket, usize, usize)>(limits);
     let mut idle: Vec<usize> =
         callers.iter().enumerate().flat_map(|(kind, (_, count))| vec![kind; *count]).collect();
-    let (mut engine, mut work, mut waits) = (VecDeque::new(), HashMap::new(), vec![0; callers.len()]);
+    let mut engine = VecDeque::new();
+    let mut work = HashMap::new();
+    let mut waits = vec![0; callers.len()];
     for step in 0..3000 {
         for kind in idle.drain(..) {
-            let (ticket, cost) = (
-                scheduler.admit(Instant::now(), callers[kind].0, Class::Request, 0).unwrap(),
-                random.usize(100..900),
-            );
-            let (lane, payload) = (lane(seed as usize % 2 * kind), (kind, ticket, cost, step));
+            let ticket = scheduler.admit(Instant::now(), callers[kind].0, Class::Request, 0).unwrap();
+            let cost = random.usize(100..900);
+            let lane = lane(seed as usize % 2 * kind);
+            let payload = (kind, ticket, cost, step);
             scheduler.push(now, ticket, Work { lane, cost, bytes: 0, recording_s: 9.0, payload });
         }
         now += 10 * MS;
@@ -83,7 +84,8 @@ fn high_priority_does_not_wait_behind_an_overdue_backlog() {
 
 #[test]
 fn room_is_kept_for_low_priority_while_it_asks_and_no_longer() {
-    let (mut quota, now) = (Quota::new(60), Instant::now());
+    let mut quota = Quota::new(60);
+    let now = Instant::now();
     let held = |all, low, live| Held { all, low, live };
     assert!(quota.admit(now, Priority::Normal, held(59, 0, 0), 1).is_ok());
     assert!(quota.admit(now, Priority::Low, held(60, 0, 0), 1).is_err());

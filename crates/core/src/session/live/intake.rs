@@ -14,7 +14,7 @@ pub struct Intake {
     max_ahead: u64,
     /// The latest offset that the caller has been told is settled.
     pub settled: u64,
-    /// Of the first byte in `pending`.
+    /// The offset of the first byte in `pending`.
     taken: u64,
     pending: VecDeque<u8>,
     commits: BTreeSet<u64>,
@@ -60,7 +60,8 @@ impl Intake {
     }
 
     fn add_audio(&mut self, offset: u64, pcm: &[u8]) -> Result<(), Error> {
-        let (received, end) = (self.received(), offset + pcm.len() as u64);
+        let received = self.received();
+        let end = offset + pcm.len() as u64;
         if end > self.settled + self.max_ahead {
             return Err(Error::too_large(format!(
                 "the audio reaches {end}, which is more than max_ahead_bytes ({}) past the latest event's offset, {}",
@@ -79,12 +80,12 @@ impl Intake {
         Ok(())
     }
 
-    /// Audio comes in pieces of `least` to `most` bytes, or fewer before a commit or the end.
-    pub fn take(&mut self, least: u64, most: u64) -> Option<Piece> {
+    /// Audio comes in pieces of `min` to `max` bytes, or fewer before a commit or the end.
+    pub fn take(&mut self, min: u64, max: u64) -> Option<Piece> {
         let commit = self.commits.first().copied().filter(|commit| *commit <= self.received());
-        let available = commit.unwrap_or(self.received()).saturating_sub(self.taken).min(most);
+        let available = commit.unwrap_or(self.received()).saturating_sub(self.taken).min(max);
         let count = available - available % self.format.frame_bytes();
-        if count > 0 && (count >= least || commit.is_some() || self.ended) {
+        if count > 0 && (count >= min || commit.is_some() || self.ended) {
             self.taken += count;
             return Some(Piece::Audio(self.pending.drain(..count as usize).collect()));
         }
@@ -112,8 +113,10 @@ mod tests {
         for seed in 0..300 {
             let mut random = fastrand::Rng::with_seed(seed);
             let all: Vec<u8> = (0..2000).map(|_| random.u8(..)).collect();
-            let (mut intake, mut got, mut sent, mut commits) =
-                (Intake::new(STEREO, 0, 2000), Vec::new(), 0usize, Vec::new());
+            let mut intake = Intake::new(STEREO, 0, 2000);
+            let mut got = Vec::new();
+            let mut sent = 0usize;
+            let mut commits = Vec::new();
             let commit = random.u64(..500) * 4;
             intake.add(Frame { offset: Some(commit + 1), commit: true, ..Frame::default() }).unwrap();
             loop {

@@ -8,6 +8,7 @@ mod intake;
 mod partial;
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -15,61 +16,62 @@ use whisperq_audio::live::Decoder;
 use whisperq_model::{Hypothesis, Window, WindowId};
 use whisperq_protocol::live::{Format, Open, SILENCE_MS};
 use whisperq_protocol::{
-    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, Utterance, Word, rounded, samples, seconds,
+    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, Utterance, rounded, samples, seconds,
 };
 
-use super::endpoint::{self, Speech};
-use super::{Action, Endpointing, Event, Session, Settings};
-use crate::transcript::{Phrase, language_warning};
+use super::{Action, Session, Settings};
+use crate::cut::{Endpointing, STRIDE, Speech};
+use crate::data::{Event, OtherLanguage, Phrase, Word};
+use crate::transcript::language_warning;
 pub use intake::{Intake, Piece};
 use partial::Partials;
 
-/// The audio that is worth feeding at once, at least and at most.
-pub const PIECE_S: Range<f64> = endpoint::STRIDE as f64 / SAMPLE_RATE as f64 / 2.0..8.0;
-/// The caller is told when this much more is settled, if there is nothing else to tell.
-const NEWS_S: f64 = 10.0;
+/// The seconds of audio that are worth feeding at once.
+pub const PIECE_S: Range<f64> = STRIDE as f64 / SAMPLE_RATE as f64 / 2.0..8.0;
+/// An `alive` event is sent when this many more seconds are settled and no other event has said so.
+const ALIVE_S: f64 = 10.0;
 const MAX_WARNINGS: usize = 20;
 
 pub enum Output {
     /// Run this window, and give its hypothesis to `on_result`.
     Submit(WindowId, Window),
-    /// With its offset.
+    /// An event, and the offset that is settled with it.
     Event(LiveEventKind, u64),
     /// All is final, and the stream has this many seconds.
     Done(f64),
 }
 
+/// Offsets count bytes from the start of the stream.
 pub struct Stream {
     session: Session,
+    endpointing: Endpointing,
     decoder: Decoder,
     format: Format,
-    /// The offset at which it was opened, and that of the audio so far.
+    /// The offset at which the stream was opened, and that of the audio so far.
     start: u64,
     fed: u64,
-    /// In each channel.
-    samples: usize,
     channels: Vec<Channel>,
-    words: bool,
+    word_timestamps: bool,
     /// The channel whose partial is running.
-    drafting: Option<usize>,
-    /// The latest offset that was given.
-    told: u64,
+    partial_channel: Option<usize>,
+    /// The latest event's offset.
+    reported: u64,
     /// The caller waits to hear that these offsets are settled: those of commits, and of the ends of speech.
-    awaited: VecDeque<u64>,
+    awaited: Vec<u64>,
     outputs: VecDeque<Output>,
     pub warnings: Vec<String>,
 }
 
-/// Times and samples are the session's.
+/// Times are the session's.
 #[derive(Default)]
 struct Channel {
-    /// Up to when its `speech_started` events account for speech.
+    /// Up to when `speech_started` events account for speech.
     announced_until: f64,
-    /// Sound without a voice since its last commit, if nothing has answered that commit yet.
-    passed_over: Option<Skipped>,
-    /// It has had a final or a `skipped` since its last commit.
+    /// Sound without a voice since the last commit, which is reported if nothing else answers the next.
+    unvoiced: Option<Skipped>,
+    /// There has been a final or a `skipped` since the last commit.
     is_answered: bool,
-    /// The end of its last final.
+    /// The end of the last final.
     final_until: f64,
     settled: f64,
     partials: Partials,
@@ -80,31 +82,29 @@ struct Channel {
 impl Stream {
     pub fn new(mut settings: Settings, open: &Open) -> Self {
         let pause_ms = if open.silence_ms == 0 { SILENCE_MS } else { open.silence_ms };
-        settings.cutting.live =
-            Some(Endpointing { pause: samples(pause_ms as f64 / 1000.0), cuts: open.silence_ms > 0 });
+        let endpointing = Endpointing { pause: samples(pause_ms as f64 / 1000.0), cuts: open.silence_ms > 0 };
         settings.cutting.split = open.format.channels > 1;
         let channel = |index: usize| {
             let given = open.final_until.get(index).copied().unwrap_or(0.0);
-            let final_until = (given - open.format.seconds(open.offset)).max(0.0);
-            Channel { final_until, ..Channel::default() }
+            Channel { final_until: (given - open.format.seconds(open.offset)).max(0.0), ..Channel::default() }
         };
-        let (channels, mut session) =
-            (Vec::from_iter((0..open.format.channels).map(channel)), Session::new(settings));
-        session.cutter.muted_until = channels.iter().map(|channel| samples(channel.final_until)).collect();
-        session.speaking =
+        let channels: Vec<Channel> = (0..open.format.channels).map(channel).collect();
+        let mut session = Session::with_endpointing(settings, Some(endpointing));
+        session.channels.muted_until = channels.iter().map(|channel| samples(channel.final_until)).collect();
+        session.planner.speaking =
             (0..).zip(&open.last_language).filter_map(|(index, last)| Some((index, (*last)?))).collect();
         Self {
             session,
+            endpointing,
             decoder: Decoder::new(open.format),
             format: open.format,
             start: open.offset,
             fed: open.offset,
-            samples: 0,
             channels,
-            words: open.options.word_timestamps == Some(true),
-            drafting: None,
-            told: open.offset,
-            awaited: VecDeque::new(),
+            word_timestamps: open.options.word_timestamps == Some(true),
+            partial_channel: None,
+            reported: open.offset,
+            awaited: Vec::new(),
             outputs: VecDeque::new(),
             warnings: Vec::new(),
         }
@@ -112,53 +112,59 @@ impl Stream {
 
     /// This and `partial` are the slow calls: they detect the voice.
     pub fn feed(&mut self, piece: Piece) -> Result<(), Error> {
-        // One sample more, so that the offset which it settles is not rounded down to before it.
-        let (format, start) = (self.format, self.start);
-        let sample_of = |offset: u64| samples(format.seconds(offset.saturating_sub(start))) + 1;
-        let channels = match &piece {
-            Piece::Audio(bytes) => self.decoder.push(bytes)?,
-            Piece::Commit(offset) if sample_of(*offset) <= self.samples => Vec::new(),
-            Piece::Commit(_) | Piece::End => self.decoder.flush(),
-        };
-        self.samples += channels.first().map_or(0, Vec::len);
-        self.session.push(&channels);
         match piece {
-            Piece::Audio(bytes) => self.fed += bytes.len() as u64,
-            Piece::Commit(offset) => {
-                self.session.cutter.commit(if offset < self.fed { sample_of(offset) } else { self.samples });
-                self.awaited.push_back(offset);
+            Piece::Audio(bytes) => {
+                self.session.push(&self.decoder.push(&bytes)?);
+                self.fed += bytes.len() as u64;
             }
-            Piece::End => self.session.end(),
-        }
-        while self.session.cut() {
-            // What a partial was made of has changed.
-            let channel = self.session.spans.back().map_or(0, |open| open.span.channel);
-            self.channels[channel].partials = Partials::default();
-        }
-        for Speech { channel, at, started } in self.session.cutter.speech() {
-            if !started && self.session.settings.cutting.live.is_some_and(|live| live.cuts) {
-                self.awaited.push_back(self.offset_of(seconds(at)));
+            Piece::Commit(offset) => self.commit(offset),
+            Piece::End => {
+                self.session.push(&self.decoder.flush());
+                self.session.end();
             }
-            self.announce(channel, seconds(at), started);
+        }
+        while let Some(span) = self.session.channels.next() {
+            // The audio that the channel's partials were made of has changed.
+            self.channels[span.channel].partials = Partials::default();
+            self.session.planner.push(span);
+        }
+        let found: Vec<_> = self.session.channels.endpointers().map(|it| take(&mut it.found)).collect();
+        for (channel, found) in found.into_iter().enumerate() {
+            for Speech { at, started } in found {
+                if !started && self.endpointing.cuts {
+                    self.awaited.push(self.offset_of(seconds(at)));
+                }
+                self.announce(channel, seconds(at), started);
+            }
         }
         Ok(())
+    }
+
+    fn commit(&mut self, offset: u64) {
+        // One sample more, so that the offset which the commit settles is not rounded down to before it.
+        let sample = samples(self.format.seconds(offset.saturating_sub(self.start))) + 1;
+        let channels = &mut self.session.channels;
+        if sample > channels.length {
+            channels.push(&self.decoder.flush());
+        }
+        let at = if offset < self.fed { sample.min(channels.length) } else { channels.length };
+        channels.endpointers().for_each(|endpointer| endpointer.commits.push_back(at));
+        self.awaited.push(offset);
     }
 
     fn announce(&mut self, channel: usize, time: f64, started: bool) {
         self.channels[channel].announced_until = if started { f64::MAX } else { time };
         let at = rounded(self.time(time));
-        self.tell(if started {
-            LiveEventKind::SpeechStarted { at, channel }
-        } else {
-            LiveEventKind::SpeechStopped { at, channel }
+        self.emit(match started {
+            true => LiveEventKind::SpeechStarted { at, channel },
+            false => LiveEventKind::SpeechStopped { at, channel },
         });
     }
 
     /// The pause that would end an utterance which is going on. `None` if there is none, or if only a commit ends it.
     pub fn open_pause(&self) -> Option<Duration> {
-        let live =
-            self.session.settings.cutting.live.filter(|live| live.cuts && self.session.cutter.is_open())?;
-        Some(Duration::from_secs_f64(seconds(live.pause)))
+        let Endpointing { pause, cuts } = self.endpointing;
+        (cuts && self.session.channels.is_open()).then(|| Duration::from_secs_f64(seconds(pause)))
     }
 
     pub fn on_result(&mut self, id: WindowId, hypothesis: Hypothesis) {
@@ -172,15 +178,13 @@ impl Stream {
                 Some(Action::Submit(id, window)) => return Some(Output::Submit(id, window)),
                 Some(Action::Emit(event)) => self.settle(event),
                 // A worker has all its models before it takes a stream.
-                Some(Action::NeedModels) => self.session.settings.routes.has_more = false,
+                Some(Action::NeedModels) => self.session.planner.routes.has_more = false,
                 Some(Action::Done) => return Some(Output::Done(rounded(self.format.seconds(self.fed)))),
                 Some(Action::NeedAudio) | None => {
                     let settled = self.settled();
-                    let count = self.awaited.len();
-                    self.awaited.retain(|offset| *offset > settled);
-                    let is_news =
-                        self.awaited.len() < count || self.format.seconds(settled - self.told) >= NEWS_S;
-                    return (is_news && settled > self.told).then(|| self.alive());
+                    let answered = self.awaited.extract_if(.., |offset| *offset <= settled).count();
+                    let is_due = answered > 0 || self.format.seconds(settled - self.reported) >= ALIVE_S;
+                    return (is_due && settled > self.reported).then(|| self.alive());
                 }
             }
         }
@@ -188,56 +192,61 @@ impl Stream {
     }
 
     pub fn alive(&mut self) -> Output {
-        self.told = self.settled();
-        Output::Event(LiveEventKind::Alive, self.told)
+        self.reported = self.settled();
+        Output::Event(LiveEventKind::Alive, self.reported)
     }
 
     /// Whether a final is waiting for the engine.
     pub fn is_waiting(&self) -> bool {
-        !self.session.spans.is_empty()
+        !self.session.planner.is_empty()
     }
 
     /// The channel that most needs a partial, if one does and none is running.
     pub fn due_partial(&self) -> Option<usize> {
-        let is_due = |(index, channel): &(usize, &Channel)| {
-            self.session.cutter.utterance(*index).is_some_and(|utterance| channel.partials.is_due(&utterance))
+        let is_due = |index: &usize| {
+            let utterance = self.session.channels.utterance(*index);
+            utterance.is_some_and(|utterance| self.channels[*index].partials.is_due(&utterance))
         };
-        let due = self
-            .channels
-            .iter()
-            .enumerate()
-            .filter(is_due)
-            .min_by_key(|(_, channel)| channel.partials.reached);
-        due.filter(|_| self.drafting.is_none() && !self.is_waiting()).map(|(index, _)| index)
+        let due = (0..self.channels.len()).filter(is_due);
+        let first = due.min_by_key(|index| self.channels[*index].partials.reached);
+        first.filter(|_| self.partial_channel.is_none() && !self.is_waiting())
     }
 
-    /// Give its hypothesis, or `None` if it was not run, to `on_partial`.
+    /// Give the window's hypothesis, or `None` if it was not run, to `on_partial`.
     pub fn partial(&mut self, channel: usize) -> Option<Window> {
-        let Self { session, channels, .. } = self;
-        channels[channel].partials.reached = session.cutter.utterance(channel)?.end;
-        let span = session.cutter.peek(channel)?;
-        self.drafting = Some(channel);
-        Some(channels[channel].partials.begin(span, session.expected(channel), &session.settings))
+        let Session { channels, planner, .. } = &mut self.session;
+        let utterance = channels.utterance(channel)?;
+        self.channels[channel].partials.reached = utterance.end;
+        let span = channels.peek(channel, utterance)?;
+        self.partial_channel = Some(channel);
+        Some(self.channels[channel].partials.begin(span, planner.expected(channel), &planner.routes))
     }
 
     /// False once the utterance of the partial that is running has been cut.
     pub fn wants_partial(&self) -> bool {
-        self.drafting.is_some_and(|channel| self.channels[channel].partials.reached > 0)
+        self.partial_channel.is_some_and(|channel| self.channels[channel].partials.reached > 0)
     }
 
     pub fn on_partial(&mut self, hypothesis: Option<Hypothesis>) {
-        let Some((channel, hypothesis)) = self.drafting.take().zip(hypothesis) else { return };
-        if let Some((text, start)) =
-            self.channels[channel].partials.finish(hypothesis, &self.session.settings)
-        {
+        let Some((channel, hypothesis)) = self.partial_channel.take().zip(hypothesis) else { return };
+        let Some(mut event) = self.channels[channel].partials.finish(hypothesis, self.session.routes())
+        else {
+            return;
+        };
+        self.session.style.apply(&mut event);
+        if let Some(first) = event.phrases.first() {
             self.channels[channel].shows_partial = true;
-            self.tell(LiveEventKind::Partial { text, start: rounded(self.time(start)), channel });
+            self.emit_partial(text(&event.phrases), first.start, channel);
         }
+    }
+
+    fn emit_partial(&mut self, text: String, start: f64, channel: usize) {
+        self.emit(LiveEventKind::Partial { text, start: rounded(self.time(start)), channel });
     }
 
     fn settle(&mut self, event: Event) {
         self.warn(&event);
-        let skipped = self.skipped(&event);
+        let skipped = self.channels[event.channel].skipped(&event);
         let Event { phrases, until, channel, voice_end, .. } = event;
         // A faint voice is announced once it has given words, unless later speech has been.
         if let Some((first, last)) = phrases.first().zip(phrases.last())
@@ -246,100 +255,63 @@ impl Stream {
             self.announce(channel, first.start, true);
             self.announce(channel, last.end, false);
         }
-        // A partial of speech that has given no text is taken back.
-        if phrases.is_empty()
-            && (voice_end.is_some() || skipped.is_some())
-            && self.channels[channel].shows_partial
-        {
-            self.channels[channel].shows_partial = false;
-            self.tell(LiveEventKind::Partial {
-                text: String::new(),
-                start: rounded(self.time(until)),
-                channel,
-            });
+        let is_answer = !phrases.is_empty() || voice_end.is_some() || skipped.is_some();
+        // A final replaces the partial, and speech that has given no text takes it back.
+        if is_answer && take(&mut self.channels[channel].shows_partial) && phrases.is_empty() {
+            self.emit_partial(String::new(), until, channel);
         }
-        if let Some(Skipped { start, end, reason, .. }) = skipped {
-            let [start, end] = [start, end].map(|time| rounded(self.time(time)));
-            self.channels[channel].settled = self.channels[channel].settled.max(until);
-            self.tell(LiveEventKind::Skipped { start, end, reason, channel });
-        }
-        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language).peekable();
-        while let Some(phrases) = utterances.next() {
-            let is_last = utterances.peek().is_none();
-            let utterance = self.utterance(phrases, channel, voice_end.filter(|_| is_last));
-            // The offset passes a final only with that final, so that a caller that misses it still has its audio.
-            if is_last {
-                self.channels[channel].settled = self.channels[channel].settled.max(until);
-            }
-            self.channels[channel].shows_partial = false;
-            self.tell(LiveEventKind::Final(utterance));
-        }
+        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language);
+        let last = utterances.next_back();
+        utterances.for_each(|phrases| self.emit_final(phrases, channel, None));
+        // The offset passes audio only with its last final, so that a caller that misses one still has its audio.
         self.channels[channel].settled = self.channels[channel].settled.max(until);
+        if let Some(phrases) = last {
+            self.emit_final(phrases, channel, voice_end);
+        } else if let Some(Skipped { start, end, reason, .. }) = skipped {
+            let [start, end] = [start, end].map(|time| rounded(self.time(time)));
+            self.emit(LiveEventKind::Skipped { start, end, reason, channel });
+        }
     }
 
     /// The session's own warnings have its times, and not the stream's.
     fn warn(&mut self, event: &Event) {
-        if !event.warnings.is_empty()
-            || event.skipped.iter().any(|skipped| skipped.reason == SkipReason::Doubtful)
-        {
+        if !event.warnings.is_empty() || event.skipped.iter().any(|it| it.reason == SkipReason::Doubtful) {
             let [from, to] = [self.channels[event.channel].settled, event.until].map(|time| self.time(time));
             self.warnings.push(format!(
                 "the model was unsure of a voice between {from:.1} s and {to:.1} s, so words may be missing"
             ));
         }
-        for (time, _) in event.other_languages.iter().filter(|(_, language)| language.is_none()) {
+        for OtherLanguage { time, .. } in event.other_languages.iter().filter(|it| it.language.is_none()) {
             self.warnings.push(language_warning(&(self.time(time.start)..self.time(time.end)), None));
         }
         self.warnings.truncate(MAX_WARNINGS);
     }
 
-    /// What stands for an utterance that got no words, or for a commit whose sound had no utterance.
-    fn skipped(&mut self, event: &Event) -> Option<Skipped> {
-        let channel = &mut self.channels[event.channel];
-        let joined = |mut first: Skipped, next: Skipped| {
-            (first.start, first.end) = (first.start.min(next.start), first.end.max(next.end));
-            first
-        };
-        let (unheard, heard): (Vec<_>, Vec<_>) = event
-            .skipped
-            .iter()
-            .cloned()
-            .partition(|it| matches!(it.reason, SkipReason::NoSpeech | SkipReason::Echo));
-        channel.passed_over = channel.passed_over.take().into_iter().chain(unheard).reduce(joined);
-        let wordless = heard.into_iter().reduce(joined).filter(|_| event.phrases.is_empty());
-        channel.is_answered |= wordless.is_some() || !event.phrases.is_empty();
-        if !event.closes {
-            return wordless;
-        }
-        let is_answered = std::mem::take(&mut channel.is_answered);
-        let passed_over = channel.passed_over.take().filter(|_| !is_answered);
-        wordless.or(passed_over)
-    }
-
-    /// It reaches to the end of the voice, because a stream that is resumed is muted up to its end.
-    fn utterance(&mut self, phrases: &[Phrase], channel: usize, voice_end: Option<f64>) -> Utterance {
+    /// A final reaches to the end of the voice, because a stream that is resumed is muted up to the final's end.
+    fn emit_final(&mut self, phrases: &[Phrase], channel: usize, voice_end: Option<f64>) {
         let start = phrases[0].start.max(self.channels[channel].final_until);
         let end = phrases.iter().map(|phrase| phrase.end).chain(voice_end).fold(start, f64::max);
         self.channels[channel].final_until = end;
-        let word = |word: &crate::transcript::Word| {
+        let word = |word: &Word| {
             let [from, to] = [word.start, word.end].map(|time| self.time(time.clamp(start, end)));
-            Word::new(&word.text, from..to, word.probability.into(), None)
+            whisperq_protocol::Word::new(&word.text, from..to, word.probability.into(), None)
         };
         let mut utterance = Utterance::default();
-        utterance.text = phrases.iter().map(Phrase::text).collect::<String>().trim().to_owned();
-        (utterance.start, utterance.end) = (rounded(self.time(start)), rounded(self.time(end)));
+        utterance.text = text(phrases);
+        utterance.start = rounded(self.time(start));
+        utterance.end = rounded(self.time(end));
         utterance.language = phrases[0].language.code().to_owned();
-        utterance.language_holds = self.session.language == Some(phrases[0].language);
+        utterance.language_holds = self.session.language() == Some(phrases[0].language);
         utterance.confidence = rounded(mean_logprob(phrases).exp().into());
         utterance.channel = channel;
         utterance.words =
-            self.words.then(|| phrases.iter().flat_map(|phrase| &phrase.words).map(word).collect());
-        utterance
+            self.word_timestamps.then(|| phrases.iter().flat_map(|it| &it.words).map(word).collect());
+        self.emit(LiveEventKind::Final(utterance));
     }
 
-    fn tell(&mut self, kind: LiveEventKind) {
-        self.told = self.settled();
-        self.outputs.push_back(Output::Event(kind, self.told));
+    fn emit(&mut self, kind: LiveEventKind) {
+        self.reported = self.settled();
+        self.outputs.push_back(Output::Event(kind, self.reported));
     }
 
     fn settled(&self) -> u64 {
@@ -353,6 +325,31 @@ impl Stream {
     fn time(&self, time: f64) -> f64 {
         self.format.seconds(self.start) + time
     }
+}
+
+impl Channel {
+    /// What to report for an utterance that got no words, or for a commit whose sound had no utterance.
+    fn skipped(&mut self, event: &Event) -> Option<Skipped> {
+        let joined = |mut first: Skipped, next: Skipped| {
+            first.start = first.start.min(next.start);
+            first.end = first.end.max(next.end);
+            first
+        };
+        let is_unvoiced = |it: &Skipped| matches!(it.reason, SkipReason::NoSpeech | SkipReason::Echo);
+        let (unvoiced, voiced): (Vec<_>, Vec<_>) = event.skipped.iter().cloned().partition(is_unvoiced);
+        self.unvoiced = self.unvoiced.take().into_iter().chain(unvoiced).reduce(joined);
+        let wordless = voiced.into_iter().reduce(joined).filter(|_| event.phrases.is_empty());
+        self.is_answered |= wordless.is_some() || !event.phrases.is_empty();
+        if !event.closes {
+            return wordless;
+        }
+        let is_answered = take(&mut self.is_answered);
+        wordless.or(self.unvoiced.take().filter(|_| !is_answered))
+    }
+}
+
+fn text(phrases: &[Phrase]) -> String {
+    phrases.iter().map(Phrase::text).collect::<String>().trim().to_owned()
 }
 
 fn mean_logprob(phrases: &[Phrase]) -> f32 {

@@ -1,3 +1,5 @@
+//! The voice detector and the cutter together.
+
 use whisperq_audio::level::amplitude;
 
 use super::*;
@@ -15,11 +17,16 @@ fn sum(first: &[f32], second: &[f32]) -> Vec<f32> {
     first.iter().zip(second).map(|(a, b)| a + b).collect()
 }
 
-fn spans(channels: &[Vec<f32>], cutting: Cutting) -> Vec<Span> {
-    let mut cutter = Cutter::new(cutting);
-    cutter.push(channels);
-    cutter.end();
-    std::iter::from_fn(|| cutter.next()).collect()
+fn spans(
+    samples: &[Vec<f32>],
+    cutting: Cutting,
+    detection: Detection,
+    live: Option<Endpointing>,
+) -> Vec<Span> {
+    let mut channels = Channels::new(cutting, detection, live);
+    channels.push(samples);
+    channels.ended = true;
+    std::iter::from_fn(|| channels.next()).collect()
 }
 
 #[test]
@@ -46,7 +53,10 @@ fn steady_sounds_tones_and_clicks_reach_no_engine() {
         ("keys", tones(&[770.0, 1336.0], 0.1, 0.25)),
         ("clicks", clicks),
     ] {
-        assert!(spans(&[sound], CUTTING).iter().all(|span| span.samples.is_empty()), "{name}");
+        assert!(
+            spans(&[sound], CUTTING, Detection::Signal, None).iter().all(|span| span.samples.is_empty()),
+            "{name}"
+        );
     }
 }
 
@@ -58,8 +68,10 @@ fn a_split_channel_keeps_a_quiet_speaker_and_not_an_echo() {
     for detection in [Detection::Signal, silero()] {
         let faint_side = |faint: &[f32], gain: f32| {
             let faint = sum(&scaled(faint, gain), &noise(voice.len(), 1e-4));
-            let cutting = Cutting { split: true, detection: detection.clone(), ..CUTTING };
-            let spans = spans(&[voice.clone(), faint], cutting).into_iter().filter(|span| span.channel == 1);
+            let cutting = Cutting { split: true, ..CUTTING };
+            let spans = spans(&[voice.clone(), faint], cutting, detection.clone(), None)
+                .into_iter()
+                .filter(|span| span.channel == 1);
             spans
                 .fold((0, 0), |(kept, listed), span| (kept + span.samples.len(), listed + span.skipped.len()))
         };
@@ -74,8 +86,7 @@ fn a_split_channel_keeps_a_quiet_speaker_and_not_an_echo() {
 #[test]
 fn quiet_and_oversized_samples_come_out_at_an_ordinary_level() {
     for gain in [1e-3, 1.0, 32_768.0] {
-        let cutting = Cutting { detection: silero(), ..CUTTING };
-        let peak = amplitude(&spans(&[scaled(&speech(), gain)], cutting)[0].samples);
+        let peak = amplitude(&spans(&[scaled(&speech(), gain)], CUTTING, silero(), None)[0].samples);
         assert!((0.1..=1.0).contains(&peak), "{gain}: {peak}");
     }
 }
@@ -87,11 +98,11 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
         let mut random = fastrand::Rng::with_seed(seed);
         let cutting = Cutting {
             window: [16_000, 116_800, 480_000][seed as usize % 3],
-            live: (seed % 4 == 3).then_some(LIVE),
             split: seed % 2 == 0,
             overlap: random.bool(),
-            detection: if seed % 5 < 2 { Detection::Signal } else { silero() },
         };
+        let live = (seed % 4 == 3).then_some(LIVE);
+        let detection = if seed % 5 < 2 { Detection::Signal } else { silero() };
         let mut channel = || {
             let mut samples = Vec::new();
             while samples.len() < 50 * SAMPLE_RATE {
@@ -108,13 +119,12 @@ fn windows_hold_all_speech_in_order_and_little_silence() {
             samples
         };
         let channels: Vec<_> = (0..1 + usize::from(cutting.split)).map(|_| channel()).collect();
-        let spans = spans(&channels, cutting.clone());
+        let spans = spans(&channels, cutting, detection, live);
         let mut covered = vec![vec![0; channels[0].len()]; channels.len()];
         for (index, span) in spans.iter().enumerate() {
             assert!(span.samples.len() <= cutting.window, "seed {seed}");
-            let mut later = spans[index + 1..]
-                .iter()
-                .filter(|later| cutting.live.is_none() || later.channel == span.channel);
+            let mut later =
+                spans[index + 1..].iter().filter(|later| live.is_none() || later.channel == span.channel);
             assert!(later.all(|later| later.offset >= span.settled), "seed {seed}");
             assert!(
                 !span.samples.split(|sample| *sample != 0.0).any(|zeros| zeros.len() > 3 * SAMPLE_RATE),

@@ -56,7 +56,7 @@ fn stream_to(
     most: usize,
     random: &mut fastrand::Rng,
 ) -> Vec<(LiveEventKind, u64, u64)> {
-    settings.cutting.detection = silero();
+    settings.detection = silero();
     let mut stream = Stream::new(settings, open);
     let mut intake = Intake::new(open.format, open.offset, open.format.bytes(MAX_AHEAD_S));
     commits
@@ -162,7 +162,9 @@ fn a_stream_that_is_resumed_after_any_event_has_each_utterance_once() {
     let starts = [vec![0.5, 4.0, 7.5, 15.0], vec![2.0, 6.5, 12.0, 15.5]];
     let audio = bytes(&starts.clone().map(|starts| sentences(&starts, 19)));
     for seed in 0..12 {
-        let (mut random, mut open, mut said) = (fastrand::Rng::with_seed(seed), open(2, 500), Vec::new());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut open = open(2, 500);
+        let mut said = Vec::new();
         open.final_until = vec![0.0; 2];
         loop {
             let most = random.usize(1..20);
@@ -196,8 +198,8 @@ fn samples_that_are_not_numbers_are_refused() {
 #[test]
 fn a_stream_follows_its_speakers_language_and_one_models_tokens_never_reach_another() {
     let english = "We are going to walk along the river this evening with them.";
-    let (clear, lost) =
-        (Script(english, 0.95, "en"), Script("Tong din yang cash when do your chambiant hu tru.", 0.4, "en"));
+    let clear = Script(english, 0.95, "en");
+    let lost = Script("Tong din yang cash when do your chambiant hu tru.", 0.4, "en");
     let chinese = Script("我 们 今 天 晚 上 沿 着 河 边 散 步", 0.9, "zh");
     // The loudness of each sentence tells the scripted models what is spoken.
     let mut audio = sentences(&[0.5, 4.5, 8.5, 12.5, 16.5], 21);
@@ -206,7 +208,8 @@ fn a_stream_follows_its_speakers_language_and_one_models_tokens_never_reach_anot
     for (last, expected) in
         [(None, &[0, 0, 1, 1, 1, 0, 0][..]), (Some(language("zh")), &[1, 0, 0, 1, 1, 1, 0, 0])]
     {
-        let (mut finals_by, mut prefixes) = (Vec::new(), 0);
+        let mut finals_by = Vec::new();
+        let mut prefixes = 0;
         let mut model = |window: &Window| {
             let is_english = whisperq_audio::level::amplitude(&window.samples) > loud / 2.0;
             let script = if is_english { clear } else { [lost, chinese][window.model] };

@@ -1,4 +1,4 @@
-//! Sessions against a scripted model.
+//! Several stages together, and whole sessions against a scripted model.
 
 mod cut;
 mod live;
@@ -8,21 +8,18 @@ mod style;
 mod text;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use whisperq_model::{Segment, Token};
 use whisperq_protocol::{SAMPLE_RATE, seconds};
 
 use super::*;
-use crate::transcript::{Style, Transcript};
+use crate::cut::Cutting;
+use crate::data::{Pass, Span};
+use crate::plan::{BACKLOG, MAX_HELD_SAMPLES};
+use crate::transcript::Transcript;
 
-const CUTTING: Cutting = Cutting {
-    window: 30 * SAMPLE_RATE,
-    live: None,
-    split: false,
-    detection: Detection::Signal,
-    overlap: true,
-};
+const CUTTING: Cutting = Cutting { window: 30 * SAMPLE_RATE, split: false, overlap: true };
 
 const LIVE: Endpointing = Endpointing { pause: SAMPLE_RATE / 2, cuts: true };
 
@@ -46,7 +43,8 @@ fn speech() -> Vec<f32> {
 
 fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings {
     let template = Window { languages: languages.to_vec(), ..Window::plain(Vec::new()) };
-    let (writes, given) = (Language::all().collect(), template.language());
+    let writes = Language::all().collect();
+    let given = template.language();
     let (name, prompt, warnings) = Default::default();
     Settings {
         routes: Routes {
@@ -54,6 +52,7 @@ fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings 
             given,
             has_more: false,
         },
+        detection: Detection::Signal,
         cutting,
         mixed: false,
         style: Style::default(),
@@ -98,13 +97,15 @@ struct Run {
 
 /// Pushes at most `most` samples at a time. An `eager` source does not wait for `NeedAudio`.
 fn run(
-    settings: Settings,
+    mut session: Session,
     channels: &[Vec<f32>],
     most: usize,
     eager: bool,
     random: &mut fastrand::Rng,
 ) -> Run {
-    let (mut session, mut run, mut running, mut at) = (Session::new(settings), Run::default(), Vec::new(), 0);
+    let mut run = Run::default();
+    let mut running = Vec::new();
+    let mut at = 0;
     loop {
         let wants_audio = match session.poll() {
             Some(Action::Submit(id, window)) => {
@@ -138,16 +139,17 @@ fn run(
 
 #[test]
 fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
-    let (voice, mut retried) = (speech(), 0);
+    let voice = speech();
+    let mut retried = 0;
     for seed in 0..48 {
         let mut random = fastrand::Rng::with_seed(seed);
         let cutting = Cutting {
             window: random.choice([3, 12, 30]).unwrap() * SAMPLE_RATE,
-            live: (seed % 4 == 0).then_some(LIVE),
             split: seed % 3 == 0,
-            detection: [Detection::Off, Detection::Signal, silero(), silero()][seed as usize % 7 % 4].clone(),
             overlap: random.bool(),
         };
+        let live = (seed % 4 == 0).then_some(LIVE);
+        let detection = &[Detection::Off, Detection::Signal, silero(), silero()][seed as usize % 7 % 4];
         let length = random.usize(1..90 * SAMPLE_RATE);
         let mut channel = || {
             let part = |_| match random.u8(..3) {
@@ -158,22 +160,19 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
         };
         let channels: Vec<Vec<f32>> = (0..=usize::from(cutting.split)).map(|_| channel()).collect();
         // Which detection settles the language of live audio does depend on the order.
-        let languages = &[Language::ENGLISH][..usize::from(seed % 5 >= 3 || cutting.live.is_some())];
-        let expected = run(
-            Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, 1) },
-            &channels,
-            9 * length,
-            false,
-            &mut random,
-        );
+        let languages = &[Language::ENGLISH][..usize::from(seed % 5 >= 3 || live.is_some())];
+        let session = |ahead| {
+            let settings = settings(cutting, languages, ahead);
+            let settings = Settings { mixed: seed % 5 == 2, detection: detection.clone(), ..settings };
+            Session::with_endpointing(settings, live)
+        };
+        let expected = run(session(1), &channels, 9 * length, false, &mut random);
         for (most, eager) in [(700, false), (9000, true), (700_000, false)] {
-            let settings =
-                Settings { mixed: seed % 5 == 2, ..settings(cutting.clone(), languages, random.usize(1..9)) };
-            assert!(run(settings, &channels, most, eager, &mut random) == expected, "seed {seed}, {most}");
+            let session = session(random.usize(1..9));
+            assert!(run(session, &channels, most, eager, &mut random) == expected, "seed {seed}, {most}");
         }
         for channel in 0..2 {
-            let events =
-                expected.events.iter().filter(|event| cutting.live.is_none() || event.channel == channel);
+            let events = expected.events.iter().filter(|event| live.is_none() || event.channel == channel);
             assert!(events.map(|event| event.until).is_sorted(), "seed {seed}");
         }
         assert_eq!(expected.events.last().unwrap().until, seconds(length), "seed {seed}");
@@ -184,12 +183,14 @@ fn the_outcome_depends_on_neither_the_pushes_nor_the_order_of_results() {
 
 #[test]
 fn endless_input_takes_bounded_memory() {
-    let (voice, ahead) = (speech(), 4);
+    let voice = speech();
+    let ahead = 4;
     // In turn: the first window never returns; one vote, and then only silence; talk for ever.
     for (seed, stalls, talks) in [(0, true, true), (1, false, false), (2, false, true)] {
         let mut random = fastrand::Rng::with_seed(seed);
         let languages = &[Language::ENGLISH][..usize::from(stalls)];
-        let (mut session, mut pushes) = (Session::new(settings(CUTTING, languages, ahead)), 0);
+        let mut session = Session::new(settings(CUTTING, languages, ahead));
+        let mut pushes = 0;
         while let Some(action) = session.poll().filter(|_| pushes < if talks { 600 } else { 4000 }) {
             match action {
                 Action::Submit(0, _) if stalls => {}
@@ -205,10 +206,11 @@ fn endless_input_takes_bounded_memory() {
                 }
                 Action::Emit(_) | Action::NeedModels | Action::Done => {}
             }
-            let samples: usize = session.spans.iter().map(|open| open.span.samples.len()).sum();
+            let held: Vec<usize> = session.planner.held().map(|span| span.samples.len()).collect();
             assert!(
-                session.spans.len() <= 500 + BACKLOG * ahead
-                    && samples <= language::MAX_HELD_SAMPLES + (BACKLOG * ahead + 1) * CUTTING.window,
+                held.len() <= 500 + BACKLOG * ahead
+                    && held.iter().sum::<usize>()
+                        <= MAX_HELD_SAMPLES + (BACKLOG * ahead + 1) * CUTTING.window,
                 "seed {seed}"
             );
         }
@@ -218,10 +220,11 @@ fn endless_input_takes_bounded_memory() {
 
 #[test]
 fn a_pause_gives_a_window_at_once_and_its_text_is_final() {
-    let cutting = Cutting { live: Some(LIVE), split: true, detection: silero(), ..CUTTING };
-    let mut session = Session::new(settings(cutting, &[Language::ENGLISH], 4));
+    let settings = settings(Cutting { split: true, ..CUTTING }, &[Language::ENGLISH], 4);
+    let mut session = Session::with_endpointing(Settings { detection: silero(), ..settings }, Some(LIVE));
     let turn = [vec![0.0; 4 * SAMPLE_RATE], speech(), vec![0.0; 4 * SAMPLE_RATE]].concat();
-    let (mut transcript, mut submitted) = (Transcript::default(), Vec::new());
+    let mut transcript = Transcript::default();
+    let mut submitted = Vec::new();
     for (index, frame) in turn.repeat(2).chunks(320).enumerate() {
         session.push(&[frame.to_vec(), vec![0.0; frame.len()]]);
         while session.cut() {}
@@ -256,7 +259,8 @@ fn most_of_the_speech_decides_the_language_and_the_rest_is_named() {
         session.push(&[[&speech()[..3 * SAMPLE_RATE], &[0.0; 5 * SAMPLE_RATE]].concat().repeat(3)]);
         session.end();
         while session.cut() {}
-        let (mut spoken, mut named) = (Vec::new(), Vec::new());
+        let mut spoken = Vec::new();
+        let mut named = Vec::new();
         while let Some(action @ (Action::Submit(..) | Action::Emit(_))) = session.poll() {
             match action {
                 Action::Submit(id, window) => {
@@ -273,7 +277,7 @@ fn most_of_the_speech_decides_the_language_and_the_rest_is_named() {
                         event
                             .other_languages
                             .iter()
-                            .map(|(time, language)| (time.end < 3.5, language.unwrap().code())),
+                            .map(|other| (other.time.end < 3.5, other.language.unwrap().code())),
                     );
                 }
                 _ => {}

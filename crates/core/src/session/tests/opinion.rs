@@ -43,10 +43,13 @@ struct Heard {
 /// The first `length` samples of a sentence. With `is_lazy` the second model is loaded only when it is asked for.
 fn hear(models: &[&'static str], request: &str, scripts: [Script; 2], length: usize, is_lazy: bool) -> Heard {
     let mut settings = asked(&models[..if is_lazy { 1 } else { models.len() }], request).unwrap().0;
-    (settings.cutting.detection, settings.routes.has_more) = (silero(), is_lazy);
+    settings.detection = silero();
+    settings.routes.has_more = is_lazy;
     let sentence =
         whisperq_audio::samples(&include_bytes!("../../../../../tests/fixtures/weather.wav")[..]).unwrap();
-    let (mut session, mut transcript, mut used) = (Session::new(settings), Transcript::default(), Vec::new());
+    let mut session = Session::new(settings);
+    let mut transcript = Transcript::default();
+    let mut used = Vec::new();
     session.push(&[sentence[..length.min(sentence.len())].to_vec()]);
     session.end();
     while session.cut() {}
@@ -72,8 +75,9 @@ fn hear(models: &[&'static str], request: &str, scripts: [Script; 2], length: us
 
 #[test]
 fn whisper_is_asked_only_in_doubt_and_writes_what_parakeet_cannot() {
-    let (english, german, chinese) =
-        (Script(ENGLISH, 0.9, "en"), Script(GERMAN, 0.9, "de"), Script(CHINESE, 0.9, "zh"));
+    let english = Script(ENGLISH, 0.9, "en");
+    let german = Script(GERMAN, 0.9, "de");
+    let chinese = Script(CHINESE, 0.9, "zh");
     for (request, parakeet, whisper, models, found, text) in [
         ("{}", Script(ENGLISH, 0.95, ""), chinese, &[0][..], "en", ENGLISH),
         ("{}", Script(GERMAN, 0.95, ""), chinese, &[0], "de", GERMAN),

@@ -5,6 +5,7 @@ use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Options};
 
 use super::*;
+use crate::plan::{Goal, WindowSpec};
 
 struct Described(&'static str, Capabilities);
 
@@ -76,7 +77,8 @@ fn options(request: &str) -> Options {
 }
 
 pub fn asked(models: &[&'static str], request: &str) -> Result<(Settings, Vec<String>), Error> {
-    let (options, mut warnings) = (options(request), Vec::new());
+    let options = options(request);
+    let mut warnings = Vec::new();
     let models: Vec<_> = models.iter().map(|name| model(name)).collect();
     Ok((Settings::new(&options, &models, Detection::Signal, 4, &mut warnings)?, warnings))
 }
@@ -151,8 +153,8 @@ fn a_prompt_in_another_language_than_the_text_is_cut_down_to_its_names() {
         (r#""language": "es", "task": "translate""#, &[5, 3, 3, 4]),
     ] {
         let routes = asked(&BOTH[1..], &format!(r#"{{"prompt": "{prompt}", {fields}}}"#)).unwrap().0.routes;
-        let part = Part { range: 0..0, route: 0, goal: Goal::Text(routes.given) };
-        assert_eq!(window(&Span::default(), &[], &part, &routes).prompt(), expected, "{fields}");
+        let spec = WindowSpec { range: 0..0, route: 0, goal: Goal::Text(routes.given) };
+        assert_eq!(spec.window(&Span::default(), &routes).prompt(), expected, "{fields}");
     }
 }
 

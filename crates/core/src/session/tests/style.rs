@@ -9,9 +9,12 @@ use super::*;
 const PRINT: Style = Style { script: None, as_print: true, translated: false };
 
 fn written(code: &str, text: &str, style: Style) -> Transcript {
-    let (mut transcript, hypothesis) = (Transcript::default(), by_word(text, 0.0, 0.3));
+    let mut transcript = Transcript::default();
+    let hypothesis = by_word(text, 0.0, 0.3);
     let passes = pass(Hypothesis { language: language(code), ..hypothesis });
-    transcript.add(Joiner::new(style).push(&span(0, 0.0..0.0, 999.0), &passes));
+    let mut event = Joiner::default().push(&span(0, 0.0..0.0, 999.0), &passes);
+    style.apply(&mut event);
+    transcript.add(event);
     transcript
 }
 

@@ -99,13 +99,15 @@ fn a_seam_neither_loses_nor_doubles_a_word() {
         let said: Vec<String> =
             (0..40).map(|at| format!(" w{}", if at % 3 == 0 { at } else { random.usize(..4) })).collect();
         let bytes = |words: &[String]| words.iter().map(|word| word.clone().into_bytes()).collect::<Vec<_>>();
-        let (mut first, mut second) = (bytes(&said[..25]), bytes(&said[15..]));
+        let mut first = bytes(&said[..25]);
+        let mut second = bytes(&said[15..]);
         // At its edge, each window mishears or misses some.
         first.truncate(25 - random.usize(..4));
         first.push(b" garbled".into());
         let missed = random.usize(..4);
         second[missed] = b" Garbled.".into();
-        let (mut joiner, mut transcript) = (Joiner::default(), Transcript::default());
+        let mut joiner = Joiner::default();
+        let mut transcript = Transcript::default();
         let mut chunks =
             transcript.add(joiner.push(&span(0, 0.0..0.0, 6.0), &pass(hypothesis(first, 0.0, 0.4))));
         let second = hypothesis(second.split_off(missed), 0.4 * missed as f64 + 0.15 * random.f64(), 0.4);
@@ -117,7 +119,8 @@ fn a_seam_neither_loses_nor_doubles_a_word() {
 
 #[test]
 fn channels_are_merged_by_time() {
-    let (mut joiner, mut transcript) = (Joiner::default(), call());
+    let mut joiner = Joiner::default();
+    let mut transcript = call();
     let one = |text: &str, start: f64| pass(hypothesis([text.into()], start, 1.0));
     assert_eq!(transcript.add(joiner.push(&span(0, 0.0..0.0, 0.0), &one("好", 5.0))), []);
     transcript.add(joiner.push(&span(1, 0.0..0.0, 9.0), &one("喂", 1.0)));
@@ -199,7 +202,8 @@ fn any_bytes_give_words_that_spell_the_text() {
 
 #[test]
 fn an_answer_comes_between_two_questions_of_one_segment() {
-    let (mut joiner, mut transcript) = (Joiner::default(), call());
+    let mut joiner = Joiner::default();
+    let mut transcript = call();
     let mut questions = by_word("Is it far? Can I walk?", 0.0, 0.3);
     questions.segments[0].tokens[3..]
         .iter_mut()
@@ -246,8 +250,9 @@ fn chinese_is_written_in_the_script_asked_for() {
     for (script, expected) in
         [(Script::Simplified, "他的头发后来发现了"), (Script::Traditional, "他的頭髮後來發現了")]
     {
-        let event = Joiner::new(Style { script: Some(script), ..Style::default() })
-            .push(&span(0, 0.0..0.0, 99.0), &pass(hypothesis(["他的头发後來发现了".into()], 0.0, 3.0)));
+        let passes = pass(hypothesis(["他的头发後來发现了".into()], 0.0, 3.0));
+        let mut event = Joiner::default().push(&span(0, 0.0..0.0, 99.0), &passes);
+        Style { script: Some(script), ..Style::default() }.apply(&mut event);
         assert_eq!(event.phrases[0].text(), expected);
     }
 }

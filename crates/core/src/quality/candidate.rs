@@ -5,16 +5,16 @@ use std::ops::Range;
 use whisperq_model::Token;
 
 use super::rate;
-use crate::session::{Evidence, Pass, Span};
+use crate::data::{Evidence, Pass, Span};
 
 /// The sneezes and cries in `noise/` stay below this confidence.
 const ACRONYM: f32 = 0.78;
 
-pub struct Reading {
-    /// That of the passes that are kept, or of all if none is.
+pub struct Candidate {
+    /// The text of the passes that are kept, or of all if none is.
     pub text: String,
     pub is_kept: bool,
-    /// The geometric mean over the tokens of words. Punctuation is a guess even in clear speech.
+    /// The geometric mean of the probabilities of the tokens of words. Punctuation is a guess even in clear speech.
     pub confidence: f32,
     /// 0 from a model that does not tell.
     pub no_speech: f32,
@@ -30,13 +30,14 @@ pub struct Sentence {
     pub seconds: f64,
 }
 
-impl Reading {
+impl Candidate {
     pub fn new(span: &Span, range: &Range<usize>, passes: &[Pass]) -> Self {
         let is_kept = passes.iter().any(|pass| pass.kept);
         let counted = || passes.iter().filter(|pass| pass.kept == is_kept).map(|pass| &pass.hypothesis);
         let segments = || counted().flat_map(|hypothesis| &hypothesis.segments);
         let is_stop = |token: &Token| matches!(token.bytes.last(), Some(b'.' | b'?' | b'!'));
         let whole = Sentence::new(&segments().flat_map(|segment| segment.tokens.clone()).collect::<Vec<_>>());
+        let sentences = segments().flat_map(|segment| segment.tokens.split_inclusive(is_stop));
         Self {
             text: whole.text,
             is_kept,
@@ -44,20 +45,17 @@ impl Reading {
             no_speech: counted().filter_map(|hypothesis| hypothesis.no_speech_prob).fold(0.0, f32::max),
             voice_s: span.voice_in(range.clone()),
             evidence: span.evidence,
-            sentences: segments()
-                .flat_map(|it| it.tokens.split_inclusive(is_stop))
-                .map(Sentence::new)
-                .collect(),
+            sentences: sentences.map(Sentence::new).collect(),
         }
     }
 
-    /// In lower case, without punctuation.
+    /// The words in lower case, without punctuation.
     pub fn words(&self) -> Vec<String> {
         let words = self.text.split(|letter: char| !letter.is_alphanumeric() && letter != '\'');
         words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
     }
 
-    /// Whether it has too few words for its voice to be speech.
+    /// Whether the text has too few words for the voice to be speech.
     pub fn is_sparse(&self) -> bool {
         (self.words().len() as f64) < rate::INVENTED * self.voice_s
     }
@@ -80,17 +78,12 @@ impl Sentence {
         let is_word =
             |token: &&Token| token.bytes.iter().any(|byte| !byte.is_ascii() || byte.is_ascii_alphanumeric());
         let logprobs: Vec<f32> = tokens.iter().filter(is_word).map(|token| token.probability.ln()).collect();
-        let time = |token: Option<&Token>| token?.time.clone();
+        let mean = logprobs.iter().sum::<f32>() / logprobs.len() as f32;
+        let seconds = || Some(tokens.last()?.time.as_ref()?.end - tokens.first()?.time.as_ref()?.start);
         Self {
             text: String::from_utf8_lossy(&bytes).into_owned(),
-            confidence: if logprobs.is_empty() {
-                0.0
-            } else {
-                (logprobs.iter().sum::<f32>() / logprobs.len() as f32).exp()
-            },
-            seconds: time(tokens.first())
-                .zip(time(tokens.last()))
-                .map_or(0.0, |(first, last)| last.end - first.start),
+            confidence: if logprobs.is_empty() { 0.0 } else { mean.exp() },
+            seconds: seconds().unwrap_or(0.0),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use whisperq_model::{ModelRef, SpeechModel, Translation, Window};
+use whisperq_model::{Capabilities, ModelRef, SpeechModel, Translation, Window};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Error, Options, Task, quoted};
@@ -13,20 +13,20 @@ use super::prompt::{Prompt, PromptText};
 /// One model's part in a request.
 #[derive(Clone)]
 pub struct Route {
-    /// Its windows' settings, without samples. The languages are those that it may find.
+    /// The settings of the model's windows, without samples. The languages are those that it may find.
     pub template: Window,
     pub name: String,
-    /// It tells languages by their sound, and writes the one that it is told.
+    /// The model tells languages by their sound, and writes the one that it is told.
     pub detects: bool,
     pub takes_prefix: bool,
-    /// The languages that go to it.
+    /// The languages that go to this model.
     pub writes: Vec<Language>,
     pub prompt: Prompt,
-    /// What it can do only in part.
+    /// What the model can do only in part.
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Routes {
     /// At least one. The first gets the windows whose language is not known.
     pub all: Vec<Route>,
@@ -44,35 +44,27 @@ impl Routes {
         template: &Window,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
-        let allowed = allowed(options.model.as_deref(), models, warnings);
-        let able = able(options, &allowed)?;
+        let able = capable(options, &allowed(options, models, warnings))?;
         let mut writers = writers(options, &able, warnings)?;
         let possible: Vec<Language> = writers.values().flatten().copied().collect();
         let given = Some(possible[0]).filter(|_| possible.len() == 1);
         // A model that cannot tell languages by their sound gets a second opinion from the first that can.
         let detects = |model: &ModelRef| model.capabilities().detects_language;
-        let needs_second = able.iter().any(|model| writers.contains_key(&model.index()) && !detects(model));
+        let mut chosen: Vec<_> = able.iter().filter(|model| writers.contains_key(&model.index())).collect();
+        let needs_second = chosen.iter().any(|model| !detects(model));
         let second = able.iter().find(|model| needs_second && detects(model));
+        chosen.extend(second.filter(|model| !writers.contains_key(&model.index())));
+        // Beside a given language the models may then find any, to notice speech that is in another.
+        let is_open = given.is_some() && needs_second;
         let prompt = PromptText::new(options);
-        let mut all = Vec::new();
-        for model in
-            able.iter().filter(|model| writers.contains_key(&model.index())).chain(second).collect::<Vec<_>>()
-        {
-            if all.iter().any(|route: &Route| route.template.model == model.index()) {
-                continue;
-            }
-            let writes = writers.remove(&model.index()).unwrap_or_default();
-            // Beside a given language it may find any, to notice speech that is in another.
-            let is_open = given.is_some() && needs_second;
+        let route = |model: &ModelRef| {
             let mut languages = model.capabilities().languages.clone();
             languages.retain(|language| is_open || possible.contains(language));
-            all.push(Route::new(
-                prompt.as_ref(),
-                *model,
-                writes,
-                Window { model: model.index(), languages, ..template.clone() },
-            ));
-        }
+            let template = Window { model: model.index(), languages, ..template.clone() };
+            let writes = writers.remove(&model.index()).unwrap_or_default();
+            Route { writes, ..Route::new(prompt.as_ref(), *model, template) }
+        };
+        let mut all: Vec<Route> = chosen.into_iter().map(route).collect();
         if let [only] = &mut all[..] {
             warnings.append(&mut only.warnings);
         }
@@ -82,29 +74,20 @@ impl Routes {
     /// Whether these models can begin on the request as well as any more could.
     pub fn suffice(options: &Options, models: &[Arc<dyn SpeechModel>]) -> bool {
         let mut warnings = Vec::new();
-        let allowed = allowed(options.model.as_deref(), models, &mut warnings);
-        let is_served =
-            able(options, &allowed).and_then(|able| writers(options, &able, &mut warnings)).is_ok();
-        is_served && warnings.is_empty()
+        let able = capable(options, &allowed(options, models, &mut warnings));
+        able.and_then(|able| writers(options, &able, &mut warnings)).is_ok() && warnings.is_empty()
     }
 
     /// The index of the route that writes a language, or of the first if none does.
     pub fn writer(&self, language: Option<Language>) -> usize {
-        let writes = |route: &Route, language| route.writes.contains(&language);
-        let knows = |route: &Route, language| route.template.languages.contains(&language);
-        let find = |test: &dyn Fn(&Route, Language) -> bool| {
-            self.all.iter().position(|route| language.is_some_and(|language| test(route, language)))
-        };
-        find(&writes).or_else(|| find(&knows)).unwrap_or(0)
+        let Some(language) = language else { return 0 };
+        let writes = self.all.iter().position(|route| route.writes.contains(&language));
+        let knows = || self.all.iter().position(|route| route.template.languages.contains(&language));
+        writes.or_else(knows).unwrap_or(0)
     }
 
     pub fn route(&self, language: Option<Language>) -> &Route {
         &self.all[self.writer(language)]
-    }
-
-    /// Whether a window on this route is for a language that another writes.
-    pub fn is_second_opinion(&self, route: usize, language: Option<Language>) -> bool {
-        language.is_some() && route != self.writer(language)
     }
 
     /// The index of the route that gives second opinions. With `has_more`, it is that of a route still to come.
@@ -115,12 +98,13 @@ impl Routes {
 
 /// The model that the request names, or else all.
 fn allowed<'a>(
-    name: Option<&str>,
+    options: &Options,
     models: &'a [Arc<dyn SpeechModel>],
     warnings: &mut Vec<String>,
 ) -> Vec<ModelRef<'a>> {
     let all = || ModelRef::all(models);
-    let Some(name) = name.map(str::trim).filter(|name| !name.is_empty()) else { return all().collect() };
+    let name = options.model.as_deref().map(str::trim);
+    let Some(name) = name.filter(|name| !name.is_empty()) else { return all().collect() };
     let is = |own: &str| own.trim_end_matches('/').eq_ignore_ascii_case(name.trim_end_matches('/'));
     let by_last_part =
         || all().find(|model| model.name().trim_end_matches('/').rsplit('/').next().is_some_and(is));
@@ -128,17 +112,14 @@ fn allowed<'a>(
         return vec![named];
     }
     if !is(ANY_MODEL) && !is("auto") {
-        warnings.push(format!(
-            "`model` is {} and was ignored, because the pool has {}",
-            quoted(name),
-            names(&all().collect::<Vec<_>>())
-        ));
+        let names = names(&all().collect::<Vec<_>>());
+        warnings.push(format!("`model` is {} and was ignored, because the pool has {names}", quoted(name)));
     }
     all().collect()
 }
 
-/// Those that take the task, from the one that can do the most of what is asked. It is not empty.
-fn able<'a>(options: &Options, allowed: &[ModelRef<'a>]) -> Result<Vec<ModelRef<'a>>, Error> {
+/// The models that take the task, with those first that are trained for it. There is at least one.
+fn capable<'a>(options: &Options, allowed: &[ModelRef<'a>]) -> Result<Vec<ModelRef<'a>>, Error> {
     let translates = options.task == Some(Task::Translate);
     let translation = |model: &ModelRef| {
         if translates { model.capabilities().translation } else { Translation::Supported }
@@ -146,22 +127,21 @@ fn able<'a>(options: &Options, allowed: &[ModelRef<'a>]) -> Result<Vec<ModelRef<
     let mut able = allowed.to_vec();
     able.retain(|model| !matches!(translation(model), Translation::Unsupported(_)));
     if let ([], Translation::Unsupported(why)) = (&able[..], translation(&allowed[0])) {
-        return Err(Error::bad_request(format!(
-            "`task` is translate, but the model {} {why}",
-            allowed[0].name()
-        )));
+        let name = allowed[0].name();
+        return Err(Error::bad_request(format!("`task` is translate, but the model {name} {why}")));
     }
     able.sort_by_key(|model| translation(model) != Translation::Supported);
     Ok(able)
 }
 
-/// By model, the languages that it writes: each goes to the first that knows it. It is not empty.
+/// By model, the languages that it writes: each goes to the first that knows it. There is at least one.
 fn writers(
     options: &Options,
     able: &[ModelRef],
     warnings: &mut Vec<String>,
 ) -> Result<BTreeMap<usize, Vec<Language>>, Error> {
-    let (asked, mut writers) = (options.possible_languages(), BTreeMap::<usize, Vec<Language>>::new());
+    let asked = options.possible_languages();
+    let mut writers = BTreeMap::<usize, Vec<Language>>::new();
     for language in Language::all().filter(|language| asked.is_empty() || asked.contains(language)) {
         let writer = able.iter().find(|model| model.capabilities().languages.contains(&language));
         writer.into_iter().for_each(|model| writers.entry(model.index()).or_default().push(language));
@@ -183,29 +163,19 @@ fn names(models: &[ModelRef]) -> String {
 }
 
 impl Route {
-    fn new(
-        prompt: Option<&PromptText>,
-        model: ModelRef,
-        writes: Vec<Language>,
-        mut template: Window,
-    ) -> Self {
-        let (can, name, mut warnings) = (model.capabilities(), model.name(), Vec::new());
-        if !can.takes_temperature && template.decoder.temperature > 0.0 {
+    fn new(prompt: Option<&PromptText>, model: ModelRef, mut template: Window) -> Self {
+        let name = model.name().to_owned();
+        let Capabilities { detects_language: detects, takes_prefix, takes_temperature, translation, .. } =
+            *model.capabilities();
+        let mut warnings = Vec::new();
+        if !takes_temperature && template.decoder.temperature > 0.0 {
             warnings.push(format!("`temperature` was ignored, because {name} takes none"));
         }
         let prompt =
             prompt.map(|prompt| Prompt::new(prompt, model, &mut template, &mut warnings)).unwrap_or_default();
-        if let (Task::Translate, Translation::Untrained(why)) = (template.task, can.translation) {
+        if let (Task::Translate, Translation::Untrained(why)) = (template.task, translation) {
             warnings.push(format!("`task` is translate, but {name} {why}"));
         }
-        Self {
-            template,
-            name: name.to_owned(),
-            detects: can.detects_language,
-            takes_prefix: can.takes_prefix,
-            writes,
-            prompt,
-            warnings,
-        }
+        Self { template, name, detects, takes_prefix, writes: Vec::new(), prompt, warnings }
     }
 }

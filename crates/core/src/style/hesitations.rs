@@ -2,11 +2,11 @@
 
 use whisperq_protocol::language::Language;
 
-use super::Word;
-use crate::text_language::identify;
+use crate::data::{Parts, Word};
+use crate::text_language::{identify, is_listed};
 
-/// The first are a word in no language. Each of the others is one somewhere, as "um" is in German and Portuguese.
-/// Sounds that answer, such as "mm-hmm" and "uh-huh", are words.
+/// The first row's sounds are a word in no language. Each of the others is one somewhere, as "um" is in
+/// German and Portuguese. Sounds that answer, such as "mm-hmm" and "uh-huh", are words.
 const SOUNDS: [(&str, &str); 13] = [
     ("", "uh uhh uhm ehm euh äh ähm öh öhm øh øhm"),
     ("en", "um umm er erm"),
@@ -24,17 +24,15 @@ const SOUNDS: [(&str, &str); 13] = [
 ];
 
 fn is_hesitation(word: &Word, next: Option<&Word>, language: Language) -> bool {
-    let (_, letters, _) = word.parts();
+    let letters = word.parts().letters;
     let is_acronym = letters.chars().skip(1).any(char::is_uppercase);
     let is_half = word.key() == "uh" && next.is_some_and(|next| ["huh", "oh"].contains(&next.key().as_str()));
-    let lists = SOUNDS.iter().filter(|(code, _)| code.is_empty() || *code == language.code());
-    let lower = letters.to_lowercase();
-    !is_acronym && !is_half && lists.flat_map(|(_, list)| list.split(' ')).any(|sound| sound == lower)
+    !is_acronym && !is_half && is_listed(&SOUNDS, language, &letters.to_lowercase())
 }
 
 /// "Um" and "er" with no comma after them are also words of German and its neighbours.
 fn is_homograph(word: &Word) -> bool {
-    ["um", "er"].contains(&word.key().as_str()) && word.parts().2.is_empty()
+    ["um", "er"].contains(&word.key().as_str()) && word.parts().closing.is_empty()
 }
 
 /// Whether a few words that are taken for English look more like German. They are too few for `is_foreign`.
@@ -42,7 +40,7 @@ fn may_be_german(words: &[Word]) -> bool {
     let text: String =
         words.iter().filter(|word| !is_homograph(word)).map(|word| word.text.as_str()).collect();
     let candidates = Vec::from_iter(["en", "de"].into_iter().filter_map(Language::parse));
-    identify(&text, &candidates).0 != Language::ENGLISH
+    identify(&text, &candidates).language != Language::ENGLISH
 }
 
 pub fn remove(words: &mut Vec<Word>, language: Language) {
@@ -50,18 +48,16 @@ pub fn remove(words: &mut Vec<Word>, language: Language) {
         language == Language::ENGLISH && words.iter().any(is_homograph) && may_be_german(words);
     let mut at = 0;
     while at < words.len() {
-        if !is_hesitation(&words[at], words.get(at + 1), language)
-            || (keeps_homographs && is_homograph(&words[at]))
-        {
+        let is_kept = keeps_homographs && is_homograph(&words[at]);
+        if is_kept || !is_hesitation(&words[at], words.get(at + 1), language) {
             at += 1;
             continue;
         }
         let sound = words.remove(at);
-        let (opening, letters, closing) = sound.parts();
+        let Parts { opening, letters, closing } = sound.parts();
         let (earlier, later) = words.split_at_mut(at);
         let last = earlier.last_mut().filter(|last| !last.ends_sentence());
-        let opened_sentence = last.is_none() && letters.starts_with(char::is_uppercase);
-        let mut needs_capital = opened_sentence;
+        let mut needs_capital = last.is_none() && letters.starts_with(char::is_uppercase);
         // Commas that set the sound off go with it, and what ends the sentence stays.
         if let Some(last) = last.filter(|_| !closing.is_empty()) {
             last.text.truncate(last.text.trim_end_matches(',').len());
@@ -70,7 +66,7 @@ pub fn remove(words: &mut Vec<Word>, language: Language) {
             needs_capital = last.ends_sentence();
         }
         if let Some(next) = later.first_mut() {
-            let (own_opening, letters, closing) = next.parts();
+            let Parts { opening: own_opening, letters, closing } = next.parts();
             let opening = if opening.trim().is_empty() { own_opening } else { opening };
             let letters = if needs_capital { capitalised(letters) } else { letters.to_owned() };
             next.text = format!("{opening}{letters}{closing}");

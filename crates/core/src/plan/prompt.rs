@@ -11,7 +11,7 @@ use crate::text_language::is_foreign;
 /// A prompt's words, each once and in order.
 #[derive(Debug, Default, PartialEq)]
 struct Vocabulary {
-    /// Those that a capital or a digit marks as a name.
+    /// The words that a capital or a digit marks as a name.
     names: Vec<String>,
     others: Vec<String>,
 }
@@ -21,7 +21,8 @@ impl Vocabulary {
         // German gives every noun a capital. A list in any language gives one to its first entry too.
         let marks_names = is_foreign(prompt, Language::parse("de").unwrap_or(Language::ENGLISH))
             || !is_foreign(prompt, Language::ENGLISH);
-        let (mut found, mut seen) = (Self::default(), HashSet::new());
+        let mut found = Self::default();
+        let mut seen = HashSet::new();
         for sentence in prompt.split_inclusive(['.', '!', '?', ':', '\n']) {
             let is_joining = |letter: char| matches!(letter, '-' | '\'' | '’');
             let pieces = sentence.split(|letter: char| !letter.is_alphanumeric() && !is_joining(letter));
@@ -40,11 +41,8 @@ impl Vocabulary {
                 let is_word = (3..=MAX_KEYWORD_CHARS).contains(&word.chars().count())
                     && word.contains(char::is_alphabetic);
                 if is_word && seen.insert((word.to_lowercase(), is_name)) {
-                    if is_name { &mut found.names } else { &mut found.others }.push(if is_shouted {
-                        word.to_lowercase()
-                    } else {
-                        word.to_owned()
-                    });
+                    let list = if is_name { &mut found.names } else { &mut found.others };
+                    list.push(if is_shouted { word.to_lowercase() } else { word.to_owned() });
                 }
             }
         }
@@ -95,22 +93,24 @@ impl Prompt {
         if let Some(tree) = model.keywords(&all, others) {
             let left_out: Vec<_> =
                 tree.unspellable().iter().filter_map(|index| keywords.get(*index)).collect();
-            warnings.extend(left_out.first().map(|first| {
-                let (count, first) = (left_out.len(), quoted(first));
+            warnings.extend(left_out.first().map(|first| quoted(first)).map(|first| {
+                let count = left_out.len();
                 format!("{count} of the keywords, such as {first}, have characters that {name} cannot write, and were ignored")
             }));
             template.keywords = Some(tree);
             return Self::default();
         }
-        let (room, mut tokens) = (model.capabilities().max_prompt_tokens, model.tokenize(text));
-        if tokens.len() > room {
-            warnings
-                .push(format!("the prompt has {} tokens, and only the last {room} were used", tokens.len()));
+        let room = model.capabilities().max_prompt_tokens;
+        let mut tokens = model.tokenize(text);
+        let count = tokens.len();
+        if count > room {
+            warnings.push(format!("the prompt has {count} tokens, and only the last {room} were used"));
             tokens.keep_last(room);
         }
         let listed = list(keywords, model, room - tokens.len());
         if listed.len() < keywords.len() {
-            let (fit, count) = (listed.len(), keywords.len());
+            let fit = listed.len();
+            let count = keywords.len();
             warnings.push(format!("only the first {fit} of {count} keywords fit the prompt of {name}"));
         }
         template.decoder.prompt = Tokens::concat(listed.into_iter().chain([tokens]));
@@ -125,7 +125,7 @@ impl Prompt {
     }
 }
 
-/// Whether it is terms with commas or line breaks between them, which are in no language.
+/// Whether the text is terms with commas or line breaks between them, which are in no language.
 fn is_list(text: &str) -> bool {
     text.split([',', ';', '\n']).all(|term| term.split_whitespace().count() < 3 && term.chars().count() < 40)
 }

@@ -1,20 +1,21 @@
-//! A stretch of one channel that is transcribed by itself, or passed over.
+//! A stretch of one channel that is transcribed by itself or skipped, and the results of its windows.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use whisperq_audio::vad::{HOP, stretches};
+use whisperq_model::Hypothesis;
+use whisperq_protocol::language::Language;
 use whisperq_protocol::{Skipped, samples, seconds};
 
-use super::Evidence;
-use super::voice::WORD;
+use super::{Evidence, MIN_WORD_FRAMES};
 
 #[derive(Default)]
 pub struct Span {
     pub channel: usize,
-    /// In samples from the start of the audio.
+    /// In samples from the start of the audio, as are `shared_until` and `settled`.
     pub offset: usize,
-    /// It repeats the samples before this one from the span before.
+    /// The samples before this position are also in the previous span.
     pub shared_until: usize,
     /// Empty for a stretch without a voice.
     pub samples: Arc<[f32]>,
@@ -23,16 +24,27 @@ pub struct Span {
     pub evidence: Evidence,
     /// In seconds from the start of the audio.
     pub pauses: Vec<Range<f64>>,
-    /// Its samples that were far quieter than the rest, and have been raised.
+    /// Ranges of `samples` that were far quieter than the rest, and have been raised.
     pub quiet_turns: Vec<Range<usize>>,
-    /// Sound in it that is echo, or that has no voice.
+    /// Sound that is echo, or that has no voice.
     pub skipped: Vec<Skipped>,
-    /// It shares samples with a neighbour.
+    /// The span shares samples with a neighbour.
     pub overlaps: bool,
-    /// It ends at a commit or at the end of the audio.
+    /// The span ends at a commit or at the end of the audio.
     pub closes: bool,
-    /// No later span of any channel starts before this sample.
+    /// No later span starts before this position: in a file none of any channel, in a stream none of this one.
     pub settled: usize,
+}
+
+/// One window's result.
+#[derive(Clone)]
+pub struct Pass {
+    /// The span's samples that the hypothesis accounts for. Its times count from their start.
+    pub range: Range<usize>,
+    pub hypothesis: Arc<Hypothesis>,
+    pub language: Language,
+    /// The text has passed the quality rules.
+    pub kept: bool,
 }
 
 /// Ranges are of the span's own samples.
@@ -57,23 +69,20 @@ impl Span {
     pub fn voice_time(&self, range: Range<usize>) -> Option<Range<f64>> {
         let mut runs = stretches(&self.voiced, 1);
         runs.retain(|run| run.start * HOP < range.end && range.start < run.end * HOP);
-        if runs.iter().any(|run| run.len() >= WORD) {
-            runs.retain(|run| run.len() >= WORD);
+        if runs.iter().any(|run| run.len() >= MIN_WORD_FRAMES) {
+            runs.retain(|run| run.len() >= MIN_WORD_FRAMES);
         }
-        Some(
-            self.time((runs.first()?.start * HOP).max(range.start))
-                ..self.time((runs.last()?.end * HOP).min(range.end)),
-        )
+        let start = (runs.first()?.start * HOP).max(range.start);
+        let end = (runs.last()?.end * HOP).min(range.end);
+        Some(self.time(start)..self.time(end))
     }
 
     pub fn time(&self, sample: usize) -> f64 {
         seconds(self.offset + sample)
     }
 
-    /// Each pause's middle sample, and its length in seconds.
-    pub fn breaks(&self) -> impl Iterator<Item = (usize, f64)> {
-        self.pauses
-            .iter()
-            .map(|pause| (samples((pause.start + pause.end) / 2.0 - self.time(0)), pause.end - pause.start))
+    /// The sample in the middle of one of `pauses`.
+    pub fn middle_of(&self, pause: &Range<f64>) -> usize {
+        samples((pause.start + pause.end) / 2.0 - self.time(0))
     }
 }

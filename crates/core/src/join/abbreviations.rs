@@ -2,6 +2,8 @@
 
 use whisperq_protocol::language::Language;
 
+use crate::text_language::is_listed;
+
 /// Abbreviations that a name or a number follows, so that the next word's case shows nothing. The first are common
 /// to many languages. One that is also a word, such as "no", is not listed.
 const ABBREVIATIONS: [(&str, &str); 15] = [
@@ -21,7 +23,7 @@ const ABBREVIATIONS: [(&str, &str); 15] = [
     ("uk", "вул ім св проф"),
     ("el", "κ δρ"),
 ];
-/// They write an ordinal as a number and a full stop.
+/// Languages that write an ordinal as a number and a full stop.
 const DOTTED_ORDINALS: [&str; 18] = [
     "bs", "cs", "da", "de", "et", "eu", "fi", "fo", "hr", "hu", "is", "lv", "nn", "no", "pl", "sk", "sl",
     "sr",
@@ -33,27 +35,21 @@ pub fn is_abbreviated(word: &str, next: Option<&str>, language: Language) -> boo
     let Some(stem) = word.strip_suffix('.').map(bare).filter(|stem| !stem.ends_with('.')) else {
         return false;
     };
-    let (code, lower) = (language.code(), stem.to_lowercase());
+    let code = language.code();
+    let lower = stem.to_lowercase();
     let letters = |part: &str| if part.chars().all(char::is_alphabetic) { part.chars().count() } else { 0 };
     let is_initial = letters(&stem) == 1 && lower != stem && (code, stem.as_str()) != ("en", "I");
     let is_dotted =
         stem.contains('.') && stem.split('.').all(|part| (1..=2).contains(&letters(part.trim_matches('-'))));
-    let is_listed = ABBREVIATIONS
-        .iter()
-        .any(|(own, list)| (own.is_empty() || *own == code) && list.split(' ').any(|known| known == lower));
     // A year has four digits, and often ends a sentence.
-    let is_number = (stem.len() < 4 && stem.parse::<u16>().is_ok())
-        || (!stem.is_empty() && stem.chars().all(|letter| "IVX".contains(letter)));
+    let is_number = stem.len() < 4 && stem.parse::<u16>().is_ok();
+    let is_roman = !stem.is_empty() && stem.chars().all(|letter| "IVX".contains(letter));
+    let is_ordinal = (is_number || is_roman) && DOTTED_ORDINALS.contains(&code);
     let next = next.map(bare).unwrap_or_default();
-    // The first half of one that is written with a space, such as "z. B.".
+    // The first half of an abbreviation that is written with a space, such as "z. B.".
     let is_half = letters(&stem) == 1 && next.find('.').is_some_and(|at| letters(&next[..at]) == 1);
     let goes_on = next.starts_with(char::is_lowercase) && !next.contains(char::is_uppercase);
-    is_initial
-        || is_dotted
-        || is_listed
-        || is_half
-        || goes_on
-        || (is_number && DOTTED_ORDINALS.contains(&code))
+    is_initial || is_dotted || is_listed(&ABBREVIATIONS, language, &lower) || is_half || goes_on || is_ordinal
 }
 
 #[cfg(test)]

@@ -6,25 +6,25 @@ use std::ops::Range;
 use text2num::{Occurence, find_numbers, get_interpreter_for, text2digits};
 use whisperq_protocol::language::Language;
 
-use super::Word;
+use crate::data::{Parts, Word};
 
-/// A number that stands alone is a word below this.
-const LEAST: f64 = 10.0;
+/// A number that stands alone stays a word below this value.
+const MIN_AS_DIGITS: f64 = 10.0;
 /// So many numbers in a row are a count, a code or a telephone number, and are digits however small.
 const SERIES: usize = 3;
-/// A pause of this many seconds parts two numbers.
+/// A pause of this many seconds separates two numbers.
 const PAUSE_S: f64 = 0.6;
-/// The library's sums overflow on more digits, and only decimals have so many words.
+/// `text2num`'s sums overflow on more digits, and only decimals have so many words.
 const MAX_WORDS: usize = 18;
 
-/// Within a number, the first kind stands only after a word such as "hundred".
+/// Within a number, one of `AND` stands only after a word such as "hundred".
 const AND: [&str; 4] = ["and", "und", "en", "og"];
 const AND_AFTER_TENS: [&str; 3] = ["y", "e", "et"];
 const BETWEEN: [&str; 4] = ["between", "zwischen", "tussen", "mellem"];
 
 struct Token {
     lower: String,
-    is_parted: bool,
+    is_separated: bool,
 }
 
 impl text2num::Token for &Token {
@@ -37,7 +37,7 @@ impl text2num::Token for &Token {
     }
 
     fn nt_separated(&self, _: &Self) -> bool {
-        self.is_parted
+        self.is_separated
     }
 }
 
@@ -55,36 +55,34 @@ pub fn write_as_digits(words: &mut Vec<Word>, language: Language) {
     let Some(interpreter) = get_interpreter_for(language.code()) else { return };
     let mut run = 0;
     let token = |at: usize| {
-        let (opening, letters, _) = words[at].parts();
+        let Parts { opening, letters, .. } = words[at].parts();
         let lower = letters.to_lowercase();
         run = if text2digits(&lower, &interpreter).is_ok() { run + 1 } else { 0 };
-        let is_parted = words[..at].last().is_some_and(|before| {
-            !before.parts().2.is_empty()
+        let is_separated = words[..at].last().is_some_and(|before| {
+            !before.parts().closing.is_empty()
                 || !opening.trim().is_empty()
                 || words[at].start - before.end > PAUSE_S
         });
-        Token { lower, is_parted: is_parted || (run > 0 && run % MAX_WORDS == 0) }
+        Token { lower, is_separated: is_separated || (run > 0 && run % MAX_WORDS == 0) }
     };
     let tokens = (0..words.len()).map(token).collect();
     let mut reader = Reader { words, tokens, interpreter, is_english: language == Language::ENGLISH };
-    (1..words.len()).for_each(|at| reader.tokens[at].is_parted |= reader.joins_two_numbers(at));
-    let mut numbers: Vec<Occurence> = reader
-        .find(0..words.len())
-        .into_iter()
-        .flat_map(|number| reader.without_leading_zeros(number))
-        .collect();
+    (1..words.len()).for_each(|at| reader.tokens[at].is_separated |= reader.joins_two_numbers(at));
+    let found = reader.find(0..words.len()).into_iter();
+    let mut numbers: Vec<Occurence> = found.flat_map(|number| reader.without_leading_zeros(number)).collect();
     // As in "a thousand times".
     numbers.retain(|number| number.end - number.start > 1 || reader.scale(number.start).is_none());
     let is_next = |a: &Occurence, b: &Occurence| a.end == b.start && !words[a.end - 1].ends_sentence();
     let replacements: Vec<Replacement> = numbers.chunk_by(is_next).flat_map(|row| reader.row(row)).collect();
     for (range, digits) in replacements.into_iter().rev() {
-        let (opening, closing) = (words[range.start].parts().0, words[range.end - 1].parts().2);
+        let merged = Word::merged(&words[range.clone()].iter().collect::<Vec<_>>());
+        let opening = words[range.start].parts().opening;
+        let closing = words[range.end - 1].parts().closing;
         // An ordinal's full stop and the sentence's are one.
-        let is_ordinal = digits.ends_with('.') && closing.is_empty();
+        let is_abbreviated = digits.ends_with('.') && closing.is_empty();
         let digits = if closing.starts_with('.') { digits.trim_end_matches('.') } else { &digits };
-        let mut merged = Word::merged(&words[range.clone()], format!("{opening}{digits}{closing}"));
-        merged.is_abbreviated = is_ordinal;
-        words.splice(range, [merged]);
+        let text = format!("{opening}{digits}{closing}");
+        words.splice(range, [Word { text, is_abbreviated, ..merged }]);
     }
 }
 
@@ -94,12 +92,13 @@ impl Reader<'_> {
         found.map(|it| Occurence { start: range.start + it.start, end: range.start + it.end, ..it }).collect()
     }
 
-    /// Whether the word at `at` is the "and" of a range or a pair. The library takes any for that of "a hundred and one".
+    /// Whether the word at `at` is the "and" of a range or a pair. `text2num` reads any as in "a hundred and one".
     fn joins_two_numbers(&self, at: usize) -> bool {
-        let (word, scale) = (self.tokens[at].lower.as_str(), self.scale(at - 1));
+        let word = self.tokens[at].lower.as_str();
         if !AND.contains(&word) && !AND_AFTER_TENS.contains(&word) {
             return false;
         }
+        let scale = self.scale(at - 1);
         let is_number = |at: &usize| text2digits(&self.tokens[*at].lower, &self.interpreter).is_ok();
         let before = (0..at).rev().find(|at| !is_number(at) && self.tokens[*at].lower != "a");
         let is_range = before.is_some_and(|at| BETWEEN.contains(&self.tokens[at].lower.as_str()));
@@ -108,7 +107,7 @@ impl Reader<'_> {
             || (scale.is_some() && after.any(|at| self.scale(at) == scale))
     }
 
-    /// The library reads "zero three eight" as 03 and 8.
+    /// `text2num` reads "zero three eight" as 03 and 8.
     fn without_leading_zeros(&self, number: Occurence) -> Vec<Occurence> {
         let zeros = number.text.bytes().take_while(|digit| *digit == b'0').count();
         let rest = number.start + zeros;
@@ -118,20 +117,17 @@ impl Reader<'_> {
         (number.start..rest).flat_map(|at| self.find(at..at + 1)).chain(self.find(rest..number.end)).collect()
     }
 
-    /// Numbers with no word between them.
+    /// The replacements for numbers with no word between them.
     fn row(&self, numbers: &[Occurence]) -> Vec<Replacement> {
         match numbers {
             // A year or a time of day. Only the first can be told from two numbers.
-            [first, second] if self.is_english && !self.tokens[second.start].is_parted => {
+            [first, second] if self.is_english && !self.tokens[second.start].is_separated => {
                 let is_year = (11.0..=20.0).contains(&first.value)
                     && (10.0..100.0).contains(&second.value)
                     && (first.value >= 13.0 || second.value >= 60.0)
-                    && numbers
-                        .iter()
-                        .all(|number| number.text.len() == 2 && self.digits(number, true).is_some());
-                Vec::from_iter(
-                    is_year.then(|| (first.start..second.end, format!("{}{}", first.text, second.text))),
-                )
+                    && numbers.iter().all(|it| it.text.len() == 2 && self.digits(it, true).is_some());
+                let year = (first.start..second.end, format!("{}{}", first.text, second.text));
+                Vec::from_iter(is_year.then_some(year))
             }
             _ => {
                 // A stammer is no series.
@@ -145,8 +141,9 @@ impl Reader<'_> {
     fn digits(&self, number: &Occurence, is_in_series: bool) -> Option<Replacement> {
         let Occurence { start, end, .. } = *number;
         let word = |at: usize| self.tokens[at].lower.as_str();
-        let (last, before) = (word(end - 1), start.checked_sub(1).filter(|_| !self.tokens[start].is_parted));
-        let is_name = before.is_some() && self.words[start].parts().1.starts_with(char::is_uppercase);
+        let last = word(end - 1);
+        let before = start.checked_sub(1).filter(|_| !self.tokens[start].is_separated);
+        let is_name = before.is_some() && self.words[start].parts().letters.starts_with(char::is_uppercase);
         // "Hundreds", "two thirds", and "a thirty second delay".
         let is_ambiguous = self.is_english
             && (last.ends_with('s') || last.ends_with("second") || (last == "o" && !is_in_series));
@@ -160,12 +157,12 @@ impl Reader<'_> {
         // "25 million" is easier to read than its zeros.
         let is_large = |at: usize| self.scale(at).is_some_and(|zeros| zeros >= 6);
         if is_large(end - 1) && !(start..end - 1).any(is_large) {
-            let count = self.find(start..end - 1).pop();
-            return self
-                .digits(&count.filter(|count| count.end - start > 1 || self.scale(start).is_none())?, false);
+            let count = self.find(start..end - 1).pop()?;
+            let has_count = count.end - start > 1 || self.scale(start).is_none();
+            return self.digits(&count, false).filter(|_| has_count);
         }
-        let is_small = number.value < LEAST && number.value.fract() == 0.0;
-        if (is_small && !is_in_series) || (number.is_ordinal && number.value <= LEAST) {
+        let is_small = number.value < MIN_AS_DIGITS && number.value.fract() == 0.0;
+        if (is_small && !is_in_series) || (number.is_ordinal && number.value <= MIN_AS_DIGITS) {
             return None;
         }
         if !self.is_english {
@@ -178,7 +175,7 @@ impl Reader<'_> {
             None => start,
         };
         // "Nineteen oh five" is no 19.
-        let goes_on = self.tokens.get(end).is_some_and(|next| next.lower == "oh" && !next.is_parted);
+        let goes_on = self.tokens.get(end).is_some_and(|next| next.lower == "oh" && !next.is_separated);
         (!goes_on).then(|| (first..end, grouped(&number.text)))
     }
 
@@ -190,9 +187,10 @@ impl Reader<'_> {
     }
 }
 
-/// With commas between the thousands, but for four digits, which may be a year.
+/// The number with commas between the thousands, but for four digits, which may be a year.
 fn grouped(number: &str) -> String {
-    let (whole, mut text) = (number.bytes().take_while(u8::is_ascii_digit).count(), number.to_owned());
+    let whole = number.bytes().take_while(u8::is_ascii_digit).count();
+    let mut text = number.to_owned();
     if whole > 4 {
         (1..whole).rev().skip(2).step_by(3).for_each(|at| text.insert(at, ','));
     }
