@@ -29,7 +29,8 @@ pub async fn serve(
     while let Some((socket, _)) = stop.run_until_cancelled(Listener::accept(&mut listener)).await {
         // Streamed events are small, and must not wait for one another.
         let _ = socket.set_nodelay(true);
-        let (service, stop) = (TowerToHyperService::new(routes.clone()), stop.clone());
+        let service = TowerToHyperService::new(routes.clone());
+        let stop = stop.clone();
         connections.spawn(abandon.clone().run_until_cancelled_owned(async move {
             let mut server = http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(header_timeout);

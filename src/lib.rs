@@ -1,8 +1,7 @@
-//! A speech-to-text worker for NATS that batches requests.
+//! Speech to text, in this process with a [`Transcriber`], or on a pool of NATS workers with a [`client`].
 //!
-//! Its modules are `cli`, `gateway`, `nats` and `pipeline`, each of which imports only those
-//! after it. `docs/architecture.md` shows the crates under it. A program that only calls a pool can
-//! depend on `whisperq-client`, which builds without whisper.cpp.
+//! A program that only calls a pool can depend on `whisperq-client`, which builds without whisper.cpp.
+//! `docs/architecture.md` shows the crates under this one.
 
 #![warn(missing_docs)]
 
@@ -10,12 +9,15 @@ mod cli;
 mod gateway;
 mod http;
 mod nats;
-mod pipeline;
 mod settings;
 mod telemetry;
-mod temporary;
 
 pub use cli::run;
+#[doc(hidden)]
+pub use whisperq_api::Transcribe;
+pub use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions};
+pub use whisperq_protocol::Options;
+pub use whisperq_runtime::{Audio, Transcriber, TranscriberBuilder};
 
 /// Calls a pool of workers. [`whisperq_client`] has an example.
 pub mod client {

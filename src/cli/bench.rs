@@ -128,9 +128,11 @@ async fn with_own_worker(
     Client::with_settings(&settings.pool, false).await?;
     let mut settings = settings.clone();
     settings.pool.nats.prefix = format!("bench-{}", whisperq_protocol::names::new_id());
-    (settings.runtime.engine.kind, settings.runtime.engine.fold_padding, settings.http_listen) =
-        (EngineKind::Batched, Some(fold), None);
-    let (stop, ready) = (CancellationToken::new(), CancellationToken::new());
+    settings.runtime.engine.kind = EngineKind::Batched;
+    settings.runtime.engine.fold_padding = Some(fold);
+    settings.http_listen = None;
+    let stop = CancellationToken::new();
+    let ready = CancellationToken::new();
     let measure = async {
         ready.cancelled().await;
         let _stop_worker = stop.clone().drop_guard();

@@ -10,10 +10,10 @@ use axum::Router;
 use axum::extract::State;
 use axum::routing::get;
 use tokio_util::sync::CancellationToken;
+use whisperq_runtime::pipeline::temporary;
 
 use crate::http::{self, verdict};
 use crate::nats::Connection;
-use crate::temporary;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 

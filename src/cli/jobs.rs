@@ -7,10 +7,9 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use whisperq_client::Client;
 
-use super::backlog::read_list;
-use super::remote::permitted;
-use super::status::table;
-use super::terminal::{printable, printable_json, report};
+use super::common::permissions::permitted;
+use super::common::terminal::{printable, printable_json, report, table};
+use super::files::backlog::read_list;
 use crate::nats::admin::{Admin, Summary};
 use crate::settings::Settings;
 

@@ -1,29 +1,16 @@
 //! Commands and wiring.
 
-mod backlog;
 mod bench;
 mod check;
-mod fields;
+mod common;
+mod files;
 mod health;
-mod inputs;
 mod jobs;
 mod listen;
-mod local;
-mod models;
-mod origin;
-mod output;
-mod pace;
-mod remote;
 mod score;
 mod serve;
-mod signals;
 mod status;
-mod targets;
-mod terminal;
 mod timing;
-mod transcribe;
-mod unused;
-mod voice;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -34,8 +21,12 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::settings::Settings;
 use crate::{gateway, telemetry};
-use unused::Role;
+use common::unused::Role;
+use common::{process, signals, terminal};
+use files::{backlog, transcribe};
+use whisperq_client::Client;
 use whisperq_engine::Freshness;
+use whisperq_runtime::pipeline::{self, models, voice};
 use whisperq_settings::{Layers, environment};
 
 /// A speech-to-text worker for NATS, with Whisper and Parakeet.
@@ -199,18 +190,21 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
         _ => {}
     }
     let role = command.role();
-    let (named_model, settings) =
-        (flags.model.clone().filter(|_| role != Role::Local), flags.settings(role)?);
+    let named_model = flags.model.clone().filter(|_| role != Role::Local);
+    let settings = flags.settings(role)?;
     let _telemetry = telemetry::start(&settings.log, service)?;
     match command {
         Command::Serve => block_on(async {
             let (stop, abandon) = signals::stop_and_abandon()?;
-            serve::keep_audio_off_the_heap();
+            process::keep_audio_off_the_heap();
             serve::serve(settings, stop, abandon, || {}).await
         }),
         Command::Gateway { .. } => block_on(async {
             let (stop, abandon) = signals::stop_and_abandon()?;
-            gateway::serve(&settings, stop, abandon).await
+            let client = Client::with_settings(&settings.pool, true).await?;
+            let outcome = gateway::serve(&client, &settings, stop, abandon).await;
+            client.finish().await;
+            outcome
         }),
         Command::Transcribe(arguments) => block_on(transcribe::run(*arguments, named_model, &settings)),
         Command::Listen(arguments) => block_on(listen::run(arguments, named_model, &settings)),
@@ -226,22 +220,22 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             arguments.named_model = named_model;
             block_on(bench::run(arguments, &settings))
         }
-        Command::Model(ModelCommand::Pull { .. }) => {
-            for (_, model) in
-                models::prepare(settings.runtime.models(), &settings.runtime, Freshness::Latest)?
-            {
-                println!("{}", model.path().display());
-            }
-            if let Some(Err(error)) =
-                settings.runtime.audio.voice_model.map(|name| voice::load(&name, Freshness::Latest))
-            {
-                eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
-            }
-            Ok(())
-        }
+        Command::Model(ModelCommand::Pull { .. }) => pull_models(&settings.runtime),
         Command::TimeEngine(arguments) => timing::run(arguments, &settings.runtime.engine),
         Command::CheckEngines { free_memory } => check::run(&settings.runtime.engine, free_memory),
     }
+}
+
+fn pull_models(settings: &pipeline::Settings) -> Result<()> {
+    for (_, model) in models::prepare(settings.models(), settings, Freshness::Latest)? {
+        println!("{}", model.path().display());
+    }
+    if let Some(Err(error)) =
+        settings.audio.voice_model.as_ref().map(|name| voice::load(name, Freshness::Latest))
+    {
+        eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
+    }
+    Ok(())
 }
 
 /// One thread is enough for what is left once decoding and inference are elsewhere. It also means

@@ -8,7 +8,8 @@ use whisperq_core::transcript::is_unspaced;
 
 /// In percent, over all pairs of a reference and a transcript. `None` without reference words.
 pub fn word_error_rate<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Option<f64> {
-    let (mut errors, mut total) = (0, 0);
+    let mut errors = 0;
+    let mut total = 0;
     for (reference, transcript) in pairs {
         let reference = words(reference);
         errors += strsim::generic_levenshtein(&reference, &words(transcript));

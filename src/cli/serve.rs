@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
+use whisperq_runtime::Transcriber;
+use whisperq_runtime::pipeline::{INSTANCE, Loading, temporary};
 
+use super::common::process::check_program;
 use super::health::{self, Health};
-use super::models::{self, Loading};
 use crate::nats::{self, Connection, Shutdown};
-use crate::pipeline::Pipeline;
 use crate::settings::Settings;
-use crate::telemetry::{INSTANCE, METRICS};
+use crate::telemetry::METRICS;
 
 /// Time for a probe to see why this worker is about to exit.
 const LINGER: Duration = Duration::from_secs(5);
@@ -29,15 +30,17 @@ pub async fn serve(
         health::listen(address, health.clone()).await?;
     }
 
-    if let Some(fault) = crate::temporary::fault().await {
+    if let Some(fault) = temporary::fault().await {
         tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
     }
 
-    let Some(loaded) = stop.run_until_cancelled(models::load(&settings.runtime, Loading::AtStart)).await
+    let Some(loaded) = stop
+        .run_until_cancelled(Transcriber::start(settings.runtime.clone(), Loading::AtStart, check_program()))
+        .await
     else {
         return Ok(());
     };
-    let pipeline = Arc::new(loaded?);
+    let pipeline = loaded?.pipeline().clone();
     for info in pipeline.runner.engines() {
         tracing::info!(
             model = %info.model.name(),
@@ -54,12 +57,12 @@ pub async fn serve(
     let shutdown = Shutdown::new(stop.clone(), abandon.clone());
     let mut serving = std::pin::pin!(nats::serve(connection, pipeline.clone(), &settings, shutdown, || {
         health.set_ready();
-        tracing::info!(worker = pipeline.worker, prefix = settings.pool.nats.prefix, "ready");
+        tracing::info!(worker = *INSTANCE, prefix = settings.pool.nats.prefix, "ready");
         ready();
     }));
     let fault = tokio::select! {
         result = &mut serving => return result,
-        fault = engine_fault(&pipeline) => fault,
+        fault = pipeline.runner.broken() => fault,
     };
     tracing::error!("{fault}");
     health.set_broken(fault);
@@ -70,24 +73,4 @@ pub async fn serve(
         tokio::time::sleep(LINGER).await;
     }
     bail!(fault)
-}
-
-pub async fn engine_fault(pipeline: &Pipeline) -> &'static str {
-    loop {
-        tokio::time::sleep(Duration::from_millis(500)).await;
-        if let Some(fault) = pipeline.runner.fault() {
-            return fault;
-        }
-    }
-}
-
-/// glibc learns to serve ever larger blocks from its heaps, where audio of all lengths leaves holes
-/// that are never given back. Fixed thresholds stop that.
-pub fn keep_audio_off_the_heap() {
-    // SAFETY: calls to the C library that only set two of its parameters.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
-    }
 }

@@ -4,9 +4,11 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::remote::permitted;
+use super::common::permissions::permitted;
+use super::common::terminal::table;
 use crate::settings::Settings;
-use whisperq_client::{Client, WorkerStatus};
+use whisperq_api::WorkerStatus;
+use whisperq_client::Client;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -59,16 +61,4 @@ fn listing(workers: &[WorkerStatus]) -> String {
         )
     });
     table + &notes.collect::<String>()
-}
-
-pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [heading.map(str::to_owned)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count() + 2).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", widths[column]));
-        cells.collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

@@ -11,11 +11,11 @@ use crate::telemetry::{METRICS, trace};
 const METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
 const CALLER_LEFT: u16 = 499;
 
-/// It is recorded when it is dropped, which is all that happens if the caller disconnects.
+/// A request is recorded when this is dropped, which is all that happens if the caller disconnects.
 pub struct Observation {
     pub span: Span,
     pub status: u16,
-    /// Of a fault that is not the caller's.
+    /// The code of a fault that is not the caller's.
     pub error: Option<&'static str>,
     labels: Vec<KeyValue>,
     route: String,

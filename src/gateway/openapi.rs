@@ -1,30 +1,44 @@
 //! `/openapi.json`, from the list of routes and the types that they read and write.
 
-use std::sync::LazyLock;
+use std::sync::Arc;
 
-use axum::response::Response;
+use axum::http::Method;
+use axum::routing::MethodRouter;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 use whisperq_client::Options;
 use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 
+use super::common::Gateway;
+use super::guard::Access;
 use super::openai::form::ResponseOptions;
-use super::routes::{self, Access, Content, Route};
 use super::{hugging_face, openai};
 
-pub async fn serve() -> Response {
-    static DOCUMENT: LazyLock<Value> = LazyLock::new(document);
-    super::json(&*DOCUMENT)
+/// A media type, and its schema.
+pub type Content = (&'static str, fn(&mut SchemaGenerator) -> Schema);
+
+pub struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    /// OpenAPI's `operationId`.
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub access: Access,
+    pub takes: Vec<Content>,
+    /// Empty for a WebSocket.
+    pub gives: Vec<Content>,
+    pub handler: MethodRouter<Arc<Gateway>>,
 }
 
-fn document() -> Value {
+pub fn document(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12()
         .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
-    for route in routes::all() {
+    let mut schemas = settings.into_generator();
+    let mut paths = json!({});
+    for route in routes {
         paths[route.path.replace('*', "")][route.method.as_str().to_lowercase()] =
-            operation(&route, &mut schemas);
+            operation(route, &mut schemas);
     }
     json!({
         "openapi": "3.1.0",
@@ -56,7 +70,7 @@ fn operation(route: &Route, schemas: &mut SchemaGenerator) -> Value {
         });
     }
     if !matches!(route.access, Access::Open | Access::Probe) {
-        let error = if routes::is_hugging_face(route.path) {
+        let error = if hugging_face::has_route(route.path) {
             schemas.subschema_for::<hugging_face::ErrorBody>()
         } else {
             schemas.subschema_for::<openai::bodies::ErrorBody>()

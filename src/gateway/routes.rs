@@ -1,50 +1,24 @@
 //! Every route, once. The router and `/openapi.json` are both made from this list.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::extract::State;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use axum::routing::{MethodFilter, MethodRouter, on};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
-use whisperq_client::WorkerStatus;
+use schemars::{JsonSchema, SchemaGenerator};
+use whisperq_api::WorkerStatus;
+use whisperq_runtime::pipeline::temporary;
 
+use super::common::{Failure, Gateway, json};
+use super::guard::Access;
 use super::openai::bodies::{Model, ModelList, StreamEvent, Transcription};
-use super::{Failure, Gateway, hugging_face, json, openai, openapi, page, realtime};
-use crate::{http, temporary};
+use super::openapi::{Content, Route};
+use super::{hugging_face, openai, openapi, page, realtime};
+use crate::http;
 
 type Text = &'static str;
-
-/// A media type, and its schema.
-pub type Content = (&'static str, fn(&mut SchemaGenerator) -> Schema);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Access {
-    /// It is for health checks and metrics, which may come under any name.
-    Probe,
-    /// It needs no key.
-    Open,
-    /// It needs the key.
-    Key,
-    /// It needs the key, and one of `gateway.max_requests`.
-    Permit,
-    /// It needs the key, and one of `gateway.max_streams`.
-    Stream,
-}
-
-pub struct Route {
-    pub method: Method,
-    pub path: &'static str,
-    /// OpenAPI's `operationId`.
-    pub name: &'static str,
-    pub summary: &'static str,
-    pub access: Access,
-    pub takes: Vec<Content>,
-    /// With nothing, it is a WebSocket.
-    pub gives: Vec<Content>,
-    pub handler: MethodRouter<Arc<Gateway>>,
-}
 
 pub fn all() -> Vec<Route> {
     use Access::{Key, Open, Permit, Probe, Stream};
@@ -103,7 +77,7 @@ pub fn all() -> Vec<Route> {
             &[],
             &[of::<String>("text/javascript"), of::<String>("text/css"), of::<String>("image/svg+xml")],
         ),
-        get("/openapi.json", "openapi", Open, openapi::serve).described(
+        get("/openapi.json", "openapi", Open, describe).described(
             "This description",
             &[],
             &[of::<serde_json::Value>(JSON)],
@@ -116,11 +90,6 @@ pub fn all() -> Vec<Route> {
         ),
         get("/metrics", "metrics", Probe, http::metrics).described("Metrics, for Prometheus", &[], &[TEXT]),
     ]
-}
-
-/// Hugging Face's routes have errors of another shape.
-pub fn is_hugging_face(path: &str) -> bool {
-    path == "/" || path.starts_with("/models/")
 }
 
 const fn of<T: JsonSchema>(media_type: &'static str) -> Content {
@@ -151,12 +120,17 @@ impl Route {
     }
 }
 
+async fn describe() -> Response {
+    static DOCUMENT: LazyLock<serde_json::Value> = LazyLock::new(|| openapi::document(&all()));
+    json(&*DOCUMENT)
+}
+
 async fn workers(State(gateway): State<Arc<Gateway>>) -> Result<Response, Failure> {
-    Ok(json(&gateway.client.workers().await?))
+    Ok(json(&gateway.backend.list_workers().await?))
 }
 
 async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, String) {
-    http::verdict(match gateway.client.check_connection() {
+    http::verdict(match gateway.backend.check_ready() {
         Ok(()) => temporary::fault().await,
         Err(error) => Some(error.to_string()),
     })

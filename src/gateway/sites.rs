@@ -7,7 +7,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode};
 use whisperq_protocol::quoted;
 
-use super::Failure;
+use super::common::Failure;
 use crate::settings;
 
 /// No public name ends in one of these.

@@ -1,12 +1,11 @@
 //! The work on this worker that can still be cancelled, by its names.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-
-use super::lock;
 
 /// A cancellation can overtake its request, as while that is handed to a peer, so it is remembered for this long.
 const REMEMBER_FOR: Duration = Duration::from_secs(5);
@@ -39,7 +38,7 @@ impl Cancellable {
         // An id may be used again for a later request, and a token may not.
         let is_meant =
             |(name, at): &(String, Instant)| token == Some(name) || (id == Some(name) && arrived <= *at);
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         let stale = state.recent.partition_point(|(_, at)| at.elapsed() > REMEMBER_FOR);
         state.recent.drain(..stale);
         if state.recent.iter().any(is_meant) {
@@ -50,7 +49,7 @@ impl Cancellable {
 
     fn enter(&self, names: Vec<String>) -> Entry {
         let cancelled = CancellationToken::new();
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         state.next += 1;
         let key = state.next;
         state.work.insert(key, (names, cancelled.clone()));
@@ -59,7 +58,7 @@ impl Cancellable {
 
     /// Cancels all work of that name, and says whether there was any.
     pub fn cancel(&self, name: &str) -> bool {
-        let mut state = lock(&self.0);
+        let mut state = self.0.lock();
         if state.recent.len() == MAX_REMEMBERED {
             state.recent.pop_front();
         }
@@ -81,7 +80,7 @@ impl Entry {
 
     /// Makes further cancellations too late, and says whether one came before.
     pub fn leave(&self) -> bool {
-        lock(&self.list.0).work.remove(&self.key);
+        self.list.0.lock().work.remove(&self.key);
         self.cancelled.is_cancelled()
     }
 }

@@ -1,15 +1,15 @@
 //! A worker's connection to NATS.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use async_nats::{Client, Event, Message, Request, Subscriber};
 use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::lock;
 use crate::telemetry::METRICS;
 use whisperq_client::nats::{self, addresses, connect_options, connections_made, is_up};
 use whisperq_client::settings::Nats;
@@ -145,7 +145,7 @@ impl Connection {
 impl Events {
     fn observe(&self, event: Event, settings: &Arc<Nats>) {
         let text = event.to_string();
-        let is_new = std::mem::replace(&mut *lock(&self.last_logged), text.clone()) != text;
+        let is_new = std::mem::replace(&mut *self.last_logged.lock(), text.clone()) != text;
         if let Some(subject) = nats::refused_subject(&event) {
             return self.note_refusal(subject);
         }
@@ -170,7 +170,7 @@ impl Events {
     }
 
     fn note_refusal(&self, subject: &str) {
-        let mut refused = lock(&self.refused);
+        let mut refused = self.refused.lock();
         refused.retain(|_, at| at.elapsed() < REFUSAL_LOG_INTERVAL);
         if refused.len() < MAX_REFUSALS && !refused.contains_key(subject) {
             refused.insert(subject.to_owned(), Instant::now());

@@ -1,22 +1,25 @@
 //! Runs a request or a job through the pipeline, and counts the answers.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Message};
 use futures_util::{FutureExt, StreamExt};
 use opentelemetry::KeyValue;
+use parking_lot::Mutex;
 use tracing::Instrument;
 use whisperq_client::nats::jetstream::JetStream;
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Answer, Heartbeat, names};
+use whisperq_runtime::pipeline::Pipeline;
+use whisperq_runtime::runner::Admission;
 
 use super::cancellable::Cancellable;
 use super::headers::{encoding, is_set};
 use super::objects::Stores;
-use super::{Bus, Shutdown, lock, message};
-use crate::pipeline::{Admission, Answered, Call, Pipeline};
+use super::{Bus, Shutdown, intake, message};
+use crate::nats::call::{Answered, Call};
 use crate::settings::Settings;
 use crate::telemetry::{METRICS, label, trace};
 
@@ -74,14 +77,15 @@ impl Executor {
         call: &Call,
         headers: Option<&HeaderMap>,
     ) -> Result<Answered, Interrupted> {
-        let mut call = call.clone();
+        let mut warnings = call.warnings.clone();
         let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
-        let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut call.warnings);
-        call.progress = subject.as_ref().map(|_| sender);
+        let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut warnings);
+        let progress = subject.as_ref().map(|_| sender);
         let has_heartbeats = is_set(headers, names::HEARTBEAT);
         let work = async move {
-            let objects = self.objects.downloader(&call, self.pipeline.priority(&call));
-            let answering = self.pipeline.answer(admission, &call, &objects).instrument(call.span.clone());
+            let objects = self.objects.downloader(call, self.pipeline.priority(call.priority));
+            let answering = intake::answer(&self.pipeline, admission, call, &objects, warnings, progress)
+                .instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await
         };
         // Reporting ends with the call, so all progress is out before the reply.
@@ -177,11 +181,11 @@ impl Executor {
     }
 
     pub fn totals(&self) -> Totals {
-        lock(&self.totals).clone()
+        self.totals.lock().clone()
     }
 
     fn add_to_totals(&self, answer: &Answer, took: Duration) {
-        let mut totals = lock(&self.totals);
+        let mut totals = self.totals.lock();
         totals.requests += 1;
         totals.time += took;
         totals.audio_seconds += answer.audio_seconds();

@@ -11,7 +11,7 @@ use whisperq_protocol::{Error, Options, names};
 
 use super::Bus;
 use super::headers::{header, is_set};
-use crate::pipeline::Call;
+use crate::nats::call::Call;
 use crate::telemetry::trace;
 
 pub fn too_large(bytes: usize, room: usize) -> Error {
@@ -54,7 +54,6 @@ pub fn call(bus: &Bus, message: &async_nats::Message, job: Option<&str>, arrived
         priority: found.priority,
         keep_alive: is_set(headers, names::KEEP_ALIVE),
         warnings: Vec::new(),
-        progress: None,
         fetched: Default::default(),
         span: trace::resume_message(span, |name| header(headers, name)),
     }

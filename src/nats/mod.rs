@@ -4,17 +4,17 @@
 //! both share: a `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.
 
 mod bus;
+mod call;
 mod cancellable;
 mod connection;
 mod executor;
 mod headers;
+mod intake;
 mod jobs;
 mod message;
 mod objects;
 mod shutdown;
 mod worker;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bus::Bus;
 pub use connection::Connection;
@@ -22,7 +22,3 @@ use executor::{Executor, Interrupted};
 pub use jobs::admin;
 pub use shutdown::Shutdown;
 pub use worker::serve;
-
-fn lock<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
-    value.lock().unwrap_or_else(PoisonError::into_inner)
-}

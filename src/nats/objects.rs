@@ -11,18 +11,19 @@ use whisperq_client::nats::jetstream::JetStream;
 use whisperq_client::objects::{Entry, Fault, ObjectStores};
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Error, Priority};
+use whisperq_runtime::files::{ObjectStore, Reserve};
+use whisperq_runtime::pipeline::{PrioritySemaphore, temporary};
 
-use super::{lock, message};
-use crate::pipeline::{Call, Objects, Reserve, Turns, UsedObject};
+use super::message;
+use crate::nats::call::{Call, UsedObject};
 use crate::settings::Settings;
-use crate::temporary;
 
 /// Each download holds one chunk, of a message's size at most.
 const DOWNLOADS: usize = 8;
 
 pub struct Stores {
     pub pool: ObjectStores,
-    downloads: Turns,
+    downloads: PrioritySemaphore,
     max_items: usize,
 }
 
@@ -49,12 +50,12 @@ impl Stores {
     pub fn new(jetstream: &JetStream, settings: &Settings, max_items: usize) -> Self {
         Self {
             pool: ObjectStores::new(jetstream, &settings.pool, &Cleanup::default()),
-            downloads: Turns::new(DOWNLOADS),
+            downloads: PrioritySemaphore::new(DOWNLOADS),
             max_items,
         }
     }
 
-    pub fn downloader<'a>(&'a self, call: &'a Call, priority: Priority) -> impl Objects + 'a {
+    pub fn downloader<'a>(&'a self, call: &'a Call, priority: Priority) -> impl ObjectStore + 'a {
         Downloader { stores: self, call, priority }
     }
 
@@ -79,7 +80,7 @@ impl Stores {
     /// The objects that a request names: the uploads that were fetched, or else those that were there when it was sent,
     /// at `sent_at_us`. A later upload under the same name is not its own.
     pub async fn named(&self, call: &Call, sent_at_us: u64) -> Vec<UsedObject> {
-        let fetched = lock(&call.fetched).clone();
+        let fetched = call.fetched.lock().clone();
         self.named_in(call.body.clone(), call.options_header.clone(), &fetched, sent_at_us).await
     }
 
@@ -127,12 +128,8 @@ impl Stores {
     }
 }
 
-impl Objects for Downloader<'_> {
-    fn fetch<'a>(
-        &'a self,
-        name: &'a str,
-        reserve: Reserve<'a>,
-    ) -> BoxFuture<'a, Result<(File, UsedObject), Error>> {
+impl ObjectStore for Downloader<'_> {
+    fn fetch<'a>(&'a self, name: &'a str, reserve: Reserve<'a>) -> BoxFuture<'a, Result<File, Error>> {
         let to_error = |fault: Fault| match fault {
             Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
             // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.
@@ -142,8 +139,11 @@ impl Objects for Downloader<'_> {
             }
             other => other.into(),
         };
-        let note = |(_, object): &(File, UsedObject)| lock(&self.call.fetched).push(object.clone());
+        let note = |(file, object)| {
+            self.call.fetched.lock().push(object);
+            file
+        };
         let download = self.stores.download(name, self.priority, reserve);
-        download.map(move |outcome| outcome.inspect(note).map_err(to_error)).boxed()
+        download.map(move |outcome| outcome.map(note).map_err(to_error)).boxed()
     }
 }

@@ -1,13 +1,13 @@
 //! Typed settings. `config/whisperq.toml` holds the defaults and says what each one means.
 
 mod gateway;
-pub mod runtime;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Deserializer};
+use whisperq_runtime::pipeline as runtime;
 use whisperq_settings::{Layers, parse};
 
 pub use gateway::Gateway;

@@ -1,7 +1,7 @@
 use whisperq_engine::Memory;
 use whisperq_settings::DEFAULTS;
 
-use super::runtime::{PARAKEET, WHISPER};
+use super::runtime::settings::{PARAKEET, WHISPER};
 use super::*;
 
 fn pairs(list: &[(&str, &str)]) -> Vec<(String, String)> {

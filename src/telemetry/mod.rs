@@ -5,7 +5,6 @@ mod otlp;
 pub mod trace;
 
 use std::io::IsTerminal;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,21 +15,14 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
 use crate::settings::Log;
-pub use metrics::{METRICS, label};
+pub use metrics::METRICS;
 use whisperq_hub::variable;
+pub use whisperq_runtime::telemetry::label;
 
 /// A collector that is down delays the exit by no more than this.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
 
-/// This process's name: unique in the pool, and safe as a token of a subject.
-pub static INSTANCE: LazyLock<String> = LazyLock::new(|| {
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "worker".into());
-    let host: String =
-        host.chars().take_while(|letter| letter.is_ascii_alphanumeric() || *letter == '-').take(64).collect();
-    format!("{host}-{}", &whisperq_protocol::names::new_id()[..8])
-});
-
-/// Dropping it exports what is left.
+/// Dropping this exports what is left.
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 /// Only a `service` exports over OTLP, and under that name unless the variables give another.
@@ -69,7 +61,8 @@ pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry>
 
 impl Drop for Telemetry {
     fn drop(&mut self) {
-        let (provider, (done, finished)) = (self.0.take(), std::sync::mpsc::channel());
+        let provider = self.0.take();
+        let (done, finished) = std::sync::mpsc::channel();
         std::thread::spawn(move || {
             let _ = provider.map(|provider| provider.shutdown());
             metrics::finish();

@@ -12,8 +12,9 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use reqwest::{Certificate, Identity};
 
-use super::{INSTANCE, metrics};
+use super::metrics;
 use whisperq_hub::variable;
+use whisperq_runtime::pipeline::INSTANCE;
 
 /// Returns the provider of traces, if they are wanted.
 pub fn start(service: &'static str, problems: &mut Vec<String>) -> Option<SdkTracerProvider> {

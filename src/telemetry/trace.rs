@@ -1,13 +1,14 @@
-//! W3C trace context, and what spans have in common. Without an exporter every span is disabled.
+//! W3C trace context, which joins spans across processes.
 
 use std::collections::HashMap;
 
 use opentelemetry::Context;
 use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry::trace::{Status, TraceContextExt};
+use opentelemetry::trace::TraceContextExt;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
+pub use whisperq_runtime::telemetry::trace::{fail, note};
 
 pub const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
@@ -47,24 +48,4 @@ pub fn headers(span: &Span) -> HashMap<String, String> {
     TraceContextPropagator::new().inject_context(&span.context(), &mut headers);
     headers.retain(|_, value| !value.is_empty());
     headers
-}
-
-pub fn is_sampled(span: &Span) -> bool {
-    !span.is_disabled() && span.context().span().span_context().is_sampled()
-}
-
-pub fn link(from: &Span, to: &Span) {
-    if is_sampled(to) {
-        from.add_link(to.context().span().span_context().clone());
-    }
-}
-
-/// Only the kind is recorded, since a message may quote the caller's values.
-pub fn fail(span: &Span, kind: &'static str) {
-    span.set_attribute("error.type", kind);
-    span.set_status(Status::error(kind));
-}
-
-pub fn note(span: &Span, key: &'static str, value: impl Into<opentelemetry::Value>) {
-    span.set_attribute(key, value);
 }

@@ -16,6 +16,7 @@ mod job_commands;
 mod jobs;
 mod languages;
 mod large_stores;
+mod library;
 mod lifecycle;
 mod live;
 mod live_resuming;

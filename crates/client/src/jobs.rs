@@ -7,7 +7,7 @@ use async_nats::jetstream::message::StreamMessage;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncRead;
 
-use super::{Client, Error, Options, invalid, unavailable};
+use super::{Client, Error, Options};
 use crate::nats::jetstream::{Size, microseconds, refusal};
 use crate::objects::Upload;
 use crate::request::Prepared;
@@ -99,9 +99,9 @@ impl Client {
             object().discard().await;
         }
         Err(if has_no_stream {
-            unavailable(NO_JOBS)
+            Error::unavailable(NO_JOBS)
         } else {
-            unavailable(format!("the server did not acknowledge the job {id}: {error}"))
+            Error::unavailable(format!("the server did not acknowledge the job {id}: {error}"))
         })
     }
 
@@ -118,7 +118,7 @@ impl Client {
             return Ok(None);
         }
         if status.seq < Some(job.seq) {
-            return Err(invalid(format!("there is no job {id}, or its result has expired")));
+            return Err(Error::invalid(format!("there is no job {id}, or its result has expired")));
         }
         let is_named = |stored: &StreamMessage| Status::read(&stored.payload).seq == status.seq;
         let stored = match stored.filter(is_named) {
@@ -144,8 +144,8 @@ impl Client {
         let prefix = &self.settings.nats.prefix;
         let queued =
             self.jetstream.last(&names::jobs_stream(prefix), &(names::jobs(prefix) + id), Size::Any).await;
-        let queued =
-            queued.map_err(|error| unavailable(format!("cannot read the jobs ({error}); {NO_JOBS}")))?;
+        let queued = queued
+            .map_err(|error| Error::unavailable(format!("cannot read the jobs ({error}); {NO_JOBS}")))?;
         let result = self.stored(id).await?.map(|stored| Status::read(&stored.payload)).unwrap_or_default();
         let is_unanswered = |job: &StreamMessage| {
             result.seq < Some(job.sequence) || result.queued_at_us < Some(microseconds(job.time))
@@ -202,11 +202,12 @@ impl Client {
         let bucket = names::results_bucket(&self.settings.nats.prefix);
         let stored =
             self.jetstream.last(&format!("KV_{bucket}"), &format!("$KV.{bucket}.{id}"), Size::Any).await;
-        stored.map_err(|error| unavailable(format!("cannot read {bucket} ({error}); {NO_JOBS}")))
+        stored.map_err(|error| Error::unavailable(format!("cannot read {bucket} ({error}); {NO_JOBS}")))
     }
 }
 
 fn checked(id: &str) -> Result<&str, Error> {
-    let wrong = || invalid(format!("a job's id is 1 to 128 letters, digits, - or _, not {}", quoted(id)));
+    let wrong =
+        || Error::invalid(format!("a job's id is 1 to 128 letters, digits, - or _, not {}", quoted(id)));
     names::is_token(id).then_some(id).ok_or_else(wrong)
 }

@@ -22,29 +22,28 @@ pub mod nats;
 #[doc(hidden)]
 pub mod objects;
 mod request;
+mod service;
 #[doc(hidden)]
 pub mod settings;
 mod workers;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_nats::ConnectErrorKind;
 use tokio::sync::broadcast;
+pub use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions};
 pub use whisperq_protocol::{self as protocol, Options};
 use whisperq_settings::{Layers, environment};
 
 pub use jobs::Job;
 #[doc(hidden)]
 pub use jobs::{JobState, NO_JOBS};
-pub use live::{LiveAudio, LiveEvents, LiveOptions};
 use nats::cleanup::Cleanup;
 use nats::jetstream::JetStream;
 use objects::ObjectStores;
 use settings::Settings;
-#[doc(hidden)]
-pub use workers::WorkerStatus;
 
 /// A connection to a pool. Clones share it.
 #[derive(Clone)]
@@ -61,24 +60,6 @@ pub struct Client {
     refusals: broadcast::Sender<String>,
 }
 
-/// Why a call gave no transcript.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The pool answered with an error.
-    #[error(transparent)]
-    Refused(#[from] protocol::Error),
-    /// The server cannot be reached, no worker is there, or none answered.
-    #[error("{0}")]
-    Unavailable(String),
-    /// The settings or the options are wrong.
-    #[error("{0}")]
-    Invalid(String),
-    /// The audio could not be read.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
 impl Client {
     /// Connects to the pool `whisperq`. The URL may carry a token, or a user and password.
     pub async fn connect(url: &str) -> Result<Self, Error> {
@@ -93,7 +74,7 @@ impl Client {
 
     async fn with_layers(layers: anyhow::Result<Layers>) -> Result<Self, Error> {
         let settings = layers.and_then(|layers| Settings::read(&layers));
-        Self::with_settings(&settings.map_err(invalid)?, false).await
+        Self::with_settings(&settings.map_err(Error::invalid)?, false).await
     }
 
     /// Sets for how long `busy` is retried. The default is ten minutes.
@@ -113,7 +94,8 @@ impl Client {
     /// have been lost with it is given up.
     #[doc(hidden)]
     pub async fn with_settings(settings: &Settings, is_service: bool) -> Result<Self, Error> {
-        let options = nats::connect_options(&settings.nats).map_err(unavailable)?.name("whisperq client");
+        let options =
+            nats::connect_options(&settings.nats).map_err(Error::unavailable)?.name("whisperq client");
         let refusals = broadcast::Sender::new(16);
         let refused = refusals.clone();
         let options = options.event_callback(move |event| {
@@ -121,15 +103,17 @@ impl Client {
             std::future::ready(())
         });
         let options = if is_service { nats::persistent(options, Duration::from_secs(2)) } else { options };
-        let nats =
-            options.connect(nats::servers(&settings.nats).map_err(unavailable)?).await.map_err(|error| {
+        let nats = options
+            .connect(nats::servers(&settings.nats).map_err(Error::unavailable)?)
+            .await
+            .map_err(|error| {
                 let advice = match error.kind() {
                     ConnectErrorKind::AuthorizationViolation | ConnectErrorKind::Authentication => {
                         "check the token, or the user and password, in the [nats] settings"
                     }
                     _ => "start one with `nats-server -js`, or check --nats-url",
                 };
-                unavailable(format!(
+                Error::unavailable(format!(
                     "cannot connect to the NATS server at {} ({error}); {advice}",
                     nats::addresses(&settings.nats)
                 ))
@@ -169,24 +153,13 @@ impl Client {
     /// Fails while there is no connection. The NATS client would hold a message until the server is back.
     #[doc(hidden)]
     pub fn check_connection(&self) -> Result<(), Error> {
-        nats::is_up(&self.nats).then_some(()).ok_or_else(|| unavailable("the NATS server cannot be reached"))
-    }
-
-    /// How long to wait before another try, if `error` is `busy` and the call, which `began` then, has time left.
-    fn busy_pause(&self, error: &Error, began: Instant) -> Option<Duration> {
-        let left = self.retry_for.checked_sub(began.elapsed()).filter(|left| !left.is_zero())?;
-        Some(jittered(error.retry_after()?).min(left))
+        nats::is_up(&self.nats)
+            .then_some(())
+            .ok_or_else(|| Error::unavailable("the NATS server cannot be reached"))
     }
 
     fn transcribe_subject(&self) -> String {
         protocol::names::transcribe(&self.settings.nats.prefix)
-    }
-}
-
-impl Error {
-    fn retry_after(&self) -> Option<Duration> {
-        let Self::Refused(error) = self else { return None };
-        error.retry_after_ms.map(Duration::from_millis)
     }
 }
 
@@ -205,21 +178,8 @@ impl From<objects::Fault> for Error {
     }
 }
 
-/// Callers that were refused together must not come back together.
-fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(1.0 + fastrand::f64() / 2.0)
-}
-
 fn no_worker(subject: &str) -> Error {
-    unavailable(format!(
+    Error::unavailable(format!(
         "no worker is listening on {subject}; start one with `whisperq serve`, and wait for it to be ready"
     ))
-}
-
-fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::Invalid(format!("{cause:#}"))
-}
-
-fn unavailable(cause: impl std::fmt::Display) -> Error {
-    Error::Unavailable(format!("{cause:#}"))
 }

@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::Instant;
 use whisperq_protocol::wire::{self, Audio, Input};
 
-use super::{Client, Error, Options, invalid, no_worker, unavailable};
+use super::{Client, Error, Options, no_worker};
 use crate::nats::{connections_made, headers_size, is_up};
 use crate::objects::{Fault, Upload};
 use whisperq_protocol::{
@@ -90,7 +90,7 @@ impl Client {
                 }
                 Err(error) => Err(error),
             };
-            match outcome.as_ref().err().and_then(|error| self.busy_pause(error, began)) {
+            match outcome.as_ref().err().and_then(|error| error.busy_pause(began, self.retry_for)) {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => break outcome,
             }
@@ -164,7 +164,7 @@ impl Client {
             let allowed = options.timeout().map(|timeout| timeout.min(Duration::from_secs(1 << 30)));
             sent + allowed.unwrap_or(settings.request_timeout + audio) + settings.request_timeout
         };
-        let mut updates = self.nats.subscribe(inbox.to_owned()).await.map_err(unavailable)?;
+        let mut updates = self.nats.subscribe(inbox.to_owned()).await.map_err(Error::unavailable)?;
         let request =
             async_nats::Request::new().headers(prepared.headers.clone()).payload(prepared.body.clone());
         let mut reply =
@@ -188,10 +188,10 @@ impl Client {
                 },
                 reply = &mut reply => break reply,
                 () = self.broken(), if self.is_service => {
-                    return Err(unavailable("the connection to the NATS server broke; send the request again"));
+                    return Err(Error::unavailable("the connection to the NATS server broke; send the request again"));
                 }
                 () = tokio::time::sleep_until(give_up) => {
-                    return Err(unavailable("the worker did not answer in time and may have died; send it again, or as a job"));
+                    return Err(Error::unavailable("the worker did not answer in time and may have died; send it again, or as a job"));
                 }
             }
         };
@@ -200,7 +200,7 @@ impl Client {
             Err(error) if error.kind() == RequestErrorKind::NoResponders => {
                 Err(no_worker(&self.transcribe_subject()))
             }
-            Err(error) => Err(unavailable(error)),
+            Err(error) => Err(Error::unavailable(error)),
         }
     }
 
@@ -221,10 +221,10 @@ impl Client {
         match answer {
             Ok(Answer::Reply(reply)) => Ok(*reply),
             Ok(Answer::Failure(failure)) => Err(failure.error.into()),
-            Ok(Answer::Results(_)) => {
-                Err(invalid("the answer is to a request with `items`, which this client does not read"))
-            }
-            Err(_) => Err(unavailable("what answered is not a whisperq worker")),
+            Ok(Answer::Results(_)) => Err(Error::invalid(
+                "the answer is to a request with `items`, which this client does not read",
+            )),
+            Err(_) => Err(Error::unavailable("what answered is not a whisperq worker")),
         }
     }
 }
@@ -235,7 +235,7 @@ pub(super) fn headers(options: &Options, own_headers: &[(&str, &str)]) -> Result
     for (name, value) in given.chain(own_headers.iter().copied()) {
         let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
         let (name, value) =
-            header.ok_or_else(|| invalid(format!("the header {} cannot be sent", quoted(name))))?;
+            header.ok_or_else(|| Error::invalid(format!("the header {} cannot be sent", quoted(name))))?;
         headers.insert(name, value);
     }
     Ok(headers)

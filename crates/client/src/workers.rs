@@ -4,36 +4,15 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use whisperq_api::WorkerStatus;
 
-use super::{Client, Error, no_worker, unavailable};
+use super::{Client, Error, no_worker};
 use whisperq_protocol::names;
 
 /// Nothing says how many workers will answer, so the list ends when none has for this long.
 const SILENCE: Duration = Duration::from_millis(300);
 const FIRST_ANSWER: Duration = Duration::from_secs(2);
-
-#[derive(Serialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[doc(hidden)]
-pub struct WorkerStatus {
-    pub worker: String,
-    pub model: String,
-    /// All the worker's models, from `model` on.
-    pub models: Vec<String>,
-    pub engine: String,
-    pub device: String,
-    pub depth: u64,
-    pub max_depth: u64,
-    pub audio_s_per_s: f64,
-    pub requests: u64,
-    pub errors: u64,
-    pub streams: u64,
-    pub max_streams: u64,
-    pub lag_s: Option<f64>,
-    /// The worker is still trying to download `audio.voice_model`, and uses the simpler detector meanwhile.
-    pub voice_model_missing: bool,
-}
 
 /// A worker's answer to `$SRV.STATS`.
 #[derive(Deserialize)]
@@ -90,9 +69,9 @@ impl Client {
     pub async fn workers(&self) -> Result<Vec<WorkerStatus>, Error> {
         self.check_connection()?;
         let inbox = self.nats.new_inbox();
-        let mut answers = self.nats.subscribe(inbox.clone()).await.map_err(unavailable)?;
+        let mut answers = self.nats.subscribe(inbox.clone()).await.map_err(Error::unavailable)?;
         let subject = format!("$SRV.STATS.{}", names::SERVICE);
-        self.nats.publish_with_reply(subject, inbox, "".into()).await.map_err(unavailable)?;
+        self.nats.publish_with_reply(subject, inbox, "".into()).await.map_err(Error::unavailable)?;
         let mut workers: Vec<WorkerStatus> = Vec::new();
         let mut max_wait = FIRST_ANSWER;
         while let Ok(Some(answer)) = tokio::time::timeout(max_wait, answers.next()).await {

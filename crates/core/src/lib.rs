@@ -13,6 +13,7 @@ mod plan;
 mod quality;
 pub mod schedule;
 pub mod session;
+pub mod streams;
 mod style;
 mod text_language;
 pub mod transcript;

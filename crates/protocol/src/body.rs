@@ -128,3 +128,11 @@ pub fn without_data_url(text: &str) -> &str {
     let is_data_url = text.get(..5).is_some_and(|start| start.eq_ignore_ascii_case("data:"));
     text.rsplit_once(',').filter(|_| is_data_url).map_or(text, |(_, data)| data)
 }
+
+/// The fields of a map that a caller in this process made, flattened as a body's are.
+pub(crate) fn fields_of(map: &serde_json::Value) -> Result<Vec<(String, Value)>, Error> {
+    match serde::Deserialize::deserialize(map) {
+        Ok(Value::Map(fields)) => Ok(flatten(fields)),
+        _ => Err(Error::bad_request("the options cannot be read")),
+    }
+}

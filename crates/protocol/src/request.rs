@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::body::{flatten, read_body, read_header, take, unknown_field_warnings, wrong_type};
+use crate::body::{fields_of, flatten, read_body, read_header, take, unknown_field_warnings, wrong_type};
 pub use crate::body::{read_bytes, without_data_url, without_mark};
 use crate::field::Field;
 pub use crate::pcm::{Pcm, PcmEncoding};
@@ -100,6 +100,23 @@ impl Envelope {
                 Err(Error::bad_request(causes.join("; ")))
             }
         }
+    }
+}
+
+#[doc(hidden)]
+impl Options {
+    /// Checks options that a caller in this process set, as a request's are checked, and fills in the defaults. Also
+    /// returns the warnings.
+    pub fn checked(&self, defaults: &Self) -> Result<(Self, Vec<String>), Error> {
+        let fields = fields_of(&serde_json::json!(self))?;
+        let mut options = defaults.defaults_for(&fields);
+        let mut unknown = Vec::new();
+        for (name, value) in fields {
+            if !options.set(&name, &value)? {
+                unknown.push(name);
+            }
+        }
+        Ok((options, unknown_field_warnings(&unknown)))
     }
 }
 

@@ -10,7 +10,7 @@ use whisperq_audio::{Ffmpeg, begins_format};
 /// Enough to know a stream of MP3 or AAC frames, and a quarter of a second of samples.
 const HEAD_BYTES: u64 = 8 << 10;
 
-/// An error is the last that comes.
+/// Reads on a thread of its own. Nothing follows an error.
 pub fn read(is_raw: bool, ffmpeg: Option<String>) -> Receiver<Result<Vec<u8>>> {
     let (sender, pieces) = mpsc::channel(4);
     std::thread::spawn(move || {

@@ -11,8 +11,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use whisperq_client::{Client, LiveOptions};
 use whisperq_protocol::SampleEncoding;
 
-use super::fields::LiveFields;
-use super::signals;
+use super::common::fields::LiveFields;
+use super::common::signals;
 use crate::settings::Settings;
 use screen::Screen;
 
@@ -63,7 +63,8 @@ pub async fn run(arguments: Arguments, model: Option<String>, settings: &Setting
     live.encoding = encoding.unwrap_or(live.encoding);
     live.sampling_rate = sampling_rate.unwrap_or(live.sampling_rate);
     live.channels = channels.unwrap_or(live.channels);
-    (live.partials, live.silence_ms) = (!no_partials && (json || io::stdout().is_terminal()), silence_ms);
+    live.partials = !no_partials && (json || io::stdout().is_terminal());
+    live.silence_ms = silence_ms;
     live.options = fields.options()?;
     live.options.model = model;
 

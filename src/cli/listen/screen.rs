@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use console::{Term, measure_text_width};
 use whisperq_protocol::{LiveEvent, LiveEventKind};
 
-use crate::cli::terminal::printable;
+use crate::cli::common::terminal::printable;
 
 pub struct Screen {
     out: Term,
     json: bool,
-    /// By channel.
+    /// Each channel's partial.
     partials: Vec<String>,
 }
 

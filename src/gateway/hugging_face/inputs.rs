@@ -6,9 +6,9 @@ use serde::de::IgnoredAny;
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, request};
 
-use crate::gateway::Failure;
+use crate::gateway::common::Failure;
 
-/// Of the body besides its audio. The longest prompt and keywords take half of it, with every letter escaped.
+/// The most that the body may have besides its audio. The longest prompt and keywords take half of it, with every letter escaped.
 const MAX_REST_BYTES: usize = 600 << 10;
 /// Telling each key of that name from the real one reads the body so far again.
 const MAX_NESTED_INPUTS: usize = 16;
@@ -16,7 +16,8 @@ const PIECE_BYTES: u64 = 64 << 10;
 
 /// Writes the bytes that the string `inputs` stands for to `audio`. Gives the body with that string emptied.
 pub fn extract(mut body: impl BufRead, audio: &mut impl Write) -> Result<Vec<u8>, Failure> {
-    let (mut rest, mut is_found) = (Vec::new(), false);
+    let mut rest = Vec::new();
+    let mut is_found = false;
     let mut tries = 0..MAX_NESTED_INPUTS;
     while body.by_ref().take(PIECE_BYTES).read_until(b'"', &mut rest)? > 0 {
         if rest.len() > MAX_REST_BYTES {
@@ -25,7 +26,7 @@ pub fn extract(mut body: impl BufRead, audio: &mut impl Write) -> Result<Vec<u8>
             );
             return Err(Error::too_large(message).into());
         }
-        if !is_found && opens_inputs(&rest).is_some() && tries.next().is_some() && is_at_top(&rest) {
+        if !is_found && opens_inputs(&rest) && tries.next().is_some() && is_at_top(&rest) {
             is_found = true;
             decode(&mut body, audio)?;
             rest.push(b'"');
@@ -34,9 +35,9 @@ pub fn extract(mut body: impl BufRead, audio: &mut impl Write) -> Result<Vec<u8>
     Ok(rest)
 }
 
-fn opens_inputs(text: &[u8]) -> Option<&[u8]> {
-    let key = text.strip_suffix(b"\"")?.trim_ascii_end().strip_suffix(b":")?;
-    key.trim_ascii_end().strip_suffix(b"\"inputs\"")
+fn opens_inputs(text: &[u8]) -> bool {
+    let key = text.strip_suffix(b"\"").and_then(|text| text.trim_ascii_end().strip_suffix(b":"));
+    key.is_some_and(|key| key.trim_ascii_end().ends_with(b"\"inputs\""))
 }
 
 /// Whether the string that has just opened is a field of the body itself.
@@ -44,10 +45,12 @@ fn is_at_top(text: &[u8]) -> bool {
     serde_json::from_slice::<IgnoredAny>(&[request::without_mark(text), b"\"}"].concat()).is_ok()
 }
 
-/// Up to and including the string's closing quote.
+/// Decodes up to and including the string's closing quote.
 fn decode(body: &mut impl BufRead, audio: &mut impl Write) -> Result<(), Failure> {
     let wrong = || Failure::bad_request(None, "`inputs` is cut off, or is not a valid JSON string");
-    let (mut escaped, mut encoded, mut is_first) = (Vec::new(), String::new(), true);
+    let mut escaped = Vec::new();
+    let mut encoded = String::new();
+    let mut is_first = true;
     loop {
         if body.by_ref().take(PIECE_BYTES).read_until(b'"', &mut escaped)? == 0 {
             return Err(wrong());

@@ -17,8 +17,8 @@ use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio::sync::Semaphore;
 
-use super::{Failure, Gateway, annotated, json, json_limit};
-use whisperq_client::Options;
+use crate::gateway::common::{Failure, Gateway, annotated, json, json_limit};
+use whisperq_protocol::Options;
 use whisperq_protocol::{self as protocol, request, value};
 
 /// Decoding base64 takes a thread, so few bodies are read at a time.
@@ -65,7 +65,8 @@ pub async fn recognise(
     let mut file = gateway.in_time(gateway.spool(content)).await?;
     let mut parameters = Map::new();
     if is_json(&mut file).await? {
-        let (_turn, body) = (PARSERS.acquire().await, file.into_std().await);
+        let _permit = PARSERS.acquire().await;
+        let body = file.into_std().await;
         let parsed = tokio::task::spawn_blocking(move || parse(body)).await;
         (file, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
     }
@@ -90,7 +91,7 @@ pub async fn recognise(
     Ok(annotated(json(&Recognition { text: &reply.text, chunks }), Some(&reply.id), &reply.warnings))
 }
 
-/// By the bytes, since clients label audio as JSON and JSON as a form.
+/// Judged by the bytes, since clients label audio as JSON and JSON as a form.
 async fn is_json(file: &mut File) -> std::io::Result<bool> {
     let mut head = Vec::new();
     file.take(256).read_to_end(&mut head).await?;
@@ -98,7 +99,7 @@ async fn is_json(file: &mut File) -> std::io::Result<bool> {
     Ok(request::without_mark(&head).starts_with(b"{"))
 }
 
-/// The audio, and the parameters.
+/// Returns the audio and the parameters.
 fn parse(body: std::fs::File) -> Result<(File, Map<String, Value>), Failure> {
     let mut audio = tempfile::tempfile()?;
     let text = inputs::extract(BufReader::new(body), &mut audio)?;
@@ -118,4 +119,9 @@ fn parse(body: std::fs::File) -> Result<(File, Map<String, Value>), Failure> {
 
 pub fn error(failure: &Failure) -> Value {
     json!(ErrorBody { error: failure.message.clone(), error_type: failure.code })
+}
+
+/// Whether a path is one of these routes, whose errors have a shape of their own.
+pub fn has_route(path: &str) -> bool {
+    path == "/" || path.starts_with("/models/")
 }

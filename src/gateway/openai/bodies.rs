@@ -7,7 +7,7 @@ use whisperq_protocol::language::Language;
 use whisperq_protocol::{Chunk, Reply, Skipped, Subtitles, Task, Word};
 
 use super::form::{Format, ResponseOptions};
-use crate::gateway::Failure;
+use crate::gateway::common::Failure;
 
 /// A word's probability is rounded to three places, and 0 has no logarithm.
 const LEAST_PROBABILITY: f64 = 0.0005;

@@ -16,9 +16,9 @@ use whisperq_protocol::{Chunk, Progress, Reply, Task};
 
 use super::bodies::{StreamEvent, Transcription};
 use super::form::Form;
-use crate::gateway::{Failure, Gateway, Permit, annotated};
+use crate::gateway::common::{Failure, Gateway, Permit, annotated};
 
-enum News {
+enum Update {
     Progress(Progress),
     End(Result<Box<Reply>, Failure>),
 }
@@ -29,11 +29,11 @@ struct Deltas {
     task: Task,
     text: String,
     chunks: usize,
-    /// Of the last progress message before any was lost.
+    /// The `seq` of the last progress message before any was lost.
     seq: u64,
 }
 
-/// A refusal still has its status, because the response begins with the worker's first news.
+/// A refusal still has its status, because the response begins with the worker's first update.
 pub async fn stream(
     gateway: Arc<Gateway>,
     permit: Permit,
@@ -47,26 +47,28 @@ pub async fn stream(
     // The request runs as part of the response, so that it is cancelled if the caller leaves.
     let request = async move {
         let reply = gateway
-            .transcribe(file, options, &headers, |progress| drop(sender.send(News::Progress(progress))))
+            .transcribe(file, options, &headers, |progress| drop(sender.send(Update::Progress(progress))))
             .await;
-        drop((sender.send(News::End(reply.map(Box::new))), permit));
+        drop((sender.send(Update::End(reply.map(Box::new))), permit));
     };
     let request = stream::once(request.in_current_span()).filter_map(|()| future::ready(None));
-    let mut news =
+    let mut updates =
         stream::select(request, stream::poll_fn(move |context| received.poll_recv(context))).boxed();
-    let first = match news.next().await {
-        Some(News::End(Err(failure))) => return Err(failure),
+    let first = match updates.next().await {
+        Some(Update::End(Err(failure))) => return Err(failure),
         first => first,
     };
-    let (id, warnings) = (first.as_ref().and_then(News::id), form.warnings.clone());
+    let id = first.as_ref().and_then(Update::id);
+    let warnings = form.warnings.clone();
     let mut deltas = Deltas { form, task, text: String::new(), chunks: 0, seq: 0 };
-    let events = stream::iter(first).chain(news).flat_map(move |news| stream::iter(deltas.events(news)));
+    let events =
+        stream::iter(first).chain(updates).flat_map(move |update| stream::iter(deltas.events(update)));
     let events = events.map(|event| Ok::<_, Infallible>(Event::default().data(json!(event).to_string())));
     let response = ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()));
     Ok(annotated(response.into_response(), id.as_deref(), &warnings))
 }
 
-impl News {
+impl Update {
     fn id(&self) -> Option<String> {
         match self {
             Self::Progress(progress) => Some(progress.id.clone()),
@@ -76,24 +78,24 @@ impl News {
 }
 
 impl Deltas {
-    fn events(&mut self, news: News) -> Vec<StreamEvent> {
-        match news {
+    fn events(&mut self, update: Update) -> Vec<StreamEvent> {
+        match update {
             // After a lost message, the rest comes from the reply.
-            News::Progress(progress) if progress.seq != self.seq + 1 => Vec::new(),
-            News::Progress(progress) => {
+            Update::Progress(progress) if progress.seq != self.seq + 1 => Vec::new(),
+            Update::Progress(progress) => {
                 self.seq += 1;
                 self.add(&progress.chunks)
             }
-            News::End(Ok(reply)) => {
+            Update::End(Ok(reply)) => {
                 let mut events = self.add(reply.chunks.get(self.chunks..).unwrap_or_default());
                 let Transcription { logprobs, verbose, .. } =
                     Transcription::new(&reply, self.task, &self.form.response);
-                let (text, warnings) =
-                    (self.text.clone(), [&self.form.warnings[..], &reply.warnings].concat());
+                let text = self.text.clone();
+                let warnings = [&self.form.warnings[..], &reply.warnings].concat();
                 events.push(StreamEvent::Done { text, warnings, logprobs, verbose: verbose.map(Box::new) });
                 events
             }
-            News::End(Err(failure)) => {
+            Update::End(Err(failure)) => {
                 vec![StreamEvent::Error { error: (&failure).into() }]
             }
         }

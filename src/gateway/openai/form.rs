@@ -9,13 +9,13 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_json::{Map, Value, json};
 use tokio::fs::File;
-use whisperq_client::Options;
+use whisperq_protocol::Options;
 use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{MAX_KEYWORDS, Subtitles, Task, quoted};
 
-use crate::gateway::multipart::{Part, Parts};
-use crate::gateway::{Failure, Gateway};
+use crate::gateway::common::multipart::{Part, Parts};
+use crate::gateway::common::{Failure, Gateway};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
 /// The limit for all fields but the file, together.

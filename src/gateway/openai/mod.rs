@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Task, quoted};
 
-use super::{Failure, Gateway, Permit, annotated, json};
+use crate::gateway::common::{Failure, Gateway, Permit, annotated, json};
 use bodies::{ErrorBody, Model, ModelList, Transcription};
 use form::{Form, Format};
 
@@ -77,14 +77,10 @@ pub async fn model(
 }
 
 async fn list(gateway: &Gateway) -> Result<Vec<Model>, Failure> {
-    let workers = gateway.client.some_workers().await?;
+    let mut names = gateway.backend.list_models().await?;
     let mut seen = std::collections::HashSet::new();
-    let names = workers
-        .iter()
-        .flat_map(|worker| &worker.models)
-        .map(String::as_str)
-        .filter(|name| seen.insert(*name));
-    Ok(names.chain([ANY_MODEL]).map(Model::new).collect())
+    names.retain(|name| seen.insert(name.clone()));
+    Ok(names.iter().map(String::as_str).chain([ANY_MODEL]).map(Model::new).collect())
 }
 
 pub fn error(failure: &Failure) -> Value {

@@ -11,18 +11,18 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep_until, timeout};
 use whisperq_protocol::Error;
 
-use super::{Fault, new_id};
+use super::wire::{Fault, new_id};
 
 /// A larger event cannot be passed over without holding it, and ends the session.
 pub const MAX_EVENT_BYTES: usize = 32 << 20;
-/// Events that wait for the session. It is two minutes of audio, and a stream waits one minute for a worker.
+/// The limit for events that wait for the session. That is two minutes of audio, and a stream waits one minute for a worker.
 const MAX_BACKLOG_BYTES: usize = 8 << 20;
 /// An event counts for this much at least.
-const LEAST_BYTES: usize = 256;
+const MIN_EVENT_BYTES: usize = 256;
 /// A caller is pinged after this long without a message, and one that then stays silent for as long is gone.
 const QUIET: Duration = Duration::from_secs(60);
 const CLOSING: Duration = Duration::from_secs(2);
-/// Of all sessions together, in whole MiB each.
+/// The limit for all sessions' read buffers together, counted in whole MiB each.
 const MAX_BUFFERS_MIB: usize = 1024;
 
 static BUFFERS: Semaphore = Semaphore::const_new(MAX_BUFFERS_MIB);
@@ -31,7 +31,7 @@ pub struct Caller {
     socket: WebSocket,
     backlog: VecDeque<Bytes>,
     backlog_bytes: usize,
-    /// When it was last heard or pinged.
+    /// When the caller was last heard or pinged.
     since: Instant,
     is_pinged: bool,
     closed: Option<Instant>,
@@ -55,7 +55,7 @@ impl Caller {
     pub async fn next(&mut self) -> Result<Bytes, Fault> {
         loop {
             if let Some(event) = self.backlog.pop_front() {
-                self.backlog_bytes -= event.len().max(LEAST_BYTES);
+                self.backlog_bytes -= event.len().max(MIN_EVENT_BYTES);
                 return Ok(event);
             }
             self.read().await?;
@@ -95,17 +95,19 @@ impl Caller {
             message = self.socket.recv() => message,
             () = sleep_until(self.since + QUIET) => return self.ping().await,
         };
-        (self.since, self.is_pinged) = (Instant::now(), false);
+        self.since = Instant::now();
+        self.is_pinged = false;
         match message.ok_or(Fault::CallerLeft)?.map_err(fault)? {
             Message::Ping(_) | Message::Pong(_) => {}
             Message::Close(_) => {
                 self.closed = Some(self.since);
-                (self.backlog, self.backlog_bytes) = (VecDeque::new(), 0);
+                self.backlog = VecDeque::new();
+                self.backlog_bytes = 0;
             }
             message => {
                 let event = message.into_data();
                 self.hold(event.len())?;
-                self.backlog_bytes += event.len().max(LEAST_BYTES);
+                self.backlog_bytes += event.len().max(MIN_EVENT_BYTES);
                 self.backlog.push_back(event);
             }
         }
@@ -131,7 +133,8 @@ impl Caller {
         if self.is_pinged {
             return Err(Fault::CallerLeft);
         }
-        (self.since, self.is_pinged) = (Instant::now(), true);
+        self.since = Instant::now();
+        self.is_pinged = true;
         self.write(Message::Ping("".into())).await
     }
 

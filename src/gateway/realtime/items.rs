@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use whisperq_core::transcript::append;
 use whisperq_protocol::{LiveEvent, LiveEventKind};
 
-use super::{Failure, Session, new_id};
+use super::session::Session;
+use super::wire::new_id;
+use crate::gateway::common::Failure;
 
 const TRANSCRIPTION: &str = "conversation.item.input_audio_transcription";
 /// An event's times are rounded.
@@ -16,18 +18,18 @@ const ROUNDING_S: f64 = 0.002;
 /// Times are seconds in the current stream.
 #[derive(Default)]
 pub struct Items {
-    /// That of the current stream.
+    /// The settings of the current stream.
     session: Option<Session>,
-    /// The audio of the streams before it.
+    /// The audio of the earlier streams.
     earlier_s: f64,
     bytes: u64,
     settled_s: f64,
-    /// Those that have ended and are not yet final, in order.
+    /// Items that have ended and are not yet final, in order.
     ended: VecDeque<Item>,
     open: Item,
-    /// The latest that was committed.
+    /// The id of the latest item that was committed.
     previous: Option<String>,
-    /// The one in which the speech that is going on began.
+    /// The id of the item in which the current speech began.
     speaking: Option<String>,
 }
 
@@ -57,7 +59,8 @@ impl Default for Item {
 impl Items {
     /// The stream before, if any, is done.
     pub fn begin(&mut self, session: &Session) {
-        let (earlier_s, previous) = (self.earlier_s + self.seconds(self.bytes), self.previous.take());
+        let earlier_s = self.earlier_s + self.seconds(self.bytes);
+        let previous = self.previous.take();
         *self = Self { session: Some(session.clone()), earlier_s, previous, ..Self::default() };
     }
 
@@ -85,13 +88,15 @@ impl Items {
     }
 
     pub fn follow(&mut self, event: LiveEvent) -> Vec<Value> {
-        let (mut events, earlier_s) = (Vec::new(), self.earlier_s);
+        let mut events = Vec::new();
+        let earlier_s = self.earlier_s;
         let ms = |time: f64| ((earlier_s + time) * 1000.0).round() as u64;
         match event.kind {
             LiveEventKind::SpeechStarted { at, .. } if self.detects() && !self.item_at(at).is_cleared => {
                 let padding = self.session.as_ref().map_or(0, |session| session.prefix_padding_ms);
                 let item = self.item_at(at);
-                let (id, start) = (item.id.clone(), ms(at).saturating_sub(padding).max(ms(item.start)));
+                let id = item.id.clone();
+                let start = ms(at).saturating_sub(padding).max(ms(item.start));
                 events.push(json!({"type": "input_audio_buffer.speech_started", "audio_start_ms": start, "item_id": id}));
                 self.speaking = Some(id);
             }
@@ -117,7 +122,7 @@ impl Items {
         [events, self.progress()].concat()
     }
 
-    /// For those that were committed and will now get no text.
+    /// The events for items that were committed and will now get no text.
     pub fn fail(&mut self, error: &Value) -> Vec<Value> {
         let failed = |item: Item| item.event("failed", "error", error.clone());
         self.ended.drain(..).filter(|item| !item.is_cleared).map(failed).collect()

@@ -4,6 +4,7 @@
 mod caller;
 mod items;
 mod session;
+mod wire;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,17 +17,19 @@ use axum::response::Response;
 use base64::prelude::*;
 use bytes::Bytes;
 use serde_json::{Value, json};
-use whisperq_client::{LiveAudio, LiveEvents};
-use whisperq_protocol::{Error, LiveEvent, names, quoted};
+use whisperq_api::{LiveAudio, LiveEvents};
+use whisperq_protocol::{Error, LiveEvent, quoted};
 
-use super::{Failure, Gateway, Permit, json_limit, openai};
+use crate::gateway::common::{Failure, Gateway, Permit, json_limit};
+use crate::gateway::openai;
 use caller::{Caller, MAX_EVENT_BYTES};
 use items::Items;
 use session::Session;
+use wire::{Fault, check_size};
 
 /// As much as OpenAI takes in one event.
 const MAX_AUDIO_BYTES: usize = 15 << 20;
-/// Of an event that is not audio. Its fields are copied several times.
+/// The limit for an event that is not audio. Its fields are copied several times.
 const MAX_UPDATE_BYTES: usize = 1 << 20;
 const MAX_EVENT_ID_BYTES: usize = 512;
 /// The library's own size would be most of an idle session's memory.
@@ -83,25 +86,9 @@ struct Connection {
     caller: Caller,
     session: Session,
     items: Items,
-    /// It is opened when it is needed, and anew when the settings change.
+    /// The stream is opened when it is needed, and anew when the settings change.
     stream: Option<(LiveAudio, LiveEvents)>,
     _permit: Permit,
-}
-
-enum Fault {
-    /// The event is refused, and the connection goes on.
-    Refused(Failure),
-    /// The pool cannot go on.
-    Fatal(Failure),
-    CallerClosed,
-    /// Without a word.
-    CallerLeft,
-}
-
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
-        Self::Refused(failure)
-    }
 }
 
 impl Connection {
@@ -131,7 +118,7 @@ impl Connection {
         let _ = tokio::join!(tokio::time::timeout(LAST_EVENTS, end_stream), self.caller.close(code, reason));
     }
 
-    /// Until the gateway stops.
+    /// Runs until the gateway stops.
     async fn converse(&mut self) -> Result<(), Fault> {
         self.caller.send([self.session.event("created")]).await?;
         loop {
@@ -148,7 +135,8 @@ impl Connection {
         if let Err(failure) = json_limit::check(&message) {
             return self.caller.send([error(&failure, &Value::Null)]).await;
         }
-        let (event, size): (Value, _) = (serde_json::from_slice(&message).unwrap_or_default(), message.len());
+        let event: Value = serde_json::from_slice(&message).unwrap_or_default();
+        let size = message.len();
         drop(message);
         match self.apply(&event, size).await {
             Err(Fault::Refused(failure)) => self.caller.send([error(&failure, &event["event_id"])]).await,
@@ -232,7 +220,8 @@ impl Connection {
 
     /// The inner error is the pool's.
     async fn open(&mut self, session: Session) -> Result<Result<(LiveAudio, LiveEvents), Failure>, Fault> {
-        let opened = self.caller.listen_during(self.gateway.client.live(&session.live_options())).await?;
+        let opened =
+            self.caller.listen_during(self.gateway.backend.open_stream(&session.live_options())).await?;
         Ok(opened.map_err(Failure::from))
     }
 
@@ -246,7 +235,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn pass_on(&mut self, event: Result<LiveEvent, whisperq_client::Error>) -> Result<(), Fault> {
+    async fn pass_on(&mut self, event: Result<LiveEvent, whisperq_api::Error>) -> Result<(), Fault> {
         let events = self.items.follow(event.map_err(|error| Fault::Fatal(error.into()))?);
         self.caller.send(events).await
     }
@@ -260,15 +249,8 @@ fn opening_fault(failure: Failure) -> Fault {
     }
 }
 
-fn check_size(what: &str, size: usize, limit: usize) -> Result<(), Failure> {
-    let too_large = || Error::too_large(format!("{what} has {size} bytes and the limit is {limit}")).into();
-    (size <= limit).then_some(()).ok_or_else(too_large)
-}
-
-/// Without a stream it never returns.
-async fn next_event(
-    stream: &mut Option<(LiveAudio, LiveEvents)>,
-) -> Result<LiveEvent, whisperq_client::Error> {
+/// Without a stream this never returns.
+async fn next_event(stream: &mut Option<(LiveAudio, LiveEvents)>) -> Result<LiveEvent, whisperq_api::Error> {
     match stream {
         Some((_, events)) => {
             events.next().await.unwrap_or_else(|| Err(Error::internal("the stream has ended").into()))
@@ -279,11 +261,7 @@ async fn next_event(
 
 fn error(failure: &Failure, event_id: &Value) -> Value {
     let mut event = openai::error(failure);
-    (event["type"], event["error"]["event_id"]) =
-        ("error".into(), json!(event_id.as_str().filter(|id| id.len() <= MAX_EVENT_ID_BYTES)));
+    event["type"] = "error".into();
+    event["error"]["event_id"] = json!(event_id.as_str().filter(|id| id.len() <= MAX_EVENT_ID_BYTES));
     event
-}
-
-fn new_id(kind: &str) -> String {
-    format!("{kind}_{}", &names::new_id().replace('-', "")[..24])
 }

@@ -1,13 +1,14 @@
 //! A Realtime session's settings, in the current form and the beta's.
 
 use serde_json::{Map, Value, json};
-use whisperq_client::LiveOptions;
+use whisperq_api::LiveOptions;
 use whisperq_protocol::SampleEncoding;
 use whisperq_protocol::front_end::FrontEnd;
 use whisperq_protocol::live::{Format, SILENCE_MS};
 use whisperq_protocol::names::ANY_MODEL;
 
-use super::{Failure, check_size, new_id};
+use super::wire::{check_size, new_id};
+use crate::gateway::common::Failure;
 
 /// An audio format as Realtime names it.
 struct NamedFormat {

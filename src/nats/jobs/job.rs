@@ -8,9 +8,9 @@ use async_nats::{HeaderMap, Message, jetstream};
 use sha2::{Digest, Sha256};
 
 use super::records::{Mark, StoredResult};
+use crate::nats::call::{Answered, Call};
 use crate::nats::headers::header;
 use crate::nats::{Bus, message};
-use crate::pipeline::{Answered, Call};
 use crate::telemetry::{METRICS, trace};
 use whisperq_client::nats::body_room;
 use whisperq_protocol::{Answer, Encoding, Error, names};

@@ -10,8 +10,8 @@ use whisperq_protocol::{Answer, Encoding, Error, Pointer, names};
 
 use super::bucket::Bucket;
 use super::records::{Attempts, Mark, StoredResult, fields};
+use crate::nats::call::UsedObject;
 use crate::nats::objects::Stores;
-use crate::pipeline::UsedObject;
 
 /// The key in the attempts bucket that holds the time of the last sweep. No job's key has this form.
 pub const SWEEP_KEY: &str = "sweep=audio";

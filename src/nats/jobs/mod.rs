@@ -16,17 +16,19 @@ mod supervisor;
 mod sweep;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::jetstream::{AckKind, Message};
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::Executor;
 use super::connection::ROUND_TRIP_TIMEOUT;
-use super::{Executor, lock};
+use crate::nats::intake;
 use crate::settings;
 use crate::telemetry::METRICS;
 use job::Job;
@@ -112,8 +114,8 @@ impl Jobs {
 
     async fn free_permits(&self, max_batch: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
-        let has_room = |priority| self.executor.pipeline.has_room(priority, 0);
-        while !has_room(Priority::Normal) && !has_room(*lock(&self.latest_priority)) {
+        let has_room = |priority| intake::has_room(&self.executor.pipeline, priority, 0);
+        while !has_room(Priority::Normal) && !has_room(*self.latest_priority.lock()) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
@@ -127,12 +129,12 @@ impl Jobs {
             return nak(&message, PULL_EXPIRY).await;
         }
         let Some(job) = Job::delivered(&message, bus, queue.result_limit) else { return };
-        *lock(&self.latest_priority) = pipeline.priority(&job.call);
+        *self.latest_priority.lock() = pipeline.priority(job.call.priority);
         // If its ack timer has run out, a job can come again to the worker that is still running it.
-        if lock(&self.has_begun).contains_key(&job.mark) {
+        if self.has_begun.lock().contains_key(&job.mark) {
             return;
         }
-        lock(&self.has_begun).insert(job.mark, false);
+        self.has_begun.lock().insert(job.mark, false);
         let config = &queue.consumer.cached_info().config;
         let ack_wait = config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b));
         let jobs = self.clone();
@@ -141,7 +143,7 @@ impl Jobs {
                 ending = jobs.process(&job) => ending,
                 () = jobs.keep_alive(&message, ack_wait / 3) => return,
             };
-            lock(&jobs.has_begun).remove(&job.mark);
+            jobs.has_begun.lock().remove(&job.mark);
             match ending {
                 Ending::Acknowledge => jobs.acknowledge(&message, &job, permit).await,
                 Ending::GiveBack(delay) => nak(&message, delay).await,

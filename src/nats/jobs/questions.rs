@@ -14,7 +14,6 @@ use super::Jobs;
 use super::job::Job;
 use super::ledger::Lookup;
 use super::records::Mark;
-use crate::nats::lock;
 
 /// Status requests that may wait for a lookup.
 const MAX_WAITING: usize = 4096;
@@ -28,7 +27,7 @@ impl Jobs {
         let is_running = move |question: &Message| {
             let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
             let runs =
-                lock(&jobs.has_begun).iter().any(|(job, has_begun)| *has_begun && Some(job.seq) == seq);
+                jobs.has_begun.lock().iter().any(|(job, has_begun)| *has_begun && Some(job.seq) == seq);
             Some(if runs { "running" } else { "" }.into())
         };
         bus.serve_peers(&format!("running.{}", bus.worker), is_running).await?;

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use whisperq_client::JobState;
 use whisperq_client::nats::jetstream::microseconds;
 
-use crate::pipeline::UsedObject;
+use crate::nats::call::UsedObject;
 
 pub const VERSION: u32 = 1;
 

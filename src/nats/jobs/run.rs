@@ -7,14 +7,16 @@ use futures_util::future::Either;
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 use tracing::{Span, info_span};
 use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names, quoted};
+use whisperq_runtime::runner::Admission;
 
 use super::Jobs;
 use super::job::{Job, errors};
 use super::policy::{Action, Ending, Event, Policy, RETRY_DELAY, Verdict};
 use super::records::{Attempts, StoredResult, VERSION, fields};
+use crate::nats::Interrupted;
+use crate::nats::call::{Answered, UsedObject};
 use crate::nats::headers::encoding;
-use crate::nats::{Interrupted, lock};
-use crate::pipeline::{Admission, Answered, UsedObject};
+use crate::nats::intake;
 
 /// How long running jobs get when the worker stops. Unlike requests, they lose nothing by moving.
 const STOP_GRACE: Duration = Duration::from_secs(3);
@@ -144,7 +146,7 @@ impl Jobs {
         if held.run_lock.is_none() {
             return Event::Stopping;
         }
-        match self.executor.pipeline.admit(&job.call) {
+        match intake::admit(&self.executor.pipeline, &job.call) {
             Ok(admission) => held.admission = Some(admission),
             Err(error) => return busy(&error),
         }
@@ -153,7 +155,7 @@ impl Jobs {
 
     async fn run(&self, job: &Job, held: &mut Held<'_>) -> Result<Event> {
         let admission = held.admission.take().context("the job was not admitted")?;
-        lock(&self.has_begun).insert(job.mark, true);
+        self.has_begun.lock().insert(job.mark, true);
         let grace = async {
             self.executor.shutdown.stop.cancelled().await;
             tokio::time::sleep(STOP_GRACE).await;

@@ -55,7 +55,7 @@ impl Discovery {
         let mut service = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": names::SERVICE,
-            "id": pipeline.worker,
+            "id": self.executor.bus.worker,
             "version": env!("CARGO_PKG_VERSION"),
             "metadata": {"prefix": prefix, "model": info.model.name(), "engine": info.name, "device": info.device},
         });
@@ -71,7 +71,6 @@ impl Discovery {
             }
             "STATS" => {
                 let totals = self.executor.totals();
-                let live = pipeline.live_load();
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
                 service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();
@@ -84,9 +83,9 @@ impl Discovery {
                     "max_depth": self.max_depth,
                     "audio_seconds": totals.audio_seconds,
                     "audio_s_per_s": pipeline.runner.throughput(),
-                    "streams": live.streams,
-                    "max_streams": live.max_streams,
-                    "lag_s": live.lag_s,
+                    "streams": pipeline.open_streams(),
+                    "max_streams": pipeline.max_streams(),
+                    "lag_s": pipeline.lag_s(),
                     "voice_model_missing": pipeline.voice.is_missing(),
                 });
             }

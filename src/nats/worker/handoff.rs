@@ -91,7 +91,7 @@ impl Handoff {
         let need = Need {
             bytes: incoming.call.body.len() as u32,
             wait_ms: wait.map(|wait| wait.as_millis() as u64),
-            priority: self.executor.pipeline.priority(&incoming.call),
+            priority: self.executor.pipeline.priority(incoming.call.priority),
         };
         for _ in 0..PEERS_ASKED {
             let peer = match self.room.find(&need).await {

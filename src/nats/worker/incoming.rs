@@ -5,10 +5,10 @@ use std::time::Instant;
 use async_nats::{HeaderMap, Message};
 use whisperq_protocol::names;
 
+use crate::nats::call::Call;
 use crate::nats::cancellable::Entry;
 use crate::nats::headers::header;
 use crate::nats::{Executor, message};
-use crate::pipeline::Call;
 
 /// A request, with what is needed to answer it or to hand it on.
 pub struct Incoming {

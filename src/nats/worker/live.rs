@@ -13,14 +13,14 @@ use futures_util::{FutureExt, StreamExt, future};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout_at;
 use whisperq_client::nats::connections_made;
-use whisperq_protocol::live::{Open, Opened};
+use whisperq_protocol::live::{Frame, Open, Opened};
 use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
+use whisperq_runtime::live::Live;
 
 use super::handoff::{accept_transfers, transfer};
 use crate::nats::Executor;
 use crate::nats::cancellable::Entry;
 use crate::nats::headers::{encoding, header};
-use crate::pipeline::Live;
 use crate::telemetry::{METRICS, label};
 
 const OFFER_TIMEOUT: Duration = Duration::from_millis(250);
@@ -60,7 +60,7 @@ impl Streams {
 
     fn read(&self, opening: &Message) -> Result<Open, Error> {
         let options = header(opening.headers.as_ref(), names::OPTIONS);
-        let open = self.executor.pipeline.read_opening(&opening.payload, options)?;
+        let open = Open::read(&opening.payload, options, &self.executor.pipeline.stream_defaults())?;
         let allowed = self.executor.bus.may_publish_to(&open.events).then_some(open);
         allowed.ok_or_else(|| {
             Error::bad_request("`events` must be a subject under nats.reply_prefixes, such as an inbox")
@@ -109,8 +109,7 @@ impl Streams {
     /// The question holds the name of the worker that asks, and an offer the name of this one.
     fn offer_room(&self, question: &Message) -> Option<String> {
         let Executor { bus, pipeline, shutdown, .. } = &*self.executor;
-        let load = pipeline.live_load();
-        let has_room = load.streams < load.max_streams && !shutdown.stop.is_cancelled();
+        let has_room = pipeline.open_streams() < pipeline.max_streams() && !shutdown.stop.is_cancelled();
         (has_room && question.payload != bus.worker).then(|| bus.worker.clone())
     }
 
@@ -144,7 +143,8 @@ async fn serve(executor: Arc<Executor>, live: Live, caller: Caller) {
     let (sender, mut events) = mpsc::unbounded_channel();
     let tell = move |kind, offset| drop(sender.send((kind, offset)));
     let running =
-        AssertUnwindSafe(live.run(pipeline, messages.map(|message| message.payload), tell)).catch_unwind();
+        AssertUnwindSafe(live.run(pipeline, messages.map(|message| Frame::read(&message.payload)), tell))
+            .catch_unwind();
     let work = async {
         match shutdown.stop.run_until_cancelled(cancellable.run(running)).await {
             None => Err(stopping()),

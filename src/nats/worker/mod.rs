@@ -10,11 +10,11 @@ mod room;
 
 use std::sync::Arc;
 use std::time::Duration;
+use whisperq_runtime::pipeline::{INSTANCE, Pipeline};
 
 use anyhow::Result;
 
 use crate::nats::{Bus, Connection, Executor, Shutdown, jobs};
-use crate::pipeline::Pipeline;
 use crate::settings::Settings;
 use cancel::Canceller;
 use discovery::Discovery;
@@ -31,7 +31,7 @@ pub async fn serve(
     shutdown: Shutdown,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let bus = Arc::new(Bus::new(connection.clone(), &settings.pool.nats, &pipeline.worker));
+    let bus = Arc::new(Bus::new(connection.clone(), &settings.pool.nats, &INSTANCE));
     let executor = Arc::new(Executor::new(bus, pipeline.clone(), settings, shutdown.clone()));
     let started = shutdown.stop.run_until_cancelled(start(&executor, settings)).await.transpose();
     if let Ok(Some(())) = started {

@@ -11,12 +11,14 @@ use tracing::info_span;
 
 use super::handoff::Handoff;
 use super::incoming::Incoming;
+use crate::nats::call::Answered;
 use crate::nats::headers::encoding;
+use crate::nats::intake;
 use crate::nats::{Bus, Executor, Interrupted, Shutdown, message};
-use crate::pipeline::{Admission, Answered};
 use crate::telemetry::trace;
 use whisperq_client::nats::jetstream::microseconds;
 use whisperq_protocol::{Answer, Error, ErrorCode, Pointer, names};
+use whisperq_runtime::runner::Admission;
 
 /// While the whole pool is full, refusals gather for this long and leave together. Each write wakes the
 /// server and a caller, which on a shared machine interrupts the engine. It also slows blind retries.
@@ -80,7 +82,7 @@ impl Requests {
         let Some(reply) = self.bus.reply_subject(&message) else { return };
         let incoming = Incoming::new(&self.executor, &message, reply, Instant::now());
         drop(message);
-        match self.executor.pipeline.admit(&incoming.call) {
+        match intake::admit(&self.executor.pipeline, &incoming.call) {
             Ok(admission) => self.spawn_request(admission, incoming),
             Err(busy) => self.refuse(incoming, busy, None).await,
         }
@@ -90,7 +92,7 @@ impl Requests {
         if self.shutdown.stop.is_cancelled() {
             return false;
         }
-        let admitted = self.executor.pipeline.admit(&incoming.call);
+        let admitted = intake::admit(&self.executor.pipeline, &incoming.call);
         admitted.map(|admission| self.spawn_request(admission, incoming)).is_ok()
     }
 
@@ -105,7 +107,7 @@ impl Requests {
         };
         match outcome {
             Ok(answered) => match answered.answer.error().filter(|error| error.code == ErrorCode::Busy) {
-                Some(busy) => self.refuse(incoming, busy.clone(), answered.patience).await,
+                Some(busy) => self.refuse(incoming, busy.clone(), answered.max_wait).await,
                 None => self.respond(&incoming, answered).await,
             },
             Err(Interrupted::Stopping) => {

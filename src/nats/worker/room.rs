@@ -4,18 +4,20 @@
 //! the server picks one peer, or says at once that there is none, whatever the size of the pool.
 //! After that answer the worker listens for a vacancy instead of asking for every request.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use async_nats::{Message, RequestError, RequestErrorKind, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use whisperq_runtime::pipeline::Pipeline;
 
-use crate::nats::{Bus, Executor, Shutdown, lock};
-use crate::pipeline::Pipeline;
+use crate::nats::intake;
+use crate::nats::{Bus, Executor, Shutdown};
 use whisperq_protocol::{Encoding, Priority, names};
 
 const OFFER_TIMEOUT: Duration = Duration::from_millis(30);
@@ -73,13 +75,13 @@ impl Room {
     }
 
     pub fn refused(&self, max_wait: Option<Duration>) {
-        *lock(&self.last_refusal) = Some(Refusal { at: Instant::now(), max_wait });
+        *self.last_refusal.lock() = Some(Refusal { at: Instant::now(), max_wait });
         self.refused.notify_one();
     }
 
     /// When the server last said that nobody has room, unless that may have changed.
     pub fn pool_full_since(&self) -> Option<Instant> {
-        *lock(&self.pool_full_since)
+        *self.pool_full_since.lock()
     }
 
     pub async fn find(self: &Arc<Self>, need: &Need) -> Offer {
@@ -113,9 +115,9 @@ impl Room {
             && let Err(error) = self.ask_for_room(&Need::default()).await
             && error.kind() == RequestErrorKind::NoResponders
         {
-            *lock(&self.pool_full_since) = Some(Instant::now());
+            *self.pool_full_since.lock() = Some(Instant::now());
             let _ = tokio::time::timeout(RECHECK, notices.next()).await;
-            *lock(&self.pool_full_since) = None;
+            *self.pool_full_since.lock() = None;
         }
         self.listening.store(false, Ordering::Relaxed);
     }
@@ -161,21 +163,21 @@ impl Room {
 
     /// How long until this worker makes offers. `None` while it is full.
     fn cooldown_left(&self) -> Option<Duration> {
-        if !self.pipeline.has_room(Priority::Normal, 0) {
+        if !intake::has_room(&self.pipeline, Priority::Normal, 0) {
             return None;
         }
-        let Some(Refusal { at, max_wait }) = *lock(&self.last_refusal) else { return Some(Duration::ZERO) };
+        let Some(Refusal { at, max_wait }) = *self.last_refusal.lock() else { return Some(Duration::ZERO) };
         let lacks_time = at.elapsed() < LONG_COOLDOWN
-            && max_wait.is_some_and(|max_wait| !self.pipeline.has_time(Priority::Normal, max_wait));
+            && max_wait.is_some_and(|max_wait| !intake::has_time(&self.pipeline, Priority::Normal, max_wait));
         Some(if lacks_time { LONG_COOLDOWN } else { COOLDOWN }.saturating_sub(at.elapsed()))
     }
 
     async fn offer(&self, question: &Message) {
         let is_met = |need: Need| {
-            self.pipeline.has_room(need.priority, need.bytes as usize)
-                && need
-                    .wait_ms
-                    .is_none_or(|ms| self.pipeline.has_time(need.priority, Duration::from_millis(ms)))
+            intake::has_room(&self.pipeline, need.priority, need.bytes as usize)
+                && need.wait_ms.is_none_or(|ms| {
+                    intake::has_time(&self.pipeline, need.priority, Duration::from_millis(ms))
+                })
         };
         let has_room = self.cooldown_left() == Some(Duration::ZERO)
             && rmp_serde::from_slice(&question.payload).is_ok_and(is_met);

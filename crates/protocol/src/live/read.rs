@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Format;
-use crate::body::{flatten, read_body, read_bytes, read_header, take, unknown_field_warnings};
+use crate::body::{fields_of, flatten, read_body, read_bytes, read_header, take, unknown_field_warnings};
 use crate::field::Field;
 use crate::front_end::FrontEnd;
 use crate::language::Language;
@@ -36,6 +36,19 @@ pub struct Open {
 impl Open {
     pub fn read(body: &Bytes, options_header: Option<&str>, defaults: &Options) -> Result<Self, Error> {
         let mut fields = flatten([read_header(options_header)?, read_map(body)?].concat());
+        let events = take(&mut fields, "events");
+        let events = events
+            .ok_or_else(|| Error::bad_request("`events` must name the subject for the stream's events"))?;
+        let events = Field { name: "events", value: &events }.text()?.trim().to_owned();
+        Ok(Self { events, ..Self::from_fields(&fields, defaults)? })
+    }
+
+    /// For a stream in this process, which needs no `events`.
+    pub fn from_json(opening: &serde_json::Value, defaults: &Options) -> Result<Self, Error> {
+        Self::from_fields(&fields_of(opening)?, defaults)
+    }
+
+    fn from_fields(fields: &[(String, Value)], defaults: &Options) -> Result<Self, Error> {
         let mut open = Self {
             events: String::new(),
             format: Format { encoding: SampleEncoding::S16Le, rate: SAMPLE_RATE, channels: 1 },
@@ -44,15 +57,11 @@ impl Open {
             last_language: Vec::new(),
             partials: true,
             silence_ms: SILENCE_MS,
-            options: defaults.defaults_for(&fields),
+            options: defaults.defaults_for(fields),
             warnings: Vec::new(),
         };
-        let events = take(&mut fields, "events");
-        let events = events
-            .ok_or_else(|| Error::bad_request("`events` must name the subject for the stream's events"))?;
-        open.events = Field { name: "events", value: &events }.text()?.trim().to_owned();
         let mut unknown = Vec::new();
-        for (name, value) in &fields {
+        for (name, value) in fields {
             let field = Field { name, value };
             match name.as_str() {
                 "encoding" => open.format.encoding = field.choice(&SampleEncoding::NAMES)?,
@@ -102,7 +111,7 @@ fn languages(field: &Field) -> Result<Vec<Option<Language>>, Error> {
 }
 
 /// A message on a stream's subject. Its parts apply in the order of these fields.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, serde::Serialize)]
 pub struct Frame {
     /// The byte at which `pcm` starts, or without `pcm` the commit's. `None` means the end of the audio so far.
     pub offset: Option<u64>,

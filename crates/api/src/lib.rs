@@ -1,0 +1,15 @@
+//! What a pool's client and the in-process transcriber have in common. Programs get these items from
+//! `whisperq` or `whisperq-client`.
+
+mod error;
+mod handles;
+mod progress;
+mod resume;
+mod service;
+
+pub use error::Error;
+pub use handles::{LiveAudio, LiveEvents, LiveOptions};
+#[doc(hidden)]
+pub use resume::{Link, Transport, open_stream};
+#[doc(hidden)]
+pub use service::{Transcribe, WorkerStatus};

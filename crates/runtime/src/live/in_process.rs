@@ -1,0 +1,82 @@
+//! Carries a stream between a caller and the pipeline of the same process, as a pool of one worker would.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use whisperq_api::{Error, Link, Transport};
+use whisperq_protocol::live::{Frame, Open};
+use whisperq_protocol::{LiveEvent, Options};
+
+use crate::pipeline::Pipeline;
+
+#[derive(Clone)]
+pub struct InProcess(pub Arc<Pipeline>);
+
+/// Neither channel needs a bound, since the caller stays within `max_ahead`.
+pub struct Channels {
+    frames: mpsc::UnboundedSender<Frame>,
+    events: mpsc::UnboundedReceiver<Result<LiveEvent, Error>>,
+    max_ahead: u64,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Transport for InProcess {
+    type Link = Channels;
+
+    async fn open(self, opening: Value, _: Options) -> Result<Channels, Error> {
+        let Self(pipeline) = self;
+        if let Some(fault) = pipeline.runner.fault() {
+            return Err(broken(fault));
+        }
+        let mut open = Open::from_json(&opening, &pipeline.stream_defaults())?;
+        // A stream cannot wait for a download once it has begun.
+        pipeline.load_models_for(&open.options).await?;
+        open.warnings.extend(pipeline.load_second_opinion().await);
+        let live = pipeline.admit_stream(&open)?;
+        let max_ahead = live.max_ahead;
+        let (frames, mut received) = mpsc::unbounded_channel();
+        let (sender, events) = mpsc::unbounded_channel();
+        let task = tokio::spawn(async move {
+            let id = open.options.id.unwrap_or_default();
+            // The caller's side numbers the events.
+            let emit = |kind, offset| drop(sender.send(Ok(LiveEvent::new(&id, 0, offset, kind))));
+            let received = stream::poll_fn(move |context| received.poll_recv(context)).map(Ok);
+            let outcome = tokio::select! {
+                outcome = live.run(&pipeline, received, emit) => outcome.map_err(Error::from),
+                fault = pipeline.runner.broken() => Err(broken(fault)),
+            };
+            outcome.unwrap_or_else(|error| drop(sender.send(Err(error))));
+        });
+        Ok(Channels { frames, events, max_ahead, _task: AbortOnDropHandle::new(task) })
+    }
+}
+
+impl Link for Channels {
+    fn max_ahead(&self) -> u64 {
+        self.max_ahead
+    }
+
+    fn max_frame(&self) -> usize {
+        usize::MAX
+    }
+
+    async fn send(&mut self, frame: Frame) -> Result<(), Error> {
+        // If the stream is over, its events say why.
+        let _ = self.frames.send(frame);
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<LiveEvent, Error> {
+        self.events.recv().await.unwrap_or_else(|| Err(Error::unavailable("the stream's task has failed")))
+    }
+}
+
+/// No other worker could take the stream over, so resuming is pointless.
+fn broken(fault: &str) -> Error {
+    let mut error = whisperq_protocol::Error::internal(fault);
+    error.retryable = false;
+    error.into()
+}

@@ -1,0 +1,269 @@
+//! The public way to transcribe in this process.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions, Transcribe, WorkerStatus, open_stream};
+use whisperq_audio::Sound;
+use whisperq_core::schedule::Class;
+use whisperq_protocol::{Answer, Options, Progress, Reply, names};
+use whisperq_settings::{Layers, environment};
+
+use crate::audio::Audio;
+use crate::files::{Call, Input};
+use crate::live::InProcess;
+use crate::pipeline::{INSTANCE, Loading, Pipeline, Settings};
+
+/// A file waits this long at most before it asks again for room in the queue.
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+const STREAM_WAIT: Duration = Duration::from_secs(600);
+
+/// Speech models that run in this process. It needs a Tokio runtime.
+///
+/// Clones share the models, and calls that run at the same time share batches, so give it many files at once.
+///
+/// ```no_run
+/// # use whisperq_runtime::Transcriber;
+/// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+/// let transcriber = Transcriber::load().await?;
+/// let reply = transcriber.transcribe("meeting.mp3", &Default::default()).await?;
+/// println!("{}", reply.text);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Transcriber {
+    pipeline: Arc<Pipeline>,
+    totals: Arc<Totals>,
+    retry_for: Option<Duration>,
+}
+
+#[derive(Default)]
+struct Totals {
+    requests: AtomicU64,
+    errors: AtomicU64,
+}
+
+/// The settings for a [`Transcriber`]. As for the `whisperq` command, `WHISPERQ_*` variables go over the file, and
+/// what is set here goes over both.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TranscriberBuilder {
+    file: Option<PathBuf>,
+    values: Vec<(String, String)>,
+}
+
+impl TranscriberBuilder {
+    /// Sets `model.name`, such as `openai/whisper-base` or a folder.
+    pub fn model(self, name: &str) -> Self {
+        self.set("model.name", name)
+    }
+
+    /// Sets any key of `config/whisperq.toml`, such as `engine.threads`.
+    pub fn set(mut self, key: &str, value: impl ToString) -> Self {
+        self.values.push((key.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Reads a TOML file of settings.
+    pub fn file(self, path: impl Into<PathBuf>) -> Self {
+        Self { file: Some(path.into()), ..self }
+    }
+
+    /// Downloads and converts the models if they are not in the cache, and loads them. The default pair's Whisper
+    /// follows when a file first needs it, or a stream opens.
+    ///
+    /// On a GPU, the start-up check runs the `whisperq` command from the `PATH`. Setting `engine.kind` to `batched`
+    /// skips that.
+    pub async fn load(self) -> Result<Transcriber, Error> {
+        let layers =
+            Layers::new(self.file.as_deref(), environment(), &self.values).map_err(Error::invalid)?;
+        let settings = Settings::read(&layers).map_err(Error::invalid)?;
+        Transcriber::start(settings, Loading::WhenNeeded, "whisperq".into()).await.map_err(Error::unavailable)
+    }
+}
+
+impl Transcriber {
+    /// Loads the default models, or those that the `WHISPERQ_*` variables name.
+    pub async fn load() -> Result<Self, Error> {
+        Self::builder().load().await
+    }
+
+    /// For other models or settings.
+    pub fn builder() -> TranscriberBuilder {
+        TranscriberBuilder::default()
+    }
+
+    /// On a GPU, the start-up check runs `check_program`, a `whisperq` binary.
+    #[doc(hidden)]
+    pub async fn start(settings: Settings, loading: Loading, check_program: PathBuf) -> anyhow::Result<Self> {
+        let pipeline =
+            tokio::task::spawn_blocking(move || Pipeline::load(settings, loading, check_program)).await??;
+        Ok(Self { pipeline: pipeline.into(), totals: Arc::default(), retry_for: None })
+    }
+
+    /// For a worker, which must admit a message before it reads it, and hands on what it has no room for.
+    #[doc(hidden)]
+    pub fn pipeline(&self) -> &Arc<Pipeline> {
+        &self.pipeline
+    }
+
+    /// Sets for how long a call waits for room in the queue or among the streams, before it fails with `busy`. By
+    /// default a file waits for ever, and a stream for ten minutes.
+    #[must_use]
+    pub fn retry_busy_for(self, max_wait: Duration) -> Self {
+        Self { retry_for: Some(max_wait), ..self }
+    }
+
+    /// Transcribes a recording. It has no deadline but `options.timeout_ms`, and dropping the future cancels the work.
+    pub async fn transcribe(&self, audio: impl Into<Audio>, options: &Options) -> Result<Reply, Error> {
+        self.transcribe_with_progress(audio, options, drop).await
+    }
+
+    /// Like [`transcribe`](Self::transcribe), and passes on the chunks as they finish.
+    pub async fn transcribe_with_progress(
+        &self,
+        audio: impl Into<Audio>,
+        options: &Options,
+        mut on_progress: impl FnMut(Progress),
+    ) -> Result<Reply, Error> {
+        let sound = audio.into().open().await?;
+        let began = Instant::now();
+        let outcome = loop {
+            let outcome = self.try_once(sound.clone(), options, &mut on_progress).await;
+            // With nothing else running, `busy` means that the temporary folder has no room, and waiting will not help.
+            let pause = outcome.as_ref().err().filter(|_| self.pipeline.runner.depth() > 0);
+            match pause.and_then(|error| error.busy_pause(began, self.retry_for.unwrap_or(Duration::MAX))) {
+                Some(pause) => tokio::time::sleep(pause.min(MAX_PAUSE)).await,
+                None => break outcome,
+            }
+        };
+        self.totals.requests.fetch_add(1, Ordering::Relaxed);
+        self.totals.errors.fetch_add(outcome.is_err().into(), Ordering::Relaxed);
+        outcome
+    }
+
+    /// Opens a live stream, and gives a half that takes audio and one that gives events.
+    ///
+    /// ```no_run
+    /// # use whisperq_api::{Error, LiveOptions};
+    /// # use whisperq_protocol::LiveEventKind;
+    /// # async fn example(transcriber: whisperq_runtime::Transcriber, samples: Vec<u8>) -> Result<(), Error> {
+    /// let (mut audio, mut events) = transcriber.live(&LiveOptions::default()).await?;
+    /// tokio::spawn(async move { audio.send(&samples).await });
+    /// while let Some(event) = events.next().await {
+    ///     if let LiveEventKind::Final(utterance) = event?.kind {
+    ///         println!("{}", utterance.text);
+    ///     }
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn live(&self, options: &LiveOptions) -> Result<(LiveAudio, LiveEvents), Error> {
+        let retry_for = self.retry_for.unwrap_or(STREAM_WAIT);
+        let (audio, events, task) = open_stream(InProcess(self.pipeline.clone()), options, retry_for).await?;
+        tokio::spawn(task);
+        Ok((audio, events))
+    }
+
+    async fn try_once(
+        &self,
+        sound: Sound,
+        options: &Options,
+        on_progress: &mut impl FnMut(Progress),
+    ) -> Result<Reply, Error> {
+        let pipeline = &self.pipeline;
+        // Like a job, the call has no deadline but its own.
+        let class = Class::Job;
+        let (options, warnings) = options.checked(&pipeline.defaults(class))?;
+        let priority = pipeline.priority(options.priority);
+        let admission = pipeline.runner.admit(priority, class, 0)?;
+        let (progress, mut updates) = mpsc::unbounded_channel();
+        let call = Call {
+            id: options.id.clone().filter(|id| !id.is_empty()).unwrap_or_else(names::new_id),
+            inputs: vec![Ok(Input::Sound(sound))],
+            is_list: false,
+            options,
+            warnings,
+            arrived: Instant::now(),
+            class,
+            priority,
+            keep_alive: false,
+            progress: Some(progress),
+        };
+        let report = async {
+            while let Some(update) = updates.recv().await {
+                on_progress(update);
+            }
+        };
+        tokio::select! {
+            (answer, ()) = futures_util::future::join(pipeline.answer(admission, call), report) => match answer? {
+                Answer::Reply(reply) => Ok(*reply),
+                _ => Err(whisperq_protocol::Error::internal("there is no reply").into()),
+            },
+            fault = pipeline.runner.broken() => Err(Error::unavailable(fault)),
+        }
+    }
+
+    fn models(&self) -> Vec<String> {
+        self.pipeline.runner.engines().iter().map(|info| info.model.name().to_owned()).collect()
+    }
+}
+
+#[async_trait::async_trait]
+impl Transcribe for Transcriber {
+    fn retrying_busy_for(&self, max_wait: Duration) -> Box<dyn Transcribe> {
+        Box::new(self.clone().retry_busy_for(max_wait))
+    }
+
+    async fn transcribe_file(
+        &self,
+        file: tokio::fs::File,
+        options: &Options,
+        on_progress: &mut (dyn FnMut(Progress) + Send),
+    ) -> Result<Reply, Error> {
+        self.transcribe_with_progress(file.into_std().await, options, on_progress).await
+    }
+
+    async fn open_stream(&self, options: &LiveOptions) -> Result<(LiveAudio, LiveEvents), Error> {
+        self.live(options).await
+    }
+
+    async fn list_workers(&self) -> Result<Vec<WorkerStatus>, Error> {
+        let pipeline = &self.pipeline;
+        let first = &pipeline.runner.engines()[0];
+        Ok(vec![WorkerStatus {
+            worker: INSTANCE.clone(),
+            model: first.model.name().to_owned(),
+            models: self.models(),
+            engine: first.name.to_owned(),
+            device: first.device.clone(),
+            depth: pipeline.runner.depth() as u64,
+            max_depth: pipeline.settings.schedule.max_depth as u64,
+            audio_s_per_s: pipeline.runner.throughput(),
+            requests: self.totals.requests.load(Ordering::Relaxed),
+            errors: self.totals.errors.load(Ordering::Relaxed),
+            streams: pipeline.open_streams() as u64,
+            max_streams: pipeline.max_streams() as u64,
+            lag_s: pipeline.lag_s(),
+            voice_model_missing: pipeline.voice.is_missing(),
+        }])
+    }
+
+    async fn list_models(&self) -> Result<Vec<String>, Error> {
+        Ok(self.pipeline.settings.models().into_iter().map(|model| model.name).collect())
+    }
+
+    fn check_ready(&self) -> Result<(), Error> {
+        self.pipeline.runner.fault().map_or(Ok(()), |fault| Err(Error::unavailable(fault)))
+    }
+}
+
+impl std::fmt::Debug for Transcriber {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.debug_struct("Transcriber").field("models", &self.models()).finish_non_exhaustive()
+    }
+}
