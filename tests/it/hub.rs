@@ -14,20 +14,21 @@ use crate::common::*;
 enum Mood {
     Usual,
     Corrupt,
-    /// It refuses two requests of three.
+    /// The hub refuses two requests of three.
     Overloaded,
-    /// It lies under `/mirror`, and first sends each request on by a relative address.
+    /// The hub lies under `/mirror`, and first sends each request on by a relative address.
     Moved,
     Gated,
 }
 
-/// Wants a token, redirects weights to a store, and hangs up half-way through each of them.
+/// The hub wants a token, redirects weights to a store, and hangs up half-way through each of them.
 fn respond(mut socket: TcpStream, folder: &Path, mood: Mood, count: usize) {
     let lines: Vec<String> =
         BufReader::new(&socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let header =
         |name: &str| lines.iter().find_map(|line| line.to_lowercase().strip_prefix(name).map(str::to_owned));
-    let (is_head, path) = (lines[0].starts_with("HEAD"), lines[0].split(' ').nth(1).unwrap());
+    let is_head = lines[0].starts_with("HEAD");
+    let path = lines[0].split(' ').nth(1).unwrap();
     let name = path.rsplit('/').next().unwrap();
     let address = socket.local_addr().unwrap();
     let mut send = |status: &str, headers: String, body: &[u8]| {
@@ -58,7 +59,8 @@ fn respond(mut socket: TcpStream, folder: &Path, mood: Mood, count: usize) {
     let Ok(mut file) = std::fs::read(folder.join(name)) else {
         return send("404 Not Found", "content-length: 0\r\n".into(), &[]);
     };
-    let (etag, size) = (format!("{:x}", Sha256::digest(&file)), file.len());
+    let etag = format!("{:x}", Sha256::digest(&file));
+    let size = file.len();
     if path.starts_with("/store/") {
         file[size - 1] ^= u8::from(mood == Mood::Corrupt);
         match header("range: bytes=").map(|range| range.trim_end_matches('-').parse::<usize>().unwrap()) {
@@ -99,7 +101,8 @@ fn hub(folder: PathBuf, mood: Mood) -> String {
 
 #[tokio::test]
 async fn a_download_resumes_is_verified_and_is_not_needed_again() {
-    let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let source = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
     checkpoint::write(source.path(), Shape { shards: 2, ..BASE });
     let with = |endpoint: &str, variables: &[(&str, &str)]| {
         let mut command =
@@ -113,11 +116,9 @@ async fn a_download_resumes_is_verified_and_is_not_needed_again() {
     };
     let pull =
         |endpoint: &str, variables: &[(&str, &str)]| run(with(endpoint, variables).args(["model", "pull"]));
-    let (good, bad, token) = (
-        hub(source.path().into(), Mood::Usual),
-        hub(source.path().into(), Mood::Corrupt),
-        [("HF_TOKEN", "secret")],
-    );
+    let good = hub(source.path().into(), Mood::Usual);
+    let bad = hub(source.path().into(), Mood::Corrupt);
+    let token = [("HF_TOKEN", "secret")];
     assert!(pull(&good, &[("HF_HUB_OFFLINE", "1")]).2.contains("HF_HUB_OFFLINE"));
     assert!(pull(&good, &[]).2.contains("HF_TOKEN"));
     assert!(pull(&bad, &token).2.contains("arrived damaged"));
@@ -148,7 +149,8 @@ async fn a_download_resumes_is_verified_and_is_not_needed_again() {
 #[test]
 fn a_repository_of_another_runtime_is_refused_with_the_remedy() {
     for (name, bytes, remedy) in checkpoint::FOREIGN {
-        let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let source = TempDir::new().unwrap();
+        let home = TempDir::new().unwrap();
         std::fs::write(source.path().join("config.json"), "{}").unwrap();
         std::fs::write(source.path().join(name), bytes).unwrap();
         let mut command = command(&["model.name=someone/other"]);
@@ -161,7 +163,9 @@ fn a_repository_of_another_runtime_is_refused_with_the_remedy() {
 
 #[test]
 fn pulling_fetches_the_voice_model_too() {
-    let (source, home, name) = (TempDir::new().unwrap(), TempDir::new().unwrap(), "ggml-silero-v6.2.0.bin");
+    let source = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
+    let name = "ggml-silero-v6.2.0.bin";
     checkpoint::write(source.path(), BASE);
     std::fs::copy(&*VOICE_MODEL, source.path().join(name)).unwrap();
     let mut command =
@@ -179,13 +183,15 @@ fn pulling_fetches_the_voice_model_too() {
 
 #[tokio::test]
 async fn a_worker_says_that_it_lacks_the_voice_model_and_gets_it_later() {
-    let (source, home, nats) = (TempDir::new().unwrap(), TempDir::new().unwrap(), Nats::plain().await);
+    let source = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
+    let nats = Nats::plain().await;
     let tiny = run(command(&[]).args(["model", "pull"])).1;
     let mut serve = command(&[&format!("model.name={}", tiny.trim()), "audio.voice_model=someone/detector"]);
     serve.env("HF_HOME", home.path()).env("HF_TOKEN", "secret");
     serve.env("HF_ENDPOINT", hub(source.path().into(), Mood::Usual));
-    let (mut worker, client) =
-        (Worker::spawn(&nats.url(), &mut serve).await.ready().await, nats.client().await);
+    let mut worker = Worker::spawn(&nats.url(), &mut serve).await.ready().await;
+    let client = nats.client().await;
     let state = async |worker: &Worker| {
         let status = run(command(&[]).args(["status", "--nats-url", &nats.url()])).1;
         let fields = json!({"language": "en", "partials": false});
@@ -228,21 +234,22 @@ fn a_hub_that_is_overloaded_or_has_moved_is_followed_and_a_gated_model_is_named(
 
 #[tokio::test]
 async fn a_download_waits_for_pythons_lock_and_mends_what_was_left() {
-    let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let source = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
     checkpoint::write(source.path(), BASE);
-    let (weights, endpoint) = (
-        std::fs::read(source.path().join("model.safetensors")).unwrap(),
-        hub(source.path().into(), Mood::Usual),
-    );
-    let (etag, cache) = (format!("{:x}", Sha256::digest(&weights)), home.path().join("cache/hub"));
-    let (locks, blobs) =
-        (cache.join(".locks/models--someone--tuned"), cache.join("models--someone--tuned/blobs"));
+    let weights = std::fs::read(source.path().join("model.safetensors")).unwrap();
+    let endpoint = hub(source.path().into(), Mood::Usual);
+    let etag = format!("{:x}", Sha256::digest(&weights));
+    let cache = home.path().join("cache/hub");
+    let locks = cache.join(".locks/models--someone--tuned");
+    let blobs = cache.join("models--someone--tuned/blobs");
     [&locks, &blobs].iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
     std::fs::write(blobs.join(format!("{etag}.incomplete")), b"not the beginning").unwrap();
     let path = locks.join(format!("{etag}.lock"));
     let take = || std::fs::File::create(&path).inspect(|lock| lock.lock().unwrap()).unwrap();
 
-    let (first, mut pull) = (take(), Process::spawn(&mut pull_into(&home, &endpoint)));
+    let first = take();
+    let mut pull = Process::spawn(&mut pull_into(&home, &endpoint));
     pull.logs("waiting for another process").await;
     // The holder deletes the file as it lets go, and a third process takes a new one.
     std::fs::remove_file(&path).unwrap();
@@ -268,7 +275,8 @@ fn a_model_that_cannot_be_used_is_named_as_such_before_its_weights_are_fetched()
     for (files, cause) in
         [(&[("tuned.nemo", "weights")][..], "NeMo archive"), (&ctc, "parakeet_ctc"), (&[], "no such model")]
     {
-        let (source, home) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let source = TempDir::new().unwrap();
+        let home = TempDir::new().unwrap();
         files.iter().for_each(|(name, content)| std::fs::write(source.path().join(name), content).unwrap());
         let mut pull = command(&["model.name=someone/tuned"]);
         pull.env_clear().env("HF_HOME", home.path()).env("HF_TOKEN", "secret");

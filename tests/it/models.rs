@@ -27,13 +27,14 @@ async fn the_shapes_of_the_released_models_load_on_both_engines() {
     let english_distil = Shape { multilingual: false, layers: [2, 1], dtype: Dtype::F32, ..BASE };
     let narrow_turbo = Shape { width: 64, layers: [3, 1], ..large_v3 };
     for (shape, language) in [(large_v3, "yue"), (english_distil, "en"), (narrow_turbo, "yue")] {
-        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let folder = TempDir::new().unwrap();
+        let cache = TempDir::new().unwrap();
         checkpoint::write(folder.path(), shape);
         let [name, cache_dir] = settings(folder.path(), &cache);
         for engine in ["engine.kernels=auto", "engine.kernels=ggml", "engine.kind=whispercpp"] {
             let nats = Nats::plain().await;
-            let (_worker, client) =
-                (Worker::real(&nats, &[&name, &cache_dir, engine, HEARS_HUM]).await, nats.client().await);
+            let _worker = Worker::real(&nats, &[&name, &cache_dir, engine, HEARS_HUM]).await;
+            let client = nats.client().await;
             let reply = ask(&client, json!({"audio": hum(16_000), "return_timestamps": false})).await;
             assert_eq!([&reply["text"], &reply["language"]], [WORD, language], "{engine}: {reply}");
             let reply =
@@ -47,11 +48,13 @@ async fn the_shapes_of_the_released_models_load_on_both_engines() {
 #[tokio::test]
 async fn only_a_turbo_model_warns_that_it_cannot_translate() {
     for (layers, warns) in [([32, 4], true), ([4, 4], false)] {
-        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let folder = TempDir::new().unwrap();
+        let cache = TempDir::new().unwrap();
         checkpoint::write(folder.path(), Shape { languages: 100, mels: 128, layers, ..BASE });
-        let ([name, cache_dir], nats) = (settings(folder.path(), &cache), Nats::plain().await);
-        let (_worker, client) =
-            (Worker::real(&nats, &[&name, &cache_dir, HEARS_HUM]).await, nats.client().await);
+        let [name, cache_dir] = settings(folder.path(), &cache);
+        let nats = Nats::plain().await;
+        let _worker = Worker::real(&nats, &[&name, &cache_dir, HEARS_HUM]).await;
+        let client = nats.client().await;
         for task in ["translate", "transcribe"] {
             let reply =
                 ask(&client, json!({"audio": hum(16_000), "return_timestamps": false, "task": task})).await;
@@ -76,7 +79,8 @@ fn a_generated_shape_is_timed_at_a_fixed_number_of_steps() {
 #[test]
 fn weights_of_other_runtimes_are_refused_with_the_remedy() {
     for (name, bytes, remedy) in checkpoint::FOREIGN {
-        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let folder = TempDir::new().unwrap();
+        let cache = TempDir::new().unwrap();
         std::fs::write(folder.path().join("config.json"), "{}").unwrap();
         std::fs::write(folder.path().join(name), bytes).unwrap();
         for model in [folder.path(), &folder.path().join(name)] {
@@ -88,7 +92,8 @@ fn weights_of_other_runtimes_are_refused_with_the_remedy() {
 
 #[test]
 fn replicas_that_start_together_convert_once_and_a_change_converts_again() {
-    let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let folder = TempDir::new().unwrap();
+    let cache = TempDir::new().unwrap();
     checkpoint::write(folder.path(), BASE);
     let pulls = std::thread::scope(|scope| {
         [(); 4].map(|()| scope.spawn(|| pull(folder.path(), &cache))).map(|pull| pull.join().unwrap())
@@ -107,7 +112,8 @@ fn replicas_that_start_together_convert_once_and_a_change_converts_again() {
 #[test]
 fn damage_inside_a_converted_model_is_noticed_although_its_size_and_date_are_unchanged() {
     use std::os::unix::fs::FileExt;
-    let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let folder = TempDir::new().unwrap();
+    let cache = TempDir::new().unwrap();
     checkpoint::write(folder.path(), BASE);
     let path = std::path::PathBuf::from(pull(folder.path(), &cache).1.trim());
     let whole = std::fs::read(&path).unwrap();
@@ -129,7 +135,8 @@ fn damage_inside_a_converted_model_is_noticed_although_its_size_and_date_are_unc
 #[test]
 fn a_broken_checkpoint_is_refused_by_name() {
     let edit = |change: fn(Vec<u8>) -> Option<Vec<u8>>, file: &str, cause: &str| {
-        let (folder, cache) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        let folder = TempDir::new().unwrap();
+        let cache = TempDir::new().unwrap();
         checkpoint::write(folder.path(), Shape { shards: 2, width: 32, ..BASE });
         let path = folder.path().join(file);
         match change(std::fs::read(&path).unwrap()) {
@@ -162,7 +169,8 @@ fn a_broken_checkpoint_is_refused_by_name() {
 
 #[test]
 fn a_cut_off_or_wrong_file_is_refused_by_name() {
-    let (whole, cache) = (converted_tiny(), TempDir::new().unwrap());
+    let whole = converted_tiny();
+    let cache = TempDir::new().unwrap();
     let last_tensor =
         whole.windows(27).rposition(|name| name == b"decoder.blocks.3.mlp.2.bias").unwrap() - 16;
     let path = cache.path().join("model.bin");
@@ -187,7 +195,8 @@ fn quantise(file: &[u8]) -> Vec<u8> {
     at = (0..number(at)).fold(at + 4, |at, _| at + 4 + number(at));
     let mut out = [&file[..44], &2007u32.to_le_bytes(), &file[48..at]].concat();
     while at < file.len() {
-        let (rank, is_f16) = (number(at), number(at + 8) == 1);
+        let rank = number(at);
+        let is_f16 = number(at + 8) == 1;
         let data = at + 12 + 4 * rank + number(at + 4);
         let end = data
             + (0..rank).map(|index| number(at + 12 + 4 * index)).product::<usize>()
@@ -221,8 +230,8 @@ async fn a_quantised_file_is_heard_on_both_engines() {
     let [name, cache_dir] = settings(&path, &cache);
     for engine in ["engine.kernels=auto", "engine.kernels=ggml", "engine.kind=whispercpp"] {
         let nats = Nats::plain().await;
-        let (_worker, client) =
-            (Worker::real(&nats, &[&name, &cache_dir, engine]).await, nats.client().await);
+        let _worker = Worker::real(&nats, &[&name, &cache_dir, engine]).await;
+        let client = nats.client().await;
         assert_eq!(
             words(
                 &ask(&client, json!({"audio": bin(&fixture("weather.wav")), "language": "en"})).await["text"]

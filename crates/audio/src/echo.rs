@@ -10,9 +10,9 @@ use crate::vad::{around, stretches};
 pub const MAX_DELAY: usize = 32;
 /// An echo has at most this share of its source's power: -13 dB.
 const MAX_GAIN: f32 = 0.05;
-/// The median distance in dB of an echo's ratios from their median is less. Two speakers' is about 7.
+/// An echo's level ratios have a median absolute deviation below this. Two speakers' is about 7 dB.
 const MAX_SPREAD_DB: f32 = 3.0;
-const LEAST_FRAMES: usize = 30;
+const MIN_FRAMES: usize = 30;
 /// A speaker is this many times above what the echo and the line's noise explain.
 const MARGIN: f32 = 6.0;
 
@@ -26,12 +26,10 @@ impl EchoPath {
     pub fn find(own: &[f32], others: &[f32]) -> Option<Self> {
         let loud = 0.01 * quantile(others.to_vec(), 0.98)?;
         // A few frames can follow the other side by chance.
-        let least = LEAST_FRAMES.max(others.iter().filter(|level| **level > loud).count() * 2 / 5);
+        let least = MIN_FRAMES.max(others.iter().filter(|level| **level > loud).count() * 2 / 5);
         let fit = |delay: usize| {
-            let pairs = own
-                .iter()
-                .zip(&others[MAX_DELAY - delay..])
-                .filter(|(own, other)| **other > loud && **own > 0.0);
+            let pairs = own.iter().zip(&others[MAX_DELAY - delay..]);
+            let pairs = pairs.filter(|(own, other)| **other > loud && **own > 0.0);
             let ratios = pairs.map(|(own, other)| own / other).filter(|ratio| *ratio < MAX_GAIN);
             let decibels: Vec<f32> = ratios.map(|ratio| 10.0 * ratio.log10()).collect();
             let median = quantile(decibels.clone(), 0.5).filter(|_| decibels.len() >= least)?;
@@ -47,11 +45,8 @@ impl EchoPath {
         let floor = quantile(own.to_vec(), 0.1).unwrap_or(0.0);
         // A room rings on for a few frames.
         let echo = |at: usize| {
-            self.gain
-                * others[around(at + MAX_DELAY - self.delay, 5, others.len())]
-                    .iter()
-                    .copied()
-                    .fold(0.0, f32::max)
+            let sources = &others[around(at + MAX_DELAY - self.delay, 5, others.len())];
+            self.gain * sources.iter().copied().fold(0.0, f32::max)
         };
         let speaks: Vec<bool> = (0..own.len()).map(|at| own[at] > MARGIN * (echo(at) + floor)).collect();
         let mut is_echo = vec![false; own.len()];

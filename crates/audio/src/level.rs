@@ -25,17 +25,19 @@ pub fn quantile(mut values: Vec<f32>, share: f32) -> Option<f32> {
 /// Half the range of the samples, which a constant offset does not change.
 pub fn amplitude(samples: &[f32]) -> f32 {
     // In separate lanes, which the compiler can keep in vectors.
-    let (mut lows, mut highs) = ([f32::MAX; 16], [f32::MIN; 16]);
+    let mut lows = [f32::MAX; 16];
+    let mut highs = [f32::MIN; 16];
     let (whole, rest) = samples.as_chunks::<16>();
     let mut add = |samples: &[f32]| {
         for ((low, high), sample) in lows.iter_mut().zip(&mut highs).zip(samples) {
-            (*low, *high) =
-                (if sample < low { *sample } else { *low }, if sample > high { *sample } else { *high });
+            *low = if sample < low { *sample } else { *low };
+            *high = if sample > high { *sample } else { *high };
         }
     };
     whole.iter().for_each(|samples| add(samples));
     add(rest);
-    let (low, high) = (lows.into_iter().fold(f32::MAX, f32::min), highs.into_iter().fold(f32::MIN, f32::max));
+    let low = lows.into_iter().fold(f32::MAX, f32::min);
+    let high = highs.into_iter().fold(f32::MIN, f32::max);
     (high - low).max(0.0) / 2.0
 }
 

@@ -1,6 +1,6 @@
 //! From a caller's bytes to samples at 16 kHz, as a stream, and where in them there may be a voice.
 //!
-//! `decode` gives blocks, `resample` brings them to one rate, and `mix` makes them mono. All of it blocks.
+//! `decode` gives blocks, `resample` brings them to one rate, and `mix` makes them mono. All calls block.
 
 #![doc(hidden)]
 
@@ -14,36 +14,21 @@ pub mod silero;
 pub mod turns;
 pub mod vad;
 
-use std::time::Duration;
-
 use whisperq_protocol::{Error, seconds};
 
-use decode::{Blocks, bad_audio, check_length};
-pub use decode::{Ffmpeg, Sound, Source, Track, Unopened, begins_format, is_media};
+use decode::Blocks;
+pub use decode::limits::{Limits, Unopened};
+use decode::limits::{NO_AUDIO, bad_audio, check_length};
+pub use decode::{Ffmpeg, Sound, Source, Track, begins_format, is_media};
 use mix::Mixer;
-use resample::Tracks;
-
-#[derive(Clone, Debug)]
-pub struct Limits {
-    pub min_audio: Duration,
-    pub max_audio: Duration,
-    /// Of all that ffmpeg may write for one request.
-    pub max_object_bytes: usize,
-}
-
-impl Limits {
-    /// For audio that no caller sent.
-    pub const GENEROUS: Self =
-        Self { min_audio: Duration::ZERO, max_audio: Duration::from_secs(14_400), max_object_bytes: 1 << 30 };
-}
+use resample::Channels;
 
 pub struct Recording {
     blocks: Blocks,
-    tracks: Tracks,
+    resampled: Channels,
     /// `None` if the channels stay apart.
     mixer: Option<Mixer>,
-    limits: Limits,
-    /// Decoded so far.
+    /// Samples decoded so far.
     samples: usize,
     ended: bool,
 }
@@ -56,14 +41,9 @@ impl Recording {
         limits: &Limits,
         ffmpeg: Option<&Ffmpeg>,
     ) -> Result<Self, Unopened> {
-        Ok(Self {
-            blocks: Blocks::open(sound, track, limits, ffmpeg)?,
-            tracks: Tracks::default(),
-            mixer: (!split).then(Mixer::default),
-            limits: limits.clone(),
-            samples: 0,
-            ended: false,
-        })
+        let blocks = Blocks::open(sound, track, limits, ffmpeg)?;
+        let mixer = (!split).then(Mixer::default);
+        Ok(Self { blocks, resampled: Channels::default(), mixer, samples: 0, ended: false })
     }
 
     /// In seconds: an estimate at first, and exact once all has been read.
@@ -76,17 +56,17 @@ impl Recording {
         if self.mixer.is_none() { self.blocks.channels } else { 1 }
     }
 
-    /// About the most that it holds while it is read: the resampler's filter and buffers, and the mixer's.
+    /// About the most memory held while reading: the resampler's filter and buffers, and the mixer's.
     pub fn working_bytes(&self) -> usize {
         const FILTER_BYTES: usize = 256 << 10;
         const BUFFERED: usize = 8 << 10;
         let is_mixed = self.mixer.is_some() && self.blocks.channels > 1;
         let mixed =
-            if is_mixed { mix::MOST_HELD.min(2 * whisperq_protocol::samples(self.duration())) } else { 0 };
+            if is_mixed { mix::MAX_HELD.min(2 * whisperq_protocol::samples(self.duration())) } else { 0 };
         FILTER_BYTES + self.blocks.channels * (mixed + BUFFERED) * size_of::<f32>()
     }
 
-    /// For one that must wait its turn: frees its decoder until the first `read`.
+    /// Frees the decoder until the first `read`, for a recording that has to wait.
     pub fn set_aside(&mut self) {
         self.blocks.close();
     }
@@ -102,21 +82,21 @@ impl Recording {
         }
         let block = self.blocks.next()?;
         self.ended = block.is_none();
-        let mut channels = self.tracks.push(block);
+        let mut channels = self.resampled.push(block);
         if let Some(mixer) = &mut self.mixer {
             channels = vec![mixer.push(channels, self.ended)];
         }
         self.samples += channels.first().map_or(0, Vec::len);
 
         let duration = seconds(self.samples);
-        check_length(duration, &self.limits)?;
+        check_length(duration, &self.blocks.limits)?;
         if self.ended && self.samples == 0 {
-            return Err(bad_audio(decode::NO_AUDIO));
+            return Err(bad_audio(NO_AUDIO));
         }
-        let least = self.limits.min_audio.as_secs_f64();
-        if self.ended && duration < least {
+        let minimum = self.blocks.limits.min_audio.as_secs_f64();
+        if self.ended && duration < minimum {
             return Err(bad_audio(format!(
-                "the audio is {duration:.2} s long, and limits.min_audio_seconds is {least}"
+                "the audio is {duration:.2} s long, and limits.min_audio_seconds is {minimum}"
             )));
         }
         Ok(Some(channels))

@@ -1,16 +1,17 @@
 //! Channels to mono. A plain average would cancel speech that is in opposite phase, and bury a quiet
 //! speaker under another channel's noise, so the weights are chosen anew for every few seconds.
 
-use crate::level::{amplitude, correlation, quantile};
-use crate::vad::{Activity, HOP, levels};
 use whisperq_protocol::SAMPLE_RATE;
 
+use crate::level::{amplitude, correlation, quantile};
+use crate::vad::{Activity, HOP, levels};
+
 const SEGMENT: usize = 10 * SAMPLE_RATE;
-/// The samples of each channel that wait for a segment, and then its copy of them.
-pub const MOST_HELD: usize = SEGMENT * 9 / 4;
+/// The most samples held for each channel: those that wait for a segment, and the segment's copy.
+pub const MAX_HELD: usize = SEGMENT * 9 / 4;
 /// A channel without a voice stays under this share of the voice's amplitude.
 const BACKGROUND: f32 = 0.05;
-const MOST_GAIN: f32 = 300.0;
+const MAX_GAIN: f32 = 300.0;
 /// A line's echo comes within this many frames.
 const ECHO_FRAMES: usize = 30;
 
@@ -36,7 +37,7 @@ impl Mixer {
         };
         let segment: Vec<Vec<f32>> =
             self.pending.iter_mut().map(|pending| pending.drain(..length).collect()).collect();
-        let weights = self.weigh(&segment);
+        let weights = self.choose_weights(&segment);
         let mut mono = vec![0.0; length];
         for (index, (samples, weight)) in segment.iter().zip(&weights).enumerate() {
             let before = self.weights.get(index).unwrap_or(weight);
@@ -48,7 +49,7 @@ impl Mixer {
         mono
     }
 
-    fn weigh(&self, channels: &[Vec<f32>]) -> Vec<f32> {
+    fn choose_weights(&self, channels: &[Vec<f32>]) -> Vec<f32> {
         if channels[1..].iter().all(|other| is_copy(&channels[0], other)) {
             return vec![1.0 / channels.len() as f32; channels.len()];
         }
@@ -71,7 +72,7 @@ impl Mixer {
                 (None, _) => 1.0 / channels.len() as f32,
                 (Some(level), None) => (BACKGROUND * level / amplitude(&channels[index]).max(1e-9)).min(1.0),
                 (Some(_), Some(_)) if follows(&activities[index], &activities[lead]) => 1.0,
-                (Some(level), Some(own)) => (level / own.max(1e-9)).min(MOST_GAIN),
+                (Some(level), Some(own)) => (level / own.max(1e-9)).min(MAX_GAIN),
             };
             let sign =
                 if index != lead && cancels(&channels[lead], &channels[index], size) { -1.0 } else { 1.0 };
@@ -81,7 +82,7 @@ impl Mixer {
     }
 }
 
-/// It compares changes, so that hum and rumble count for little.
+/// Compares differences between samples, so that hum and rumble count for little.
 fn is_copy(first: &[f32], second: &[f32]) -> bool {
     let changes = first.windows(2).zip(second.windows(2)).map(|(a, b)| (a[1] - a[0], b[1] - b[0]));
     let (unlike, all) =
@@ -89,7 +90,7 @@ fn is_copy(first: &[f32], second: &[f32]) -> bool {
     unlike <= 1e-4f32 * all
 }
 
-/// Whether adding them leaves less of what rises and falls than subtracting does. Their correlation
+/// Whether the channels' sum has less of what rises and falls than their difference. Their correlation
 /// would not tell, if they have a loud steady noise in common.
 fn cancels(lead: &[f32], other: &[f32], weight: f32) -> bool {
     if amplitude(other) == 0.0 {
@@ -138,7 +139,8 @@ mod tests {
     #[test]
     fn mixing_neither_cancels_nor_buries_a_voice() {
         let voice = crate::samples(&include_bytes!("../../../tests/fixtures/kitchen.opus")[..]).unwrap();
-        let (quiet, hiss) = (scaled(&voice, 0.02), noise(voice.len(), 0.3));
+        let quiet = scaled(&voice, 0.02);
+        let hiss = noise(voice.len(), 0.3);
         let hum: Vec<f32> = (0..voice.len()).map(|at| 0.5 * (at as f32 * 0.0196).sin()).collect();
         let other: Vec<f32> = voice.iter().rev().copied().collect();
         let late = [&[0.0; 3000], &quiet[..quiet.len() - 3000]].concat();

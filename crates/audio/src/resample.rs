@@ -1,29 +1,29 @@
-//! To 16 kHz, as a stream, with length and timing kept.
+//! Resamples a stream to 16 kHz, and keeps its length and timing.
 
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, Fft, FixedAsync, FixedSync, SincInterpolationParameters, WindowFunction};
-
-use super::decode::Block;
 use whisperq_protocol::SAMPLE_RATE;
 
+use crate::decode::Block;
+
 const CHUNK: usize = 1024;
-/// A transform is as long as the period in which both rates have whole samples. The usual rates have one of
-/// under this many; 383,999 Hz has one of a second, and would take 13 MB for each channel.
-const LONGEST_PERIOD: usize = 1024;
+/// A transform is as long as the period in which both rates have whole samples. The usual rates have a period
+/// under this many samples; 383,999 Hz has one of a second, and would take 13 MB for each channel.
+const MAX_PERIOD: usize = 1024;
 
 /// All channels of audio whose rate and number of channels may change part-way.
 #[derive(Default)]
-pub struct Tracks {
+pub struct Channels {
     resampler: Option<Resampler>,
-    most: usize,
+    count: usize,
 }
 
-impl Tracks {
+impl Channels {
     /// `None` ends the stream. The result has every channel seen so far, all of one length.
     pub fn push(&mut self, block: Option<Block>) -> Vec<Vec<f32>> {
         let (rate, channels) = block.map(|block| (block.rate, block.channels)).unwrap_or_default();
-        self.most = self.most.max(channels.len());
-        let mut out = vec![Vec::new(); self.most];
+        self.count = self.count.max(channels.len());
+        let mut out = vec![Vec::new(); self.count];
         let level = |out: &mut Vec<Vec<f32>>| {
             let length = out.first().map_or(0, Vec::len);
             out.iter_mut().for_each(|samples| samples.resize(length, 0.0));
@@ -48,7 +48,7 @@ struct Resampler {
     rate: usize,
     channels: usize,
     filter: Box<dyn rubato::Resampler<f32>>,
-    /// Interleaved.
+    /// Interleaved input that does not fill a chunk yet.
     pending: Vec<f32>,
     taken: usize,
     /// Counts from the filter's first output, which is early by its delay.
@@ -58,7 +58,7 @@ struct Resampler {
 impl Resampler {
     fn new(rate: usize, channels: usize) -> Self {
         const CHECKED: &str = "the rate was checked";
-        let has_short_period = (rate.max(SAMPLE_RATE).div_ceil(LONGEST_PERIOD)..=SAMPLE_RATE)
+        let has_short_period = (rate.max(SAMPLE_RATE).div_ceil(MAX_PERIOD)..=SAMPLE_RATE)
             .any(|count| rate.is_multiple_of(count) && SAMPLE_RATE.is_multiple_of(count));
         let filter: Box<dyn rubato::Resampler<f32>> = if has_short_period {
             Box::new(Fft::new(rate, SAMPLE_RATE, CHUNK, channels, FixedSync::Input).expect(CHECKED))
@@ -73,7 +73,8 @@ impl Resampler {
     }
 
     fn push(&mut self, channels: &[Vec<f32>], out: &mut [Vec<f32>]) {
-        let (held, frames) = (self.pending.len(), channels[0].len());
+        let held = self.pending.len();
+        let frames = channels[0].len();
         self.taken += frames;
         self.pending.resize(held + frames * self.channels, 0.0);
         for (index, samples) in channels.iter().enumerate() {
@@ -96,7 +97,9 @@ impl Resampler {
 
     fn filter(&mut self, out: &mut [Vec<f32>]) {
         const FITS: &str = "the buffers have the sizes that the filter asks for";
-        let (due, delay, chunk) = (self.due(), self.filter.output_delay(), CHUNK * self.channels);
+        let due = self.due();
+        let delay = self.filter.output_delay();
+        let chunk = CHUNK * self.channels;
         for input in self.pending.chunks_exact(chunk) {
             let input = InterleavedSlice::new(input, self.channels, CHUNK).expect(FITS);
             let output = self.filter.process(&input, None).expect(FITS).take_data();
@@ -127,9 +130,9 @@ mod tests {
             let input: Vec<f32> =
                 (0..rate).map(|at| tone(30.0, rate, at) + high * tone(9000.0, rate, at)).collect();
             let block = |part: &[f32]| Block::new(rate, vec![vec![0.0; part.len()], part.to_vec()]);
-            let mut tracks = Tracks::default();
+            let mut resampled = Channels::default();
             let parts: Vec<_> =
-                input.chunks(777).map(block).map(Some).chain([None]).map(|it| tracks.push(it)).collect();
+                input.chunks(777).map(block).map(Some).chain([None]).map(|it| resampled.push(it)).collect();
             let [silent, out] =
                 [0, 1].map(|index| parts.iter().flat_map(|part| part[index].clone()).collect::<Vec<_>>());
             assert!(out.len() == SAMPLE_RATE && silent == [0.0; SAMPLE_RATE], "{rate}");

@@ -1,4 +1,4 @@
-//! Evens out the levels of the turns in a window. A model passes over a voice that is far quieter than those
+//! Evens out the levels of speakers' turns in a window. A model passes over a voice that is far quieter than those
 //! around it, such as the far side of a call.
 
 use std::ops::Range;
@@ -9,8 +9,8 @@ use crate::vad::{HOP, around, stretches};
 /// A turn is quiet if it stays under this share of the window's loudness, -16 dB. Soft words within a sentence
 /// reach more.
 const QUIET: f32 = 0.16;
-/// It has a voice in this many frames, 0.8 s, which the fading end of a sentence has not.
-const LEAST_VOICE: usize = 50;
+/// A turn has a voice in at least this many frames, 0.8 s. The fading end of a sentence has fewer.
+const MIN_VOICE: usize = 50;
 /// The gain rises and falls over this many frames, and stays as far from louder sound.
 const RAMP: usize = 4;
 const MAX_GAIN: f32 = 50.0;
@@ -24,14 +24,13 @@ pub fn raise_quiet_turns(samples: &mut [f32], voiced: &[bool], loudness: f32) ->
         |at: usize| peaks[around(at, RAMP, peaks.len())].iter().all(|peak| *peak < QUIET * loudness);
     for turn in stretches(&(0..peaks.len()).map(is_quiet).collect::<Vec<_>>(), 1) {
         let voice: Vec<f32> = turn.clone().filter(|at| voiced[*at]).map(|at| peaks[at]).collect();
-        let Some(own) =
-            Some(voice).filter(|voice| voice.len() >= LEAST_VOICE).and_then(|voice| quantile(voice, 0.9))
-        else {
-            continue;
-        };
-        let (gain, end) = ((0.7 * loudness / own).min(MAX_GAIN), samples.len().min(turn.end * HOP));
+        let is_long = voice.len() >= MIN_VOICE;
+        let Some(own) = quantile(voice, 0.9).filter(|_| is_long) else { continue };
+        let gain = (0.7 * loudness / own).min(MAX_GAIN);
+        let end = samples.len().min(turn.end * HOP);
         let quiet = &mut samples[turn.start * HOP..end];
-        let (length, middle) = (quiet.len(), quiet.iter().sum::<f32>() / quiet.len() as f32);
+        let length = quiet.len();
+        let middle = quiet.iter().sum::<f32>() / quiet.len() as f32;
         for (at, sample) in quiet.iter_mut().enumerate() {
             let ramp = (at.min(length - at) as f32 / (RAMP * HOP) as f32).min(1.0);
             *sample += (*sample - middle) * (gain - 1.0) * ramp;

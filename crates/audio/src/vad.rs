@@ -1,9 +1,9 @@
-//! Voice activity from the signal alone, for when there is no trained detector. It errs towards yes, since
+//! Voice activity from the signal alone, for when there is no trained detector. The detection errs towards yes, since
 //! the model has the last word.
 //!
 //! Speech rises above its surroundings in several bands, however quiet or breathy it is; steady noise
-//! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds. It
-//! cannot be the judge by itself: it takes pink noise, hum and ringing for a voice, and misses quiet
+//! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds, but
+//! cannot decide by itself: it takes pink noise, hum and ringing for a voice, and misses quiet
 //! and whispered speech unless the level is raised first.
 
 use std::ops::Range;
@@ -31,7 +31,7 @@ const RISE: f32 = 5.0;
 /// A tone's start and end spread over all bands for this many frames.
 const SPLASH: usize = SMOOTHING + 3;
 /// The shortest word has more rising frames in a row than this.
-const LEAST_FRAMES: usize = 4;
+const MIN_FRAMES: usize = 4;
 
 type Bands = [f32; BANDS];
 type Spectrum = [f32; BANDS * BINS_PER_BAND];
@@ -63,7 +63,7 @@ impl Activity {
         for at in (0..bands.len()).filter(|at| tones[*at].is_some_and(|band| rises(*at, band))) {
             voiced[around(at, SPLASH, bands.len())].fill(false);
         }
-        for run in stretches(&voiced, 1).into_iter().filter(|run| run.len() < LEAST_FRAMES) {
+        for run in stretches(&voiced, 1).into_iter().filter(|run| run.len() < MIN_FRAMES) {
             voiced[run].fill(false);
         }
         for stretch in stretches(&voiced, gap) {
@@ -74,7 +74,7 @@ impl Activity {
         Self { levels: bands.iter().map(|frame| frame.iter().sum()).collect(), voiced }
     }
 
-    /// Takes every frame for a voice.
+    /// Marks every frame as voiced.
     pub fn assumed(samples: &[f32]) -> Self {
         let levels = levels(samples);
         Self { voiced: vec![true; levels.len()], levels }
@@ -123,8 +123,9 @@ fn spectra(samples: &[f32]) -> impl Iterator<Item = Spectrum> {
     static HANN: LazyLock<[f32; SPAN]> = LazyLock::new(|| {
         std::array::from_fn(|at| (std::f32::consts::PI * at as f32 / SPAN as f32).sin().powi(2))
     });
-    let (mut input, mut spectrum, mut scratch) =
-        (FFT.make_input_vec(), FFT.make_output_vec(), FFT.make_scratch_vec());
+    let mut input = FFT.make_input_vec();
+    let mut spectrum = FFT.make_output_vec();
+    let mut scratch = FFT.make_scratch_vec();
     let frame = move |index: usize| {
         // Frames stay inside the samples, whose ends would otherwise look like silence.
         let start = (index * HOP).saturating_sub(HOP / 2).min(samples.len().saturating_sub(SPAN));
@@ -143,7 +144,7 @@ fn by_band(power: &Spectrum) -> Bands {
     std::array::from_fn(|band| power[band * BINS_PER_BAND..][..BINS_PER_BAND].iter().sum())
 }
 
-/// The band of a frame's tone, if it is nothing but one or two.
+/// The band of a frame's strongest tone, if the frame is nothing but one or two tones.
 fn tone(power: &Spectrum) -> Option<usize> {
     const PURITY: f32 = 0.96;
     // Without this tilt, a hummed or nasal sound would be all fundamental.

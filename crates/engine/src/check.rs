@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use crate::common::memory::Space;
+use crate::common::memory::FreeMemory;
 use crate::common::{Settings, Verdict};
 use crate::families::Prepared;
 
@@ -19,7 +19,7 @@ const AGREED: &str = "The device agrees with the CPU.";
 
 /// The GPU's free bytes. Asking makes a context on it, so a child does, with `report_free_memory`.
 pub(super) fn free_memory(child: io::Result<Command>) -> Option<usize> {
-    ask(child.ok()?.arg("--free-memory")).ok()?.parse().ok()
+    run_child(child.ok()?.arg("--free-memory")).ok()?.parse().ok()
 }
 
 pub fn report_free_memory(settings: &Settings) -> Result<()> {
@@ -27,10 +27,10 @@ pub fn report_free_memory(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// Remembered for this build, model, device and size of batch. Free memory limits that size too.
+/// The verdict is cached for this build, model, device and size of batch. Free memory limits that size too.
 pub(super) fn verdict(
     model: &Path,
-    device: &Space,
+    device: &FreeMemory,
     settings: &Settings,
     child: io::Result<Command>,
 ) -> Verdict {
@@ -40,15 +40,16 @@ pub(super) fn verdict(
     let key =
         format!("{:?}", (stamp(child.get_program().as_ref()), stamp(model), &device.description, batch));
     let path = settings.model.cache_dir.join("checks").join(format!("{:.32x}", Sha256::digest(key)));
-    remember(&path, &mut child)
+    cached_verdict(&path, &mut child)
 }
 
-fn remember(path: &Path, child: &mut Command) -> Verdict {
+fn cached_verdict(path: &Path, child: &mut Command) -> Verdict {
     let verdict = match std::fs::read_to_string(path).ok().filter(|verdict| !verdict.is_empty()) {
         Some(verdict) => verdict,
         None => {
             tracing::info!("comparing this device with the CPU");
-            let verdict = ask(child).map_err(|cause| format!("{cause} (the next start checks again)"))?;
+            let verdict =
+                run_child(child).map_err(|cause| format!("{cause} (the next start checks again)"))?;
             let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
             if let Err(error) = folder.and_then(|()| std::fs::write(path, &verdict)) {
                 tracing::warn!(%error, "cannot remember the check's verdict");
@@ -64,7 +65,7 @@ fn remember(path: &Path, child: &mut Command) -> Verdict {
 }
 
 /// The verdict is the last line that a child prints before it exits in good order.
-fn ask(child: &mut Command) -> Result<String, String> {
+fn run_child(child: &mut Command) -> Result<String, String> {
     let output =
         child.stdin(Stdio::null()).output().map_err(|error| format!("cannot start the check: {error}"))?;
     let last_line = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().last().map(str::to_owned);
@@ -73,7 +74,7 @@ fn ask(child: &mut Command) -> Result<String, String> {
     })
 }
 
-/// The child's work.
+/// Runs in the child: compares the GPU with the CPU, and prints the verdict.
 pub fn report_verdict(model: Prepared, speech: &[f32], settings: &Settings) -> Result<()> {
     let verdict = model.0.compare_with_cpu(speech, settings)?;
     println!("{}", verdict.err().as_deref().unwrap_or(AGREED));
@@ -88,7 +89,7 @@ mod tests {
     fn only_a_finished_comparison_is_remembered() {
         let folder = tempfile::tempdir().unwrap();
         let check = |name: &str, script: &str| {
-            remember(&folder.path().join("checks").join(name), Command::new("sh").args(["-c", script]))
+            cached_verdict(&folder.path().join("checks").join(name), Command::new("sh").args(["-c", script]))
         };
         let agree = format!("echo '{AGREED}'");
         assert!(check("a", "echo out of memory >&2; exit 1").unwrap_err().contains("out of memory"));

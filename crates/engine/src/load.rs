@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use whisperq_model::Engine;
 
 use crate::check;
-use crate::common::memory::{self, Space};
+use crate::common::memory::{self, FreeMemory};
 use crate::common::{EngineKind, Memory, ModelSettings, PreparedModel, Settings, Verdict};
 use crate::families::Prepared;
 use crate::ggml::Device;
@@ -17,14 +17,14 @@ use crate::ops::cpu::kernels;
 /// Which of a worker's models to load, where it does not load all at once.
 #[derive(Clone, Copy, Default)]
 pub struct Stage {
-    /// So many of the first are running already.
+    /// The number of models at the start of the list that are running already.
     pub loaded: usize,
-    /// So many more will follow.
+    /// The number of models that a later call will add.
     pub deferred: usize,
 }
 
-/// `child` gives the command that runs `report_verdict` with the settings that it is given, for a GPU. With the argument
-/// `--free-memory`, it runs `report_free_memory`.
+/// For a GPU, `child` gives the command that runs `report_verdict` with the settings that it is given. With the
+/// argument `--free-memory`, that command runs `report_free_memory`.
 ///
 /// What `batch.memory` leaves beside all the weights is shared evenly.
 pub fn load(
@@ -37,12 +37,12 @@ pub fn load(
     let gpu = Device::find_gpu(settings.gpu);
     let is_gpu = gpu.is_some();
     let is_checked = is_gpu && settings.kind != EngineKind::Batched;
-    let asked = gpu
-        .filter(|_| is_checked)
-        .and_then(|description| Some(Space { description, available: check::free_memory(child(settings))? }));
-    let space = match asked {
-        Some(space) => space,
-        None => Space::of(&settings.open_device()?),
+    let asked = gpu.filter(|_| is_checked).and_then(|description| {
+        Some(FreeMemory { description, available: check::free_memory(child(settings))? })
+    });
+    let free = match asked {
+        Some(free) => free,
+        None => FreeMemory::of(&settings.open_device()?),
     };
     let uses_whisper_cpp =
         |model: &Prepared| settings.kind == EngineKind::WhisperCpp && model.0.clone().whisper_cpp().is_some();
@@ -52,10 +52,11 @@ pub fn load(
         1 => None,
         count => {
             let weights = models.iter().map(|(_, model)| weight_bytes(model)).sum();
-            Some(memory::budget(&space, weights, settings.memory)? / count)
+            Some(memory::budget(&free, weights, settings.memory)? / count)
         }
     };
-    let mut checked = Vec::new();
+    // All checks end before any engine opens the GPU.
+    let mut loaders = Vec::new();
     for (own, model) in &models[stage.loaded..] {
         // The check's verdict is remembered by this figure, so it must not follow every change in free memory.
         let rounded = |share: usize| if share >> 28 > 0 { share >> 28 << 28 } else { share.max(1) };
@@ -63,16 +64,13 @@ pub fn load(
             share.map_or(settings.memory, |share| Memory::Bytes(weight_bytes(model) + rounded(share)));
         let settings = Settings { model: own.clone(), memory, ..settings.clone() };
         let verdict = if is_checked && !uses_whisper_cpp(model) {
-            check::verdict(model.path(), &space, &settings, child(&settings))
+            check::verdict(model.path(), &free, &settings, child(&settings))
         } else {
             Ok(())
         };
-        checked.push((model, settings, verdict));
+        loaders.push(move || load_one(model.0.clone(), &settings, verdict));
     }
-    checked
-        .into_iter()
-        .map(|(model, settings, verdict)| load_one(model.0.clone(), &settings, verdict))
-        .collect()
+    loaders.into_iter().map(|load| load()).collect()
 }
 
 /// After a failed check, a model runs on whisper.cpp if it can, and otherwise on the CPU.

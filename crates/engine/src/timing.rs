@@ -18,7 +18,7 @@ use crate::ops::cpu::kernels::Kernels;
 pub struct Workload {
     pub windows: usize,
     pub samples: usize,
-    /// Each of Whisper's windows is cancelled after this many, so that weights without meaning can be timed.
+    /// A window is cancelled after this many decoder steps, so that weights without meaning can be timed.
     pub steps: usize,
 }
 
@@ -29,14 +29,14 @@ pub struct Timing {
     rows: usize,
     folded: bool,
     audio_s_per_s: f64,
-    /// On the inference thread, outside the graphs. Copies to and from the device are part of it.
+    /// On the inference thread, outside the graphs. Includes copies to and from the device.
     host_ms: f64,
     encoder_ms: f64,
     decoder_ms: f64,
     /// On other threads, and in none of the above.
     spectrogram_ms: f64,
     uploaded_bytes: usize,
-    /// In the last step's graph, views aside.
+    /// Operations in the last step's graph, not counting views.
     step_operations: usize,
 }
 
@@ -54,9 +54,11 @@ pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<
     // The first run loads the device's kernels and grows its scratch memory.
     let first = Workload { windows: workload.windows.min(engine.info().rows), steps: 2, ..workload };
     run(engine, device, &window, first)?;
-    let (before, began) = (device.usage(), Instant::now());
+    let before = device.usage();
+    let began = Instant::now();
     let (encoder, ended_early) = run(engine, device, &window, workload)?;
-    let (wall, after) = (began.elapsed(), device.usage());
+    let wall = began.elapsed();
+    let after = device.usage();
     let step_operations = engine.step_operations();
     ensure!(
         ended_early == 0 || step_operations.is_none(),
@@ -64,7 +66,8 @@ pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<
         workload.steps
     );
 
-    let (info, computing) = (engine.info(), after.computing - before.computing);
+    let info = engine.info();
+    let computing = after.computing - before.computing;
     let each = |time: Duration| time.as_secs_f64() * 1000.0 / workload.windows as f64;
     Ok(Timing {
         device: info.device.clone(),
@@ -88,8 +91,11 @@ fn run(
     window: &Arc<Window>,
     workload: Workload,
 ) -> Result<(Duration, usize)> {
-    let (mut waiting, mut running) = (0..workload.windows as WindowId, VecDeque::new());
-    let (mut encoder, mut ended_early, mut step) = (Duration::ZERO, 0, 0);
+    let mut waiting = 0..workload.windows as WindowId;
+    let mut running = VecDeque::new();
+    let mut encoder = Duration::ZERO;
+    let mut ended_early = 0;
+    let mut step = 0;
     while !waiting.is_empty() || !running.is_empty() {
         let room = engine.info().batch_size.min(engine.info().rows - running.len());
         let batch: Vec<_> = waiting.by_ref().take(room).map(|id| (id, window.clone())).collect();

@@ -1,4 +1,4 @@
-//! Fetches one file into the cache. It goes on from `<etag>.incomplete`, whichever client left that.
+//! Fetches one file into the cache. A download resumes from any client's `<etag>.incomplete`.
 
 use std::fs::{self, File};
 use std::io::{self, Seek};
@@ -11,14 +11,14 @@ use reqwest::StatusCode;
 use sha2::{Digest, Sha256};
 
 use crate::environment::is_on;
-use crate::remote::{Remote, Repository};
+use crate::remote::{RemoteFile, Repository};
 
 const ATTEMPTS_WITHOUT_PROGRESS: u32 = 3;
 
 /// The caller holds the blob's lock.
-pub fn download(repository: &Repository, remote: &Remote, name: &str, blob: &Path) -> Result<()> {
+pub fn download(repository: &Repository, remote: &RemoteFile, name: &str, blob: &Path) -> Result<()> {
     let partial = blob.with_file_name(format!("{}.incomplete", remote.etag));
-    // Without a hash, nothing would show that another's beginning is wrong.
+    // Without a hash, nothing would show that another client's partial file is wrong.
     if !is_sha256(&remote.etag) {
         let _ = fs::remove_file(&partial);
     }
@@ -51,7 +51,7 @@ pub fn check_blob(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Only a large file's ETag is.
+/// Only a large file's ETag is its SHA-256.
 fn is_sha256(etag: &str) -> bool {
     etag.len() == 64
 }
@@ -65,10 +65,11 @@ fn matches_etag(path: &Path, etag: &str) -> Result<bool> {
     Ok(format!("{:x}", hash.finalize()) == etag)
 }
 
-fn transfer(repository: &Repository, remote: &Remote, name: &str, partial: &Path) -> Result<()> {
+fn transfer(repository: &Repository, remote: &RemoteFile, name: &str, partial: &Path) -> Result<()> {
     let mut file = File::options().create(true).append(true).open(partial)?;
     let mut progress = Progress::new(name, remote.size);
-    let (mut failures, mut most) = (0, 0);
+    let mut failures = 0;
+    let mut furthest = 0;
     loop {
         let had = file.metadata()?.len();
         if remote.size.is_some_and(|size| had >= size) {
@@ -76,8 +77,8 @@ fn transfer(repository: &Repository, remote: &Remote, name: &str, partial: &Path
         }
         let Err(error) = append(repository, remote, &mut file, had, &mut progress) else { break };
         let has = file.metadata()?.len();
-        (failures, most) = if has > most.max(had) { (0, has) } else { (failures + 1, most) };
-        // The repository has waited already after a refusal, and only a broken connection is tried again here.
+        (failures, furthest) = if has > furthest.max(had) { (0, has) } else { (failures + 1, furthest) };
+        // `Repository` has already retried a refusal, so only a broken connection is retried here.
         let is_broken = error.is::<io::Error>() || error.is::<reqwest::Error>();
         if failures == ATTEMPTS_WITHOUT_PROGRESS || !is_broken {
             return Err(error);
@@ -89,7 +90,7 @@ fn transfer(repository: &Repository, remote: &Remote, name: &str, partial: &Path
 
 fn append(
     repository: &Repository,
-    remote: &Remote,
+    remote: &RemoteFile,
     file: &mut File,
     had: u64,
     progress: &mut Progress,
@@ -114,11 +115,8 @@ struct Progress<'a> {
 impl<'a> Progress<'a> {
     fn new(name: &'a str, size: Option<u64>) -> Self {
         tracing::info!(file = name, bytes = size, "downloading");
-        let bar = if is_on("HF_HUB_DISABLE_PROGRESS_BARS") {
-            ProgressBar::hidden()
-        } else {
-            ProgressBar::no_length()
-        };
+        let is_hidden = is_on("HF_HUB_DISABLE_PROGRESS_BARS");
+        let bar = if is_hidden { ProgressBar::hidden() } else { ProgressBar::no_length() };
         bar.set_length(size.unwrap_or(0));
         if let Ok(style) = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}") {
             bar.set_style(style);

@@ -1,8 +1,8 @@
-//! What the environment says of where things are kept.
+//! Environment variables, and the paths that they give.
 
 use std::path::PathBuf;
 
-/// An environment variable that is set to something.
+/// `None` if the variable is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
@@ -11,7 +11,7 @@ pub fn is_on(name: &str) -> bool {
     variable(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
-/// With `~` and `$NAME` expanded, as Python's libraries do. No shell has, if a service's file sets it.
+/// Expands `~` and `$NAME`, as Python's libraries do. A path from a service's file has not been through a shell.
 pub fn expanded(path: &str) -> PathBuf {
     let home = || std::env::home_dir()?.into_os_string().into_string().ok();
     shellexpand::full_with_context_no_errors(path, home, variable).into_owned().into()

@@ -3,7 +3,7 @@
 
 use reqwest::blocking::{Client, ClientBuilder};
 
-/// It blocks, so it must not be made or used on an async thread.
+/// The client blocks, so it must not be made or used on an async thread.
 pub fn client(configure: impl Fn(ClientBuilder) -> ClientBuilder) -> reqwest::Result<Client> {
     // The NATS client brings ring already, and a second provider would double the C to compile.
     #[allow(deprecated)]

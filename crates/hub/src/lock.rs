@@ -22,7 +22,7 @@ pub fn acquire(path: &Path) -> io::Result<File> {
             Err(TryLockError::Error(error)) if error.kind() == ErrorKind::Unsupported => return Ok(file),
             Err(TryLockError::Error(error)) => return Err(error),
         }
-        // Python's holder may delete the file as it lets go, and then the lock is on a new one.
+        // `huggingface_hub` may delete the file as it unlocks, and then a new file must be locked.
         let locked = file.metadata()?.ino();
         if path.metadata().is_ok_and(|named| named.ino() == locked) {
             return Ok(file);

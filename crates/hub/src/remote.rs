@@ -12,10 +12,10 @@ use reqwest::{Method, StatusCode, Url};
 use crate::environment::{path_variable, variable};
 
 const MAX_REDIRECTS: usize = 10;
-/// The seconds before each further try, where the hub names none.
+/// Seconds before each retry, unless the hub names a delay.
 const BACKOFF_S: [u64; 5] = [1, 2, 4, 8, 8];
-/// The hub's rate limits are reckoned over five minutes.
-const LONGEST_WAIT_S: u64 = 310;
+/// The hub's rate limits are counted over five minutes.
+const MAX_WAIT_S: u64 = 310;
 
 /// Whether `name` has the form `owner/repository`.
 pub fn is_id(name: &str) -> bool {
@@ -35,8 +35,8 @@ pub struct Repository {
     client: Client,
 }
 
-/// One of its files.
-pub struct Remote {
+/// A file in a repository.
+pub struct RemoteFile {
     url: Url,
     pub commit: String,
     pub etag: String,
@@ -48,27 +48,26 @@ impl Repository {
         let token_file = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
         let token = token.or_else(|| std::fs::read_to_string(token_file).ok());
-        let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
-        // It applies to each read, and not to the whole of a file.
-        let patience = Duration::from_secs(patience.unwrap_or(30).into());
+        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        // The timeout applies to each read, and not to the whole of a file.
+        let timeout = Duration::from_secs(timeout.unwrap_or(30).into());
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let endpoint = format!("{}/", endpoint.trim_end_matches('/'));
         Ok(Self {
             id: id.to_owned(),
-            endpoint: format!("{}/", endpoint.trim_end_matches('/'))
-                .parse()
-                .context("HF_ENDPOINT is no URL")?,
+            endpoint: endpoint.parse().context("HF_ENDPOINT is no URL")?,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            client: crate::https::client(|builder| builder.redirect(Policy::none()).timeout(patience))?,
+            client: crate::https::client(|builder| builder.redirect(Policy::none()).timeout(timeout))?,
         })
     }
 
-    /// For messages.
+    /// The hub's address, for messages.
     pub fn host(&self) -> String {
         self.endpoint.origin().ascii_serialization()
     }
 
     /// `None` if there is no such file.
-    pub fn look_up(&self, revision: &str, name: &str) -> Result<Option<Remote>> {
+    pub fn look_up(&self, revision: &str, name: &str) -> Result<Option<RemoteFile>> {
         let url =
             self.endpoint.join(&format!("{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F")))?;
         // A large file redirects to a store that knows nothing of commits, and the redirect describes it.
@@ -86,7 +85,7 @@ impl Repository {
         let size =
             header("x-linked-size").or(header("content-length").filter(|_| response.status().is_success()));
         let plain = |text: Option<&str>| text.filter(|text| is_plain(text)).map(str::to_owned);
-        Ok(Some(Remote {
+        Ok(Some(RemoteFile {
             commit: plain(header("x-repo-commit").or(commit.as_deref()))
                 .context("the answer names no commit; is HF_ENDPOINT right?")?,
             etag: plain(etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"')))
@@ -96,8 +95,8 @@ impl Repository {
         }))
     }
 
-    /// The answer is the whole file unless its status is 206.
-    pub fn get(&self, remote: &Remote, from: u64) -> Result<Response> {
+    /// The response is the whole file unless its status is 206.
+    pub fn get(&self, remote: &RemoteFile, from: u64) -> Result<Response> {
         match self.follow(Method::GET, remote.url.clone(), from, |_, _| true)? {
             response if response.status() == StatusCode::RANGE_NOT_SATISFIABLE && from > 0 => {
                 self.get(remote, 0)
@@ -106,19 +105,19 @@ impl Repository {
         }
     }
 
-    /// Follows the redirects for which `goes_on` holds.
+    /// Follows the redirects for which `should_follow` holds.
     fn follow(
         &self,
         method: Method,
         mut url: Url,
         from: u64,
-        mut goes_on: impl FnMut(&Response, &Url) -> bool,
+        mut should_follow: impl FnMut(&Response, &Url) -> bool,
     ) -> Result<Response> {
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(&method, &url, from)?;
             let location = header(&response, "location").filter(|_| response.status().is_redirection());
             match location.map(|location| url.join(location)).transpose()? {
-                Some(next) if goes_on(&response, &next) => url = next,
+                Some(next) if should_follow(&response, &next) => url = next,
                 _ => return Ok(response),
             }
         }
@@ -139,9 +138,9 @@ impl Repository {
             // A store's URL is signed, and is as good as a token.
             let response = request.send().map_err(reqwest::Error::without_url)?;
             let status = response.status();
-            let may_pass = status.is_server_error() || matches!(status.as_u16(), 408 | 429);
-            let Some(usual) = backoff.next().filter(|_| may_pass) else { return Ok(response) };
-            let seconds = wait_asked_for(&response).map_or(usual, |asked| asked.min(LONGEST_WAIT_S));
+            let is_transient = status.is_server_error() || matches!(status.as_u16(), 408 | 429);
+            let Some(usual) = backoff.next().filter(|_| is_transient) else { return Ok(response) };
+            let seconds = retry_after(&response).map_or(usual, |asked| asked.min(MAX_WAIT_S));
             tracing::warn!(%status, seconds, "the hub did not serve a request; trying again");
             // Replicas that were refused together should not come back together.
             std::thread::sleep(Duration::from_millis(seconds * 1000 + fastrand::u64(..250)));
@@ -173,7 +172,7 @@ fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
 }
 
 /// In seconds, from `Retry-After: 55` or `RateLimit: "api";r=0;t=55`.
-fn wait_asked_for(response: &Response) -> Option<u64> {
+fn retry_after(response: &Response) -> Option<u64> {
     let limit = header(response, "ratelimit").filter(|_| response.status() == StatusCode::TOO_MANY_REQUESTS);
     let reset = limit.and_then(|limit| limit.split(';').find_map(|part| part.trim().strip_prefix("t=")));
     header(response, "retry-after").or(reset)?.trim().parse().ok()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::environment::{is_on, path_variable, user_cache_dir};
-use crate::remote::{Remote, Repository, is_plain};
+use crate::remote::{RemoteFile, Repository, is_plain};
 use crate::{blob, lock};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,7 +86,7 @@ impl Download<'_> {
         Ok(Some(snapshot))
     }
 
-    fn save(&self, remote: &Remote, name: &str, snapshot: &Path) -> Result<()> {
+    fn save(&self, remote: &RemoteFile, name: &str, snapshot: &Path) -> Result<()> {
         let blobs = self.folder.join("blobs");
         let locks = self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default());
         for folder in [&blobs, &locks, snapshot] {

@@ -11,21 +11,22 @@ use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
-
-use super::frames::Hole;
-use super::layout::{Kind, Part};
-use super::matroska;
-use super::mp4::{self, Timeline};
-use super::tracks::{self, Tags};
-use super::{Block, DAMAGED, Decoder, NO_AUDIO, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Error, SAMPLE_RATE};
 
+use super::block::{Block, Decoder};
+use super::frames::Hole;
+use super::layout::{Kind, Part};
+use super::limits::{DAMAGED, NO_AUDIO, NO_TRACK, UNDECODABLE, Unopened, bad_audio, check_format};
+use super::matroska;
+use super::mp4::{self, Timeline};
+use super::tracks::{self, Tags};
+
 /// This many packets are decoded on opening, to see that they can be.
-const TRIAL: usize = 8;
+const TRIAL_PACKETS: usize = 8;
 const MAX_TRACKS: usize = 64;
 /// After this many errors in a row, the rest of a file is given up.
-const PATIENCE: usize = 100;
+const MAX_ERRORS: usize = 100;
 
 static CODECS: LazyLock<CodecRegistry> = LazyLock::new(|| {
     let mut codecs = CodecRegistry::new();
@@ -43,7 +44,7 @@ pub struct Container {
     damaged: bool,
     /// `None` if the packets' times are not believed.
     origin: Option<f64>,
-    /// Those still to come, last first.
+    /// The holes still to come, last first.
     holes: Vec<Hole>,
     /// The seconds in the holes and the damaged frames so far.
     lost: f64,
@@ -65,48 +66,51 @@ struct Packets {
 }
 
 impl Container {
-    /// Counting stops past `longest`.
-    pub fn open(part: &Part, wanted: tracks::Track, longest: Duration) -> Result<Self, Unopened> {
-        let mut survey = Self::unmeasured(part, wanted)?;
-        let (mut claimed, mut count, mut decoded) = (0.0, 0.0, Vec::new());
-        let (mut latest, mut is_ordered) = (f64::MIN, true);
+    /// Measuring stops past `max_length`.
+    pub fn open(part: &Part, wanted: tracks::Track, max_length: Duration) -> Result<Self, Unopened> {
+        let mut probe = Self::unmeasured(part, wanted)?;
+        let mut claimed = 0.0;
+        let mut count = 0.0;
+        let mut decoded = Vec::new();
+        let mut latest = f64::MIN;
+        let mut is_ordered = true;
         // Headers lie, and walking the packets costs little beside decoding them.
-        while let Some((packet, time)) = survey.packets.next() {
-            if decoded.len() < TRIAL
-                && count < (PATIENCE + TRIAL) as f64
-                && let Some(block) = survey.decode(&packet)?
+        while let Some((packet, time)) = probe.packets.next() {
+            if decoded.len() < TRIAL_PACKETS
+                && count < (MAX_ERRORS + TRIAL_PACKETS) as f64
+                && let Some(block) = probe.decode(&packet)?
             {
-                survey.channels = block.channels.len();
+                probe.channels = block.channels.len();
                 decoded.push(block.seconds());
             }
-            let packets = &survey.packets;
+            let packets = &probe.packets;
+            let since_start = packet.pts.get().saturating_sub(packets.track.start_ts.get()).max(0) as u64;
             claimed = match packets.seconds(packet.dur.get()) {
-                0.0 => packets
-                    .seconds(packet.pts.get().saturating_sub(packets.track.start_ts.get()).max(0) as u64)
-                    .max(claimed),
+                0.0 => packets.seconds(since_start).max(claimed),
                 length => claimed + length,
             };
             count += 1.0;
             if let Some(time) = time {
-                (is_ordered, latest) = (is_ordered && time > latest - 1.0, latest.max(time));
+                is_ordered = is_ordered && time > latest - 1.0;
+                latest = latest.max(time);
             }
             // Packets vary in length by a factor of about 8; far beyond that their times are false.
             let counted = count * decoded.iter().sum::<f64>() / decoded.len().max(1) as f64;
-            survey.duration =
+            probe.duration =
                 if (counted / 16.0..=counted * 16.0).contains(&claimed) { claimed } else { counted };
-            if survey.duration > longest.as_secs_f64() {
+            if probe.duration > max_length.as_secs_f64() {
                 break;
             }
         }
         if decoded.is_empty() {
-            let is_empty = count == 0.0 && !survey.packets.damaged;
+            let is_empty = count == 0.0 && !probe.packets.damaged;
             return Err(Unopened::Foreign(bad_audio(if is_empty { NO_AUDIO } else { UNDECODABLE })));
         }
         // Times that go back, reach past the limit or hide everything are false.
-        let origin = Some(survey.packets.earliest)
-            .filter(|origin| is_ordered && (-1.0..longest.as_secs_f64()).contains(&(latest - origin)));
-        let duration = origin.map_or(0.0, |origin| latest - origin).max(survey.duration);
-        Ok(Self { duration, origin, channels: survey.channels, ..Self::unmeasured(part, wanted)? })
+        let origin = Some(probe.packets.earliest)
+            .filter(|origin| is_ordered && (-1.0..max_length.as_secs_f64()).contains(&(latest - origin)));
+        let duration = origin.map_or(0.0, |origin| latest - origin).max(probe.duration);
+        Ok(Self { duration, origin, channels: probe.channels, ..Self::unmeasured(part, wanted)? })
     }
 
     fn unmeasured(part: &Part, wanted: tracks::Track) -> Result<Self, Unopened> {
@@ -184,9 +188,9 @@ impl Decoder for Container {
 
     fn warnings(&self) -> Vec<String> {
         // An MP4 track's length includes its gaps.
-        let there = if self.kind == Kind::Mp4 { self.reached } else { self.decoded };
+        let present = if self.kind == Kind::Mp4 { self.reached } else { self.decoded };
         let damage = match self.packets.promised() {
-            Some(promised) if promised > there + 0.25 => Some(format!(
+            Some(promised) if promised > present + 0.25 => Some(format!(
                 "{DAMAGED}: its header promises {promised:.1} s, and {:.1} s could be decoded",
                 self.decoded
             )),
@@ -204,7 +208,8 @@ impl Packets {
             .map_err(|_| Unopened::Foreign(bad_audio(UNDECODABLE)))?;
         // A track in a codec that symphonia has never heard of does not count as audio.
         let audible = format.tracks().iter().filter(|track| track.track_type() == Some(TrackType::Audio));
-        let (audible, view): (Vec<&Track>, _) = (audible.collect(), &mut part.source.view());
+        let audible: Vec<&Track> = audible.collect();
+        let view = &mut part.source.view();
         if audible.is_empty() {
             return Err(Unopened::Foreign(bad_audio(format!(
                 "{NO_TRACK}, or it needs ffmpeg, which the worker lacks"
@@ -221,7 +226,8 @@ impl Packets {
         };
         let tags: Vec<Tags> = audible.iter().take(MAX_TRACKS).map(tags).collect();
         let chosen = wanted.choose(&tags).map_err(Unopened::Foreign)?;
-        let (track, warning) = (audible[chosen].clone(), wanted.warning(chosen, tags.len()));
+        let track = audible[chosen].clone();
+        let warning = wanted.warning(chosen, tags.len());
         let timeline = mp4_tracks.remove(&track.id).map(|track| track.timeline).unwrap_or_default();
         Ok(Self { format, track, timeline, count: 0, earliest: f64::MAX, damaged: false, warning })
     }
@@ -265,14 +271,16 @@ impl Packets {
         Some(self.seconds(self.track.duration?.get())).filter(|_| !guessed)
     }
 
-    /// With the time at which it is played, or `None` if an edit list hides it.
+    /// The next packet, with the time at which it is played, or `None` if an edit list hides it.
     fn next(&mut self) -> Option<(Packet, Option<f64>)> {
         let mut packet = self.read()?;
         if self.parameters().is_some_and(is_opus) {
-            // These count at 48 kHz, and the decoder skips the start by itself.
-            (packet.trim_start, packet.trim_end) = (0u64.into(), (packet.trim_end.get() / 3).into());
+            // Opus's trims count at 48 kHz, and the decoder skips the start by itself.
+            packet.trim_start = 0u64.into();
+            packet.trim_end = (packet.trim_end.get() / 3).into();
         }
-        let (start, length) = (media_time(&self.track, &packet), self.seconds(packet.dur.get()));
+        let start = media_time(&self.track, &packet);
+        let length = self.seconds(packet.dur.get());
         let time = self.timeline.place(self.count, start, length);
         self.count += 1;
         Some((packet, time))
@@ -281,7 +289,7 @@ impl Packets {
     /// Passes over damage and the packets of other tracks.
     fn read(&mut self) -> Option<Packet> {
         let mut errors = 0;
-        while errors < PATIENCE {
+        while errors < MAX_ERRORS {
             match self.format.next_packet() {
                 Ok(Some(packet)) => {
                     let mut tracks = self.format.tracks().iter().take(MAX_TRACKS);

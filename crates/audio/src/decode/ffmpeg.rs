@@ -1,7 +1,7 @@
 //! The fallback for formats that are not decoded in process: ffmpeg turns them into a WAV file.
 //!
-//! It gets the bytes as an open file and never a caller's name, may use only plain media formats and
-//! common audio decoders, and is bounded in time and output. It exits with 0 on cut-off files and logs errors on good ones, so
+//! ffmpeg gets the bytes as an open file and never a caller's name, may use only plain media formats and common audio
+//! decoders, and is bounded in time and output. It exits with 0 on cut-off files and logs errors on good ones, so
 //! only a few of its messages are believed.
 
 use std::fs::File;
@@ -11,17 +11,17 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::source::Source;
-use super::tracks::{Tags, Track};
-use super::{DAMAGED, NO_TRACK, UNDECODABLE, bad_audio, check_length};
-use crate::Limits;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Error, SAMPLE_RATE, quoted};
 
-/// None of these can name another file or an address.
+use super::limits::{DAMAGED, Limits, NO_TRACK, UNDECODABLE, bad_audio, check_length};
+use super::source::Source;
+use super::tracks::{Tags, Track};
+
+/// None of these formats can name another file or an address.
 const FORMATS: &str = "aac,ac3,aiff,amr,amrnb,amrwb,ape,asf,au,avi,caf,dss,dts,eac3,flac,flv,gsm,ilbc,ircam,loas,\
     matroska,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,ogg,oma,qcp,rm,sox,truehd,tta,voc,w64,wav,wv";
-/// The decoders for what those formats carry in recordings. Those of video and of games' sound never see a caller's bytes.
+/// The decoders for what those formats carry in recordings. Video and game codecs never see a caller's bytes.
 const DECODERS: &str = "aac,aac_fixed,aac_latm,ac3,ac3_fixed,adpcm_ct,adpcm_ima_oki,adpcm_ima_qt,adpcm_ima_wav,adpcm_ms,\
     adpcm_sbpro_2,adpcm_sbpro_3,adpcm_sbpro_4,adpcm_swf,adpcm_yamaha,alac,als,amrnb,amrwb,ape,atrac3,atrac3plus,cook,dca,\
     dss_sp,dvaudio,eac3,evrc,flac,g722,g723_1,g726,g726le,g729,gsm,gsm_ms,ilbc,libgsm,libgsm_ms,libopencore_amrnb,\
@@ -31,29 +31,29 @@ const DECODERS: &str = "aac,aac_fixed,aac_latm,ac3,ac3_fixed,adpcm_ct,adpcm_ima_
     real_144,real_288,s302m,shorten,sipr,siren,speex,truehd,truespeech,tta,vorbis,wavpack,wmalossless,wmapro,wmav1,wmav2,\
     wmavoice";
 const DECODING_ERRORS: [&str; 3] = ["Error while decoding", "Decoding error", "Error submitting packet"];
-const SIGNS_OF_TRUNCATION: [&str; 2] = ["partial file", "ended prematurely"];
+const TRUNCATION_MESSAGES: [&str; 2] = ["partial file", "ended prematurely"];
 /// Times are counted from the samples, plus the gaps of under an hour that the file's own times show.
 /// So false ones can neither drop samples nor end the output early.
 const TIMELINE: &str = "asetpts='st(1,T-N/SR-ld(0));if(between(ld(1),0.15,3600),st(0,ld(0)+ld(1)));(N/SR+ld(0))/TB',\
     aresample=async=1:first_pts=0";
-const SIGNS_OF_NO_SPACE: [&str; 2] = ["No space left", "Disk quota exceeded"];
-/// Its exit code says nothing of the cause: from version 6.1 on, bad input gives 255 and many others.
-const SIGNS_OF_A_SIGNAL: [&str; 2] = ["Exiting normally, received signal", "system signals, hard exiting"];
+const NO_SPACE_MESSAGES: [&str; 2] = ["No space left", "Disk quota exceeded"];
+/// ffmpeg's exit code says nothing of the cause: from version 6.1 on, bad input gives 255 and many others.
+const SIGNAL_MESSAGES: [&str; 2] = ["Exiting normally, received signal", "system signals, hard exiting"];
 const LOG_BYTES: u64 = 256 << 10;
 const LOG_END_BYTES: usize = 4 << 10;
 /// A conversion that takes this long is checked for audio that is too long anyway.
-const SUSPICION: Duration = Duration::from_millis(400);
+const MEASURE_AFTER: Duration = Duration::from_millis(400);
 
-/// It serves one request, whose conversions share its limits of time and space and run one at a time.
+/// One request's ffmpeg. Its conversions share the limits of time and space and run one at a time.
 pub struct Ffmpeg {
     program: String,
     timeout: Duration,
     waiter: Weak<()>,
-    done: Mutex<Done>,
+    done: Mutex<Conversions>,
 }
 
 #[derive(Default)]
-struct Done {
+struct Conversions {
     time: Duration,
     /// Each input and its result. Items that name one object share them.
     files: Vec<(Source, Converted)>,
@@ -68,9 +68,9 @@ pub struct Converted {
     warning: Option<String>,
 }
 
-struct Running(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -94,7 +94,7 @@ impl Ffmpeg {
         command
     }
 
-    /// Of the files that it has written.
+    /// The total size of the converted files.
     pub fn bytes(&self) -> u64 {
         self.done.lock().unwrap_or_else(PoisonError::into_inner).bytes()
     }
@@ -112,20 +112,20 @@ impl Ffmpeg {
         }
         let began = Instant::now().checked_sub(done.time).unwrap_or_else(Instant::now);
         // To ffmpeg a limit of 0 is none.
-        let room = (limits.max_object_bytes as u64).saturating_sub(done.bytes()).max(1);
-        let converted = self.run(source, wanted, limits, room, began);
+        let max_bytes = (limits.max_object_bytes as u64).saturating_sub(done.bytes()).max(1);
+        let converted = self.run(source, wanted, limits, max_bytes, began);
         done.time = began.elapsed();
         done.files.extend(converted.iter().flatten().map(|converted| (source.clone(), converted.clone())));
         converted
     }
 
-    /// It may write `room` bytes, and its time counts from `began`.
+    /// ffmpeg may write `max_bytes`, and its timeout counts from `began`.
     fn run(
         &self,
         source: &Source,
         wanted: Track,
         limits: &Limits,
-        room: u64,
+        max_bytes: u64,
         began: Instant,
     ) -> Result<Option<Converted>, Error> {
         self.check_time(began)?;
@@ -135,7 +135,8 @@ impl Ffmpeg {
         let description = self.report(&input, &[], began)?;
         let tracks: Vec<Tags> = description.lines().filter_map(tags).collect();
         let track = if tracks.is_empty() { 0 } else { wanted.choose(&tracks)? };
-        let (map, warning) = (format!("0:a:{track}"), wanted.warning(track, tracks.len()));
+        let map = format!("0:a:{track}");
+        let warning = wanted.warning(track, tracks.len());
         let longest = (limits.max_audio.as_secs() + 2).to_string();
         // Matroska's video has no known start until a decoder has opened, and this one only copies bytes.
         let is_matroska = description.lines().any(|line| line.starts_with("Input #0, matroska"));
@@ -143,33 +144,24 @@ impl Ffmpeg {
         let mut command = self.command(options, &input, &output).map_err(failed)?;
         // AMR's silent frames count as errors.
         command.args(["-max_error_rate", "1", "-map", &map, "-map_metadata", "-1", "-t", &longest]);
-        // Channels are kept apart, because its own mixing can cancel them.
+        // Channels are kept apart, because ffmpeg's mixing can cancel them.
         command.args(["-af", TIMELINE, "-ar", &SAMPLE_RATE.to_string(), "-c:a", "pcm_s16le"]);
-        command.args(["-fs", &room.to_string(), "-f", "wav", "pipe:1"]);
+        command.args(["-fs", &max_bytes.to_string(), "-f", "wav", "pipe:1"]);
         // Unless the video is used too, a transport stream's clock starts with its audio. This muxer does not need
         // the picture's size, which only a decoder would find.
         let is_video = |line: &str| line.trim_start().starts_with("Stream #0:") && line.contains(": Video: ");
         if description.contains("Input #0, mpeg") && description.lines().any(is_video) {
-            command.args([
-                "-map",
-                "0:V:0",
-                "-c",
-                "copy",
-                "-frames:v",
-                "0",
-                "-f",
-                "mpegts",
-                "-y",
-                "/dev/null",
-            ]);
+            command.args(["-map", "0:V:0", "-c", "copy", "-frames:v", "0"]);
+            command.args(["-f", "mpegts", "-y", "/dev/null"]);
         }
         let mut running = match command.stderr(Stdio::piped()).spawn() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            child => Running(child.map_err(failed)?),
+            child => KillOnDrop(child.map_err(failed)?),
         };
         let mut errors = running.0.stderr.take().expect("it was piped");
         let log = std::thread::spawn(move || {
-            let (mut log, mut end) = (Vec::new(), Vec::new());
+            let mut log = Vec::new();
+            let mut end = Vec::new();
             let _ = errors.by_ref().take(LOG_BYTES).read_to_end(&mut log);
             while let Ok(1..) = errors.by_ref().take(LOG_BYTES).read_to_end(&mut end) {
                 end.drain(..end.len().saturating_sub(LOG_END_BYTES));
@@ -177,33 +169,35 @@ impl Ffmpeg {
             String::from_utf8_lossy(&[log, end].concat()).into_owned()
         });
         // Elsewhere, two programs that open /dev/stdin would move one offset.
-        if cfg!(target_os = "linux") && !self.wait(&mut running, began, began.elapsed() + SUSPICION)? {
+        if cfg!(target_os = "linux") && !self.wait(&mut running, began, began.elapsed() + MEASURE_AFTER)? {
             check_length(self.measure(&input, &map, &longest, began)?.unwrap_or(0.0), limits)?;
         }
         self.wait(&mut running, began, Duration::MAX)?;
-        let (wav, log) = (Source::from(output), log.join().unwrap_or_default());
+        let wav = Source::from(output);
+        let log = log.join().unwrap_or_default();
         let status = running.0.wait().map_err(failed)?;
         // A file's own names and tags are printed on indented lines.
         let own_lines = || log.lines().filter(|line| !line.starts_with(' '));
-        let logged = |signs: &[&str]| own_lines().any(|line| signs.iter().any(|sign| line.contains(sign)));
-        // Any other signal is its own crash, on a file that it cannot read.
+        let logged =
+            |messages: &[&str]| own_lines().any(|line| messages.iter().any(|message| line.contains(message)));
+        // Any other signal is ffmpeg's own crash, on a file that it cannot read.
         let is_killed =
             matches!(status.signal(), Some(libc::SIGKILL | libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
-        let most = (limits.max_object_bytes as u64).max(room);
+        let limit = limits.max_object_bytes as u64;
         match wav.len() {
-            _ if is_killed || logged(&SIGNS_OF_A_SIGNAL) => {
+            _ if is_killed || logged(&SIGNAL_MESSAGES) => {
                 Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
             }
-            _ if logged(&SIGNS_OF_NO_SPACE) => Err(
+            _ if logged(&NO_SPACE_MESSAGES) => Err(
                 // A crafted file can put that in the log too, and a job would then be given back for ever.
                 match tempfile::tempfile().and_then(|mut probe| probe.write_all(&vec![1; 1 << 20])) {
                     Err(error) => Error::no_temporary_space(error),
                     Ok(()) => Error::internal("ffmpeg could not write its output; send the request again"),
                 },
             ),
-            length if length >= room => Err(Error::too_large(format!(
-                "the request's decoded audio has {} bytes or more and limits.max_object_bytes is {most}; send it in parts",
-                most - room + length
+            length if length >= max_bytes => Err(Error::too_large(format!(
+                "the request's decoded audio has {} bytes or more and limits.max_object_bytes is {limit}; send it in parts",
+                limit + length - max_bytes
             ))),
             0 if log.contains("matches no streams") => Err(bad_audio(NO_TRACK)),
             0 => Err(forbidden_codec(&description, track).unwrap_or_else(|| bad_audio(UNDECODABLE))),
@@ -219,24 +213,23 @@ impl Ffmpeg {
         // Ctrl-C is for the worker, which finishes its work first.
         command.process_group(0);
         // The worker's variables may hold secrets.
-        command
-            .env_clear()
-            .envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+        let kept = std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH");
+        command.env_clear().envs(kept);
         command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(Stdio::null());
         command.args(["-nostdin", "-hide_banner", "-nostats", "-max_alloc", "268435456", "-threads", "1"]);
-        // It would close a transport stream's gaps from ten seconds on.
+        // By default ffmpeg closes a transport stream's gaps from ten seconds on.
         command.args(["-dts_delta_threshold", "3600"]);
         command.args(["-codec_whitelist", DECODERS]).args(options);
-        // Opened by name it can seek, which it would not do on `pipe:0`.
+        // ffmpeg seeks in a file that it opens by name, and not in `pipe:0`.
         command.args(["-protocol_whitelist", "file", "-format_whitelist", FORMATS, "-i", "file:/dev/stdin"]);
         Ok(command)
     }
 
-    /// What it prints with these arguments, or nothing if it cannot be run.
+    /// What ffmpeg prints with these arguments, or nothing if it cannot be run.
     fn report(&self, input: &File, arguments: &[&str], began: Instant) -> Result<String, Error> {
         let start = |report: File| {
             let mut command = self.command(&[], input, &report)?;
-            Ok((Running(command.args(arguments).stderr(report.try_clone()?).spawn()?), report))
+            Ok((KillOnDrop(command.args(arguments).stderr(report.try_clone()?).spawn()?), report))
         };
         let Ok((mut running, report)) = tempfile::tempfile().and_then(start) else {
             return Ok(String::new());
@@ -249,22 +242,10 @@ impl Ffmpeg {
 
     /// The audio's length by its packets, without decoding them.
     fn measure(&self, input: &File, map: &str, longest: &str, began: Instant) -> Result<Option<f64>, Error> {
-        let arguments = [
-            "-v",
-            "quiet",
-            "-map",
-            map,
-            "-t",
-            longest,
-            "-c",
-            "copy",
-            "-progress",
-            "pipe:1",
-            "-f",
-            "null",
-            "-",
-        ];
-        Ok(self.report(input, &arguments, began)?.rsplit_once("out_time=").and_then(|(_, time)| clock(time)))
+        let copy = ["-v", "quiet", "-map", map, "-t", longest, "-c", "copy"];
+        let progress = ["-progress", "pipe:1", "-f", "null", "-"];
+        let report = self.report(input, &[&copy[..], &progress].concat(), began)?;
+        Ok(report.rsplit_once("out_time=").and_then(|(_, time)| parse_time(time)))
     }
 
     fn check_time(&self, began: Instant) -> Result<(), Error> {
@@ -278,11 +259,11 @@ impl Ffmpeg {
         Ok(())
     }
 
-    /// Whether it has ended, `patience` after `began`.
-    fn wait(&self, running: &mut Running, began: Instant, patience: Duration) -> Result<bool, Error> {
+    /// Waits until `max_wait` after `began` at most, and returns whether ffmpeg has ended.
+    fn wait(&self, running: &mut KillOnDrop, began: Instant, max_wait: Duration) -> Result<bool, Error> {
         while matches!(running.0.try_wait(), Ok(None)) {
             self.check_time(began)?;
-            if began.elapsed() > patience {
+            if began.elapsed() > max_wait {
                 return Ok(false);
             }
             std::thread::sleep(Duration::from_millis(4));
@@ -291,7 +272,7 @@ impl Ffmpeg {
     }
 }
 
-impl Done {
+impl Conversions {
     fn bytes(&self) -> u64 {
         self.files.iter().map(|(_, converted)| converted.wav.len()).sum()
     }
@@ -304,19 +285,19 @@ impl Converted {
         // With several tracks, the length is that of the longest.
         let is_promise = !input.contains("Estimating duration") && input.matches("Stream #0:").count() == 1;
         let promised =
-            input.split_once("Duration: ").and_then(|(_, time)| clock(time)).filter(|_| is_promise);
-        let logged = |signs: &[&str]| signs.iter().any(|sign| self.log.contains(sign));
+            input.split_once("Duration: ").and_then(|(_, time)| parse_time(time)).filter(|_| is_promise);
+        let logged = |messages: &[&str]| messages.iter().any(|message| self.log.contains(message));
         let damaged = self.failed
             || promised.is_some_and(|promised| promised > decoded + 0.5)
-            || logged(&SIGNS_OF_TRUNCATION)
-            // It cannot decode the frames that AMR sends in silence.
+            || logged(&TRUNCATION_MESSAGES)
+            // ffmpeg cannot decode the frames that AMR sends in silence.
             || (logged(&DECODING_ERRORS) && !input.contains(": Audio: amr_"));
         let damage = damaged.then(|| DAMAGED.to_owned());
         damage.into_iter().chain(self.warning.clone()).collect()
     }
 }
 
-/// From a line such as `Stream #0:2(ger): Audio: ac3, 48000 Hz (default)`.
+/// Reads a line such as `Stream #0:2(ger): Audio: ac3, 48000 Hz (default)`.
 fn tags(line: &str) -> Option<Tags> {
     let (stream, rest) = line.trim_start().strip_prefix("Stream #0:")?.split_once(": Audio:")?;
     let language = stream.split_once('(').and_then(|(_, code)| Language::parse(code.trim_end_matches(')')));
@@ -344,7 +325,7 @@ fn spool(source: &Source) -> io::Result<File> {
 }
 
 /// Seconds, from text that starts with `01:02:03.45`.
-fn clock(text: &str) -> Option<f64> {
+fn parse_time(text: &str) -> Option<f64> {
     let mut parts = text.split([',', '\n']).next()?.split(':');
     parts.try_fold(0.0, |total, part| Some(60.0 * total + part.trim().parse::<f64>().ok()?))
 }

@@ -7,11 +7,11 @@ use super::source::{Source, View, big_endian};
 
 /// Fewer stray bytes than this are padding.
 const STRAY: u64 = 64;
-/// The walk gives up after this many in a row.
-const MOST_STRAY: u64 = 4 << 20;
+/// The walk gives up after this many stray bytes in a row.
+const MAX_STRAY: u64 = 4 << 20;
 
 const MAX_HOLES: usize = 4096;
-/// By the index in a header.
+/// Sample rates, by the index in a header.
 const ADTS_RATES: [u64; 13] =
     [96_000, 88_200, 64_000, 48_000, 44_100, 32_000, 24_000, 22_050, 16_000, 12_000, 11_025, 8000, 7350];
 
@@ -19,9 +19,9 @@ const ADTS_RATES: [u64; 13] =
 #[derive(Clone)]
 pub struct Hole {
     bytes: Range<u64>,
-    /// Since the latest of `Frames::changes`.
+    /// Frames since the latest of `Frames::changes`.
     pub frames_before: u64,
-    /// Reckoned from its bytes.
+    /// Estimated from the hole's size.
     pub seconds: f64,
 }
 
@@ -66,11 +66,19 @@ impl Run {
 }
 
 pub fn walk(view: &mut View) -> Frames {
-    let (mut found, mut run, mut last) = (Frames::default(), Run::default(), None::<Format>);
-    let (mut at, mut stray, mut framed, mut tagged, mut count) = (0, 0, 0, 0, 0);
-    while at < view.len() && stray < MOST_STRAY {
+    let mut found = Frames::default();
+    let mut run = Run::default();
+    let mut last = None::<Format>;
+    let mut at = 0;
+    let mut stray = 0;
+    let mut framed = 0;
+    let mut tagged = 0;
+    let mut count = 0;
+    while at < view.len() && stray < MAX_STRAY {
         if let Some(length) = tag(view, at) {
-            (at, tagged, stray) = (at + length, tagged + length, 0);
+            at += length;
+            tagged += length;
+            stray = 0;
             continue;
         }
         // Out of step or in a new format, a header counts only if another follows it.
@@ -79,7 +87,8 @@ pub fn walk(view: &mut View) -> Frames {
                 || frame(view, at + this.bytes).is_some_and(|next| next.format == this.format)
         });
         let Some(Frame { format, bytes, samples }) = next else {
-            (at, stray) = (at + 1, stray + 1);
+            at += 1;
+            stray += 1;
             continue;
         };
         let follows_damage = stray >= STRAY && last.is_some();
@@ -104,8 +113,12 @@ pub fn walk(view: &mut View) -> Frames {
             }
         }
         run.holes.extend(hole.map(|index| (index, unmeasured)));
-        (run.bytes, run.seconds) = (run.bytes + bytes, run.seconds + samples as f64 / format.rate as f64);
-        (at, framed, stray, count) = (at + bytes, framed + bytes, 0, count + 1);
+        run.bytes += bytes;
+        run.seconds += samples as f64 / format.rate as f64;
+        at += bytes;
+        framed += bytes;
+        stray = 0;
+        count += 1;
     }
     run.measure_holes(&mut found.holes);
     found.damaged |= stray > framed / 20 + 4096;
@@ -123,7 +136,7 @@ impl Frames {
     }
 }
 
-/// It is joined by halves, so that a read passes few joins.
+/// The range without its holes. The pieces are joined by halves, so that a read passes few joins.
 fn without(source: &Source, range: Range<u64>, holes: &[Hole]) -> Source {
     let (before, rest) = holes.split_at(holes.len() / 2);
     let Some((Hole { bytes, .. }, after)) = rest.split_first() else { return source.part(range) };
@@ -151,7 +164,8 @@ fn frame(view: &mut View, at: u64) -> Option<Frame> {
         let frame = Frame { format, bytes: bits(30, 13), samples: 1024 * (bits(54, 2) + 1) };
         return Some(frame).filter(|frame| frame.bytes > 7);
     }
-    let (version, layer) = (bits(11, 2), 4 - bits(13, 2));
+    let version = bits(11, 2);
+    let layer = 4 - bits(13, 2);
     let divisor = [4, 0, 2, 1][version as usize];
     let rate = [44_100u64, 48_000, 32_000].get(bits(20, 2) as usize)?.checked_div(divisor)?;
     let kilobits: [u64; 14] = match (bits(0, 11), version == 3, layer) {

@@ -23,7 +23,7 @@ pub enum Kind {
     Frames,
     Aiff,
     Caf,
-    /// It has this name and needs ffmpeg.
+    /// A format that needs ffmpeg, with its name.
     Foreign(&'static str),
     Text,
     Unknown,
@@ -33,13 +33,13 @@ pub struct Part {
     pub kind: Kind,
     pub source: Source,
     pub damaged: bool,
-    /// It goes on from the part before, after damage, at this time on the file's own clock.
+    /// After damage, this part continues the one before at this time on the file's own clock.
     pub resumes_at: Option<f64>,
     pub holes: Vec<frames::Hole>,
 }
 
-/// At most `most` + 1, and never none.
-pub fn parts(source: &Source, most: usize) -> Vec<Part> {
+/// Splits a file into at least one part, and at most `limit` + 1.
+pub fn parts(source: &Source, limit: usize) -> Vec<Part> {
     let mut view = source.view();
     let tagged = frames::tag(&mut view, 0).filter(|length| kind(view.at(*length, 512)) != Kind::Unknown);
     let source = &source.part(tagged.unwrap_or(0)..source.len());
@@ -47,15 +47,16 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
     let mut kind = kind(view.at(0, 512));
     let mut walk = frames::Frames::default();
     let mut starts = match kind {
-        Kind::Wav => joins(view, kind, b"WAVE", 8, most),
-        Kind::Mp4 => joins(view, kind, b"ftyp", 4, most),
-        Kind::Matroska => joins(view, kind, EBML, 0, most),
-        Kind::Flac => joins(view, kind, b"fLaC", 0, most),
-        Kind::Ogg => ogg_joins(view, most),
+        Kind::Wav => joins(view, kind, b"WAVE", 8, limit),
+        Kind::Mp4 => joins(view, kind, b"ftyp", 4, limit),
+        Kind::Matroska => joins(view, kind, EBML, 0, limit),
+        Kind::Flac => joins(view, kind, b"fLaC", 0, limit),
+        Kind::Ogg => ogg_joins(view, limit),
         Kind::Unknown => match frames::walk(view) {
             found if found.real => {
-                (kind, walk) = (Kind::Frames, found);
-                walk.changes.iter().copied().take(most).collect()
+                kind = Kind::Frames;
+                walk = found;
+                walk.changes.iter().copied().take(limit).collect()
             }
             _ => Vec::new(),
         },
@@ -68,7 +69,7 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
         let view = &mut source.view();
         let (sources, whole) = match kind {
             Kind::Mp4 => (vec![source], mp4::is_whole(view)),
-            Kind::Matroska => matroska::readable_runs(&source, most),
+            Kind::Matroska => matroska::readable_runs(&source, limit),
             Kind::Ogg => (vec![source], has_whole_pages(view)),
             Kind::Aiff => (vec![repaired_aiff(&source).unwrap_or(source)], true),
             _ => (vec![source], !walk.damaged),
@@ -79,7 +80,7 @@ pub fn parts(source: &Source, most: usize) -> Vec<Part> {
         };
         sources.into_iter().enumerate().map(part)
     };
-    starts.windows(2).flat_map(read).take(most + 1).collect()
+    starts.windows(2).flat_map(read).take(limit + 1).collect()
 }
 
 /// Whether a file's content is that of an audio or video format.
@@ -138,10 +139,11 @@ fn kind(head: &[u8]) -> Kind {
     }
 }
 
-/// Where more files of this kind begin. They have `mark` at `offset`.
-fn joins(view: &mut View, wanted: Kind, mark: &[u8], offset: u64, most: usize) -> Vec<u64> {
-    let (mut starts, mut from) = (Vec::new(), offset + 1);
-    while let Some(at) = view.find(mark, from).filter(|_| starts.len() < most) {
+/// Where more files of this kind begin, each with `mark` at `offset`.
+fn joins(view: &mut View, wanted: Kind, mark: &[u8], offset: u64, limit: usize) -> Vec<u64> {
+    let mut starts = Vec::new();
+    let mut from = offset + 1;
+    while let Some(at) = view.find(mark, from).filter(|_| starts.len() < limit) {
         let head = view.at(at - offset, 64);
         // An MP4's mark alone is short enough to occur by chance in a large file.
         if kind(head) == wanted && (wanted != Kind::Mp4 || head.starts_with(&[0; 3])) {
@@ -153,18 +155,22 @@ fn joins(view: &mut View, wanted: Kind, mark: &[u8], offset: u64, most: usize) -
 }
 
 /// A link of a chain opens with one first page for each of its streams.
-fn ogg_joins(view: &mut View, most: usize) -> Vec<u64> {
-    let (mut starts, mut from, mut opening) = (Vec::new(), 0, true);
-    while let Some(at) = view.find(OGG, from).filter(|_| starts.len() < most) {
+fn ogg_joins(view: &mut View, limit: usize) -> Vec<u64> {
+    let mut starts = Vec::new();
+    let mut from = 0;
+    let mut opening = true;
+    while let Some(at) = view.find(OGG, from).filter(|_| starts.len() < limit) {
         let first = view.at(at + 5, 1) == [2];
         starts.extend((first && !opening).then_some(at));
-        (from, opening) = (at + 1, first);
+        from = at + 1;
+        opening = first;
     }
     starts
 }
 
 /// Header pages have the position 0.
-pub fn has_only_ogg_headers(view: &mut View) -> bool {
+pub fn has_only_ogg_headers(source: &Source) -> bool {
+    let mut view = source.view();
     let mut from = 0;
     while let Some(at) = view.find(OGG, from) {
         if view.at(at + 6, 8) != [0; 8] {
@@ -187,10 +193,11 @@ fn has_whole_pages(view: &mut View) -> bool {
             return false;
         };
         let length = HEADER + sizes.iter().map(|size| 1 + usize::from(*size)).sum::<usize>();
-        let (page, mut sum) = (view.at(at, length), Crc32::new(0));
-        [&page[..SUM.start], &[0; 4], &page[SUM.end..]]
-            .into_iter()
-            .for_each(|bytes| sum.process_buf_bytes(bytes));
+        let page = view.at(at, length);
+        let mut sum = Crc32::new(0);
+        for bytes in [&page[..SUM.start], &[0; 4], &page[SUM.end..]] {
+            sum.process_buf_bytes(bytes);
+        }
         if page[SUM] != sum.crc().to_le_bytes() {
             return false;
         }
@@ -202,21 +209,17 @@ fn has_whole_pages(view: &mut View) -> bool {
 /// An AIFF file with its true sizes, if it was written to a pipe or never closed.
 fn repaired_aiff(source: &Source) -> Option<Source> {
     let view = &mut source.view();
-    let (common, sound) = (view.find(b"COMM", 12)?, view.find(b"SSND", 12)?);
+    let common = view.find(b"COMM", 12)?;
+    let sound = view.find(b"SSND", 12)?;
     let mut number = |at: u64, width: usize| big_endian(view.at(at, width));
-    let (end, frame) = (
-        sound + 8 + number(sound + 4, 4).next_multiple_of(2),
-        number(common + 8, 2) * number(common + 14, 2).div_ceil(8),
-    );
+    let end = sound + 8 + number(sound + 4, 4).next_multiple_of(2);
+    let frame = number(common + 8, 2) * number(common + 14, 2).div_ceil(8);
     let left = source.len().checked_sub(end + 8)?;
     let has_trailer =
         number(end + 4, 4) <= left && view.at(end, 4).iter().all(|byte| (b' '..=b'Z').contains(byte));
     let size = source.len() - sound - 8;
     let fields =
         [(4, source.len() - 8), (common + 10, size.saturating_sub(8).checked_div(frame)?), (sound + 4, size)];
-    (!has_trailer).then(|| {
-        fields
-            .into_iter()
-            .fold(source.clone(), |file, (at, value)| file.patched(at, (value as u32).to_be_bytes()))
-    })
+    let patch = |file: Source, (at, value)| file.patched(at, (value as u32).to_be_bytes());
+    (!has_trailer).then(|| fields.into_iter().fold(source.clone(), patch))
 }

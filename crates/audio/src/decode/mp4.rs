@@ -9,7 +9,7 @@ use super::source::{View, big_endian};
 use super::tracks::Tags;
 
 const MAX_TRACKS: usize = 256;
-/// A longer list is ignored.
+/// A longer edit list is ignored.
 const MAX_EDITS: u64 = 1024;
 /// Encoders put less than this many seconds before the audio.
 const MAX_PRIMING_S: f64 = 0.15;
@@ -29,7 +29,7 @@ pub struct Track {
 #[derive(Default)]
 pub struct Timeline {
     edits: Vec<Edit>,
-    /// Those that are still to come.
+    /// The fragments still to come.
     fragments: VecDeque<Fragment>,
     /// From symphonia's times to the track's, in the current fragment.
     shift: f64,
@@ -68,7 +68,7 @@ impl Timeline {
         self.fragments.front().filter(|first| first.packets_before == 0).map(|first| first.time)
     }
 
-    /// On the movie's clock, or 0 unless the track's beginning is missing.
+    /// Where the track starts on the movie's clock if its beginning is missing, and otherwise 0.
     fn joined_at(&self) -> f64 {
         let (from, start) = self.edits.first().map_or((0.0, 0.0), |edit| (edit.media.start, edit.start));
         self.first_time().filter(|first| *first > from).map_or(0.0, |first| start + first - from)
@@ -83,7 +83,7 @@ impl Timeline {
     }
 }
 
-/// By their IDs.
+/// The file's tracks, by ID.
 pub fn tracks(view: &mut View) -> HashMap<u32, Track> {
     let Some(movie) = find(view, 0..view.len(), &[b"moov"]) else { return HashMap::new() };
     let movie_rate = find(view, movie.clone(), &[b"mvhd"]).map_or(0, |header| field(view, &header, 0, 4));
@@ -141,7 +141,9 @@ fn track_fragment(view: &mut View, mut rest: Range<u64>) -> Option<(u32, (u64, O
         let width = if is_long(view, at) { 8 } else { 4 };
         big_endian(view.at(at + 4, width)) as i64
     };
-    let (mut id, mut packets, mut ticks) = (None, 0u64, None);
+    let mut id = None;
+    let mut packets = 0u64;
+    let mut ticks = None;
     while let Some(Atom { name, body, .. }) = next_box(view, &mut rest) {
         match &name {
             b"tfhd" => id = Some(big_endian(view.at(body.start + 4, 4)) as u32),
@@ -158,7 +160,9 @@ fn track_fragment(view: &mut View, mut rest: Range<u64>) -> Option<(u32, (u64, O
 
 fn edits(view: &mut View, list: Range<u64>, [movie_rate, media_rate]: [f64; 2]) -> Vec<Edit> {
     let width = if is_long(view, list.start) { 8 } else { 4 };
-    let (mut edits, mut start, size) = (Vec::new(), 0.0, 2 * width + 4);
+    let mut edits = Vec::new();
+    let mut start = 0.0;
+    let size = 2 * width + 4;
     let count = big_endian(view.at(list.start + 4, 4)).min((list.end - list.start).saturating_sub(8) / size);
     for at in (0..if count > MAX_EDITS { 0 } else { count }).map(|index| list.start + 8 + index * size) {
         let [length, from] = [at, at + width].map(|at| big_endian(view.at(at, width as usize)));
@@ -178,7 +182,7 @@ fn is_long(view: &mut View, body_start: u64) -> bool {
     view.at(body_start, 1) == [1]
 }
 
-/// From a header box, counted from the end of its two dates.
+/// A field of a header box. `offset` counts from the end of its two dates.
 fn field(view: &mut View, body: &Range<u64>, offset: u64, width: usize) -> u64 {
     let dates = if is_long(view, body.start) { 20 } else { 12 };
     big_endian(view.at(body.start + dates + offset, width))
@@ -196,14 +200,15 @@ pub fn is_whole(view: &mut View) -> bool {
 /// A box, by its older name.
 struct Atom {
     name: [u8; 4],
-    /// As much of it as there is.
+    /// As much of the body as the file has.
     body: Range<u64>,
     is_whole: bool,
 }
 
 /// Takes the first box out of `rest`.
 fn next_box(view: &mut View, rest: &mut Range<u64>) -> Option<Atom> {
-    let (start, left) = (rest.start, rest.end.checked_sub(rest.start)?);
+    let start = rest.start;
+    let left = rest.end.checked_sub(rest.start)?;
     let (size, head) = view.at(start, left.min(16) as usize).split_first_chunk::<4>()?;
     let (name, long_size) = head.split_first_chunk()?;
     let (header, size) = match big_endian(size) {
@@ -215,7 +220,7 @@ fn next_box(view: &mut View, rest: &mut Range<u64>) -> Option<Atom> {
     Some(Atom { name: *name, body: start + header..rest.start, is_whole: size <= left })
 }
 
-/// They end at bytes that cannot be a box's name.
+/// The top-level boxes, up to any bytes that cannot be a box's name.
 fn outer_boxes(view: &mut View) -> impl Iterator<Item = Atom> {
     let mut rest = 0..view.len();
     std::iter::from_fn(move || next_box(view, &mut rest)).take_while(|atom| atom.name.is_ascii())

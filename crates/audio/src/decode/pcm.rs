@@ -1,9 +1,11 @@
 //! Raw samples, bare or from a WAV file.
 
-use super::source::{Source, View};
-use super::{Block, Decoder, check_format};
 use whisperq_protocol::Error;
 use whisperq_protocol::request::PcmEncoding;
+
+use super::block::{Block, Decoder};
+use super::limits::check_format;
+use super::source::{Source, View};
 
 const FRAMES_PER_BLOCK: usize = 8192;
 
@@ -40,7 +42,7 @@ impl Decoder for Raw {
     }
 }
 
-/// Of the whole frames in `bytes`.
+/// Decodes the whole frames in `bytes`.
 pub fn raw_block(bytes: &[u8], encoding: PcmEncoding, rate: usize, channels: usize) -> Block {
     let frames = || bytes.chunks_exact(encoding.width() * channels);
     let channel =

@@ -71,7 +71,7 @@ impl Source {
         Self::Joined((self, rest).into())
     }
 
-    /// With the four bytes at `at` replaced.
+    /// The same source with the four bytes at `at` replaced.
     pub(super) fn patched(&self, at: u64, bytes: [u8; 4]) -> Self {
         self.part(0..at).then(Self::Bytes(bytes.to_vec().into())).then(self.part(at + 4..u64::MAX))
     }
@@ -98,7 +98,7 @@ impl Source {
     }
 }
 
-/// For walking a file by small reads.
+/// A buffered window on a source, for walking it by small reads.
 pub struct View {
     source: Source,
     start: u64,

@@ -3,7 +3,7 @@
 use whisperq_protocol::Error;
 use whisperq_protocol::language::Language;
 
-/// What a request says of it.
+/// The track that a request asks for.
 #[derive(Clone, Copy, Default)]
 pub struct Track {
     /// Among the audio tracks, from 0.
@@ -11,7 +11,7 @@ pub struct Track {
     pub language: Option<Language>,
 }
 
-/// What a file says of one.
+/// What a file says of one of its tracks.
 #[derive(Clone, Copy, Default)]
 pub struct Tags {
     pub language: Option<Language>,
@@ -19,9 +19,9 @@ pub struct Tags {
 }
 
 impl Track {
-    /// By number, then language, then the default flag, then the first.
+    /// Chooses by number, then language, then the default flag, then the first.
     pub(super) fn choose(self, tracks: &[Tags]) -> Result<usize, Error> {
-        let merit = |at: &usize| {
+        let rank = |at: &usize| {
             (self.language.is_some() && tracks[*at].language == self.language, tracks[*at].is_default)
         };
         match (self.number, tracks.len()) {
@@ -29,7 +29,7 @@ impl Track {
                 "`track` is {number}, and the file has {count} audio track{}, counted from 0",
                 if count == 1 { "" } else { "s" }
             ))),
-            (number, count) => Ok(number.or((0..count).rev().max_by_key(merit)).unwrap_or(0)),
+            (number, count) => Ok(number.or((0..count).rev().max_by_key(rank)).unwrap_or(0)),
         }
     }
 

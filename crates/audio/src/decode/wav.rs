@@ -1,11 +1,12 @@
 //! WAV and RF64. Recorders write the sizes last, so any that stopped early or wrote to a pipe left
 //! false ones: a size is believed only if what follows it is not more audio.
 
-use super::pcm::Raw;
-use super::source::{Source, View, little_endian};
-use super::{NO_AUDIO, Unopened, bad_audio, check_format};
 use whisperq_protocol::Error;
 use whisperq_protocol::request::PcmEncoding;
+
+use super::limits::{NO_AUDIO, Unopened, bad_audio, check_format};
+use super::pcm::Raw;
+use super::source::{Source, View, little_endian};
 
 const G722: u64 = 0x28f;
 const EXTENSIBLE: u64 = 0xfffe;
@@ -29,7 +30,10 @@ struct Format {
 impl Wav {
     pub fn read(source: &Source) -> Result<Self, Error> {
         let view = &mut source.view();
-        let (mut at, mut format, mut format_at, mut long_size) = (12, None, 0, None);
+        let mut at = 12;
+        let mut format = None;
+        let mut format_at = 0;
+        let mut long_size = None;
         while let Some((name, size)) = chunk(view, at) {
             let body = view.at(at + 8, size.min(40) as usize);
             match &name {
@@ -60,12 +64,8 @@ impl Wav {
                 repaired.patched(format_at, (G722 as u32 | (format.channels as u32) << 16).to_le_bytes());
             repaired = repaired.patched(format_at + 4, 16_000u32.to_le_bytes());
         }
-        Ok(Self {
-            format,
-            samples: source.part(start..start + length),
-            repaired,
-            cut_off: size > there && !is_placeholder,
-        })
+        let samples = source.part(start..start + length);
+        Ok(Self { format, samples, repaired, cut_off: size > there && !is_placeholder })
     }
 
     pub fn decoder(&self) -> Result<Raw, Unopened> {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use half::f16;
 use safetensors::{Dtype, SafeTensors};
 
-/// whisper.cpp's names begin so, and the makers' names so.
+/// The start of each tensor's name in whisper.cpp's file, and in the makers'.
 const GGML_NAMES: [(&str, &str); 7] = [
     ("_model.encoder.0.reparam_conv", "conv1"),
     ("_model.encoder.1.reparam_conv", "conv2"),
@@ -19,15 +19,13 @@ const GGML_NAMES: [(&str, &str); 7] = [
 /// After the model's name: its version and its sizes.
 const GGML_HEADER_BYTES: usize = 22 * 4;
 
-/// By the makers' names.
+/// The tensors, by the makers' names.
 pub struct Tensors(HashMap<String, Vec<f32>>);
 
 impl Tensors {
     pub fn get(&self, name: &str, count: usize) -> Result<&[f32]> {
-        let values = self
-            .0
-            .get(name)
-            .with_context(|| format!("it has no {name}, so it is not Silero VAD for 16 kHz"))?;
+        let missing = || format!("it has no {name}, so it is not Silero VAD for 16 kHz");
+        let values = self.0.get(name).with_context(missing)?;
         ensure!(
             values.len() == count && values.iter().all(|value| value.is_finite()),
             "its {name} is damaged"
@@ -54,10 +52,13 @@ fn ggml(mut rest: &[u8]) -> Option<Tensors> {
     rest.split_off(..name_bytes + GGML_HEADER_BYTES)?;
     let mut tensors = HashMap::new();
     while !rest.is_empty() {
-        let (rank, name_bytes, is_half) = (number(&mut rest)?, number(&mut rest)?, number(&mut rest)? == 1);
+        let rank = number(&mut rest)?;
+        let name_bytes = number(&mut rest)?;
+        let is_half = number(&mut rest)? == 1;
         let bytes = (0..rank)
             .try_fold(if is_half { 2usize } else { 4 }, |bytes, _| bytes.checked_mul(number(&mut rest)?))?;
-        let (name, data) = (str::from_utf8(rest.split_off(..name_bytes)?).ok()?, rest.split_off(..bytes)?);
+        let name = str::from_utf8(rest.split_off(..name_bytes)?).ok()?;
+        let data = rest.split_off(..bytes)?;
         let name = GGML_NAMES
             .iter()
             .find_map(|(theirs, ours)| Some(format!("{ours}{}", name.strip_prefix(theirs)?)))?;
@@ -78,7 +79,8 @@ mod tests {
         for (name, values) in tensors {
             let rename =
                 |(theirs, ours): &(&str, &str)| Some(format!("{theirs}{}", name.strip_prefix(ours)?));
-            let (name, is_half) = (GGML_NAMES.iter().find_map(rename).unwrap(), name.ends_with(".weight"));
+            let is_half = name.ends_with(".weight");
+            let name = GGML_NAMES.iter().find_map(rename).unwrap();
             file.extend(
                 [1, name.len(), is_half.into(), values.len()]
                     .iter()
@@ -116,7 +118,8 @@ mod tests {
     fn no_damage_panics_the_reader() {
         let file = as_ggml(tensors(&makers_file()).unwrap());
         for seed in 0..200 {
-            let (mut random, mut file) = (fastrand::Rng::with_seed(seed), file.clone());
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut file = file.clone();
             file[random.usize(..170)] = random.u8(..);
             file.truncate(random.usize(..file.len()));
             assert!(Silero::read(&file).is_err(), "seed {seed}");

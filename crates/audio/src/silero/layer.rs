@@ -29,7 +29,7 @@ struct Layout {
     /// From one frame to the next.
     input_stride: usize,
     output_stride: usize,
-    /// They are the layer's inputs from `first_input` on. The others are zero.
+    /// These values are the layer's inputs from `first_input` on. The others are zero.
     values: Range<usize>,
     first_input: usize,
     output_offset: usize,
@@ -69,7 +69,8 @@ impl Layer {
     /// A convolution of three taps with zero padding, and a ReLU. Each frame of `input` has `positions`
     /// rows of channels.
     pub fn convolve(&self, input: &[f32], positions: usize, stride: usize) -> Vec<f32> {
-        let (channels, output_positions) = (self.inputs / 3, positions.div_ceil(stride));
+        let channels = self.inputs / 3;
+        let output_positions = positions.div_ceil(stride);
         let mut output = self.bias.repeat(input.len() / (positions * channels) * output_positions);
         for position in 0..output_positions {
             let centre = position * stride;
@@ -109,7 +110,8 @@ fn multiply_blocks<const FRAMES: usize, const PANELS: usize, const FMA: bool>(
     input: &[f32],
     output: &mut [f32],
 ) {
-    let (count, end) = (layout.values.len(), frames.end - frames.len() % FRAMES);
+    let count = layout.values.len();
+    let end = frames.end - frames.len() % FRAMES;
     for first_panel in (0..layer.bias.len() / LANES).step_by(PANELS) {
         let mut panels: [&[Weights]; PANELS] = [&[]; PANELS];
         for (index, panel) in panels.iter_mut().enumerate() {
@@ -156,7 +158,9 @@ mod tests {
     /// A processor runs only some of the shapes through `multiply`.
     #[test]
     fn every_shape_of_block_gives_the_plain_product() {
-        let (inputs, outputs, frames) = (5, 2 * MAX_PANELS * LANES, 12);
+        let inputs = 5;
+        let outputs = 2 * MAX_PANELS * LANES;
+        let frames = 12;
         let weight = |output: usize, input: usize| (output * 7 + input) as f32;
         let layer = Layer::new(inputs, vec![0.0; outputs], weight);
         let input: Vec<f32> = (0..frames * inputs).map(|at| at as f32).collect();

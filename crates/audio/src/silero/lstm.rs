@@ -4,7 +4,7 @@ use multiversion::multiversion;
 
 pub const STATE: usize = 128;
 
-/// Before their activations: input, forget, candidate and output.
+/// The gates before their activations: input, forget, candidate and output.
 pub type Gates = [[f32; STATE]; 4];
 
 pub struct State {
@@ -35,7 +35,7 @@ fn tanh(x: f32) -> f32 {
     2.0 * sigmoid(2.0 * x) - 1.0
 }
 
-/// Unlike `f32::exp`, it can be vectorised. It is constant beyond ±30, which keeps products of gates from
+/// Unlike `f32::exp`, this can be vectorised. The result is constant beyond ±30, which keeps products of gates from
 /// becoming subnormal.
 #[inline(always)]
 fn exp(x: f32) -> f32 {

@@ -25,22 +25,22 @@ const FFT: usize = 256;
 const BINS: usize = FFT / 2 + 1;
 /// Spectra in a frame.
 const POSITIONS: usize = 4;
-/// Of the four convolutions.
+/// The strides of the four convolutions.
 const STRIDES: [usize; 4] = [1, 2, 2, 1];
 /// The most frames in a batch.
 const BATCH: usize = 24;
 
 /// The model misses speech that is much quieter than this, so the signal is raised to it.
-const LEAST_PEAK: f32 = 0.1;
+const MIN_PEAK: f32 = 0.1;
 const MAX_GAIN: f32 = 1000.0;
-/// In each frame. The remembered peak halves in 11 s.
+/// The remembered peak's decay in each frame, which halves it in 11 s.
 const PEAK_DECAY: f32 = 0.998;
 
 pub struct Silero {
     fft: Arc<dyn RealToComplex<f32>>,
     hann: Vec<f32>,
     convolutions: [Layer; 4],
-    /// From the last convolution to the four gates. It has both of the LSTM's biases.
+    /// From the last convolution to the four gates, with both of the LSTM's biases.
     lstm_input: Layer,
     /// From the hidden state to the four gates.
     lstm_recurrent: Layer,
@@ -74,7 +74,8 @@ impl Detector {
 
     /// Takes the whole frames out of `pending`.
     fn run_batch(&mut self, probabilities: &mut Vec<f32>) {
-        let (model, frames) = (&*self.model, self.pending.windows(CONTEXT + FRAME).step_by(FRAME));
+        let model = &*self.model;
+        let frames = self.pending.windows(CONTEXT + FRAME).step_by(FRAME);
         let gains: Vec<Option<f32>> = frames.clone().map(|frame| gain(&mut self.peak, frame)).collect();
         let sounding: Vec<_> =
             frames.zip(&gains).filter_map(|(frame, gain)| Some((frame, (*gain)?))).collect();
@@ -97,11 +98,11 @@ impl Detector {
 fn gain(peak: &mut f32, frame: &[f32]) -> Option<f32> {
     let amplitude = amplitude(frame);
     *peak = (*peak * PEAK_DECAY).max(amplitude);
-    (amplitude != 0.0).then(|| (peak.clamp(LEAST_PEAK, 1.0) / *peak).min(MAX_GAIN))
+    (amplitude != 0.0).then(|| (peak.clamp(MIN_PEAK, 1.0) / *peak).min(MAX_GAIN))
 }
 
 impl Silero {
-    /// From the makers' safetensors or whisper.cpp's ggml file.
+    /// Reads the makers' safetensors or whisper.cpp's ggml file.
     pub fn read(file: &[u8]) -> anyhow::Result<Self> {
         let tensors = file::tensors(file)?;
         let convolution = |number: usize, width: usize, outputs: usize| {
@@ -114,7 +115,8 @@ impl Silero {
         let lstm = |name: &str, count: usize| tensors.get(&format!("lstm_cell.{name}"), 4 * STATE * count);
         let gates =
             |weights: &[f32], bias| Layer::new(STATE, bias, |gate, input| weights[gate * STATE + input]);
-        let (input, recurrent) = (lstm("weight_ih", STATE)?, lstm("weight_hh", STATE)?);
+        let input = lstm("weight_ih", STATE)?;
+        let recurrent = lstm("weight_hh", STATE)?;
         let bias = lstm("bias_ih", 1)?.iter().zip(lstm("bias_hh", 1)?).map(|(a, b)| a + b).collect();
         Ok(Self {
             fft: RealFftPlanner::new().plan_fft_forward(FFT),
@@ -135,9 +137,11 @@ impl Silero {
 
     /// The LSTM's inputs for frames with their context and their gain.
     fn encode(&self, frames: &[(&[f32], f32)]) -> Vec<f32> {
-        let (mut values, mut positions) = (self.spectra(frames), POSITIONS);
+        let mut values = self.spectra(frames);
+        let mut positions = POSITIONS;
         for (layer, stride) in self.convolutions.iter().zip(STRIDES) {
-            (values, positions) = (layer.convolve(&values, positions, stride), positions.div_ceil(stride));
+            values = layer.convolve(&values, positions, stride);
+            positions = positions.div_ceil(stride);
         }
         values
     }
@@ -145,8 +149,10 @@ impl Silero {
     /// `POSITIONS` rows of magnitudes for each frame.
     fn spectra(&self, frames: &[(&[f32], f32)]) -> Vec<f32> {
         let mut spectra = Vec::with_capacity(frames.len() * POSITIONS * BINS);
-        let (mut signal, mut windowed) = ([0.0; FRAME + 2 * CONTEXT], [0.0; FFT]);
-        let (mut bins, mut scratch) = ([Default::default(); BINS], self.fft.make_scratch_vec());
+        let mut signal = [0.0; FRAME + 2 * CONTEXT];
+        let mut windowed = [0.0; FFT];
+        let mut bins = [Default::default(); BINS];
+        let mut scratch = self.fft.make_scratch_vec();
         for (frame, gain) in frames {
             let (body, mirror) = signal.split_at_mut(CONTEXT + FRAME);
             body.iter_mut().zip(*frame).for_each(|(out, sample)| *out = gain * sample);

@@ -18,7 +18,7 @@ use crate::common::ModelSettings;
 use crate::ggml::Type;
 use crate::ops::tensor::map;
 
-/// By name, without any leading `model.`.
+/// A checkpoint's tensors by name, without any leading `model.`.
 pub type Tensors<'a> = HashMap<String, TensorView<'a>>;
 
 pub struct Conversion<'a> {
@@ -63,11 +63,8 @@ impl<'a> Conversion<'a> {
         let lock = lock.and_then(|lock| tempfile::tempfile_in(&folder).map(|_| lock));
         let _lock = lock.map_err(|error| {
             let damage = path.exists().then(|| format!("{} is damaged, and whisperq ", path.display()));
-            anyhow!(
-                "{}cannot write to {}; set model.cache_dir to a writable folder: {error}",
-                damage.unwrap_or_default(),
-                folder.display()
-            )
+            let problem = format!("{}cannot write to {}", damage.unwrap_or_default(), folder.display());
+            anyhow!("{problem}; set model.cache_dir to a writable folder: {error}")
         })?;
         match intact() {
             Ok(file) => return Ok(file),
@@ -126,10 +123,10 @@ impl<'a> Conversion<'a> {
     }
 }
 
-/// It is read, not mapped, so that the file does not count as this process's memory.
+/// The file is read, not mapped, so that it does not count as this process's memory.
 fn checksum(path: &Path) -> std::io::Result<String> {
-    let (mut file, mut sum) =
-        (BufReader::with_capacity(256 << 10, File::open(path)?), crc32fast::Hasher::new());
+    let mut file = BufReader::with_capacity(256 << 10, File::open(path)?);
+    let mut sum = crc32fast::Hasher::new();
     while let bytes @ [_, ..] = file.fill_buf()? {
         sum.update(bytes);
         let count = bytes.len();
@@ -138,15 +135,16 @@ fn checksum(path: &Path) -> std::io::Result<String> {
     Ok(format!("{:08x}", sum.finalize()))
 }
 
-/// Dimensions of 1 do not count.
-pub fn check_shape(tensor: &TensorView, expected: &[usize]) -> Result<()> {
+/// Fails unless the tensor is there and has this shape, apart from dimensions of 1.
+pub fn find_tensor<'a>(tensors: &'a Tensors, name: &str, expected: &[usize]) -> Result<&'a TensorView<'a>> {
+    let tensor = tensors.get(name).with_context(|| format!("the tensor {name} is missing"))?;
     let sizes = |shape: &[usize]| -> Vec<usize> { shape.iter().copied().filter(|size| *size != 1).collect() };
+    let shape = tensor.shape();
     ensure!(
-        sizes(tensor.shape()) == sizes(expected),
-        "its shape is {:?}, but config.json implies {expected:?}",
-        tensor.shape()
+        sizes(shape) == sizes(expected),
+        "the tensor {name}: its shape is {shape:?}, but config.json implies {expected:?}"
     );
-    Ok(())
+    Ok(tensor)
 }
 
 pub fn to_f32(kind: Dtype, bytes: &[u8]) -> Result<Vec<f32>> {
@@ -158,7 +156,7 @@ pub fn to_f32(kind: Dtype, bytes: &[u8]) -> Result<Vec<f32>> {
     })
 }
 
-/// As f32, or else as f16.
+/// Writes f32 if `kind` is f32, and otherwise f16.
 pub fn write_values(out: &mut impl Write, kind: Type, values: &[f32]) -> Result<()> {
     let largest = f16::MAX.to_f32();
     ensure!(values.iter().all(|value| value.abs() <= largest), "it holds NaN, infinite or huge values");

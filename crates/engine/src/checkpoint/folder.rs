@@ -26,7 +26,7 @@ pub fn model_type(folder: &Path) -> Result<Option<String>> {
     Ok(config::<Config>(folder)?.model_type)
 }
 
-/// Fails unless it has weights in a form that can be read.
+/// Fails unless the folder has weights in a form that can be read.
 pub fn check_weights(folder: &Path) -> Result<()> {
     let has = |name: &str| folder.join(name).is_file();
     if has(WEIGHTS) || has(SHARD_INDEX) {

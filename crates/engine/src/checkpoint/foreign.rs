@@ -12,8 +12,8 @@ const NEMO: &str = "it is a NeMo archive; convert it with Transformers' script f
 const UNKNOWN: &str = "it has no model.safetensors; save it with save_pretrained(safe_serialization=True), with any adapter merged in, \
     or convert a .nemo archive with Transformers' convert_nemo_to_hf.py";
 
-/// For a folder or a repository without safetensors, which `has` looks for a file in. `nemo` is the name that a NeMo
-/// archive would have there.
+/// Advice for a folder or a repository without safetensors. `has` looks for a file in it, and `nemo` is the name that
+/// a NeMo archive would have there.
 pub fn remedy_for_checkpoint(nemo: &str, has: impl Fn(&str) -> Result<bool>) -> Result<&'static str> {
     let known = [
         ("pytorch_model.bin", PYTORCH),

@@ -1,4 +1,4 @@
-//! What engines compute for a hypothesis.
+//! How well a text compresses, which shows a decode that loops.
 
 use std::io::Write;
 

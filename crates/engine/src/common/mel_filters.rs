@@ -15,7 +15,9 @@ pub fn mel_filters(mels: usize, fft_bins: usize) -> Vec<f32> {
         mel => KNEE_HZ * ((mel - KNEE_MEL) * log_step).exp(),
     };
     let filter = |mel| {
-        let (low, peak, high) = (corner(mel), corner(mel + 1), corner(mel + 2));
+        let low = corner(mel);
+        let peak = corner(mel + 1);
+        let high = corner(mel + 2);
         (0..fft_bins).map(move |bin| {
             let hz = TOP_HZ * bin as f64 / (fft_bins - 1) as f64;
             let height = ((hz - low) / (peak - low)).min((high - hz) / (high - peak));

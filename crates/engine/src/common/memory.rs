@@ -7,31 +7,31 @@ use anyhow::{Result, ensure};
 use super::settings::Memory;
 use crate::ggml::Device;
 
-/// What is known of a device without holding it.
-pub struct Space {
+/// A device's free memory, which a child process can find without this one opening the device.
+pub struct FreeMemory {
     pub description: String,
     /// In bytes.
     pub available: usize,
 }
 
-impl Space {
+impl FreeMemory {
     pub fn of(device: &Device) -> Self {
         let limit = if device.is_gpu() { usize::MAX } else { container_limit() };
         Self { description: device.description(), available: device.free_memory().min(limit) }
     }
 }
 
-/// Take `space` before the bytes of `weights` go onto the device.
-pub fn budget(space: &Space, weights: usize, setting: Memory) -> Result<usize> {
+/// The bytes left for running windows. Measure `free` before the weights go onto the device.
+pub fn budget(free: &FreeMemory, weights: usize, setting: Memory) -> Result<usize> {
     let allowed = match setting {
-        Memory::Fraction(fraction) => (space.available as f64 * fraction) as usize,
+        Memory::Fraction(fraction) => (free.available as f64 * fraction) as usize,
         Memory::Bytes(bytes) => bytes,
     };
     ensure!(
         allowed > weights,
         "batch.memory allows {} MiB on {}, and the weights alone take {} MiB; raise it or use a smaller model",
         allowed >> 20,
-        space.description,
+        free.description,
         weights >> 20
     );
     Ok(allowed - weights)
@@ -45,8 +45,6 @@ fn container_limit() -> usize {
         let root = Path::new("/sys/fs/cgroup");
         [root.join(group).join("memory.max"), root.join("memory").join(group).join("memory.limit_in_bytes")]
     });
-    files
-        .filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok())
-        .min()
-        .unwrap_or(usize::MAX)
+    let limits = files.filter_map(|file| std::fs::read_to_string(file).ok()?.trim().parse().ok());
+    limits.min().unwrap_or(usize::MAX)
 }

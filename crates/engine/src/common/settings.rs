@@ -64,28 +64,33 @@ impl Settings {
     pub(crate) fn cpu_reference(&self) -> Self {
         Self { gpu: Some(false), kernels: Kernels::Ggml, memory: Memory::Fraction(1.0), ..self.clone() }
     }
-
-    /// `whisper-tiny` on the CPU, in batches of three.
-    #[cfg(test)]
-    pub fn tiny(kernels: Kernels) -> Self {
-        let cache_dir = whisperq_hub::user_cache_dir().join("whisperq");
-        Self {
-            model: ModelSettings { name: "openai/whisper-tiny".into(), revision: "main".into(), cache_dir },
-            kind: EngineKind::Batched,
-            gpu: Some(false),
-            threads: 2,
-            fold_padding: None,
-            kernels,
-            max_size: Some(3),
-            max_inflight: None,
-            memory: Memory::Fraction(0.8),
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Settings {
+        /// `whisper-tiny` on the CPU, in batches of three.
+        pub fn tiny(kernels: Kernels) -> Self {
+            let cache_dir = whisperq_hub::user_cache_dir().join("whisperq");
+            Self {
+                model: ModelSettings {
+                    name: "openai/whisper-tiny".into(),
+                    revision: "main".into(),
+                    cache_dir,
+                },
+                kind: EngineKind::Batched,
+                gpu: Some(false),
+                threads: 2,
+                fold_padding: None,
+                kernels,
+                max_size: Some(3),
+                max_inflight: None,
+                memory: Memory::Fraction(0.8),
+            }
+        }
+    }
 
     #[test]
     fn automatic_batches_grow_with_a_gpu_and_numbers_hold_anywhere() {

@@ -7,7 +7,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use whisperq_model::{EngineInfo, FeatureExtractor, SpeechModel};
 
 use super::family::PreparedModel;
-use super::memory::{self, Space};
+use super::memory::{self, FreeMemory};
 use super::settings::Settings;
 use crate::ggml::Device;
 use crate::ops::cpu::kernels::{InstructionSet, Kernels};
@@ -31,7 +31,7 @@ impl Setup {
         let is_gpu = device.is_gpu();
         let kernels = settings.kernels;
         let memory_budget =
-            memory::budget(&Space::of(device), prepared.weight_bytes(is_gpu, kernels), settings.memory)?;
+            memory::budget(&FreeMemory::of(device), prepared.weight_bytes(is_gpu, kernels), settings.memory)?;
         let tuned =
             InstructionSet::choose(kernels).filter(|_| !is_gpu && prepared.quantised_bytes().is_some());
         ensure!(
@@ -51,11 +51,8 @@ impl Setup {
             bytes_per_window: 0,
             bytes_per_position: 0,
         };
-        let threads = ThreadPoolBuilder::new().num_threads(settings.threads);
-        Ok(Self {
-            info,
-            pool: threads.thread_name(|index| format!("kernels-{index}")).build()?.into(),
-            tuned,
-        })
+        let pool = ThreadPoolBuilder::new().num_threads(settings.threads);
+        let pool = pool.thread_name(|index| format!("kernels-{index}")).build()?.into();
+        Ok(Self { info, pool, tuned })
     }
 }

@@ -36,8 +36,9 @@ impl Filterbank {
     /// Fills each row with its frame's energies.
     pub fn fill(&self, signal: &[f32], energies: &mut [f32]) {
         energies.par_chunks_mut(FRAMES_PER_TASK * self.bins()).enumerate().for_each(|(task, energies)| {
-            let (mut input, mut spectrum, mut scratch) =
-                (self.fft.make_input_vec(), self.fft.make_output_vec(), self.fft.make_scratch_vec());
+            let mut input = self.fft.make_input_vec();
+            let mut spectrum = self.fft.make_output_vec();
+            let mut scratch = self.fft.make_scratch_vec();
             let mut power = vec![0.0; spectrum.len()];
             let frames = signal[task * FRAMES_PER_TASK * HOP..].windows(FRAME).step_by(HOP);
             for (frame, energies) in frames.zip(energies.chunks_mut(self.bins())) {

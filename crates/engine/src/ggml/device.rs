@@ -1,11 +1,13 @@
+//! A ggml back end and its device.
+
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use whisper_rs_sys as sys;
 
-use super::owned;
+use super::read_c_string;
 
 /// The CPU or one GPU, ready to compute.
 #[derive(Clone)]
@@ -15,6 +17,7 @@ struct Handles {
     device: sys::ggml_backend_dev_t,
     backend: sys::ggml_backend_t,
     is_gpu: bool,
+    is_cuda: bool,
     threads: usize,
     usage: Rc<Cell<Usage>>,
 }
@@ -28,22 +31,19 @@ pub struct Usage {
 }
 
 impl Device {
-    /// `gpu` is `None` to use one if there is one. It takes the GPU that whisper.cpp takes.
-    ///
+    /// Opens the GPU that whisper.cpp would take, or else the CPU. `gpu` can demand or forbid a GPU.
     /// ggml crashes on a processor that it was not compiled for, so callers of this and of `find_gpu` check that first.
     pub fn open(gpu: Option<bool>, threads: usize) -> Result<Self> {
+        let found = first_gpu().filter(|_| gpu != Some(false));
+        ensure!(
+            found.is_some() || gpu != Some(true),
+            "engine.device is \"gpu\", but this build finds none; it needs the Cargo feature cuda, vulkan or metal, and a driver"
+        );
         // SAFETY: the registry's devices live as long as the process, and nulls are checked.
         unsafe {
-            let found = first_gpu().filter(|_| gpu != Some(false));
-            let device = match found {
-                Some(device) => device,
-                None if gpu == Some(true) => bail!(
-                    "engine.device is \"gpu\", but this build finds none; it needs the Cargo feature cuda, vulkan or metal, and a driver"
-                ),
-                None => {
-                    sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_CPU)
-                }
-            };
+            let cpu =
+                || sys::ggml_backend_dev_by_type(sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_CPU);
+            let device = found.unwrap_or_else(cpu);
             ensure!(!device.is_null(), "ggml has no CPU device");
             Self::with_stream(device, found.is_some(), threads, Rc::default())
         }
@@ -72,20 +72,18 @@ impl Device {
         // SAFETY: the caller's promise, and the null is checked.
         unsafe {
             let backend = sys::ggml_backend_dev_init(device, std::ptr::null());
-            ensure!(
-                !backend.is_null(),
-                "cannot open the device {}",
-                owned(sys::ggml_backend_dev_name(device))
-            );
+            let name = read_c_string(sys::ggml_backend_dev_name(device));
+            ensure!(!backend.is_null(), "cannot open the device {name}");
             if !is_gpu {
                 sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
             }
-            Ok(Self(Rc::new(Handles { device, backend, is_gpu, threads, usage })))
+            let is_cuda = name.starts_with("CUDA");
+            Ok(Self(Rc::new(Handles { device, backend, is_gpu, is_cuda, threads, usage })))
         }
     }
 
     pub fn is_cuda(&self) -> bool {
-        self.description().starts_with("CUDA")
+        self.0.is_cuda
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -97,9 +95,10 @@ impl Device {
         unsafe { describe(self.0.device) }
     }
 
-    /// In bytes. For the CPU it is all of the machine's memory.
+    /// In bytes. The CPU reports all of the machine's memory.
     pub fn free_memory(&self) -> usize {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the device is valid and the two results are ours.
         unsafe { sys::ggml_backend_dev_memory(self.0.device, &mut free, &mut total) };
         free
@@ -158,11 +157,8 @@ fn first_gpu() -> Option<sys::ggml_backend_dev_t> {
 unsafe fn describe(device: sys::ggml_backend_dev_t) -> String {
     // SAFETY: the caller's promise, and both calls return the device's own C strings.
     unsafe {
-        format!(
-            "{}: {}",
-            owned(sys::ggml_backend_dev_name(device)),
-            owned(sys::ggml_backend_dev_description(device))
-        )
+        let name = read_c_string(sys::ggml_backend_dev_name(device));
+        format!("{name}: {}", read_c_string(sys::ggml_backend_dev_description(device)))
     }
 }
 
@@ -170,5 +166,19 @@ impl Drop for Handles {
     fn drop(&mut self) {
         // SAFETY: whatever uses the backend holds these handles.
         unsafe { sys::ggml_backend_free(self.backend) }
+    }
+}
+
+#[cfg(test)]
+mod test_support {
+    use super::*;
+
+    impl Device {
+        /// The CPU, given the products that CUDA would get.
+        pub fn posing_as_cuda() -> Self {
+            let mut device = Self::open(Some(false), 2).unwrap();
+            Rc::get_mut(&mut device.0).unwrap().is_cuda = true;
+            device
+        }
     }
 }

@@ -33,7 +33,7 @@ pub(super) struct Handle {
 #[derive(Clone, Copy)]
 pub struct Input(pub(super) Handle);
 
-/// It takes only numbers below its bound.
+/// An input of row numbers, with the bound that they must be below.
 #[derive(Clone, Copy)]
 pub struct IndexInput(pub(super) Handle, pub(super) usize);
 
@@ -69,6 +69,10 @@ impl Description {
 }
 
 impl<'g> Graph<'g> {
+    pub fn is_cuda(self) -> bool {
+        self.0.device.is_cuda()
+    }
+
     pub fn resident(self, resident: &Resident) -> Tensor<'g> {
         self.0.residents.borrow_mut().push(resident.clone());
         Tensor::new(self, resident.raw_on(&self.0.device))
@@ -94,7 +98,7 @@ impl<'g> Graph<'g> {
         (self.0.register(&self.0.inputs, raw), Tensor::new(self, raw))
     }
 
-    /// Has `tensor` computed, after all that was asked for before it.
+    /// Adds `tensor` to the graph, after everything added before.
     pub fn compute(self, tensor: Tensor<'g>) {
         // SAFETY: by its brand, the tensor and all that it reaches are kept alive by this description.
         unsafe { sys::ggml_build_forward_expand(self.0.graph, tensor.raw()) }

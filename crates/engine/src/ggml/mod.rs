@@ -1,4 +1,4 @@
-//! A small safe wrapper over whisper.cpp's tensor library. Its pointer handling is all in here.
+//! A small safe wrapper over whisper.cpp's tensor library. No other code holds ggml's pointers.
 //!
 //! A `Resident` owns its memory. A `Tensor` exists only while its `Program` is described, and cannot
 //! reach another. Row indices are checked before they go to the device, since ggml trusts them.
@@ -51,7 +51,7 @@ impl Type {
 
     /// The matrices' type, from the code in a model file's header.
     pub fn of_file(code: usize) -> Option<Self> {
-        // SAFETY: it aborts on unknown codes; these are f32, f16, and the plain and k quantisations.
+        // SAFETY: the call aborts on unknown codes; these are f32, f16, and the plain and k quantisations.
         matches!(code, 0..=3 | 7..=14).then(|| Self(unsafe { sys::ggml_ftype_to_ggml_type(code as _) }))
     }
 
@@ -126,7 +126,7 @@ impl Drop for Context {
 
 /// # Safety
 /// `text` must point to a C string.
-unsafe fn owned(text: *const std::ffi::c_char) -> String {
+unsafe fn read_c_string(text: *const std::ffi::c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { std::ffi::CStr::from_ptr(text) }.to_string_lossy().trim().to_owned()
 }

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use whisper_rs_sys as sys;
 
 use super::graph::Description;
-use super::{Device, Error, Graph, IndexInput, Input, Output, owned};
+use super::{Device, Error, Graph, IndexInput, Input, Output, read_c_string};
 
 /// Device memory for a program's intermediate results, handed on from one program to the next.
 pub struct Scratch(sys::ggml_gallocr_t, Device);
@@ -16,10 +16,9 @@ pub struct Scratch(sys::ggml_gallocr_t, Device);
 impl Scratch {
     pub fn new(device: &Device) -> Self {
         // SAFETY: the backend is valid, and is kept alive beside the allocator.
-        Self(
-            unsafe { sys::ggml_gallocr_new(sys::ggml_backend_get_default_buffer_type(device.backend())) },
-            device.clone(),
-        )
+        let allocator =
+            unsafe { sys::ggml_gallocr_new(sys::ggml_backend_get_default_buffer_type(device.backend())) };
+        Self(allocator, device.clone())
     }
 }
 
@@ -34,7 +33,7 @@ impl Drop for Scratch {
 pub struct Program {
     description: Description,
     scratch: Scratch,
-    /// For each input. A run may overwrite them, so all are written anew before each.
+    /// Whether each input has been written. A run may overwrite inputs, so all are written again before each run.
     written: Vec<bool>,
 }
 
@@ -52,12 +51,13 @@ impl Program {
         let handles = describe(Graph(&description, PhantomData));
         let written = vec![false; description.inputs.borrow().len()];
         let program = Self { description, scratch, written };
-        let (graph, Scratch(allocator, device)) = (program.description.graph, &program.scratch);
+        let graph = program.description.graph;
+        let Scratch(allocator, device) = &program.scratch;
         // SAFETY: the description keeps alive every tensor that the graph reaches.
         unsafe {
             let supported = |node: &sys::ggml_tensor| sys::ggml_backend_supports_op(device.backend(), node);
             if let Some(node) = program.nodes().find(|node| !supported(node)) {
-                return Err(Error::Unsupported(owned(sys::ggml_op_desc(node))));
+                return Err(Error::Unsupported(read_c_string(sys::ggml_op_desc(node))));
             }
             // Unless told to plan anew, ggml reuses the plan of any earlier graph with as many nodes.
             if !sys::ggml_gallocr_reserve(*allocator, graph)
@@ -84,7 +84,8 @@ impl Program {
     }
 
     fn upload<'a>(&mut self, index: usize, parts: impl IntoIterator<Item = &'a [u8]>) {
-        let (raw, mut offset) = (self.description.inputs.borrow()[index], 0);
+        let raw = self.description.inputs.borrow()[index];
+        let mut offset = 0;
         // SAFETY: the input has memory in our scratch, unless nothing that is computed depends on it.
         unsafe {
             for part in parts {
@@ -124,33 +125,13 @@ impl Program {
         self.nodes().filter(|node| !VIEWS.contains(&node.op)).count()
     }
 
-    /// By ggml's rule for CUDA graphs: no sum may have a second term of several rows.
-    #[cfg(test)]
-    pub fn is_capturable(&self) -> bool {
-        // SAFETY: a sum has two terms, which live as long as the description.
-        self.nodes().all(|node| node.op != sys::ggml_op_GGML_OP_ADD || unsafe { (*node.src[1]).ne[1] } == 1)
-    }
-
-    /// By ggml's rule for CUDA: the pairs of sums that run as one kernel.
-    #[cfg(test)]
-    pub fn fused_sums(&self) -> usize {
-        let fuse = |(first, second): &(&sys::ggml_tensor, &sys::ggml_tensor)| {
-            // SAFETY: as in `is_capturable`.
-            let layout = |sum: &sys::ggml_tensor| unsafe { ((*sum.src[1]).ne, (*sum.src[1]).nb) };
-            [first.op, second.op] == [sys::ggml_op_GGML_OP_ADD; 2]
-                && std::ptr::eq(second.src[0], *first)
-                && layout(first) == layout(second)
-        };
-        self.nodes().zip(self.nodes().skip(1)).filter(fuse).count()
-    }
-
     fn nodes(&self) -> impl Iterator<Item = &sys::ggml_tensor> {
         let graph = self.description.graph;
         // SAFETY: the nodes live as long as the description, and change only while it is built or run.
         unsafe { (0..sys::ggml_graph_n_nodes(graph)).map(move |index| &*sys::ggml_graph_node(graph, index)) }
     }
 
-    /// Every tensor that points into the memory ends here.
+    /// Consumes the program, so no tensor that points into the memory survives.
     pub fn into_scratch(self) -> Scratch {
         self.scratch
     }
@@ -166,11 +147,38 @@ impl Results<'_> {
     pub fn read_into<T: Pod>(&self, output: Output, first: usize, values: &mut [T]) {
         let description = &self.0.description;
         let raw = description.outputs.borrow()[description.index(output.0)];
-        let (offset, size) = (first.saturating_mul(size_of::<T>()), size_of_val(values));
+        let offset = first.saturating_mul(size_of::<T>());
+        let size = size_of_val(values);
         // SAFETY: the output has been computed in our scratch memory, and the range is within it.
         unsafe {
             assert!(offset.saturating_add(size) <= sys::ggml_nbytes(raw));
             sys::ggml_backend_tensor_get(raw, values.as_mut_ptr().cast(), offset, size);
+        }
+    }
+}
+
+#[cfg(test)]
+mod test_support {
+    use super::*;
+
+    impl Program {
+        /// By ggml's rule for CUDA graphs: no sum may have a second term of several rows.
+        pub fn is_capturable(&self) -> bool {
+            // SAFETY: a sum has two terms, which live as long as the description.
+            self.nodes()
+                .all(|node| node.op != sys::ggml_op_GGML_OP_ADD || unsafe { (*node.src[1]).ne[1] } == 1)
+        }
+
+        /// By ggml's rule for CUDA: the pairs of sums that run as one kernel.
+        pub fn fused_sums(&self) -> usize {
+            let fuse = |(first, second): &(&sys::ggml_tensor, &sys::ggml_tensor)| {
+                // SAFETY: as in `is_capturable`.
+                let layout = |sum: &sys::ggml_tensor| unsafe { ((*sum.src[1]).ne, (*sum.src[1]).nb) };
+                [first.op, second.op] == [sys::ggml_op_GGML_OP_ADD; 2]
+                    && std::ptr::eq(second.src[0], *first)
+                    && layout(first) == layout(second)
+            };
+            self.nodes().zip(self.nodes().skip(1)).filter(fuse).count()
         }
     }
 }

@@ -8,7 +8,7 @@ use whisper_rs_sys as sys;
 
 use super::{Context, Device, Error, Type};
 
-/// It has its memory for as long as a clone of it lives, and every program that uses it holds one.
+/// A matrix's memory lives as long as any clone, and every program that uses the matrix holds one.
 #[derive(Clone)]
 pub struct Resident(Rc<Allocation>);
 
@@ -22,7 +22,7 @@ struct Allocation {
 }
 
 impl Resident {
-    /// Its rows hold arbitrary numbers until they are written or cleared. They are never used as indices.
+    /// The rows hold arbitrary numbers until they are written or cleared, and are never used as indices.
     pub fn new(device: &Device, kind: Type, columns: usize, rows: usize) -> Result<Self, Error> {
         let row_bytes = kind.row_size(columns).expect("a row is whole blocks");
         let context = Context::new(1);
@@ -32,14 +32,8 @@ impl Resident {
         if buffer.is_null() {
             return Err(Error::OutOfMemory);
         }
-        Ok(Self(Rc::new(Allocation {
-            raw,
-            buffer,
-            rows,
-            row_bytes,
-            device: device.clone(),
-            _context: context,
-        })))
+        let device = device.clone();
+        Ok(Self(Rc::new(Allocation { raw, buffer, rows, row_bytes, device, _context: context })))
     }
 
     pub fn from_f32(device: &Device, columns: usize, values: &[f32]) -> Result<Self, Error> {

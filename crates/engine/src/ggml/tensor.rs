@@ -22,7 +22,7 @@ pub struct Indices<'g> {
 /// Describes an operation on `$tensor`.
 macro_rules! operation {
     ($function:ident($tensor:expr $(, $argument:expr)*)) => {
-        // SAFETY: it only describes. By their brand, the arguments live as long as the result.
+        // SAFETY: the call only describes an operation. By their brand, the arguments live as long as the result.
         Tensor::new($tensor.graph, unsafe { sys::$function($tensor.graph.0.context.0, $tensor.raw $(, $argument)*) })
     };
 }
@@ -32,7 +32,7 @@ impl<'g> Indices<'g> {
         Self { tensor, bound }
     }
 
-    /// They are read as `u32`.
+    /// The indices are read back as `u32`.
     pub fn output(self) -> Output {
         self.tensor.graph.output(self.tensor)
     }
@@ -62,13 +62,13 @@ impl<'g> Tensor<'g> {
         Type(unsafe { (*self.raw).type_ })
     }
 
-    /// For operations that take it for granted, and check it only in a debug build.
+    /// For operations that assume contiguous input, which ggml checks only in a debug build.
     fn expect_contiguous(self) {
         // SAFETY: as in `shape`.
         assert!(unsafe { sys::ggml_is_contiguous(self.raw) });
     }
 
-    /// Whether the device can run the operation that makes it.
+    /// Whether the device can run the operation that makes this tensor.
     pub fn is_supported(self) -> bool {
         // SAFETY: both are valid.
         unsafe { sys::ggml_backend_supports_op(self.graph.0.device.backend(), self.raw) }
@@ -84,7 +84,8 @@ impl<'g> Tensor<'g> {
 
     /// `times`, as a batch of two products with the same matrix. The rows must be even in number.
     pub fn times_in_halves(self, matrix: Self) -> Self {
-        let ([inputs, rows, ..], [columns, outputs, ..]) = (self.shape(), matrix.shape());
+        let [inputs, rows, ..] = self.shape();
+        let [columns, outputs, ..] = matrix.shape();
         let twice = matrix.view([columns, outputs, 1, 1], [columns, 0, 0], 0);
         // SAFETY: the view is new, and with a stride of 0 its second matrix is its first.
         unsafe { (*twice.raw).ne[2] = 2 };
@@ -137,7 +138,8 @@ impl<'g> Tensor<'g> {
     /// A depthwise convolution of `[channels, width, height, images]` by `[channels, width, height]`, whose
     /// sizes are odd. Zeros lie beyond each image's edges.
     pub fn depthwise(self, filter: Self, stride: usize) -> Self {
-        let ([channels, width, ..], [filters, across, down, _]) = (self.shape(), filter.shape());
+        let [channels, width, ..] = self.shape();
+        let [filters, across, down, _] = filter.shape();
         self.expect_contiguous();
         filter.expect_contiguous();
         // ggml tells that channels come last by the strides, which must all differ.
@@ -194,13 +196,13 @@ impl<'g> Tensor<'g> {
         operation!(ggml_get_rows(self, indices))
     }
 
-    /// In place.
+    /// Overwrites rows in place.
     pub fn set_rows(self, indices: Indices<'g>, rows: Self) -> Self {
         let indices = indices.into_rows_of(self);
         operation!(ggml_set_rows(self, rows.raw, indices))
     }
 
-    /// In place.
+    /// Overwrites `self` in place.
     pub fn copy_from(self, source: Self) -> Self {
         operation!(ggml_cpy(source, self.raw))
     }
@@ -215,12 +217,10 @@ impl<'g> Tensor<'g> {
         operation!(ggml_pad(self, 0, 1, 0, 0))
     }
 
-    /// It adds no node if the shape is the same, because one would come between fused operations.
+    /// Adds no node if the shape is the same, because one would come between fused operations.
     pub fn reshape(self, shape: [usize; 4]) -> Self {
-        assert!(
-            shape.iter().fold(1, |count: usize, size| count.saturating_mul(*size))
-                == self.shape().iter().product::<usize>()
-        );
+        let count = shape.into_iter().fold(1, usize::saturating_mul);
+        assert!(count == self.shape().iter().product::<usize>());
         let [a, b, c, d] = shape.map(|size| size as i64);
         if shape == self.shape() { self } else { operation!(ggml_reshape_4d(self, a, b, c, d)) }
     }
@@ -233,8 +233,8 @@ impl<'g> Tensor<'g> {
         let spans = shape[1..].iter().zip(strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
         let end = spans.chain([offset, shape[0]]).fold(0, usize::saturating_add);
         assert!(end <= bytes / size, "the view passes the end");
-        let ([a, b, c, d], [row, matrix, batch]) =
-            (shape.map(|size| size as i64), strides.map(|stride| stride * size));
+        let [a, b, c, d] = shape.map(|size| size as i64);
+        let [row, matrix, batch] = strides.map(|stride| stride * size);
         operation!(ggml_view_4d(self, a, b, c, d, row, matrix, batch, offset * size))
     }
 
@@ -246,11 +246,12 @@ impl<'g> Tensor<'g> {
 
     /// Some rows of a contiguous matrix.
     pub fn rows(self, rows: Range<usize>) -> Self {
-        let (width, count) = (self.shape()[0], rows.len());
+        let width = self.shape()[0];
+        let count = rows.len();
         self.view([width, count, 1, 1], [width, width * count, width * count], rows.start * width)
     }
 
-    /// Swaps a dimension with the next. It copies, because many operations assume contiguous rows.
+    /// Swaps a dimension with the next. The result is a copy, because many operations assume contiguous rows.
     pub fn swap(self, dimension: usize) -> Self {
         let mut order = [0, 1, 2, 3];
         order.swap(dimension, dimension + 1);

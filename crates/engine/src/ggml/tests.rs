@@ -59,14 +59,18 @@ fn a_second_run_needs_its_indices_again() {
 /// stop growing at 2,048.
 #[test]
 fn a_product_in_halves_is_the_same_product() {
-    let (device, (inputs, outputs, rows)) = (cpu(), (4096, 5, 18));
+    let device = cpu();
+    let inputs = 4096;
+    let outputs = 5;
+    let rows = 18;
     let matrix = Resident::new(&device, Type::F16, inputs, outputs).unwrap();
     matrix.write(
         0,
         &(0..inputs * outputs).map(|at| f16::from_f32((at / inputs + 1) as f32)).collect::<Vec<_>>(),
     );
     let (mut program, (input, products)) = Program::build(Scratch::new(&device), 16, |graph| {
-        let ((input, x), matrix) = (graph.input(inputs, rows), graph.resident(&matrix));
+        let (input, x) = graph.input(inputs, rows);
+        let matrix = graph.resident(&matrix);
         (input, [x.times(matrix), x.times_in_halves(matrix)].map(|product| graph.output(product)))
     })
     .unwrap();

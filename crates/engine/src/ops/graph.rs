@@ -16,7 +16,7 @@ pub const TILE: usize = 64;
 pub const FEW_ROWS: usize = 16;
 
 pub struct Linear {
-    /// The gain and bias of the norm before it, if they are not folded into the others.
+    /// The gain and bias of the preceding norm, unless they are folded into `weight` and `bias`.
     pub norm: Option<[Resident; 2]>,
     pub weight: Resident,
     pub bias: Option<Resident>,
@@ -24,27 +24,16 @@ pub struct Linear {
     pub bias_rows: Option<Resident>,
 }
 
-/// A model on a device.
-pub trait Target {
-    fn is_cuda(&self) -> bool;
-}
-
-pub struct GgmlOps<'a, 'g, N> {
-    pub net: &'a N,
+/// `N` refers to a family's model on its device.
+#[derive(Clone, Copy)]
+pub struct GgmlOps<'g, N> {
+    pub net: N,
     pub graph: Graph<'g>,
 }
 
-impl<N> Clone for GgmlOps<'_, '_, N> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<N> Copy for GgmlOps<'_, '_, N> {}
-
 /// Rows are `[width, rows]`. A step's residual is `[width, 1, rows]`, because ggml does not capture a
 /// CUDA graph in which one matrix is added to another.
-impl<'g, N: Target> Ops for GgmlOps<'_, 'g, N> {
+impl<'g, N> Ops for GgmlOps<'g, N> {
     type Rows = Tensor<'g>;
     type Input = Tensor<'g>;
     type Linear = Linear;
@@ -86,14 +75,15 @@ impl<'g, N: Target> Ops for GgmlOps<'_, 'g, N> {
     }
 }
 
-impl<'g, N: Target> GgmlOps<'_, 'g, N> {
-    fn product(self, layer: &Linear, x: Tensor<'g>) -> Tensor<'g> {
+impl<'g, N> GgmlOps<'g, N> {
+    fn product(&self, layer: &Linear, x: Tensor<'g>) -> Tensor<'g> {
         let resident = |resident| self.graph.resident(resident);
         let x = layer.norm.as_ref().map_or(x, |[gain, bias]| x.mul(resident(gain)).add(resident(bias)));
-        let (weight, rows) = (resident(&layer.weight), x.shape()[1]);
+        let weight = resident(&layer.weight);
+        let rows = x.shape()[1];
         // Asked for sums in f32, ggml widens the whole matrix to f32 at every call of cuBLAS. Only
         // for a batch of products does it keep f16 inputs, and it then writes f32 without another pass.
-        if self.net.is_cuda() && weight.kind() == Type::F16 && rows > FEW_ROWS && rows.is_multiple_of(2) {
+        if self.graph.is_cuda() && weight.kind() == Type::F16 && rows > FEW_ROWS && rows.is_multiple_of(2) {
             x.times_in_halves(weight)
         } else {
             x.times(weight)
@@ -109,7 +99,9 @@ pub fn upload_linear(
     matrix: &Matrix,
     step_rows: usize,
 ) -> Result<Linear, Error> {
-    let (inputs, outputs, kind) = (matrix.inputs(), matrix.outputs(), matrix.parts[0].kind);
+    let inputs = matrix.inputs();
+    let outputs = matrix.outputs();
+    let kind = matrix.parts[0].kind;
     let is_kept = kind.is_quantised() || matrix.role == Role::Embedding;
     let (kept_norm, folded_norm) = if is_kept { (matrix.norm, None) } else { (None, matrix.norm) };
     // GPUs multiply far more slowly by a matrix with an odd number of rows, as a vocabulary has.
@@ -143,28 +135,28 @@ pub fn upload_linear(
 
     let vector = |values: &[f32]| Resident::from_f32(device, values.len(), values);
     let repeated = bias.as_ref().filter(|_| matrix.role == Role::DecoderResidual);
+    let repeated = repeated.map(|bias| Resident::from_f32(device, outputs, &bias.repeat(step_rows)));
     Ok(Linear {
         norm: kept_norm.map(|norm| Ok([vector(&norm.gain)?, vector(&norm.bias)?])).transpose()?,
         weight,
         bias: bias.as_deref().map(vector).transpose()?,
-        bias_rows: repeated
-            .map(|bias| Resident::from_f32(device, outputs, &bias.repeat(step_rows)))
-            .transpose()?,
+        bias_rows: repeated.transpose()?,
     })
 }
 
-/// Groups windows of like length, rounded up to `tile`, into passes of at most `most` padded rows or of one
-/// window. A pass has at most `cheap` rows of padding, or an eighth.
-pub fn passes(lengths: &[usize], tile: usize, most: usize, cheap: usize) -> Vec<Vec<usize>> {
+/// Groups windows of like length, rounded up to `tile`, into passes of at most `max_rows` padded rows or of one
+/// window. A pass has at most `cheap_rows` rows of padding, or an eighth.
+pub fn passes(lengths: &[usize], tile: usize, max_rows: usize, cheap_rows: usize) -> Vec<Vec<usize>> {
     let padded = |index: usize| lengths[index].next_multiple_of(tile);
     let mut order: Vec<usize> = (0..lengths.len()).collect();
     order.sort_by_key(|index| Reverse(lengths[*index]));
-    let (mut passes, mut padding) = (Vec::<Vec<usize>>::new(), 0);
+    let mut passes = Vec::<Vec<usize>>::new();
+    let mut padding = 0;
     for index in order {
         if let Some(pass) = passes.last_mut() {
             let rows = (pass.len() + 1) * padded(pass[0]);
             padding += padded(pass[0]) - padded(index);
-            if rows <= most && padding <= cheap.max(rows / 8) {
+            if rows <= max_rows && padding <= cheap_rows.max(rows / 8) {
                 pass.push(index);
                 continue;
             }

@@ -12,7 +12,7 @@ pub struct Affine {
 pub struct Matrix<'a> {
     pub parts: Vec<Tensor<'a>>,
     pub bias: Option<Vec<f32>>,
-    /// The norm whose result it multiplies, for a backend that merges the two.
+    /// The norm whose result the layer multiplies, for a backend that merges the two.
     pub norm: Option<&'a Affine>,
     pub role: Role,
 }
@@ -22,7 +22,7 @@ pub enum Role {
     Convolution,
     /// The output projection, which is the token embedding too.
     Embedding,
-    /// Its result is added to the decoder's residual.
+    /// A layer whose result is added to the decoder's residual.
     DecoderResidual,
     Other,
 }

@@ -10,6 +10,22 @@ pub mod tensor;
 pub use matrix::{Affine, Matrix, Role};
 pub use tensor::{Tensor, TensorFile};
 
+/// Splits `items` into consecutive passes whose sizes add up to at most `limit`, or that have one item.
+pub fn split_by_size<T>(
+    mut items: &[T],
+    limit: usize,
+    size: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fitting = items.iter().take_while(|item| {
+            total += size(item);
+            total <= limit
+        });
+        items.split_off(..fitting.count().max(1))
+    })
+}
+
 pub trait Ops {
     type Rows;
     /// Rows in the form that a matrix product reads.

@@ -38,9 +38,10 @@ impl Tensor<'_> {
     }
 }
 
-/// In sixteen separate sums, which the compiler can keep in vectors.
+/// A dot product in sixteen separate sums, which the compiler can keep in vectors.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let (a, a_rest) = a.as_chunks::<16>();
+    let (b, b_rest) = b.as_chunks::<16>();
     let mut sums = [0.0; 16];
     for (a, b) in a.iter().zip(b) {
         sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum += a * b);

@@ -1,6 +1,5 @@
 //! Encodes batches of windows, decodes them together, and retries those that came out empty.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -23,8 +22,9 @@ use super::{hypothesis, letters, transducer};
 use crate::common::{BatchedEngine, Settings, Setup};
 use crate::ggml::Device;
 use crate::ops::cpu::Load;
+use crate::ops::split_by_size;
 
-/// Background windows wait for so many, and then share the transducer's steps.
+/// Encoded background windows wait until there are this many, and then share the transducer's steps.
 const DECODED_TOGETHER: usize = 6;
 
 /// A window, and the part of it that the model is given.
@@ -39,7 +39,7 @@ impl Attempt {
         Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window) }
     }
 
-    /// `None` if it would be the same as the first.
+    /// The retry, or `None` if it would be the same as the first attempt.
     fn second(&self) -> Option<Self> {
         let excerpt = Excerpt::second(&self.window);
         (!excerpt.is_whole(&self.window)).then(|| Self { id: self.id, window: self.window.clone(), excerpt })
@@ -50,14 +50,12 @@ impl Attempt {
     }
 
     fn languages<'a>(&'a self, model: &'a Model) -> &'a [Language] {
-        if self.window.languages.is_empty() {
-            &model.capabilities().languages
-        } else {
-            &self.window.languages
-        }
+        let given = &self.window.languages;
+        if given.is_empty() { &model.capabilities().languages } else { given }
     }
 
-    /// A word or two can sound like any language, and the caller may know better.
+    /// The tokens of scripts that the window's languages lack. A word or two can sound like any language, and the
+    /// caller may know better.
     fn suppressed(&self, model: &Model) -> Vec<TokenId> {
         if self.excerpt.is_brief() { model.vocab.foreign_to(self.languages(model)) } else { Vec::new() }
     }
@@ -72,14 +70,14 @@ pub struct Parakeet {
     is_gpu: bool,
     /// A CPU takes several times as long over a full window as over a whole short request, so it encodes
     /// background windows a layer in each step.
-    deferred: VecDeque<Attempt>,
+    deferred: Vec<Attempt>,
     unfinished: Option<Unfinished>,
     encoded: Vec<(Attempt, Encoded)>,
 }
 
 /// Deferred windows that are being encoded.
 struct Unfinished {
-    /// `None` once it is cancelled.
+    /// A cancelled window leaves `None`.
     windows: Vec<Option<Attempt>>,
     spectrograms: Vec<Arc<Spectrogram>>,
     next_part: usize,
@@ -105,28 +103,24 @@ impl Parakeet {
         Ok(Self { info, model, mel, pool, backend, is_gpu, deferred, unfinished: None, encoded })
     }
 
-    /// Takes those that came with the windows, and computes the others.
+    /// Takes the spectrograms that came with the windows, and computes the others.
     pub fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
         let mel = &self.mel;
-        let of = |Attempt { window, excerpt, .. }: &Attempt| match (
-            excerpt.samples(window),
-            &window.spectrogram,
-        ) {
-            (None, Some(whole)) => whole.clone(),
-            (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&window.samples)).into(),
-        };
+        let of =
+            |attempt: &Attempt| match (attempt.excerpt.samples(&attempt.window), &attempt.window.spectrogram)
+            {
+                (None, Some(whole)) => whole.clone(),
+                (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&attempt.window.samples)).into(),
+            };
         self.pool.install(|| attempts.par_iter().map(of).collect())
     }
 
-    /// Gives the windows that failed, if they did.
+    /// Encodes the next layer of some background windows. Returns the windows only if that fails.
     fn encode_deferred(&mut self) -> Vec<Finished> {
         let mut pass = self.unfinished.take().unwrap_or_else(|| {
-            let mut frames = 0;
-            let fitting = self.deferred.iter().take_while(|attempt| {
-                frames += self.model.cost(attempt.window.samples.len(), None);
-                frames <= MAX_FRAMES
-            });
-            let attempts: Vec<Attempt> = self.deferred.drain(..fitting.count().max(1)).collect();
+            let frames = |attempt: &Attempt| self.model.cost(attempt.window.samples.len(), None);
+            let count = split_by_size(&self.deferred, MAX_FRAMES, frames).next().map_or(0, <[_]>::len);
+            let attempts: Vec<Attempt> = self.deferred.drain(..count).collect();
             let spectrograms = self.spectrograms(&attempts);
             Unfinished { windows: attempts.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
         });
@@ -140,12 +134,8 @@ impl Parakeet {
                 self.encoded.extend(windows.filter_map(|(attempt, frames)| Some((attempt?, frames))));
             }
             Err(fault) => {
-                return pass
-                    .windows
-                    .into_iter()
-                    .flatten()
-                    .map(|attempt| (attempt.id, Err(fault.clone())))
-                    .collect();
+                let attempts = pass.windows.into_iter().flatten();
+                return attempts.map(|attempt| (attempt.id, Err(fault.clone()))).collect();
             }
         }
         Vec::new()
@@ -189,14 +179,11 @@ impl Parakeet {
             if !frames.iter().all(|value| value.is_finite()) {
                 return Err(Fault::not_a_number());
             }
-            let (excerpt, mut emissions) = (&attempt.excerpt, attempt.excerpt.choose(emissions));
+            let excerpt = &attempt.excerpt;
+            let mut emissions = attempt.excerpt.choose(emissions);
             letters::restore(&mut emissions, model.vocab.unknown);
-            Ok(hypothesis::read(
-                attempt.window.model,
-                &emissions,
-                excerpt.range.clone(),
-                attempt.languages(model)[0],
-            ))
+            let language = attempt.languages(model)[0];
+            Ok(hypothesis::read(attempt.window.model, &emissions, excerpt.range.clone(), language))
         };
         attempts.iter().zip(encoded).zip(emissions).map(read).collect()
     }

@@ -1,8 +1,8 @@
 //! The part of a window that the model is given.
 //!
 //! Features are normalised over the window, so silence around a word or two distorts them, and the model then
-//! writes nothing or drifts into another language. It does best on such speech with the silence cut off, and
-//! failing that, on hearing it twice.
+//! writes nothing or drifts into another language. The model does best on such speech with the silence cut
+//! off, and failing that, with the speech repeated.
 
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ const SILENT: f32 = 3e-5;
 /// Kept beyond the first and the last sound, and beyond what the detector marks as speech.
 const SOUND_MARGIN: usize = 3 * HOP;
 const SPEECH_MARGIN: usize = 25 * HOP;
-/// Between the two hearings.
+/// Samples between the two copies of repeated speech.
 const PAUSE: usize = 3 * FRAME_SAMPLES;
 
 pub struct Excerpt {
@@ -39,7 +39,7 @@ impl Excerpt {
         Self { twice: range.len() <= BRIEF, range }
     }
 
-    /// Whether it is the window as it stands.
+    /// Whether the excerpt is the unchanged window.
     pub fn is_whole(&self, window: &Window) -> bool {
         !self.twice && self.range.len() == window.samples.len()
     }
@@ -48,7 +48,7 @@ impl Excerpt {
         self.range.len() <= BRIEF
     }
 
-    /// `None` if they are all of the window's.
+    /// `None` if the excerpt is the unchanged window.
     pub fn samples(&self, window: &Window) -> Option<Vec<f32>> {
         if self.is_whole(window) {
             return None;
@@ -64,19 +64,20 @@ impl Excerpt {
         Some(samples)
     }
 
-    /// Of two hearings, the one that the model is surer of. Frames count from the start of `range`.
+    /// For repeated speech, keeps the copy that the model is surer of. Frames count from the start of `range`.
     pub fn choose(&self, mut emissions: Vec<Emission>) -> Vec<Emission> {
         if !self.twice {
             return emissions;
         }
-        let (period, middle) = (self.period() / FRAME_SAMPLES, (self.period() - PAUSE) / FRAME_SAMPLES);
+        let period = self.period() / FRAME_SAMPLES;
+        let middle = (self.period() - PAUSE) / FRAME_SAMPLES;
         let split = emissions.iter().position(|it| it.frame >= middle && it.text.starts_with(' '));
         let mut second = emissions.split_off(split.unwrap_or(emissions.len()));
         second.iter_mut().for_each(|emission| emission.frame = emission.frame.saturating_sub(period));
-        let merit = |hearing: &[Emission]| {
-            hearing.iter().map(|emission| emission.probability).sum::<f32>() / hearing.len().max(1) as f32
+        let confidence = |copy: &[Emission]| {
+            copy.iter().map(|emission| emission.probability).sum::<f32>() / copy.len().max(1) as f32
         };
-        if merit(&second) > merit(&emissions) { second } else { emissions }
+        if confidence(&second) > confidence(&emissions) { second } else { emissions }
     }
 
     fn period(&self) -> usize {
@@ -90,9 +91,9 @@ fn trimmed(window: &Window) -> Range<usize> {
         |range: Range<usize>, margin: usize| range.start.saturating_sub(margin)..all.min(range.end + margin);
     let Range { start, end } = window.speech.clone().map_or(0..all, |speech| widened(speech, SPEECH_MARGIN));
     let powers: Vec<f32> = window.samples[start..end].chunks(HOP).map(|frame| dot(frame, frame)).collect();
-    let least = SILENT * powers.iter().copied().fold(0.0, f32::max);
-    let first = powers.iter().position(|power| *power > least).unwrap_or(0);
-    let after = powers.iter().rposition(|power| *power > least).map_or(powers.len(), |last| last + 1);
+    let threshold = SILENT * powers.iter().copied().fold(0.0, f32::max);
+    let first = powers.iter().position(|power| *power > threshold).unwrap_or(0);
+    let after = powers.iter().rposition(|power| *power > threshold).map_or(powers.len(), |last| last + 1);
     widened(start + first * HOP..start + after * HOP, SOUND_MARGIN)
 }
 
@@ -106,7 +107,8 @@ mod tests {
 
     #[test]
     fn only_brief_speech_is_trimmed_at_first_and_then_heard_twice() {
-        let (brief, long) = (sound_between_silences(1), sound_between_silences(5));
+        let brief = sound_between_silences(1);
+        let long = sound_between_silences(5);
         assert_eq!(Excerpt::first(&brief).range, 8000 - SOUND_MARGIN..24_000 + SOUND_MARGIN);
         assert_eq!(Excerpt::first(&long).samples(&long), None);
         assert_eq!(Excerpt::second(&long).samples(&long).unwrap().len(), 80_000 + 2 * SOUND_MARGIN);
@@ -117,8 +119,8 @@ mod tests {
         );
 
         let twice = Excerpt::second(&brief);
-        let (once, samples) =
-            (Excerpt::first(&brief).samples(&brief).unwrap(), twice.samples(&brief).unwrap());
+        let once = Excerpt::first(&brief).samples(&brief).unwrap();
+        let samples = twice.samples(&brief).unwrap();
         assert!(samples.starts_with(&once) && samples[twice.period()..] == once);
         let word =
             |frame, probability| Emission { token: 0, text: " a".into(), frame, duration: 1, probability };

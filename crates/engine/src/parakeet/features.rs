@@ -28,7 +28,7 @@ impl Mel {
         Self(Filterbank::new(FFT, hann.collect(), &mel_filters(bins, FFT / 2 + 1)))
     }
 
-    /// By frame and bin.
+    /// Mel energies by frame and bin.
     fn energies(&self, samples: &[f32]) -> Vec<f32> {
         let frames = mel_frames(samples.len());
         // Frames are centred on their time.
@@ -48,7 +48,8 @@ impl FeatureExtractor for Mel {
     }
 
     fn spectrogram(&self, samples: &[f32]) -> Spectrogram {
-        let (bins, mut levels) = (self.bins(), self.energies(samples));
+        let bins = self.bins();
+        let mut levels = self.energies(samples);
         // The model takes an empty upper band for a sign of Spanish, and writes Spanish words into English calls.
         if is_narrow_band(&levels, bins) {
             let gains = [1.0 + MIRROR, 1.0 - MIRROR].into_iter().cycle();
@@ -71,7 +72,8 @@ fn is_narrow_band(energies: &[f32], bins: usize) -> bool {
 
 fn normalise(levels: &mut [f32], bins: usize) {
     let frames = (levels.len() / bins) as f64;
-    let (mut sums, mut squares) = (vec![0.0; bins], vec![0.0; bins]);
+    let mut sums = vec![0.0; bins];
+    let mut squares = vec![0.0; bins];
     for row in levels.chunks(bins) {
         for ((sum, square), level) in sums.iter_mut().zip(&mut squares).zip(row) {
             *sum += f64::from(*level);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use whisperq_model::{DecodeStats, Hypothesis, Segment, Token};
+use whisperq_model::{DecodeStats, Hypothesis, ModelIndex, Segment, Token};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::seconds;
 
@@ -16,7 +16,7 @@ const PAUSE_S: f64 = 1.0;
 /// The emissions are for the window's samples in `range`. The model does not know their language, and
 /// `language` is only passed on.
 pub fn read(
-    model: whisperq_model::ModelIndex,
+    model: ModelIndex,
     emissions: &[Emission],
     range: Range<usize>,
     language: Language,
@@ -40,8 +40,9 @@ fn segments(emissions: &[Emission], extent: Range<f64>) -> Vec<Segment> {
     let mut segments: Vec<Segment> = Vec::new();
     for emission in emissions.iter().filter(|emission| !emission.text.is_empty()) {
         let spoken = time(emission.frame)..time(emission.frame + emission.duration.max(1));
-        let (id, bytes, probability) =
-            (emission.token, emission.text.as_bytes().to_vec(), emission.probability);
+        let id = emission.token;
+        let bytes = emission.text.as_bytes().to_vec();
+        let probability = emission.probability;
         let token = |time| Token { id, bytes, probability, time: Some(time) };
         let begins_word = emission.text.starts_with(' ');
         match segments.last_mut().filter(|last| !begins_word || spoken.start - last.end < PAUSE_S) {

@@ -2,22 +2,16 @@
 
 use whisperq_model::TokenId;
 
+use super::model::vocab::{is_cyrillic, is_greek};
 use super::search::Emission;
 
-fn is_greek(letter: char) -> bool {
-    ('\u{370}'..='\u{3ff}').contains(&letter)
-}
-
-fn is_cyrillic(letter: char) -> bool {
-    ('\u{400}'..='\u{4ff}').contains(&letter)
-}
-
-/// How the Russian words that begin with yo go on. No word begins so.
+/// What follows the letter yo in the Russian words that begin with it. No word begins with these letters.
 const AFTER_YO: [&str; 9] = ["жик", "жиц", "лк", "лоч", "мк", "рш", "рз", "рни", "кну"];
 
-/// The token also stands for quotation marks, dashes and apostrophes, so only its place tells a letter.
+/// The unknown token also stands for quotation marks, dashes and apostrophes, so only its place tells a letter.
 pub fn restore(emissions: &mut [Emission], unknown: Option<TokenId>) {
-    let (mut before, mut is_quoting) = (String::new(), false);
+    let mut before = String::new();
+    let mut is_quoting = false;
     for at in 0..emissions.len() {
         if Some(emissions[at].token) == unknown {
             let after: String = emissions[at + 1..].iter().take(4).map(|emission| &*emission.text).collect();
@@ -60,7 +54,8 @@ mod tests {
             (" |?|δρόμο|?| |?|δρόμο|?|?| rock|?|n", " δρόμο δρόμος rockn"),
         ] {
             let emission = |text: &str| {
-                let (token, text) = ((text != "?").into(), text.replace('?', "").into());
+                let token = (text != "?").into();
+                let text = text.replace('?', "").into();
                 Emission { token, text, frame: 0, duration: 1, probability: 1.0 }
             };
             let mut emissions: Vec<Emission> = tokens.split('|').map(emission).collect();

@@ -1,5 +1,5 @@
-//! Whether a device computes what the CPU does. Their numbers are compared and not their text, so a close
-//! call cannot fail it.
+//! Checks that a device computes what the CPU does. Numbers are compared and not text, so a close call cannot fail
+//! the check.
 
 use std::sync::Arc;
 
@@ -22,23 +22,19 @@ pub fn compare_with_cpu(model: Arc<Model>, speech: &[f32], settings: &Settings) 
     Ok(compare(&expected, &results(&mut load(settings)?, speech)?))
 }
 
-/// Each with its name. The two windows differ in length, so one of them is padded.
+/// The outputs to compare, each with its name. The two windows differ in length, so one of them is padded.
 pub(super) fn results(engine: &mut Parakeet, speech: &[f32]) -> Result<Vec<(String, Vec<f32>)>, Fault> {
     let windows = [&speech[..speech.len() / 4], &speech[speech.len() * 5 / 6..]];
     let encoded = engine.backend.encode(&windows.map(|samples| engine.mel.spectrogram(samples).into()))?;
     let mut results: Vec<_> =
         encoded.into_iter().map(|frames| ("the encoder's output".to_owned(), frames)).collect();
-    let (config, mut random) = (&engine.model.config, fastrand::Rng::with_seed(0));
-    let width = config.decoder_hidden_size;
+
+    let mut random = fastrand::Rng::with_seed(0);
     for count in ROWS {
-        for (product, inputs, outputs) in
-            [(Product::Gates(0), 2 * width, 4 * width), (Product::Logits, width, config.logits())]
-        {
+        for product in [Product::Gates(0), Product::Logits] {
+            let [inputs, _] = product.sizes(&engine.model.config);
             let rows: Vec<f32> = (0..count * inputs).map(|_| random.f32()).collect();
-            results.push((
-                format!("a product of {count} rows"),
-                engine.backend.multiply(product, &rows, outputs, count)?,
-            ));
+            results.push((format!("a product of {count} rows"), engine.backend.multiply(product, &rows)?));
         }
     }
     Ok(results)

@@ -1,6 +1,6 @@
 //! The search for one window's tokens, as a state machine over the joint network's logits.
 //!
-//! Without keywords it is greedy, and has one path. With them, a path may also branch off along the tree of
+//! Without keywords the search is greedy, and has one path. With them, a path may also branch off along the tree of
 //! keywords, where each letter earns a bonus. Such a branch ends unless it spells a whole keyword up to the
 //! end of a word, so the text differs from the greedy one only by keywords and by what follows from them.
 
@@ -12,11 +12,11 @@ use whisperq_model::TokenId;
 use super::model::Model;
 use super::model::keywords::{Keywords, Node};
 
-/// A path ends when it is this far behind the best, or is not among so many.
+/// A path ends when it is `BEAM` behind the best, or is not among the best `MAX_PATHS`.
 const BEAM: f32 = 10.0;
-const MOST_PATHS: usize = 6;
-const MOST_BRANCHES: usize = 3;
-/// Reported for a token that the model did not choose itself. Its own figure would say that the word is wrong.
+const MAX_PATHS: usize = 6;
+const MAX_BRANCHES: usize = 3;
+/// Reported for a token that the model did not choose itself. The model's figure would say that the word is wrong.
 const FORCED_PROBABILITY: f32 = 0.5;
 
 #[derive(Clone)]
@@ -50,7 +50,7 @@ struct Prefix {
     node: Node,
     first_emission: usize,
     bonus: f32,
-    /// It holds a token that was not the likeliest.
+    /// The prefix holds a token that was not the likeliest.
     forced: bool,
 }
 
@@ -66,7 +66,7 @@ pub struct Search<'a, S> {
     keywords: Option<&'a Keywords>,
     suppressed: &'a [TokenId],
     frames: usize,
-    /// At least one of them is not forced.
+    /// At least one path is not forced.
     paths: Vec<Path<S>>,
 }
 
@@ -78,7 +78,7 @@ impl<'a, S: Clone> Search<'a, S> {
         Self { model, keywords, suppressed, frames, paths: vec![path] }
     }
 
-    /// The paths that need logits next: those that are furthest behind. There are none when it is done.
+    /// The paths that need logits next: those that are furthest behind. There are none when the search is done.
     pub fn due(&mut self) -> impl Iterator<Item = &mut Path<S>> {
         let frame = self.frame();
         self.paths.iter_mut().filter(move |path| Some(path.frame) == frame)
@@ -110,7 +110,8 @@ impl<'a, S: Clone> Search<'a, S> {
         let (tokens, durations) = logits.split_at(self.model.config.vocab_size);
         let mut tokens = Cow::from(tokens);
         self.suppressed.iter().for_each(|token| tokens.to_mut()[*token as usize] = f32::NEG_INFINITY);
-        let (best, duration) = (argmax(&tokens), self.model.config.durations[argmax(durations)]);
+        let best = argmax(&tokens);
+        let duration = self.model.config.durations[argmax(durations)];
         let near = tokens.iter().map(|logit| logit - tokens[best]).filter(|gap| *gap > -16.0);
         let total = tokens[best] + near.map(f32::exp).sum::<f32>().ln();
         let logprob = |token: TokenId| tokens[token as usize] - total;
@@ -119,13 +120,13 @@ impl<'a, S: Clone> Search<'a, S> {
             let ongoing = path.prefix.map(|prefix| prefix.node);
             let may_begin = !path.is_forced() || ongoing.and_then(|node| keywords.ending(node)).is_some();
             let nodes = ongoing.into_iter().chain(may_begin.then_some(Keywords::ROOT));
-            let merit = |&(token, node): &(TokenId, Node)| {
+            let biased_score = |&(token, node): &(TokenId, Node)| {
                 (logprob(token) - logprob(best) + keywords.bonus(node, self.model.vocab.text(token)), token)
             };
             let branches = nodes.flat_map(|node| keywords.edges(node)).filter(|(token, _)| *token != best);
-            let mut branches: Vec<_> = branches.map(merit).filter(|it| it.0 > -BEAM).collect();
+            let mut branches: Vec<_> = branches.map(biased_score).filter(|it| it.0 > -BEAM).collect();
             branches.sort_by(|a, b| b.0.total_cmp(&a.0));
-            for (_, token) in branches.into_iter().take(MOST_BRANCHES) {
+            for (_, token) in branches.into_iter().take(MAX_BRANCHES) {
                 self.extend(path.clone(), token, logprob(token), duration, true);
             }
         }
@@ -142,25 +143,28 @@ impl<'a, S: Clone> Search<'a, S> {
             }
             let probability = logprob.exp().max(if forced { FORCED_PROBABILITY } else { 0.0 });
             path.emissions.push(Emission { token, text, frame: path.frame, duration, probability });
-            (path.unfed, path.symbols) = (Some(token), path.symbols + 1);
+            path.unfed = Some(token);
+            path.symbols += 1;
         }
         if duration > 0 || token == vocab.blank() || path.symbols >= config.max_symbols_per_step {
-            (path.frame, path.symbols) = (path.frame + duration.max(1), 0);
+            path.frame += duration.max(1);
+            path.symbols = 0;
         }
         self.paths.push(path);
     }
 
     /// Of paths that will go on alike, only the best stays.
     fn prune(&mut self) {
-        self.paths.sort_by(|a, b| b.merit().total_cmp(&a.merit()));
-        let least = self.paths.first().map_or(0.0, Path::merit) - BEAM;
-        let (mut seen, mut has_free_path) = (Vec::new(), false);
+        self.paths.sort_by(|a, b| b.biased_score().total_cmp(&a.biased_score()));
+        let floor = self.paths.first().map_or(0.0, Path::biased_score) - BEAM;
+        let mut seen = Vec::new();
+        let mut has_free_path = false;
         self.paths.retain(|path| {
             let last = path.emissions.last().map(|emission| emission.token);
             let key = (path.frame, last, path.prefix.map(|prefix| (prefix.node, prefix.forced)));
             let is_first_free = !path.is_forced() && !std::mem::replace(&mut has_free_path, true);
-            let stays =
-                is_first_free || (seen.len() < MOST_PATHS && path.merit() > least && !seen.contains(&key));
+            let stays = is_first_free
+                || (seen.len() < MAX_PATHS && path.biased_score() > floor && !seen.contains(&key));
             seen.extend(stays.then_some(key));
             stays
         });
@@ -172,7 +176,7 @@ impl<S> Path<S> {
         self.prefix.is_some_and(|prefix| prefix.forced)
     }
 
-    fn merit(&self) -> f32 {
+    fn biased_score(&self) -> f32 {
         self.score + self.prefix.map_or(0.0, |prefix| prefix.bonus)
     }
 
@@ -196,7 +200,7 @@ impl<S> Path<S> {
         true
     }
 
-    /// At the end of a word. A longer keyword may still follow on.
+    /// Banks the bonus of a keyword that ends with this word. A longer keyword may still follow on.
     fn complete_keyword(&mut self, keywords: &Keywords) {
         let Some(prefix) = &mut self.prefix else { return };
         let Some(keyword) = keywords.ending(prefix.node) else { return };

@@ -49,7 +49,8 @@ fn noise(seed: u64, index: usize) -> f32 {
 
 /// `change` gets the configuration, and `omitted` names a tensor to leave out.
 fn prepare(change: impl FnOnce(&mut Value), omitted: &str) -> Result<Arc<Model>> {
-    let (folder, mut config) = (tempfile::tempdir()?, REFERENCE.config.clone());
+    let folder = tempfile::tempdir()?;
+    let mut config = REFERENCE.config.clone();
     change(&mut config);
     let vocab: serde_json::Map<_, _> = (0..).zip(TOKENS).map(|(id, text)| (text.into(), json!(id))).collect();
     let tokenizer = json!({"model": {"vocab": vocab}, "added_tokens": [{"id": 20, "content": "<blank>"}]});
@@ -83,9 +84,10 @@ fn engine(kernels: Kernels) -> Parakeet {
 /// With the padding and the products that it would have on CUDA.
 fn as_on_cuda() -> Parakeet {
     let mut engine = engine(Kernels::Ggml);
-    let device = Device::open(Some(false), 2).unwrap();
+    let device = Device::posing_as_cuda();
     let mut graphs = graph::Graphs::load(model(), device, &engine.pool, &mut engine.info).unwrap();
-    (graphs.net.is_cuda, graphs.pass_frames) = (true, 4 * MAX_FRAMES);
+
+    graphs.pass_frames = 4 * MAX_FRAMES;
     engine.backend = Box::new(graphs);
     engine
 }
@@ -149,7 +151,8 @@ fn run(engine: &mut Parakeet, windows: &[Running]) -> Vec<Finished> {
 #[test]
 fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
     for kernels in Kernels::tuned() {
-        let (mut engine, windows) = (engine(kernels), windows());
+        let mut engine = engine(kernels);
+        let windows = windows();
         let alone: Vec<_> = windows.chunks(1).flat_map(|window| run(&mut engine, window)).collect();
         assert!(alone[7].1.as_ref().unwrap().tokens().count() > 50);
         assert_eq!(run(&mut engine, &windows), alone);
@@ -171,7 +174,8 @@ fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
 
 #[test]
 fn padding_on_a_gpu_changes_nothing() {
-    let (mut plain, mut padded) = (engine(Kernels::Ggml), as_on_cuda());
+    let mut plain = engine(Kernels::Ggml);
+    let mut padded = as_on_cuda();
     let spectrograms = plain.spectrograms(&windows().iter().map(Attempt::first).collect::<Vec<_>>());
     let [expected, found] =
         [&mut plain, &mut padded].map(|engine| engine.backend.encode(&spectrograms).unwrap());
@@ -275,7 +279,8 @@ fn keywords_change_no_word_but_into_a_keyword() {
         };
         let frames: Vec<_> = (0..12).map(&mut frame).collect();
         let keywords = random.choose_multiple(["anna", "anne", "ella", "ell", "na", "anna ell", "annals"], 3);
-        let (plain, favoured) = (searched(&frames, &[]), searched(&frames, &keywords));
+        let plain = searched(&frames, &[]);
+        let favoured = searched(&frames, &keywords);
         assert_eq!(plain.split(' ').count(), favoured.split(' ').count());
         for (_, word) in plain.split(' ').zip(favoured.split(' ')).filter(|(old, new)| old != new) {
             assert!(

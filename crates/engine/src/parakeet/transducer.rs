@@ -17,11 +17,12 @@ use super::search::{Bias, Emission, Path, Search};
 const ROWS_PER_TASK: usize = 4;
 
 /// The LSTM after a path's tokens.
+#[derive(Clone)]
 struct State {
-    /// Both by layer.
+    /// `hidden` and `cell` have a row for each layer.
     hidden: Vec<f32>,
     cell: Vec<f32>,
-    /// Its input to the joint network.
+    /// The state's input to the joint network.
     prediction: Vec<f32>,
 }
 
@@ -32,17 +33,18 @@ pub fn decode(
     pool: &ThreadPool,
     windows: &[(&[f32], Bias)],
 ) -> Result<Vec<Vec<Emission>>, Fault> {
-    let (width, outputs) = (model.config.decoder_hidden_size, model.config.logits());
+    let width = model.config.decoder_hidden_size;
+    let outputs = model.config.logits();
     let zeros = vec![0.0; model.config.num_decoder_layers * width];
     let start = Arc::new(State { hidden: zeros.clone(), cell: zeros, prediction: Vec::new() });
-    let mut searches: Vec<Search<_>> = windows
-        .iter()
-        .map(|(frames, bias)| Search::new(model, *bias, frames.len() / width, start.clone()))
-        .collect();
+    let search =
+        |(frames, bias): &(&[f32], _)| Search::new(model, *bias, frames.len() / width, start.clone());
+    let mut searches: Vec<Search<_>> = windows.iter().map(search).collect();
     loop {
         let unfed = searches.iter_mut().flat_map(Search::due).filter(|path| path.unfed.is_some());
         predict(model, backend, pool, unfed.collect())?;
-        let (mut joined, mut due) = (Vec::new(), Vec::new());
+        let mut joined = Vec::new();
+        let mut due = Vec::new();
         for (search, (frames, _)) in searches.iter_mut().zip(windows) {
             let first = joined.len() / width;
             for path in search.due() {
@@ -55,7 +57,7 @@ pub fn decode(
         if due.is_empty() {
             return Ok(searches.into_iter().map(Search::finish).collect());
         }
-        let logits = backend.multiply(Product::Logits, &joined, outputs, joined.len() / width)?;
+        let logits = backend.multiply(Product::Logits, &joined)?;
         for_each(pool, due, |(search, rows)| {
             search.advance(&logits[rows.start * outputs..rows.end * outputs])
         });
@@ -69,32 +71,29 @@ fn predict(
     pool: &ThreadPool,
     mut paths: Vec<&mut Path<Arc<State>>>,
 ) -> Result<(), Fault> {
-    let (width, count) = (model.config.decoder_hidden_size, paths.len());
+    let width = model.config.decoder_hidden_size;
+    let count = paths.len();
     if count == 0 {
         return Ok(());
     }
-    let (embedding, mut x) = (model.file.tensor("decoder.embedding"), vec![0.0; count * width]);
+    let embedding = model.file.tensor("decoder.embedding");
+    let mut x = vec![0.0; count * width];
     for (token, row) in paths.iter_mut().filter_map(|path| path.unfed.take()).zip(x.chunks_mut(width)) {
         embedding.read_row(token as usize, row);
     }
-    let copy = |state: &State| State {
-        hidden: state.hidden.clone(),
-        cell: state.cell.clone(),
-        prediction: Vec::new(),
-    };
-    let mut states: Vec<State> = paths.iter().map(|path| copy(&path.state)).collect();
+    let mut states: Vec<State> = paths.iter().map(|path| State::clone(&path.state)).collect();
     for layer in 0..model.config.num_decoder_layers {
         let own = layer * width..(layer + 1) * width;
         let inputs: Vec<&[f32]> =
             x.chunks(width).zip(&states).flat_map(|(x, state)| [x, &state.hidden[own.clone()]]).collect();
-        let gates = backend.multiply(Product::Gates(layer), &inputs.concat(), 4 * width, count)?;
+        let gates = backend.multiply(Product::Gates(layer), &inputs.concat())?;
         let rows = states.iter_mut().zip(gates.chunks(4 * width)).zip(x.chunks_mut(width));
         for_each(pool, rows.collect(), |((state, gates), out)| {
             lstm_cell(gates, &mut state.cell[own.clone()], out);
             state.hidden[own.clone()].copy_from_slice(out);
         });
     }
-    let predictions = backend.multiply(Product::Prediction, &x, width, count)?;
+    let predictions = backend.multiply(Product::Prediction, &x)?;
     for ((path, state), prediction) in paths.into_iter().zip(states).zip(predictions.chunks(width)) {
         path.state = Arc::new(State { prediction: prediction.to_vec(), ..state });
     }
@@ -104,7 +103,8 @@ fn predict(
 /// `gates` has the input gate, the forget gate, the candidate and the output gate, one after another.
 fn lstm_cell(gates: &[f32], cell: &mut [f32], hidden: &mut [f32]) {
     let logistic = |x: f32| 1.0 / (1.0 + (-x).exp());
-    let (tanh, width) = (|x: f32| 2.0 * logistic(2.0 * x) - 1.0, cell.len());
+    let tanh = |x: f32| 2.0 * logistic(2.0 * x) - 1.0;
+    let width = cell.len();
     for (at, (cell, hidden)) in cell.iter_mut().zip(hidden).enumerate() {
         let [input, forget, candidate, output] = [0, 1, 2, 3].map(|gate| gates[gate * width + at]);
         *cell = logistic(forget) * *cell + logistic(input) * tanh(candidate);

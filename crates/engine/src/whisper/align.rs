@@ -11,14 +11,14 @@ use super::model::{Model, SAMPLES_PER_POSITION};
 use super::network::{Feed, HeadScores, Prefill, Slot};
 use super::row;
 
-/// The median is taken over this many positions.
-const FILTER: usize = 7;
+/// The median filter's width in positions.
+const MEDIAN_WIDTH: usize = 7;
 
 /// A finished text whose tokens are to be timed.
 pub struct Alignment {
     hypothesis: Hypothesis,
     tokens: Vec<TokenId>,
-    /// A token is looked for while the one before it is read. This one comes before the first.
+    /// Index of the token before the text. Attention finds a token while the one before it is read.
     first: usize,
     samples: usize,
 }
@@ -80,11 +80,11 @@ impl Aligner {
         self.pending.retain(|(pending, _)| *pending != id);
     }
 
-    /// Those that are done, or if it `waits` all.
-    pub fn finished(&mut self, waits: bool) -> Vec<(WindowId, Hypothesis)> {
+    /// Takes the finished alignments. With `wait`, it first waits for all of them.
+    pub fn finished(&mut self, wait: bool) -> Vec<(WindowId, Hypothesis)> {
         let mut finished = Vec::new();
         self.pending.retain(|(id, receiver)| {
-            let hypothesis = if waits { receiver.recv().ok() } else { receiver.try_recv().ok() };
+            let hypothesis = if wait { receiver.recv().ok() } else { receiver.try_recv().ok() };
             hypothesis.map(|hypothesis| finished.push((*id, hypothesis))).is_none()
         });
         finished
@@ -94,18 +94,19 @@ impl Aligner {
 /// For each token from `first` on, the position at which it takes over from the one before. Each
 /// head has a row of `positions` attention scores for every token.
 fn onsets(mut heads: HeadScores, positions: usize, first: usize) -> Vec<usize> {
-    heads.par_iter_mut().for_each(|scores| sharpen(scores, positions));
+    heads.par_iter_mut().for_each(|scores| standardise(scores, positions));
     let mut affinity = heads.pop().unwrap_or_default();
     for head in heads {
         affinity.iter_mut().zip(head).for_each(|(sum, weight)| *sum += weight);
     }
-    warp(&affinity[first * positions..], positions)
+    dynamic_time_warp(&affinity[first * positions..], positions)
 }
 
-/// From scores to how much more each token looks at a position than the other tokens do.
-fn sharpen(scores: &mut [f32], positions: usize) {
+/// Turns scores into how much more each token attends to a position than the others do, and median-filters that.
+fn standardise(scores: &mut [f32], positions: usize) {
     let tokens = (scores.len() / positions) as f32;
-    let (mut means, mut squares) = (vec![0.0; positions], vec![0.0; positions]);
+    let mut means = vec![0.0; positions];
+    let mut squares = vec![0.0; positions];
     for row in scores.chunks_mut(positions) {
         let peak = row.iter().copied().fold(f32::MIN, f32::max);
         row.iter_mut().for_each(|score| *score = (*score - peak).max(-30.0).exp());
@@ -120,28 +121,29 @@ fn sharpen(scores: &mut [f32], positions: usize) {
         means.iter().zip(squares).map(|(mean, square)| (square - mean * mean).max(1e-24).sqrt()).collect();
     for row in scores.chunks_mut(positions) {
         let standard = |at: usize| (row[at] - means[at]) / spreads[at];
-        let padded: Vec<f32> = (0..positions + FILTER - 1)
-            .map(|at| standard(at.saturating_sub(FILTER / 2).min(positions - 1)))
+        let padded: Vec<f32> = (0..positions + MEDIAN_WIDTH - 1)
+            .map(|at| standard(at.saturating_sub(MEDIAN_WIDTH / 2).min(positions - 1)))
             .collect();
-        row.iter_mut().zip(padded.windows(FILTER)).for_each(|(out, around)| *out = median(around));
+        row.iter_mut().zip(padded.windows(MEDIAN_WIDTH)).for_each(|(out, around)| *out = median(around));
     }
 }
 
 fn median(values: &[f32]) -> f32 {
-    let mut values: [f32; FILTER] = std::array::from_fn(|at| values[at]);
-    for sorted in 0..=FILTER / 2 {
-        for at in 1..FILTER - sorted {
-            let (a, b) = (values[at - 1], values[at]);
+    let mut values: [f32; MEDIAN_WIDTH] = std::array::from_fn(|at| values[at]);
+    for sorted in 0..=MEDIAN_WIDTH / 2 {
+        for at in 1..MEDIAN_WIDTH - sorted {
+            let a = values[at - 1];
+            let b = values[at];
             (values[at - 1], values[at]) = (if a < b { a } else { b }, if a < b { b } else { a });
         }
     }
-    values[FILTER / 2]
+    values[MEDIAN_WIDTH / 2]
 }
 
-/// Dynamic time warping: the path through all tokens and positions, never going back, that gathers
-/// the most affinity.
-fn warp(affinity: &[f32], positions: usize) -> Vec<usize> {
-    let (tokens, stride) = (affinity.len() / positions, positions + 1);
+/// Each token's onset, on the monotonic path through all tokens and positions that has the most affinity.
+fn dynamic_time_warp(affinity: &[f32], positions: usize) -> Vec<usize> {
+    let tokens = affinity.len() / positions;
+    let stride = positions + 1;
     let mut best = vec![f32::NEG_INFINITY; (tokens + 1) * stride];
     best[0] = 0.0;
     let before = |best: &[f32], cell: usize| {
@@ -154,7 +156,8 @@ fn warp(affinity: &[f32], positions: usize) -> Vec<usize> {
             best[cell] = affinity + before(&best, cell).map_or(0.0, |from| best[from]);
         }
     }
-    let (mut onsets, mut cell) = (vec![0; tokens], best.len() - 1);
+    let mut onsets = vec![0; tokens];
+    let mut cell = best.len() - 1;
     while cell >= stride && !cell.is_multiple_of(stride) {
         onsets[cell / stride - 1] = cell % stride - 1;
         cell = before(&best, cell).unwrap_or(0);

@@ -41,6 +41,13 @@ pub struct Batched {
     aligner: Aligner,
 }
 
+/// A row after a step.
+struct Advanced {
+    slot: Slot,
+    window: Arc<Window>,
+    next: Result<Next, Fault>,
+}
+
 impl Batched {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
         let is_gpu = device.is_gpu();
@@ -54,26 +61,14 @@ impl Batched {
             None => Box::new(Graphs::load(model.clone(), device, &pool, &mut info)?),
         };
         model.file.release_pages();
-        let (slots, aligner) = ((0..info.rows).map(|_| None).collect(), Aligner::new(pool.clone()));
-        Ok(Self {
-            info,
-            mel,
-            folding,
-            model,
-            pool,
-            backend,
-            slots,
-            is_gpu,
-            deferred: VecDeque::new(),
-            aligner,
-        })
+        let slots = (0..info.rows).map(|_| None).collect();
+        let aligner = Aligner::new(pool.clone());
+        let deferred = VecDeque::new();
+        Ok(Self { info, mel, folding, model, pool, backend, slots, is_gpu, deferred, aligner })
     }
 
     /// Times the tokens that another engine gave. No window may be running.
     pub fn align_only(&mut self, window: &Window, hypothesis: Hypothesis) -> Result<Hypothesis, Fault> {
-        if hypothesis.segments.is_empty() {
-            return Ok(hypothesis);
-        }
         let alignment = Alignment::new(window, hypothesis, &self.model);
         let encoded = self.encode(&[(0, window)], self.folding);
         let head_scores = encoded.and_then(|()| self.backend.prefill(&[alignment.prefill(0)]));
@@ -88,12 +83,10 @@ impl Batched {
         let mel = &self.mel;
         let compute = || windows.par_iter().map(|window| mel.spectrogram(&window.samples).into()).collect();
         let spectrograms = prepared.unwrap_or_else(|| self.pool.install(compute));
-        let folds = windows.iter().map(|window| folding.applies(window.language()));
-        spectrograms
-            .into_iter()
-            .zip(folds)
-            .map(|(spectrogram, fold)| Features::new(spectrogram, fold))
-            .collect()
+        let features = |(spectrogram, window): (_, &&Window)| {
+            Features::new(spectrogram, folding.applies(window.language()))
+        };
+        spectrograms.into_iter().zip(windows).map(features).collect()
     }
 
     pub fn encode(&mut self, windows: &[(Slot, &Window)], folding: Folding) -> Result<(), Fault> {
@@ -104,7 +97,7 @@ impl Batched {
         self.backend.encode(&slots.into_iter().zip(self.features(&windows, folding)).collect::<Vec<_>>())
     }
 
-    /// Gives the window that failed, if it did.
+    /// Encodes the next part of a background window. Returns the window only if that fails.
     fn encode_deferred(&mut self) -> Option<Finished> {
         let (slot, features) = self.deferred.pop_front()?;
         let (_, row) = self.slots[slot].as_ref()?;
@@ -113,36 +106,34 @@ impl Batched {
         match self.backend.encode_part(&window) {
             Ok(true) => {}
             Ok(false) => self.deferred.push_front((slot, Some(window.1))),
-            Err(fault) => return Some((self.vacate(slot)?, Err(fault))),
+            Err(fault) => return Some((self.release(slot)?, Err(fault))),
         }
         None
     }
 
-    fn vacate(&mut self, slot: Slot) -> Option<WindowId> {
+    fn release(&mut self, slot: Slot) -> Option<WindowId> {
         self.deferred.retain(|(deferred, _)| *deferred != slot);
         self.backend.release(slot);
         self.slots[slot].take().map(|(id, _)| id)
     }
 
-    /// Feeds each row of this turn its next tokens, and gives what it needs now.
-    fn advance(&mut self, scope: StepScope) -> Vec<(Slot, Arc<Window>, Result<Next, Fault>)> {
+    /// Feeds each row in `scope` its next tokens, and returns what each needs next.
+    fn advance(&mut self, scope: StepScope) -> Vec<Advanced> {
         let running =
             self.slots.iter_mut().enumerate().filter_map(|(slot, row)| Some((slot, &mut row.as_mut()?.1)));
         let rows: Vec<(Slot, &mut Row)> = running.filter(|(_, row)| scope.includes(&row.window)).collect();
         if rows.is_empty() {
             return Vec::new();
         }
-        let (shortest_run, vocab) = (self.backend.shortest_run(), &self.model.vocab);
+        let shortest_run = self.backend.shortest_run();
+        let vocab = &self.model.vocab;
         let feeds: Vec<Feed> = rows.iter().map(|(slot, row)| row.feed(*slot, shortest_run)).collect();
         let fed: Vec<usize> = feeds.iter().map(|feed| feed.tokens.len()).collect();
         let scores = self.backend.decode(&feeds);
         let advance = |(index, (slot, row)): (usize, (Slot, &mut Row))| {
             let scores = scores.as_ref().map_err(Fault::clone);
-            (
-                slot,
-                row.window.clone(),
-                scores.and_then(|scores| row.advance(fed[index], &scores[index], vocab)),
-            )
+            let next = scores.and_then(|scores| row.advance(fed[index], &scores[index], vocab));
+            Advanced { slot, window: row.window.clone(), next }
         };
         if rows.len() < 2 * ROWS_PER_TASK {
             return rows.into_iter().enumerate().map(advance).collect();
@@ -151,10 +142,12 @@ impl Batched {
             .install(|| rows.into_par_iter().enumerate().with_min_len(ROWS_PER_TASK).map(advance).collect())
     }
 
-    /// Sees to the rows that need more than another step, those with the same need together.
-    fn settle(&mut self, advanced: Vec<(Slot, Arc<Window>, Result<Next, Fault>)>) -> Vec<Finished> {
-        let (mut finished, mut unfolding, mut aligning) = (Vec::new(), Vec::new(), Vec::new());
-        for (slot, window, next) in advanced {
+    /// Unfolds, aligns or ends the rows that need it. Rows with the same need share a pass.
+    fn finish_step(&mut self, advanced: Vec<Advanced>) -> Vec<Finished> {
+        let mut finished = Vec::new();
+        let mut unfolding = Vec::new();
+        let mut aligning = Vec::new();
+        for Advanced { slot, window, next } in advanced {
             match next {
                 Ok(Next::Continue) => {}
                 Ok(Next::Unfold) => unfolding.push((slot, window)),
@@ -176,7 +169,7 @@ impl Batched {
             match self.backend.prefill(&prefills) {
                 Ok(head_scores) => {
                     for ((slot, alignment), heads) in aligning.into_iter().zip(head_scores) {
-                        if let Some(id) = self.vacate(slot) {
+                        if let Some(id) = self.release(slot) {
                             self.aligner.begin(id, alignment, heads);
                         }
                     }
@@ -184,7 +177,7 @@ impl Batched {
                 Err(fault) => finished.extend(aligning.iter().map(|(slot, _)| (*slot, Err(fault.clone())))),
             }
         }
-        finished.into_iter().filter_map(|(slot, outcome)| Some((self.vacate(slot)?, outcome))).collect()
+        finished.into_iter().filter_map(|(slot, outcome)| Some((self.release(slot)?, outcome))).collect()
     }
 }
 
@@ -226,18 +219,17 @@ impl Engine for Batched {
             return Vec::from_iter(self.encode_deferred());
         }
         let advanced = self.advance(scope);
-        // A GPU has more to do meanwhile, unless no row is running. A CPU's next step may be far off.
-        let waits = !self.is_gpu || advanced.is_empty();
-        let mut finished = self.settle(advanced);
-        finished
-            .extend(self.aligner.finished(waits).into_iter().map(|(id, hypothesis)| (id, Ok(hypothesis))));
+        // Alignments run beside a GPU's next steps, if it has any. A CPU's next step may be far off.
+        let wait = !self.is_gpu || advanced.is_empty();
+        let mut finished = self.finish_step(advanced);
+        finished.extend(self.aligner.finished(wait).into_iter().map(|(id, hypothesis)| (id, Ok(hypothesis))));
         finished
     }
 
     fn cancel(&mut self, id: WindowId) {
         self.aligner.cancel(id);
         if let Some(slot) = self.slots.iter().position(|row| row.as_ref().is_some_and(|row| row.0 == id)) {
-            self.vacate(slot);
+            self.release(slot);
         }
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use whisperq_hub::variable;
-use whisperq_model::{Engine, EngineInfo, Fault, Hypothesis, Segment, StepScope, Token, Window, WindowId};
+use whisperq_model::{
+    Engine, EngineInfo, Fault, Finished, Hypothesis, Segment, StepScope, Token, Window, WindowId,
+};
 
 use super::capabilities::Whisper;
 use super::model::Model;
@@ -65,7 +67,7 @@ impl Engine for Fake {
         Ok(())
     }
 
-    fn step(&mut self, scope: StepScope) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
+    fn step(&mut self, scope: StepScope) -> Vec<Finished> {
         let next = self.running.iter().position(|(_, window)| scope.includes(window));
         let Some((id, window)) = next.and_then(|next| self.running.remove(next)) else { return Vec::new() };
         std::thread::sleep(self.delay);

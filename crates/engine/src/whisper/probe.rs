@@ -1,5 +1,5 @@
-//! Whether a device computes what the CPU does. Both get the same tokens and their scores are
-//! compared, so it holds for any language and vocabulary, and a close call cannot fail it.
+//! Checks that a device computes what the CPU does. Both get the same tokens and their scores are
+//! compared, so the check holds for any language and vocabulary, and a close call cannot fail it.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::network::{Feed, Prefill, Scores, Slot};
 use super::rules::log_sum_exp;
 use crate::common::{Settings, Verdict};
 
-/// Enough for the kernels of many rows, which start above 16 rows in each half of a product.
+/// Enough rows for a GPU's many-row kernels, which start above 16 rows in each half of a product.
 const ROWS: usize = 34;
 /// The most rows in each step. GPUs have other kernels for each of these sizes, and replay a graph
 /// from its third run on.
@@ -24,7 +24,7 @@ const TOLERANCE: f32 = 0.25;
 /// The alignment heads' scores are compared for this many positions.
 const SCORED_POSITIONS: usize = 32;
 
-/// What the CPU makes of a clip when it always takes the likeliest token.
+/// The CPU's greedy decode of a clip.
 struct Reference {
     window: Window,
     tokens: Vec<TokenId>,
@@ -43,7 +43,8 @@ fn references(cpu: &mut Batched, speech: &[f32]) -> Result<Vec<Reference>, Fault
     let reference = |samples: &[f32]| {
         let window = Window::plain(samples.to_vec());
         cpu.encode(&[(0, &window)], Folding::Always)?;
-        let (mut tokens, mut probabilities) = (vec![cpu.model.vocab.special.start], Vec::new());
+        let mut tokens = vec![cpu.model.vocab.special.start];
+        let mut probabilities = Vec::new();
         for position in 0..STEPS.len() {
             let next = distribution(&cpu.backend.decode(&[feed(0, position, &tokens[position..])])?[0]);
             tokens.extend((0..).zip(&next).max_by(|a, b| a.1.total_cmp(b.1)).map(|(token, _)| token));
@@ -68,10 +69,8 @@ fn compare(engine: &mut Batched, references: &[Reference]) -> Result<Verdict, Fa
         let share =
             distance(expected, &heads.concat()) / expected.iter().map(|score| score.abs()).sum::<f32>();
         if is_excessive(share) {
-            return Ok(Err(format!(
-                "the alignment heads' scores differ from the CPU's by {:.0}%",
-                100.0 * share
-            )));
+            let percent = 100.0 * share;
+            return Ok(Err(format!("the alignment heads' scores differ from the CPU's by {percent:.0}%")));
         }
     }
     for (position, rows) in STEPS.into_iter().enumerate() {
@@ -79,14 +78,13 @@ fn compare(engine: &mut Batched, references: &[Reference]) -> Result<Verdict, Fa
         let leaving = running.len().saturating_sub(rows);
         running.by_ref().take(leaving).for_each(|slot| engine.backend.release(slot));
         engine.backend.fit_next_step();
-        let feeds: Vec<Feed> = running
-            .clone()
-            .map(|slot| feed(slot, position, &reference(slot).tokens[position..=position]))
-            .collect();
+        let next = |slot| feed(slot, position, &reference(slot).tokens[position..=position]);
+        let feeds: Vec<Feed> = running.clone().map(next).collect();
         for (slot, scores) in running.clone().zip(engine.backend.decode(&feeds)?) {
             let share = distance(&reference(slot).probabilities[position], &distribution(&scores)) / 2.0;
             if is_excessive(share) {
-                let (rows, percent) = (feeds.len(), 100.0 * share);
+                let rows = feeds.len();
+                let percent = 100.0 * share;
                 return Ok(Err(format!(
                     "in a step of {rows} rows, {percent:.0}% of the probability differs from the CPU's"
                 )));

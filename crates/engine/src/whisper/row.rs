@@ -33,7 +33,7 @@ pub struct Row {
     fed: usize,
     /// `None` until the start token's scores have given the language and the chance of speech.
     opening: Option<Opening>,
-    /// Of each token chosen in this attempt.
+    /// The log probability of each token chosen in this attempt.
     logprobs: Vec<f32>,
     attempts: Vec<Hypothesis>,
     random: fastrand::Rng,
@@ -43,11 +43,20 @@ pub struct Row {
 #[derive(Clone, Copy)]
 struct Opening {
     len: usize,
-    /// The tokens of the prefix, which follow it.
+    /// The number of prefix tokens that follow the opening.
     forced: usize,
     language: Language,
     language_probability: f32,
     no_speech_prob: f32,
+}
+
+impl Opening {
+    /// A hypothesis without text.
+    fn detected(self, window: &Window) -> Hypothesis {
+        let Self { language, language_probability, no_speech_prob, .. } = self;
+        let empty = Hypothesis::new(window.model, language, Vec::new());
+        Hypothesis { language_probability, no_speech_prob: Some(no_speech_prob), ..empty }
+    }
 }
 
 impl Row {
@@ -89,31 +98,32 @@ impl Row {
             return Ok(Next::Continue);
         }
         let Some(opening) = self.opening else {
-            let Opening { language, language_probability, no_speech_prob, .. } = self.open(scores, vocab);
-            if !self.window.detect_only {
-                return Ok(Next::Continue);
-            }
-            let (no_speech_prob, empty) =
-                (Some(no_speech_prob), Hypothesis::new(self.window.model, language, Vec::new()));
-            return Ok(Next::Done(Hypothesis { language_probability, no_speech_prob, ..empty }));
+            let opening = self.open(scores, vocab);
+            return Ok(if self.window.detect_only {
+                Next::Done(opening.detected(&self.window))
+            } else {
+                Next::Continue
+            });
         };
         let special = &vocab.special;
         let allowed = Allowed::after(&self.tokens[opening.len..], self.timestamps, special);
         let (token, logprob) = allowed.choose(scores, special, self.temperature, &mut self.random);
         self.logprobs.push(logprob);
         if token == special.end {
-            return Ok(self.conclude(opening, Some(logprob), vocab));
+            return Ok(self.end_attempt(opening, Some(logprob), vocab));
         }
         self.tokens.push(token);
-        let (window, written) = (&self.window, &self.tokens[opening.len..]);
+        let window = &self.window;
+        let written = &self.tokens[opening.len..];
         let ratio = || compression_ratio(&vocab.bytes(written));
         let is_cut_off = self.tokens.len() >= self.context
             || window.fallback.is_some_and(|policy| policy.is_runaway(window, written.len(), &ratio));
-        Ok(if is_cut_off { self.conclude(opening, None, vocab) } else { Next::Continue })
+        Ok(if is_cut_off { self.end_attempt(opening, None, vocab) } else { Next::Continue })
     }
 
     fn open(&mut self, scores: &Scores, vocab: &Vocab) -> Opening {
-        let (special, window) = (&vocab.special, &self.window);
+        let special = &vocab.special;
+        let window = &self.window;
         let logit = |token: TokenId| scores.special[(token - special.end) as usize];
         let total = log_sum_exp(&[scores.text_total, log_sum_exp(&scores.special)]);
         let (language, language_probability) =
@@ -141,7 +151,7 @@ impl Row {
     }
 
     /// Ends an attempt, and begins the next if the policy asks for one.
-    fn conclude(&mut self, opening: Opening, end_logprob: Option<f32>, vocab: &Vocab) -> Next {
+    fn end_attempt(&mut self, opening: Opening, end_logprob: Option<f32>, vocab: &Vocab) -> Next {
         self.attempts.push(self.hypothesis(opening, end_logprob, vocab));
         self.logprobs.clear();
         let fallback = self.window.fallback.map(|policy| policy.after(&self.window, &self.attempts));
@@ -149,33 +159,23 @@ impl Row {
             Fallback::Keep(index) => {
                 let mut kept = self.attempts.swap_remove(index);
                 kept.decode.iter_mut().for_each(|decode| decode.fallbacks = self.attempts.len());
-                Next::Done(kept)
+                return Next::Done(kept);
             }
             Fallback::Temperature(temperature) => {
                 self.tokens.truncate(opening.len + opening.forced);
-                (self.temperature, self.fed) = (temperature, self.tokens.len() - 1);
-                Next::Continue
+                self.temperature = temperature;
+                self.fed = self.tokens.len() - 1;
+                return Next::Continue;
             }
-            switch @ (Fallback::WithTimestamps | Fallback::WithoutTimestamps) => {
-                self.timestamps = switch == Fallback::WithTimestamps;
-                self.restart(vocab);
-                Next::Continue
-            }
-            Fallback::WithoutPrompt => {
-                self.prompt_dropped = true;
-                self.restart(vocab);
-                Next::Continue
-            }
-            Fallback::Unfolded => {
-                self.folded = false;
-                self.restart(vocab);
-                Next::Unfold
-            }
+            Fallback::WithTimestamps => self.timestamps = true,
+            Fallback::WithoutTimestamps => self.timestamps = false,
+            Fallback::WithoutPrompt => self.prompt_dropped = true,
+            Fallback::Unfolded => self.folded = false,
         }
-    }
-
-    fn restart(&mut self, vocab: &Vocab) {
-        (self.tokens, self.fed, self.opening) = (vec![vocab.special.start], 0, None);
+        self.tokens = vec![vocab.special.start];
+        self.fed = 0;
+        self.opening = None;
+        if fallback == Some(Fallback::Unfolded) { Next::Unfold } else { Next::Continue }
     }
 
     fn hypothesis(&self, opening: Opening, end_logprob: Option<f32>, vocab: &Vocab) -> Hypothesis {
@@ -196,19 +196,11 @@ impl Row {
             prompt_dropped: self.prompt_dropped,
             fallbacks: self.attempts.len(),
         };
-        Hypothesis {
-            model: self.window.model,
-            language: opening.language,
-            language_probability: opening.language_probability,
-            no_speech_prob: Some(opening.no_speech_prob),
-            segments,
-            resume_at,
-            decode: Some(decode),
-        }
+        Hypothesis { segments, resume_at, decode: Some(decode), ..opening.detected(&self.window) }
     }
 }
 
-/// What follows the start token.
+/// The language and task tokens, which follow the start token.
 pub fn instruction(language: Language, task: Task, special: &Special) -> Vec<TokenId> {
     let task = if task == Task::Translate { special.translate } else { special.transcribe };
     special.language(language).into_iter().chain([task]).filter(|_| special.multilingual).collect()
@@ -248,7 +240,8 @@ mod tests {
         script: impl Fn(usize) -> Option<TokenId>,
     ) -> Result<(Hypothesis, usize), Fault> {
         let model = Model::tiny();
-        let (mut row, mut unfolds) = (Row::new(Arc::new(window), true, &model), 0);
+        let mut row = Row::new(Arc::new(window), true, &model);
+        let mut unfolds = 0;
         loop {
             let token = script(row.opening.map_or(0, |opening| row.tokens.len() - opening.len));
             let mut scores = Scores {

@@ -8,7 +8,7 @@ use super::model::{POSITIONS, Special};
 use super::network::Scores;
 
 /// The first timestamp is at most 1 s.
-const LATEST_OPENING: TokenId = 50;
+const MAX_INITIAL_TIMESTAMP: TokenId = 50;
 
 /// The tokens that may come next.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ impl Allowed {
         let latest = written.iter().copied().rfind(is_time).unwrap_or(first);
         match written {
             _ if !timestamps => Self { text: true, end: !written.is_empty(), times: first..first },
-            [] => Self { text: false, end: false, times: first..first + LATEST_OPENING + 1 },
+            [] => Self { text: false, end: false, times: first..first + MAX_INITIAL_TIMESTAMP + 1 },
             [.., before, last] if is_time(last) && !is_time(before) => {
                 Self { text: false, end: true, times: latest..beyond }
             }
@@ -52,7 +52,8 @@ impl Allowed {
         if times_total
             > if_allowed(self.text, scores.best_text_logit).max(if_allowed(self.end, scores.special[0]))
         {
-            (self.text, self.end) = (false, false);
+            self.text = false;
+            self.end = false;
         }
         let end = (special.end, if_allowed(self.end, scores.special[0]));
         let total = log_sum_exp(&[times_total, end.1, if_allowed(self.text, scores.text_total)]);

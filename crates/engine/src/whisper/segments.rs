@@ -1,12 +1,12 @@
 //! Reads a finished row's tokens as timed segments.
 
-use whisperq_model::{Segment, Token, TokenId};
+use whisperq_model::{Segment, TokenId};
 use whisperq_protocol::seconds;
 
 use super::model::{SAMPLES_PER_POSITION, Vocab};
 
-/// Also returns where to resume if the model stopped early, which it shows by opening a segment
-/// after the last one that it closed, and if at least `shortest_rest` samples are left.
+/// Also returns where to resume, if the model stopped early and at least `shortest_rest` samples are left. The model
+/// shows that it stopped early by opening a segment after the last one that it closed.
 pub fn read(
     written: &[TokenId],
     probabilities: &[f32],
@@ -15,13 +15,12 @@ pub fn read(
     vocab: &Vocab,
 ) -> (Vec<Segment>, Option<usize>) {
     let first_time = vocab.special.first_time();
-    let segment = |start: usize, end: usize, tokens: Vec<Token>| Segment {
-        start: seconds(start),
-        end: seconds(end),
-        tokens,
-    };
+    let segment = |start, end, tokens| Segment { start: seconds(start), end: seconds(end), tokens };
     let mut segments = Vec::new();
-    let (mut start, mut closed_at, mut text, mut open) = (0, 0, Vec::new(), true);
+    let mut start = 0;
+    let mut closed_at = 0;
+    let mut text = Vec::new();
+    let mut open = true;
     for (&token, probability) in written.iter().zip(probabilities) {
         let Some(steps) = token.checked_sub(first_time) else {
             text.push(vocab.token(token, *probability));

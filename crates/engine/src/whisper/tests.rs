@@ -114,7 +114,8 @@ fn spectra_and_logits_are_those_of_transformers() {
     }
     // ggml computes in 16 bits, and the tuned kernels in 8.
     for (kernels, tolerance) in [(Kernels::Ggml, 0.1), (Kernels::Auto, 0.25)] {
-        let (mut engine, mut errors) = (engine(kernels), Vec::new());
+        let mut engine = engine(kernels);
+        let mut errors = Vec::new();
         engine.encode(&[(0, &window)], Folding::Never).unwrap();
         for (position, expected) in reference.logits.iter().enumerate() {
             let feed = Feed {
@@ -215,12 +216,14 @@ fn a_short_row_leaves_first_and_its_place_is_refilled() {
 #[test]
 fn a_background_window_waits_out_foreground_turns_and_gives_the_same_text() {
     let samples = speech("samples/hello.ogg");
-    let (mut engine, plain) = (engine(Kernels::Auto), Window::plain(samples));
+    let mut engine = engine(Kernels::Auto);
+    let plain = Window::plain(samples);
     engine.start(&[(0, Window { background: true, ..plain.clone() }.into())]).unwrap();
     assert!(engine.step(StepScope::All).is_empty());
     engine.start(&[(1, plain.into())]).unwrap();
     let mut next = |turn| std::iter::repeat_with(|| engine.step(turn)).flatten().next().unwrap();
-    let (short, background) = (next(StepScope::Foreground), next(StepScope::All));
+    let short = next(StepScope::Foreground);
+    let background = next(StepScope::All);
     assert_eq!((short.0, background.0, short.1.unwrap()), (1, 0, background.1.unwrap()));
 }
 

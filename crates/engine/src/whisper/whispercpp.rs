@@ -1,6 +1,6 @@
 //! whisper.cpp itself, one window to a state: the reference, and the safe path on any device.
 //!
-//! It runs its own ladder of temperatures, and its API hides how a decode went.
+//! whisper.cpp runs its own ladder of temperatures, and its API hides how a decode went.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -9,7 +9,9 @@ use anyhow::{Context, Result, ensure};
 use whisper_rs::{
     FullParams, SamplingStrategy, WhisperContext, WhisperContextParameters, WhisperError, WhisperState,
 };
-use whisperq_model::{Engine, EngineInfo, Fault, Hypothesis, Segment, StepScope, TokenId, Window, WindowId};
+use whisperq_model::{
+    Engine, EngineInfo, Fault, Finished, Hypothesis, Segment, StepScope, TokenId, Window, WindowId,
+};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{SAMPLE_RATE, Task};
 
@@ -17,10 +19,10 @@ use super::capabilities::Whisper;
 use super::engine::Batched;
 use super::model::{Model, Special, Vocab};
 use super::network::features::Folding;
-use crate::common::{Memory, Settings, memory};
+use crate::common::{Settings, memory};
 use crate::ggml::Device;
 
-const MOST_STATES: usize = 4;
+const MAX_STATES: usize = 4;
 
 pub struct WhisperCpp {
     info: EngineInfo,
@@ -44,15 +46,16 @@ impl WhisperCpp {
             model.name
         );
         let dims = model.dims();
-        let memory_budget = memory::budget(&memory::Space::of(device), model.file.bytes(), settings.memory)?;
+        let memory_budget =
+            memory::budget(&memory::FreeMemory::of(device), model.file.bytes(), settings.memory)?;
         // An estimate of a state's caches and compute buffers.
         let bytes_per_window = (110 << 20) + dims.width * (dims.decoder_layers * 10_000 + 60_000);
         let threads = settings.threads;
         let (batch_size, rows) = settings.batch_sizes(None);
-        let rows = MOST_STATES.min(rows).min(threads).min(memory_budget / bytes_per_window).max(1);
+        let rows = MAX_STATES.min(rows).min(threads).min(memory_budget / bytes_per_window).max(1);
 
         let mut options = WhisperContextParameters::default();
-        // Its fused attention is the slower kind on a CPU.
+        // whisper.cpp's fused attention is slower than its plain attention on a CPU.
         options.use_gpu(device.is_gpu()).flash_attn(device.is_gpu());
         let context = WhisperContext::new_with_params(&model.file.path, options);
         let context =
@@ -81,13 +84,17 @@ impl WhisperCpp {
     }
 
     fn align(&mut self, window: &Window, hypothesis: Hypothesis) -> Result<Hypothesis, Fault> {
+        if hypothesis.segments.is_empty() {
+            return Ok(hypothesis);
+        }
         let aligner = match &mut self.aligner {
             Some(aligner) => aligner,
             unloaded => {
-                let mut settings = self.settings.clone();
-                (settings.max_size, settings.memory) = (Some(1), Memory::Fraction(1.0));
-                let device = Device::open(Some(false), settings.threads);
-                let loaded = device.and_then(|device| Batched::load(self.model.clone(), device, &settings));
+                let mut settings = self.settings.cpu_reference();
+                settings.kernels = self.settings.kernels;
+                settings.max_size = Some(1);
+                let loaded =
+                    settings.open_device().and_then(|cpu| Batched::load(self.model.clone(), cpu, &settings));
                 unloaded
                     .insert(loaded.map_err(|error| Fault::Failed(format!("cannot align words: {error}")))?)
             }
@@ -118,7 +125,7 @@ impl Engine for WhisperCpp {
         Ok(())
     }
 
-    fn step(&mut self, scope: StepScope) -> Vec<(WindowId, Result<Hypothesis, Fault>)> {
+    fn step(&mut self, scope: StepScope) -> Vec<Finished> {
         let mut windows = Vec::new();
         self.waiting.retain(|(id, window)| {
             let runs = windows.len() < self.states.len() && scope.includes(window);
@@ -126,7 +133,8 @@ impl Engine for WhisperCpp {
             !runs
         });
         let threads = (self.settings.threads / windows.len().max(1)).max(1);
-        let (vocab, parameters) = (&self.model.vocab, &self.parameters);
+        let vocab = &self.model.vocab;
+        let parameters = &self.parameters;
         let outcomes: Vec<_> = std::thread::scope(|scope| {
             let runs = self.states.iter_mut().zip(&windows);
             let runs: Vec<_> = runs
@@ -140,13 +148,10 @@ impl Engine for WhisperCpp {
             };
             runs.into_iter().map(outcome).collect()
         });
-        let finish =
-            |((id, window), outcome): ((WindowId, Arc<Window>), Result<Hypothesis, Fault>)| match outcome {
-                Ok(hypothesis) if window.align && !hypothesis.segments.is_empty() => {
-                    (id, self.align(&window, hypothesis))
-                }
-                outcome => (id, outcome),
-            };
+        let finish = |((id, window), outcome): ((_, Arc<Window>), Result<_, _>)| match outcome {
+            Ok(hypothesis) if window.align => (id, self.align(&window, hypothesis)),
+            outcome => (id, outcome),
+        };
         windows.into_iter().zip(outcomes).map(finish).collect()
     }
 
@@ -166,33 +171,26 @@ fn transcribe(
     let mut samples = window.samples.to_vec();
     samples.resize(samples.len().max(SAMPLE_RATE / 4), 0.0);
     let special = &vocab.special;
+    let empty = |language| Hypothesis::new(window.model, language, Vec::new());
     // The scores after the start token give the language and the chance of speech. whisper.cpp's
     // own figure for that is wrong.
-    let open = |state: &mut WhisperState| {
+    let detect = |state: &mut WhisperState| -> Result<Hypothesis, WhisperError> {
         state.pcm_to_mel(&samples, threads)?;
         state.encode(0, threads)?;
         state.decode(&[special.start as i32], 0, threads)?;
         let logits = state.get_logits()?;
         let no_speech = logits[special.no_speech as usize];
-        let likeliest = window.likeliest(|language| Some(logits[special.language(language)? as usize]));
-        Ok::<_, WhisperError>((
-            likeliest,
-            Some(1.0 / logits.iter().map(|logit| (logit - no_speech).exp()).sum::<f32>()),
-        ))
+        let no_speech_prob = Some(1.0 / logits.iter().map(|logit| (logit - no_speech).exp()).sum::<f32>());
+        let (language, language_probability) =
+            window.likeliest(|language| Some(logits[special.language(language)? as usize]));
+        Ok(Hypothesis { language_probability, no_speech_prob, ..empty(language) })
     };
-    let ((language, language_probability), no_speech_prob) = match window.language() {
-        Some(language) => ((language, 1.0), None),
-        None => open(state)?,
-    };
+    let mut hypothesis = window.language().map_or_else(|| detect(state), |language| Ok(empty(language)))?;
     if window.detect_only {
-        return Ok(Hypothesis {
-            language_probability,
-            no_speech_prob,
-            ..Hypothesis::new(window.model, language, Vec::new())
-        });
+        return Ok(hypothesis);
     }
     let prompt: Vec<i32> = window.prompt().iter().map(|token| *token as i32).collect();
-    let mut parameters = by_language[&language].clone();
+    let mut parameters = by_language[&hypothesis.language].clone();
     parameters.set_n_threads(threads as i32);
     parameters.set_translate(window.task == Task::Translate);
     parameters.set_no_timestamps(!window.decoder.timestamps);
@@ -210,15 +208,11 @@ fn transcribe(
             tokens: tokens.filter(|token| token.id < special.end).collect(),
         }
     });
-    let mut hypothesis = Hypothesis {
-        language_probability,
-        no_speech_prob,
-        ..Hypothesis::new(window.model, language, segments.collect())
-    };
-    if no_speech_prob.is_none()
+    hypothesis.segments = segments.collect();
+    if hypothesis.no_speech_prob.is_none()
         && window.fallback.is_some_and(|policy| policy.needs_no_speech_prob(window, &hypothesis))
     {
-        hypothesis.no_speech_prob = open(state)?.1;
+        hypothesis.no_speech_prob = detect(state)?.no_speech_prob;
     }
     Ok(hypothesis)
 }

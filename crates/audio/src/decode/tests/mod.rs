@@ -54,10 +54,12 @@ fn a_wav_size_is_believed_only_if_no_audio_follows() {
 fn joined_files_are_read_to_the_end_and_a_hole_is_reported() {
     for kind in ["flac", "mp3", "m4a", "ogg", "opus"] {
         let mut file = fixture(&format!("weather.{kind}"));
-        let ((once, _), (twice, warned)) = (decode(file.clone()).unwrap(), decode(file.repeat(2)).unwrap());
+        let (once, _) = decode(file.clone()).unwrap();
+        let (twice, warned) = decode(file.repeat(2)).unwrap();
         assert!((twice - 2.0 * once).abs() < 0.06 && !warned, "{kind}: {once} and {twice}");
         // Nearly all of the Vorbis file is one page.
-        let (hole, size) = (file.len() * if kind == "ogg" { 9 } else { 5 } / 10, file.len() / 16);
+        let hole = file.len() * if kind == "ogg" { 9 } else { 5 } / 10;
+        let size = file.len() / 16;
         file[hole..hole + size].fill(0);
         assert!(decode(file).is_ok_and(|(seconds, warned)| seconds > 0.2 && warned), "{kind}");
     }

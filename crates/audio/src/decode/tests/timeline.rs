@@ -83,7 +83,8 @@ fn false_times_of_mp4_fragments_are_ignored() {
     let file = tone(&format!("{FRAGMENTED}+empty_moov"));
     for (fragment, time) in [0, 3, 7].into_iter().flat_map(|at| [0, 1 << 40, i64::MIN].map(|time| (at, time)))
     {
-        let (mut file, at) = (file.clone(), box_starts(&file, "tfdt")[fragment] + 12);
+        let at = box_starts(&file, "tfdt")[fragment] + 12;
+        let mut file = file.clone();
         file[at..at + 8].copy_from_slice(&time.to_be_bytes());
         assert_sound_at(&format!("{time} in fragment {fragment}"), file, &[(0.0, 8.0)], 0.1);
     }
@@ -94,9 +95,11 @@ fn no_mutation_of_mp4_fragments_panics_their_parser() {
     let original = tone("-t 0.1 -b:a 8k -f mp4 -movflags delay_moov+frag_every_frame");
     let mut placed = 0;
     for seed in 0..5000 {
-        let (mut random, mut file) = (fastrand::Rng::with_seed(seed), original.clone());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut file = original.clone();
         for _ in 0..random.usize(1..6) {
-            let (at, byte) = (random.usize(..file.len()), random.choice([0, 1, 0x80, 0xff]).unwrap());
+            let at = random.usize(..file.len());
+            let byte = random.choice([0, 1, 0x80, 0xff]).unwrap();
             file.iter_mut().skip(at).take(random.usize(1..9)).for_each(|old| *old = byte);
         }
         for mut track in mp4::tracks(&mut Source::Bytes(file.into()).view()).into_values() {
@@ -123,7 +126,8 @@ fn holed(file: &[u8], seconds: Range<usize>, byte: impl FnMut() -> u8) -> Vec<u8
 
 #[test]
 fn a_hole_keeps_its_place_when_the_format_changes() {
-    let (adts, mp3) = ("-aac_pns 0 -aac_coder fast -f adts", "-write_xing 0 -id3v2_version 0 -f mp3");
+    let adts = "-aac_pns 0 -aac_coder fast -f adts";
+    let mp3 = "-write_xing 0 -id3v2_version 0 -f mp3";
     for (name, formats) in [
         ("ADTS rate", [("-ar 48000 -b:a 96k", adts), ("-ar 22050 -b:a 32k", adts)]),
         ("ADTS channels", [("-ac 1 -b:a 48k", adts), ("-ac 2 -b:a 96k", adts)]),

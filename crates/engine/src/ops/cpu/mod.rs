@@ -1,7 +1,7 @@
-//! The operations on x86-64, run eagerly by the tuned kernels.
+//! The operations on the CPU, run eagerly by the tuned kernels.
 //!
-//! They use rayon's threads and not ggml's, which spin at every barrier: those collapse when another
-//! process takes a core, and these only slow down.
+//! The kernels use rayon's threads, which only slow down when another process takes a core. ggml's threads spin at
+//! every barrier, and then collapse.
 
 pub mod kernels;
 
@@ -44,15 +44,15 @@ pub fn total(spans: &[Range<usize>]) -> usize {
 /// logits that are near the best are replaced by `exact` ones.
 pub fn rescore<S: Simd>(simd: S, logits: &mut [f32], exact: impl Fn(usize) -> f32) {
     const CONTENDING: f32 = 2.5;
-    const MOST_CONTENDERS: usize = 12;
+    const MAX_CONTENDERS: usize = 12;
     let mut contenders = kernels::near_best(simd, logits, CONTENDING);
     contenders.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
-    contenders.into_iter().take(MOST_CONTENDERS).for_each(|index| logits[index] = exact(index));
+    contenders.into_iter().take(MAX_CONTENDERS).for_each(|index| logits[index] = exact(index));
 }
 
 pub struct Cpu<S> {
     pub simd: S,
-    pub spare: Recycler,
+    pub recycler: Recycler,
 }
 
 pub struct Table<T> {
@@ -72,7 +72,7 @@ impl<T: Pod> Table<T> {
 
 impl<S: Simd> Cpu<S> {
     pub fn new(simd: S) -> Self {
-        Self { simd, spare: Recycler::default() }
+        Self { simd, recycler: Recycler::default() }
     }
 
     pub fn pack(&self, matrix: &Matrix) -> Packed<S> {
@@ -80,9 +80,9 @@ impl<S: Simd> Cpu<S> {
         Packed::new(self.simd, matrix.outputs(), matrix.inputs(), read, matrix.bias.as_deref())
     }
 
-    /// Its contents are left over from earlier use.
+    /// The table's contents are left over from earlier use.
     pub fn table<T: Pod>(&self, rows: usize, width: usize) -> Table<T> {
-        Table { data: self.spare.take(rows * width), width }
+        Table { data: self.recycler.take(rows * width), width }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Parakeet on x86-64, run eagerly by the tuned kernels.
+//! Parakeet on the CPU, run eagerly by the tuned kernels.
 
 mod pass;
 
@@ -58,7 +58,9 @@ impl<S: Simd> Storage for Cpu<S> {
     }
 
     fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Heads<S>, Infallible> {
-        let (width, rows, shift) = (rows.columns, rows.to_f32(), shift.to_f32());
+        let width = rows.columns;
+        let rows = rows.to_f32();
+        let shift = shift.to_f32();
         let head = |at: usize| Positions::pack(self.simd, &rows[at..], width, DISTANCES, &shift[at..]);
         Ok((0..width).into_par_iter().step_by(BLOCK).map(head).collect())
     }
@@ -83,13 +85,14 @@ impl WithSimd for Load<'_, Model> {
         let ops = Cpu::new(simd);
         let Ok(weights) = pool.install(|| Weights::load(model, &ops));
         let logit_bias = model.file.tensor("joint.head.bias").to_f32();
-        let (model, pool) = (model.clone(), pool.clone());
+        let model = model.clone();
+        let pool = pool.clone();
         Box::new(Tuned { ops, model, pool, weights, logit_bias, unfinished: None })
     }
 }
 
 impl<S: Simd> Tuned<S> {
-    /// Mends what rounding does to the choice of a token and of a duration.
+    /// Recomputes the contending tokens and durations in f32, so that rounding does not change the choice.
     fn rescore(&self, input: &[f32], logits: &mut [f32]) {
         let head = self.model.file.tensor("joint.head.weight");
         let exact = |output: usize| head.dot_row(output, input) + self.logit_bias[output];
@@ -107,7 +110,8 @@ impl<S: Simd> Backend for Tuned<S> {
             while !windows.is_empty() {
                 // Passes of like size, so that the last is not a short one.
                 let left: usize = windows.iter().map(|window| encoded_frames(window)).sum();
-                let (wanted, mut frames) = (left / left.div_ceil(FRAMES_PER_PASS), 0);
+                let wanted = left / left.div_ceil(FRAMES_PER_PASS);
+                let mut frames = 0;
                 let fitting = windows.iter().take_while(|window| {
                     let before = frames;
                     frames += encoded_frames(window);
@@ -142,14 +146,10 @@ impl<S: Simd> Backend for Tuned<S> {
         }))
     }
 
-    fn multiply(
-        &mut self,
-        product: Product,
-        rows: &[f32],
-        outputs: usize,
-        count: usize,
-    ) -> Result<Vec<f32>, Fault> {
-        let (ops, width) = (&self.ops, rows.len() / count);
+    fn multiply(&mut self, product: Product, rows: &[f32]) -> Result<Vec<f32>, Fault> {
+        let ops = &self.ops;
+        let [width, outputs] = product.sizes(&self.model.config);
+        let count = rows.len() / width;
         Ok(self.pool.install(|| {
             let mut input = ops.table::<Block>(count, width / BLOCK);
             for (block, values) in input.data.iter_mut().zip(rows.as_chunks().0) {

@@ -36,17 +36,19 @@ impl<'a, S: Simd> Pass<'a, S> {
         self.frames.iter().map(|span| x.data[span.start * x.width..span.end * x.width].to_vec()).collect()
     }
 
-    /// The image after so many halvings. `fill` gets a window, some of its rows, a channel, and for each of
+    /// The image after `halvings` halvings. `fill` gets a window, some of its rows, a channel, and for each of
     /// those rows the blocks from that channel on.
     fn image(
         &self,
         halvings: u32,
         fill: impl Fn(usize, Range<usize>, usize, &mut dyn Iterator<Item = &mut [Block]>) + Sync,
     ) -> Table<Block> {
-        let (spans, columns) = (times(self.windows, halvings), halved(self.config.num_mel_bins, halvings));
+        let spans = times(self.windows, halvings);
+        let columns = halved(self.config.num_mel_bins, halvings);
         let blocks = self.config.subsampling_conv_channels / BLOCK;
         let mut out = self.ops.table::<Block>(total(&spans) * columns, blocks);
-        let (mut tasks, mut rest) = (Vec::new(), &mut out.data[..]);
+        let mut tasks = Vec::new();
+        let mut rest = &mut out.data[..];
         for (window, span) in spans.iter().enumerate() {
             let own;
             (own, rest) = rest.split_at_mut(span.len() * columns * blocks);
@@ -63,7 +65,7 @@ impl<'a, S: Simd> Pass<'a, S> {
         out
     }
 
-    /// Runs `fill` for each window's frames and each block's first channel. It gives each frame its block.
+    /// Runs `fill` for each window's frames and each block's first channel. `fill` hands back each frame's block.
     fn by_block(
         &self,
         fill: impl Fn(Range<usize>, usize, &mut dyn FnMut(usize, Block)) + Sync,
@@ -72,7 +74,8 @@ impl<'a, S: Simd> Pass<'a, S> {
         let mut out = self.ops.table::<Block>(total(&self.frames), blocks);
         let cells = Cells::new(&mut out.data, blocks);
         (0..self.frames.len() * blocks).into_par_iter().with_max_len(1).for_each(|task| {
-            let (span, block) = (&self.frames[task / blocks], task % blocks);
+            let span = &self.frames[task / blocks];
+            let block = task % blocks;
             fill(span.clone(), block * BLOCK, &mut |frame, values| {
                 assert!(frame < span.len());
                 // SAFETY: kernel output. The spans are disjoint, so each row's block is in one task.
@@ -84,7 +87,7 @@ impl<'a, S: Simd> Pass<'a, S> {
     }
 }
 
-/// Each window's frames after so many halvings.
+/// Each window's frames after `halvings` halvings.
 fn times(windows: &[Arc<Spectrogram>], halvings: u32) -> Vec<Range<usize>> {
     spans(windows.iter().map(|window| halved(window.frames(), halvings)))
 }
@@ -103,13 +106,15 @@ impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
     type Positions = Heads<S>;
 
     fn stem(&mut self, stem: &Vec<f32>, depthwise: &Vec<f32>) -> Table<Block> {
-        let (simd, bins, channels) =
-            (self.ops.simd, self.config.num_mel_bins, self.config.subsampling_conv_channels);
+        let simd = self.ops.simd;
+        let bins = self.config.num_mel_bins;
+        let channels = self.config.subsampling_conv_channels;
         let columns = halved(bins, 1);
         self.image(2, |window, rows, channel, out| {
             let spectrogram = &self.windows[window];
             // The stem's latest three rows, each at its index modulo 3.
-            let (mut ring, mut computed) = ([(); 3].map(|()| vec![[0.0; BLOCK]; columns]), 0);
+            let mut ring = [(); 3].map(|()| vec![[0.0; BLOCK]; columns]);
+            let mut computed = 0;
             for (row, out) in rows.zip(out) {
                 let needed = under(row, halved(spectrogram.frames(), 1));
                 for row in needed.into_iter().flatten().filter(move |row| *row >= computed) {
@@ -120,24 +125,22 @@ impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
                 }
                 computed = 2 * row + 2;
                 let rows = needed.map(|row| row.map(|row| ring[row % 3].as_flattened()));
-                let (image, out) =
-                    (Image { rows, columns, stride: BLOCK }, out.iter_mut().step_by(channels / BLOCK));
+                let image = Image { rows, columns, stride: BLOCK };
+                let out = out.iter_mut().step_by(channels / BLOCK);
                 kernels::downsample(simd, image, filter(depthwise, channels, channel), out);
             }
         })
     }
 
     fn downsample(&mut self, depthwise: &Vec<f32>, x: Table<f32>) -> Table<Block> {
-        let (spans, columns) = (times(self.windows, 2), halved(self.config.num_mel_bins, 2));
+        let spans = times(self.windows, 2);
+        let columns = halved(self.config.num_mel_bins, 2);
         self.image(3, |window, rows, channel, out| {
             let span = &spans[window];
             for (row, out) in rows.zip(out) {
                 let pixels = |row: usize| &x.data[(span.start + row) * columns * x.width + channel..];
-                let image = Image {
-                    rows: under(row, span.len()).map(|row| row.map(pixels)),
-                    columns,
-                    stride: x.width,
-                };
+                let rows = under(row, span.len()).map(|row| row.map(pixels));
+                let image = Image { rows, columns, stride: x.width };
                 let out = out.iter_mut().step_by(x.width / BLOCK);
                 kernels::downsample(self.ops.simd, image, filter(depthwise, x.width, channel), out);
             }
@@ -149,20 +152,17 @@ impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
     }
 
     fn attend(&mut self, positions: &Heads<S>, projected: Table<f32>) -> Table<Block> {
-        let (simd, width, stride) = (self.ops.simd, self.config.hidden_size, projected.width);
+        let simd = self.ops.simd;
+        let width = self.config.hidden_size;
+        let stride = projected.width;
         self.by_block(|frames, channel, out| {
-            let (queries, count) = (&projected.data[frames.start * stride + channel..], frames.len());
-            let memory = self.ops.spare.take(Head::<S, Wide, BLOCK>::size(count));
-            let head = Head::<S, Wide, BLOCK>::pack(
-                simd,
-                &queries[width..],
-                &queries[2 * width..],
-                stride,
-                count,
-                memory,
-            );
-            let (bias, mut mixed) =
-                (kernels::padded_bias::<S>(&vec![0.0; count]), self.ops.spare.take(count * BLOCK));
+            let queries = &projected.data[frames.start * stride + channel..];
+            let count = frames.len();
+            let memory = self.ops.recycler.take(Head::<S, Wide, BLOCK>::size(count));
+            let keys = &queries[width..];
+            let head = Head::<S, Wide, BLOCK>::pack(simd, keys, &keys[width..], stride, count, memory);
+            let bias = kernels::padded_bias::<S>(&vec![0.0; count]);
+            let mut mixed = self.ops.recycler.take(count * BLOCK);
             head.attend_from(Some(&positions[channel / BLOCK]), queries, stride, count, &bias, &mut mixed);
             for (frame, values) in mixed.as_chunks().0.iter().enumerate() {
                 out(frame, Block::quantise(simd, values));
@@ -172,8 +172,8 @@ impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
 
     fn convolve(&mut self, taps: &Vec<f32>, x: Table<f32>) -> Table<Block> {
         self.by_block(|frames, channel, out| {
-            let (values, filter) =
-                (&x.data[frames.start * x.width + channel..], filter(taps, x.width / 2, channel));
+            let values = &x.data[frames.start * x.width + channel..];
+            let filter = filter(taps, x.width / 2, channel);
             kernels::gated_convolution(self.ops.simd, values, x.width, frames.len(), filter, out);
         })
     }

@@ -17,13 +17,13 @@ use crate::ops::Ops;
 use crate::ops::graph::{FEW_ROWS, GgmlOps, passes};
 use net::Net;
 
-/// Enough to fill the largest GPU, and within the 32 bits that CUDA's kernels index with.
-const MOST_FRAMES: usize = 12 * MAX_FRAMES;
+/// A pass of this size fills the largest GPU, and is within the 32 bits that CUDA's kernels index with.
+const MAX_PASS_FRAMES: usize = 12 * MAX_FRAMES;
 /// Padding of up to this many frames costs less than another pass.
 const CHEAP_PADDING: usize = 256;
 
 pub struct Graphs {
-    pub(super) net: Net,
+    net: Net,
     /// The most frames in a pass of the encoder, unless it has one window.
     pub(super) pass_frames: usize,
     /// The memory of the last graph.
@@ -39,7 +39,7 @@ impl Graphs {
     ) -> Result<Self, Error> {
         let bytes_per_frame = pass::bytes_per_frame(&model.config.encoder);
         let pass_frames = if device.is_gpu() {
-            MOST_FRAMES.min((info.memory_budget / 2).min(device.largest_buffer()) / bytes_per_frame)
+            MAX_PASS_FRAMES.min((info.memory_budget / 2).min(device.largest_buffer()) / bytes_per_frame)
         } else {
             0
         };
@@ -57,8 +57,8 @@ impl Backend for Graphs {
         let lengths: Vec<usize> = windows.iter().map(|window| encoded_frames(window)).collect();
         let mut encoded = vec![Vec::new(); windows.len()];
         for indices in passes(&lengths, pass::FRAME_TILE, self.pass_frames, CHEAP_PADDING) {
-            let (pass, scratch): (Vec<_>, _) =
-                (indices.iter().map(|index| &*windows[*index]).collect(), self.scratch());
+            let pass: Vec<_> = indices.iter().map(|index| &*windows[*index]).collect();
+            let scratch = self.scratch();
             let (scratch, frames) = pass::run(&self.net, &pass, scratch)?;
             self.scratch = Some(scratch);
             indices.into_iter().zip(frames).for_each(|(index, frames)| encoded[index] = frames);
@@ -66,14 +66,11 @@ impl Backend for Graphs {
         Ok(encoded)
     }
 
-    fn multiply(
-        &mut self,
-        product: Product,
-        rows: &[f32],
-        outputs: usize,
-        count: usize,
-    ) -> Result<Vec<f32>, Fault> {
-        let (scratch, net, width) = (self.scratch(), &self.net, rows.len() / count);
+    fn multiply(&mut self, product: Product, rows: &[f32]) -> Result<Vec<f32>, Fault> {
+        let scratch = self.scratch();
+        let net = &self.net;
+        let [width, outputs] = product.sizes(&net.model.config);
+        let count = rows.len() / width;
         // CUDA is far faster with many rows if they are even in number.
         let spare = usize::from(count > FEW_ROWS && count % 2 == 1);
         let (mut program, (input, output)) = Program::build(scratch, 16, |graph| {

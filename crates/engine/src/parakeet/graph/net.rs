@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::ThreadPool;
 
 use crate::ggml::{Device, Error, Resident};
-use crate::ops::graph::{Linear, Target, upload_linear};
+use crate::ops::graph::{Linear, upload_linear};
 use crate::ops::{Affine, Matrix, Tensor};
 use crate::parakeet::model::Model;
 use crate::parakeet::network::weights::{Storage, Weights};
@@ -17,7 +17,6 @@ pub const PATCH: usize = 12;
 pub struct Net {
     pub model: Arc<Model>,
     pub device: Device,
-    pub is_cuda: bool,
     pub weights: Weights<Linear, (), Resident, Positions>,
     /// `Weights::stem` as a matrix, with a column for each tap and one for the bias.
     pub stem: Resident,
@@ -37,13 +36,7 @@ impl Net {
         let weight = |at: usize| filter.get(at % PATCH * channels + at / PATCH).copied().unwrap_or(0.0);
         let stem =
             Resident::from_f32(&device, PATCH, &(0..channels * PATCH).map(weight).collect::<Vec<_>>())?;
-        Ok(Self { is_cuda: device.is_cuda(), model, device, weights, stem })
-    }
-}
-
-impl Target for Net {
-    fn is_cuda(&self) -> bool {
-        self.is_cuda
+        Ok(Self { model, device, weights, stem })
     }
 }
 

@@ -10,11 +10,11 @@ use crate::parakeet::model::frames::{MAX_FRAMES, halved};
 use crate::parakeet::network::forward::{self, Encoding};
 use crate::parakeet::network::{Encoded, encoded_frames};
 
-type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'a, 'g, Net>;
+type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'g, &'a Net>;
 
 /// Lengths are rounded up to this many frames.
 pub const FRAME_TILE: usize = 8;
-/// Added to the score of a key that is padding. It is finite, so that no row of scores can give NaN.
+/// Added to the score of a key that is padding. The value is finite, so that no row of scores can give NaN.
 const HIDDEN: f32 = -1e9;
 
 /// The activations at their widest moment, which is the stem's output and what is made of it.
@@ -46,10 +46,11 @@ fn patches(windows: &[&Spectrogram], rows: usize, bins: usize) -> Vec<f32> {
 }
 
 pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scratch, Vec<Encoded>), Error> {
-    let (config, count) = (&net.model.config.encoder, windows.len());
+    let config = &net.model.config.encoder;
+    let count = windows.len();
     let length =
         windows.iter().map(|window| encoded_frames(window)).max().unwrap_or(1).next_multiple_of(FRAME_TILE);
-    // For each row after so many halvings, `inside` if it is its window's own, and else `outside`.
+    // For each row after `halvings` halvings, `inside` if it is its window's own, and else `outside`.
     let marks = |halvings: u32, inside: f32, outside: f32| -> Vec<f32> {
         let marks = |window: &&Spectrogram| {
             let own = halved(window.frames(), halvings);
@@ -69,13 +70,14 @@ pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scr
             let width = [PATCH, 1, 1, length][index];
             graph.input(width, values[index].len() / width)
         });
-        let ([patches, image_mask, frame_mask, key_bias], ops) =
-            (inputs.map(|(_, x)| x), GgmlOps { net, graph });
+        let [patches, image_mask, frame_mask, key_bias] = inputs.map(|(_, x)| x);
+        let ops = GgmlOps { net, graph };
         let mut pass = Pass { ops, config, length, count, patches, image_mask, frame_mask, key_bias };
         (inputs.map(|(input, _)| input), graph.output(forward::encode(&ops, &net.weights, &mut pass)))
     })?;
     inputs.into_iter().zip(&values).for_each(|(input, values)| program.write(input, [&values[..]]));
-    let (results, width) = (program.run()?, net.model.config.decoder_hidden_size);
+    let results = program.run()?;
+    let width = net.model.config.decoder_hidden_size;
     let read = |(index, window): (usize, &&Spectrogram)| {
         results.read(output, index * length * width..(index * length + encoded_frames(window)) * width)
     };
@@ -106,29 +108,36 @@ impl<'g> Pass<'_, 'g> {
         [across, down]: [usize; 2],
         stride: usize,
     ) -> Tensor<'g> {
-        let (table, channels, taps) = (self.ops.graph.resident(table), x.shape()[0], across * down);
+        let table = self.ops.graph.resident(table);
+        let channels = x.shape()[0];
+        let taps = across * down;
         let y = x.depthwise(table.rows(0..taps).reshape([channels, across, down, 1]), stride);
         y.reshape([channels, y.shape()[1..].iter().product(), 1, 1]).add(table.rows(taps..taps + 1))
     }
 
-    /// ReLU and a depthwise convolution, of the image after so many halvings.
+    /// ReLU and a depthwise convolution, of the image after `halvings` halvings.
     fn halve(&self, x: Tensor<'g>, table: &Resident, halvings: u32) -> Tensor<'g> {
-        let (columns, rows) = (halved(self.config.num_mel_bins, halvings), self.length << (3 - halvings));
+        let columns = halved(self.config.num_mel_bins, halvings);
+        let rows = self.length << (3 - halvings);
         let x = x.relu().reshape([self.config.subsampling_conv_channels, columns, rows, self.count]);
         self.depthwise(x, table, [3, 3], 2)
     }
 
     /// Views a group of columns as wide as the model, as `[head width, rows, heads, windows]`.
     fn heads(&self, x: Tensor<'g>, part: usize, rows: usize, windows: usize) -> Tensor<'g> {
-        let (head, stride) = (self.config.head_width(), x.shape()[0]);
+        let head = self.config.head_width();
+        let stride = x.shape()[0];
         let shape = [head, rows, self.config.num_attention_heads, windows];
         x.view(shape, [stride, head, rows * stride], part * self.config.hidden_size)
     }
 
     /// Each query's score for its distance to each key, as `[keys, queries, heads, windows]`.
     fn position_scores(&self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
-        let (graph, length, rows) = (self.ops.graph, self.length, self.length * self.count);
-        let (heads, distances) = (self.config.num_attention_heads, 2 * length - 1);
+        let graph = self.ops.graph;
+        let length = self.length;
+        let rows = self.length * self.count;
+        let heads = self.config.num_attention_heads;
+        let distances = 2 * length - 1;
         let table = graph.resident(&positions.rows).rows(MAX_FRAMES - length..MAX_FRAMES + length - 1);
         let shift = graph.resident(&positions.shift).reshape([self.config.head_width(), 1, heads, 1]);
         // All windows' queries are the rows of one product, because Vulkan does not repeat a matrix for a batch.
@@ -160,7 +169,8 @@ impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
     }
 
     fn attend(&mut self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
-        let (length, count) = (self.length, self.count);
+        let length = self.length;
+        let count = self.count;
         let [queries, keys, values] = [0, 1, 2].map(|part| self.heads(projected, part, length, count));
         let scores =
             queries.contiguous().times(keys.contiguous()).add(self.position_scores(positions, projected));

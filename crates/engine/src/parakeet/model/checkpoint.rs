@@ -15,7 +15,7 @@ pub struct Checkpoint {
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Config {
-    /// With the blank.
+    /// The number of tokens, with the blank.
     pub vocab_size: usize,
     pub blank_token_id: usize,
     pub decoder_hidden_size: usize,

@@ -11,7 +11,7 @@ pub fn mel_frames(samples: usize) -> usize {
     (samples / HOP).max(1)
 }
 
-/// A length in time or frequency, after so many of the subsampling's three convolutions.
+/// A length in time or frequency, after `times` of the subsampling's three convolutions.
 pub fn halved(length: usize, times: u32) -> usize {
     length.div_ceil(1 << times)
 }

@@ -11,11 +11,11 @@ use super::vocab::Vocab;
 use super::{Model, file};
 use crate::checkpoint::conversion::write_values;
 
-/// The weights repeat after this many. It is prime, so no two rows are alike.
+/// The weights repeat after this many values. The period is prime, so no two rows are alike.
 const PERIOD: usize = 1_000_003;
 
 impl Model {
-    /// It has at most so many layers, and writes a token for every two frames, as fast speech does. Its file is
+    /// The model has at most `layers` layers, and writes a token for every two frames, as for fast speech. Its file is
     /// in the temporary folder, and has no name once it is mapped.
     pub fn generated(layers: usize) -> Result<Self> {
         let config: Config = serde_json::from_value(serde_json::json!({
@@ -42,11 +42,7 @@ impl Model {
         out.flush()?;
         let ids: HashMap<_, _> =
             (0..config.vocab_size as u32).map(|token| (format!("▁{token}"), token)).collect();
-        Self::new(
-            "generated",
-            file::open(file.path(), &config)?,
-            Vocab::new(&ids, config.vocab_size)?,
-            config,
-        )
+        let vocab = Vocab::new(&ids, config.vocab_size)?;
+        Self::new("generated", file::open(file.path(), &config)?, vocab, config)
     }
 }

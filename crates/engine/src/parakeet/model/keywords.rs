@@ -9,12 +9,12 @@ use super::vocab::Vocab;
 
 pub type Node = usize;
 
-/// For each letter of a keyword, in natural logarithms of probability.
+/// The bonus for each letter of a keyword, in natural logarithms of probability.
 const BONUS: f32 = 1.25;
-/// The same for a hint. It may be a common word, which must not replace one that the model is sure of.
+/// The same for a hint. A hint may be a common word, which must not replace one that the model is sure of.
 const HINT_BONUS: f32 = 0.6;
 /// The commonest words take fewer tokens than this, and are no hints.
-const RARE: usize = 3;
+const MIN_HINT_TOKENS: usize = 3;
 
 /// A vocabulary's tokens by their letters, whatever the case.
 pub struct Spellings {
@@ -26,7 +26,7 @@ impl Spellings {
     pub fn new(vocab: &Vocab) -> Self {
         let mut tokens: HashMap<Vec<char>, Vec<TokenId>> = HashMap::new();
         for (token, text) in vocab.texts().filter(|(_, text)| !text.is_empty()) {
-            tokens.entry(text.chars().map(folded).collect()).or_default().push(token);
+            tokens.entry(text.chars().map(fold_case).collect()).or_default().push(token);
         }
         Self { longest: tokens.keys().map(Vec::len).max().unwrap_or(0), tokens }
     }
@@ -44,11 +44,11 @@ impl Spellings {
 }
 
 pub struct Keywords {
-    /// By node, in the order of their tokens.
+    /// Each node's edges, in the order of their tokens.
     edges: Vec<Vec<(TokenId, Node)>>,
     /// By node: the keyword that ends there, with a space before it.
     ends: Vec<Option<String>>,
-    /// By node: that of the strongest keyword that passes through it.
+    /// By node: the bonus of the strongest keyword that passes through it.
     bonuses: Vec<f32>,
     unspellable: Vec<usize>,
 }
@@ -63,13 +63,13 @@ impl Keywords {
         let mut children: HashMap<(Node, char), Node> = HashMap::new();
         for (index, keyword) in keywords.iter().chain(hints).enumerate() {
             let spelling: String = keyword.split_whitespace().flat_map(|word| [" ", word]).collect();
-            let letters: Vec<char> = spelling.chars().map(folded).collect();
+            let letters: Vec<char> = spelling.chars().map(fold_case).collect();
             let is_hint = index >= keywords.len();
             let Some(length) = spellings.length(&letters).filter(|length| *length > 0) else {
                 tree.unspellable.extend((!is_hint).then_some(index));
                 continue;
             };
-            if is_hint && length < RARE {
+            if is_hint && length < MIN_HINT_TOKENS {
                 continue;
             }
             let mut path = vec![Self::ROOT];
@@ -97,7 +97,7 @@ impl Keywords {
         &self.edges[node]
     }
 
-    /// For the text of a token that leads to this node.
+    /// The bonus for the text of a token that leads to this node.
     pub fn bonus(&self, node: Node, text: &str) -> f32 {
         self.bonuses[node] * text.chars().filter(|letter| letter.is_alphanumeric()).count() as f32
     }
@@ -119,8 +119,8 @@ impl KeywordSearch for Keywords {
     }
 }
 
-/// One character for one, so that a keyword's own spelling can be laid over the tokens.
-fn folded(letter: char) -> char {
+/// Maps one character to one, so that a keyword's own spelling can be laid over the tokens.
+fn fold_case(letter: char) -> char {
     match letter {
         '’' => '\'',
         'ς' => 'σ',

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::checkpoint::Config;
 use super::frames::MAX_FRAMES;
-use crate::checkpoint::conversion::{Tensors, check_shape, to_f32};
+use crate::checkpoint::conversion::{Tensors, find_tensor, to_f32};
 use crate::ggml::Type;
 use crate::ops::tensor::dot;
 
@@ -32,9 +32,8 @@ pub struct Source<'a>(pub Tensors<'a>);
 
 impl Source<'_> {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        let tensor = self.0.get(name).with_context(|| format!("the tensor {name} is missing"))?;
-        let values = check_shape(tensor, shape).and_then(|()| to_f32(tensor.dtype(), tensor.data()));
-        values.with_context(|| format!("the tensor {name}"))
+        let tensor = find_tensor(&self.0, name, shape)?;
+        to_f32(tensor.dtype(), tensor.data()).with_context(|| format!("the tensor {name}"))
     }
 
     fn weight(&self, layer: &str, shape: &[usize]) -> Result<Vec<f32>> {
@@ -54,7 +53,7 @@ impl Source<'_> {
     }
 }
 
-/// In the order of the file.
+/// All matrices, in the order of the file.
 pub fn entries(config: &Config) -> Vec<Entry> {
     let mut layout = Layout(Vec::new());
     layout.subsampling(config);
@@ -99,21 +98,23 @@ impl Layout {
     }
 
     fn subsampling(&mut self, config: &Config) {
-        let (channels, width) = (config.encoder.subsampling_conv_channels, config.encoder.hidden_size);
+        let channels = config.encoder.subsampling_conv_channels;
+        let width = config.encoder.hidden_size;
         for index in [0, 2, 5] {
             let name = format!("encoder.subsampling.layers.{index}");
             self.add(name.clone(), Type::F32, [10, channels], move |source| {
                 source.filter(&name, channels, &[3, 3])
             });
         }
-        // These meet more rows than CUDA's products in f16 take.
+        // These two are f32, because they get more rows than CUDA's products in f16 take.
         for index in [3, 6] {
             self.linear(format!("encoder.subsampling.layers.{index}"), Type::F32, [channels, channels], 1.0);
         }
         // The checkpoint's inputs go by channel and then by frequency, and ours the other way round.
-        let (name, bins) = ("encoder.subsampling.linear", config.encoder.num_mel_bins.div_ceil(8));
-        let (shape, factor) =
-            ([width, channels * bins], if config.encoder.scale_input { (width as f32).sqrt() } else { 1.0 });
+        let name = "encoder.subsampling.linear";
+        let bins = config.encoder.num_mel_bins.div_ceil(8);
+        let shape = [width, channels * bins];
+        let factor = if config.encoder.scale_input { (width as f32).sqrt() } else { 1.0 };
         self.add(format!("{name}.weight"), Type::F16, shape, move |source| {
             let weights = scaled(source.weight(name, &shape)?, factor);
             Ok(weights.chunks(shape[1]).flat_map(|row| transposed(row, bins)).collect())
@@ -122,7 +123,8 @@ impl Layout {
     }
 
     fn conformer_layer(&mut self, config: &Config, index: usize) {
-        let (width, inner) = (config.encoder.hidden_size, config.encoder.intermediate_size);
+        let width = config.encoder.hidden_size;
+        let inner = config.encoder.intermediate_size;
         let name = |part: &str| format!("encoder.layers.{index}.{part}");
         for norm in ["feed_forward1", "self_att", "conv", "feed_forward2", "out"] {
             self.norm(name(&format!("norm_{norm}")), width);
@@ -134,7 +136,8 @@ impl Layout {
         self.attention(config, name("self_attn"));
         self.linear(name("conv.pointwise_conv1"), Type::F16, [2 * width, width], 1.0);
         self.linear(name("conv.pointwise_conv2"), Type::F16, [width, width], 1.0);
-        let (conv, taps) = (name("conv"), config.encoder.conv_kernel_size);
+        let conv = name("conv");
+        let taps = config.encoder.conv_kernel_size;
         self.add(name("conv.depthwise_conv"), Type::F32, [taps + 1, width], move |source| {
             let mut filter = source.filter(&format!("{conv}.depthwise_conv"), width, &[taps])?;
             let norm = |part: &str| source.read(&format!("{conv}.norm.{part}"), &[width]);
@@ -156,11 +159,13 @@ impl Layout {
     /// Queries get the bias for keys, `u`. `shift` takes them from there to the bias for positions, `v`.
     fn attention(&mut self, config: &Config, name: String) {
         let width = config.encoder.hidden_size;
-        let (square, heads) =
-            ([width, width], [config.encoder.num_attention_heads, config.encoder.head_width()]);
+        let square = [width, width];
+        let heads = [config.encoder.num_attention_heads, config.encoder.head_width()];
         let part = |part: &str| format!("{name}.{part}");
         let projections = ["q_proj", "k_proj", "v_proj"].map(part);
-        let (layers, u, v) = (projections.clone(), part("bias_u"), part("bias_v"));
+        let layers = projections.clone();
+        let u = part("bias_u");
+        let v = part("bias_v");
         self.add(part("qkv.weight"), Type::F16, [3 * width, width], move |source| {
             Ok(layers.iter().map(|layer| source.weight(layer, &square)).collect::<Result<Vec<_>>>()?.concat())
         });
@@ -185,7 +190,8 @@ impl Layout {
     }
 
     fn transducer(&mut self, config: &Config) {
-        let (width, table) = (config.decoder_hidden_size, [config.vocab_size, config.decoder_hidden_size]);
+        let width = config.decoder_hidden_size;
+        let table = [config.vocab_size, config.decoder_hidden_size];
         self.linear("encoder_projector".into(), Type::F16, [width, config.encoder.hidden_size], 1.0);
         self.add("decoder.embedding".into(), Type::F16, table, move |source| {
             source.weight("decoder.embedding", &table)
@@ -196,19 +202,12 @@ impl Layout {
                 let read = |from: &str| source.read(&format!("decoder.lstm.{kind}_{from}_l{layer}"), shape);
                 Ok([read("ih")?, read("hh")?])
             };
-            self.add(
-                format!("decoder.lstm.{layer}.weight"),
-                Type::F16,
-                [4 * width, 2 * width],
-                move |source| {
-                    let [input, hidden] = read(source, "weight", &[4 * width, width])?;
-                    Ok(input
-                        .chunks(width)
-                        .zip(hidden.chunks(width))
-                        .flat_map(|(a, b)| [a, b].concat())
-                        .collect())
-                },
-            );
+            let shape = [4 * width, 2 * width];
+            self.add(format!("decoder.lstm.{layer}.weight"), Type::F16, shape, move |source| {
+                let [input, hidden] = read(source, "weight", &[4 * width, width])?;
+                let rows = input.chunks(width).zip(hidden.chunks(width));
+                Ok(rows.flat_map(|(a, b)| [a, b].concat()).collect())
+            });
             self.add(format!("decoder.lstm.{layer}.bias"), Type::F32, [1, 4 * width], move |source| {
                 let [input, hidden] = read(source, "bias", &[4 * width])?;
                 Ok(added(input, &hidden))

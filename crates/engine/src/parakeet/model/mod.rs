@@ -6,7 +6,7 @@ pub mod frames;
 mod generated;
 pub mod keywords;
 pub mod layout;
-mod vocab;
+pub mod vocab;
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use checkpoint::{Checkpoint, Config};
 use keywords::{Keywords, Spellings};
 use vocab::Vocab;
 
-/// Those of version 3.
+/// The languages of version 3.
 const EUROPEAN: [&str; 25] = [
     "bg", "cs", "da", "de", "el", "en", "es", "et", "fi", "fr", "hr", "hu", "it", "lt", "lv", "mt", "nl",
     "pl", "pt", "ro", "ru", "sk", "sl", "sv", "uk",
@@ -54,18 +54,12 @@ impl Model {
             folds_padding: false,
             max_window_samples: 30 * SAMPLE_RATE,
         };
-        Ok(Self {
-            name: name.to_owned(),
-            spellings: Spellings::new(&vocab),
-            config,
-            vocab,
-            file,
-            capabilities,
-        })
+        let spellings = Spellings::new(&vocab);
+        Ok(Self { name: name.to_owned(), config, vocab, file, spellings, capabilities })
     }
 }
 
-/// A checkpoint seldom says. The English models have no Greek letters among their tokens.
+/// A checkpoint seldom names its languages. The English models have no Greek letters among their tokens.
 fn languages(config: &Config, vocab: &Vocab) -> Result<Vec<Language>> {
     let codes: Vec<&str> = match &config.languages {
         Some(codes) => codes.iter().map(String::as_str).collect(),

@@ -7,10 +7,19 @@ use anyhow::{Result, ensure};
 use whisperq_model::TokenId;
 use whisperq_protocol::language::Language;
 
-/// By token. A word's first begins with a space, and the blank and controls such as `<unk>` have no text.
+pub fn is_greek(letter: char) -> bool {
+    ('\u{370}'..='\u{3ff}').contains(&letter)
+}
+
+pub fn is_cyrillic(letter: char) -> bool {
+    ('\u{400}'..='\u{4ff}').contains(&letter)
+}
+
+/// The text of each token. A word's first token begins with a space. The blank and controls such as `<unk>`
+/// have no text.
 pub struct Vocab {
     texts: Vec<Arc<str>>,
-    /// It stands for a letter that has no token.
+    /// The token that stands for a letter with no token of its own.
     pub unknown: Option<TokenId>,
 }
 
@@ -40,12 +49,10 @@ impl Vocab {
     pub fn foreign_to(&self, languages: &[Language]) -> Vec<TokenId> {
         const CYRILLIC: [&str; 11] = ["ba", "be", "bg", "kk", "mk", "mn", "ru", "sr", "tg", "tt", "uk"];
         let lacks = |codes: &[&str]| languages.iter().all(|language| !codes.contains(&language.code()));
-        let (lacks_greek, lacks_cyrillic) = (lacks(&["el"]), lacks(&CYRILLIC));
-        let is_foreign = |letter: char| match letter {
-            '\u{370}'..='\u{3ff}' => lacks_greek,
-            '\u{400}'..='\u{4ff}' => lacks_cyrillic,
-            _ => false,
-        };
+        let lacks_greek = lacks(&["el"]);
+        let lacks_cyrillic = lacks(&CYRILLIC);
+        let is_foreign =
+            |letter| (lacks_greek && is_greek(letter)) || (lacks_cyrillic && is_cyrillic(letter));
         self.texts().filter(|(_, text)| text.contains(is_foreign)).map(|(token, _)| token).collect()
     }
 

@@ -16,7 +16,7 @@ pub type Encoded = Vec<f32>;
 pub trait Backend {
     fn encode(&mut self, windows: &[Arc<Spectrogram>]) -> Result<Vec<Encoded>, Fault>;
 
-    /// Does a part of `encode`, from 0 on. The last gives the result.
+    /// Does one part of `encode`. Parts count from 0, and the last returns the result.
     fn encode_part(
         &mut self,
         windows: &[Arc<Spectrogram>],
@@ -25,14 +25,8 @@ pub trait Backend {
         self.encode(windows).map(Some)
     }
 
-    /// Takes `count` rows, and gives as many of `outputs` values.
-    fn multiply(
-        &mut self,
-        product: Product,
-        rows: &[f32],
-        outputs: usize,
-        count: usize,
-    ) -> Result<Vec<f32>, Fault>;
+    /// Gives a row of outputs for each of `rows`.
+    fn multiply(&mut self, product: Product, rows: &[f32]) -> Result<Vec<f32>, Fault>;
 
     /// The most frames that `encode` needs memory for at once.
     fn pass_frames(&self) -> usize {

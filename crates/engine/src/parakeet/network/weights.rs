@@ -2,10 +2,11 @@
 
 use crate::ops::{Affine, Matrix, Role, Sublayer, Tensor, TensorFile};
 use crate::parakeet::model::Model;
+use crate::parakeet::model::checkpoint::Config;
 
 pub trait Storage {
     type Linear;
-    /// One that comes before a product.
+    /// A norm that comes before a product.
     type Norm;
     /// A filter, or a norm by itself.
     type Table;
@@ -25,23 +26,23 @@ pub struct Weights<L, N, T, P> {
     /// From a frame's frequencies and channels to the encoder's width.
     pub embedding: L,
     pub layers: Vec<Layer<L, N, T, P>>,
-    /// The last layer's.
+    /// The last layer's norm.
     pub norm: N,
     /// To the joint network's width.
     pub projection: L,
-    /// As `Product::index` has them.
+    /// Indexed by `Product::index`.
     pub transducer: Vec<L>,
 }
 
 pub struct Layer<L, N, T, P> {
     pub feed_forward: [Sublayer<L, N>; 2],
-    /// In: queries, keys and values, side by side.
+    /// The first product gives queries, keys and values, side by side.
     pub attention: Sublayer<L, N>,
     pub positions: P,
-    /// In: values and their gates, side by side.
+    /// The first product gives values and their gates, side by side.
     pub convolution: Sublayer<L, N>,
     pub filter: T,
-    /// The last layer has none here.
+    /// `None` in the last layer, whose norm is `Weights::norm`.
     pub norm: Option<T>,
 }
 
@@ -56,6 +57,16 @@ pub enum Product {
 }
 
 impl Product {
+    /// The values in a row of inputs, and in a row of outputs.
+    pub fn sizes(self, config: &Config) -> [usize; 2] {
+        let width = config.decoder_hidden_size;
+        match self {
+            Self::Prediction => [width, width],
+            Self::Logits => [width, config.logits()],
+            Self::Gates(_) => [2 * width, 4 * width],
+        }
+    }
+
     pub fn index(self) -> usize {
         match self {
             Self::Prediction => 0,

@@ -1,4 +1,4 @@
-//! Whisper's forward pass on x86-64, run eagerly by the tuned kernels.
+//! Whisper's forward pass on the CPU, run eagerly by the tuned kernels.
 
 mod passes;
 mod scores;
@@ -17,7 +17,7 @@ use super::network::weights::Weights;
 use super::network::{Backend, Feed, HeadScores, Prefill, Scores, Slot, forward};
 use crate::ops::cpu::kernels::{BLOCK, HEAD, Norm, Packed, Simd, WithSimd, packed_bytes};
 use crate::ops::cpu::{Cpu, Load};
-use crate::ops::{Affine, Matrix};
+use crate::ops::{Affine, Matrix, split_by_size};
 use passes::{Cache, Decode, Encode};
 
 /// The most positions encoded at once. More would push the activations out of the caches.
@@ -62,20 +62,13 @@ impl WithSimd for Load<'_, Model> {
 }
 
 impl<S: Simd> Backend for Tuned<S> {
-    fn encode(&mut self, mut windows: &[(Slot, Features)]) -> Result<(), Fault> {
+    fn encode(&mut self, windows: &[(Slot, Features)]) -> Result<(), Fault> {
         let Self { ops, model, pool, weights, slots } = self;
         pool.install(|| {
-            while !windows.is_empty() {
-                let mut positions = 0;
-                let fitting = windows.iter().take_while(|(_, features)| {
-                    positions += features.len();
-                    positions <= POSITIONS_PER_PASS
-                });
-                let (now, later) = windows.split_at(fitting.count());
-                let mut pass = Encode::new(ops, model, now, slots);
+            for windows in split_by_size(windows, POSITIONS_PER_PASS, |(_, features)| features.len()) {
+                let mut pass = Encode::new(ops, model, windows, slots);
                 forward::encode(ops, weights, &mut pass);
                 pass.finish()?;
-                windows = later;
             }
             Ok(())
         })
@@ -118,10 +111,8 @@ impl<S: Simd> Backend for Tuned<S> {
         pool.install(|| {
             let mut step = Decode::new(ops, model, feeds, slots);
             let mut logits = forward::decode(ops, weights, &mut step);
-            let states = step
-                .last_states
-                .par_chunks(model.dims().width)
-                .map(|state| weights.decoder_norm.exact(state));
+            let states = step.last_states.par_chunks(model.dims().width);
+            let states = states.map(|state| weights.decoder_norm.exact(state));
             let rows = logits.data.par_chunks_mut(logits.width).zip(states).zip(feeds);
             Ok(rows
                 .map(|((logits, state), feed)| scores::summarise(ops.simd, model, feed, &state, logits))

@@ -15,7 +15,7 @@ use crate::whisper::network::features::Features;
 use crate::whisper::network::forward::{Decoding, Encoding};
 use crate::whisper::network::{Feed, HeadScores, Slot};
 
-/// Queries that share one trip of a head's keys and values through the cache.
+/// Queries that are run while a head's keys and values stay in the cache.
 const QUERIES_PER_TASK: usize = 96;
 
 /// What the decoder keeps of one window, sized by its real length.
@@ -25,7 +25,7 @@ pub struct Cache<S: Simd> {
     audio_bias: Vec<f32>,
     /// By layer: each token's keys and values.
     text: Vec<Vec<f16>>,
-    /// While it is encoded in parts: the next layer and its input.
+    /// While the window is encoded in parts: the next layer and its input.
     pub unfinished: Option<(usize, Table<f32>)>,
 }
 
@@ -85,12 +85,8 @@ impl<'a, S: Simd> Encode<'a, S> {
     ) -> Self {
         for (slot, features) in windows {
             let text = vec![Vec::new(); model.dims().decoder_layers];
-            slots[*slot] = Cache {
-                audio: Vec::new(),
-                audio_bias: kernels::padded_bias::<S>(&features.bias),
-                text,
-                unfinished: None,
-            };
+            let audio_bias = kernels::padded_bias::<S>(&features.bias);
+            slots[*slot] = Cache { audio_bias, text, ..Cache::EMPTY };
         }
         let frames = spans(windows.iter().map(|(_, features)| features.frames.len()));
         let positions = spans(windows.iter().map(|(_, features)| features.len()));
@@ -107,16 +103,16 @@ impl<'a, S: Simd> Encode<'a, S> {
         projected: &Table<f32>,
         allocate: impl Fn(usize) -> Result<Buffer<P>, Fault> + Sync,
     ) -> Result<Vec<Vec<Head<S, P>>>, Fault> {
-        let (width, heads, simd) = (self.model.dims().width, self.model.dims().heads, self.ops.simd);
+        let width = self.model.dims().width;
+        let heads = self.model.dims().heads;
+        let simd = self.ops.simd;
         let head = |span: &Range<usize>, head: usize| {
             let keys = &projected.data[(span.start + 1) * projected.width - 2 * width + head * HEAD..];
             let memory = allocate(Head::<S, P>::size(span.len()))?;
             Ok(Head::pack(simd, keys, &keys[width..], projected.width, span.len(), memory))
         };
-        self.positions
-            .par_iter()
-            .map(|span| (0..heads).into_par_iter().map(|index| head(span, index)).collect())
-            .collect()
+        let window = |span| (0..heads).into_par_iter().map(|index| head(span, index)).collect();
+        self.positions.par_iter().map(window).collect()
     }
 }
 
@@ -171,7 +167,7 @@ impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
 
     fn attend(&mut self, projected: Table<f32>) -> Table<Block> {
         let heads = self
-            .pack::<Wide>(&projected, |size| Ok(self.ops.spare.take(size)))
+            .pack::<Wide>(&projected, |size| Ok(self.ops.recycler.take(size)))
             .expect("scratch memory does not fail");
         by_head(self.ops, &self.positions, self.model.dims().width, |window, rows, head, out| {
             let queries = &projected.data[rows.start * projected.width + head * HEAD..];
@@ -181,14 +177,13 @@ impl<S: Simd> Encoding<Cpu<S>> for Encode<'_, S> {
     }
 
     fn store_cross_kv(&mut self, _layer: usize, keys_values: Table<f32>) {
-        match self
-            .pack::<Narrow>(&keys_values, |size| Buffer::try_zeroed(size).map_err(|_| Fault::OutOfMemory))
-        {
-            Ok(packed) => self
-                .windows
-                .iter()
-                .zip(packed)
-                .for_each(|((slot, _), heads)| self.slots[*slot].audio.push(heads)),
+        let allocate = |size| Buffer::try_zeroed(size).map_err(|_| Fault::OutOfMemory);
+        match self.pack::<Narrow>(&keys_values, allocate) {
+            Ok(packed) => {
+                for ((slot, _), heads) in self.windows.iter().zip(packed) {
+                    self.slots[*slot].audio.push(heads);
+                }
+            }
             Err(fault) => self.fault = Some(fault),
         }
     }
@@ -208,15 +203,8 @@ pub struct Decode<'a, S: Simd> {
 
 impl<'a, S: Simd> Decode<'a, S> {
     pub fn new(ops: &'a Cpu<S>, model: &'a Model, feeds: &'a [Feed], slots: &'a mut [Cache<S>]) -> Self {
-        Self {
-            ops,
-            model,
-            feeds,
-            slots,
-            rows: spans(feeds.iter().map(|feed| feed.tokens.len())),
-            last_states: Vec::new(),
-            head_scores: Vec::new(),
-        }
+        let rows = spans(feeds.iter().map(|feed| feed.tokens.len()));
+        Self { ops, model, feeds, slots, rows, last_states: Vec::new(), head_scores: Vec::new() }
     }
 }
 
@@ -249,15 +237,8 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
             let keys = &self.slots[feed.slot].text[layer][head * HEAD..];
             for (row, out) in rows.zip(out.chunks_mut(BLOCK)) {
                 let seen = feed.position + row - self.rows[index].start + 1;
-                kernels::attend_to_text(
-                    self.ops.simd,
-                    &projected.row(row)[head * HEAD..],
-                    keys,
-                    &keys[width..],
-                    2 * width,
-                    seen,
-                    out,
-                );
+                let query = &projected.row(row)[head * HEAD..];
+                kernels::attend_to_text(self.ops.simd, query, keys, &keys[width..], 2 * width, seen, out);
             }
         })
     }
@@ -284,10 +265,9 @@ impl<S: Simd> Decoding<Cpu<S>> for Decode<'_, S> {
 
     fn last(&mut self, x: Table<f32>) -> Table<f32> {
         let mut out = self.ops.table(self.rows.len(), x.width);
-        out.data
-            .chunks_mut(x.width)
-            .zip(&self.rows)
-            .for_each(|(out, rows)| out.copy_from_slice(x.row(rows.end - 1)));
+        for (out, rows) in out.data.chunks_mut(x.width).zip(&self.rows) {
+            out.copy_from_slice(x.row(rows.end - 1));
+        }
         self.last_states = out.data.to_vec();
         out
     }

@@ -53,7 +53,8 @@ impl Caches {
     }
 
     pub fn new(device: &Device, dims: &Dims, windows: usize) -> Result<Self, Error> {
-        let (sequences, text_room) = (Self::sequences_for(windows), text_room(dims));
+        let sequences = Self::sequences_for(windows);
+        let text_room = text_room(dims);
         let layers = |room: usize| -> Result<Vec<Resident>, Error> {
             (0..dims.decoder_layers)
                 .map(|_| Resident::new(device, Type::F16, 2 * dims.width, room * sequences))
@@ -115,7 +116,7 @@ impl Caches {
         self.cleared = self.cleared.max(sequences);
     }
 
-    /// What leaves all windows in the first `sequences`, which must be enough for them.
+    /// The moves that bring all windows into the first `sequences`, which must be enough for them.
     pub fn moves_below(&self, sequences: usize) -> Vec<Move> {
         let beyond = |slot: &Slot| self.entries[*slot].is_some_and(|entry| entry.sequence >= sequences);
         (0..self.entries.len()).filter(beyond).zip(self.free()).collect()

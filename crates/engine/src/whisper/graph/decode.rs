@@ -1,7 +1,7 @@
 //! The decoder's graph, for a step of one token in each sequence or for runs of tokens in a few.
 
 use super::cache::AUDIO_ROOM;
-use super::net::Net;
+use super::net::{Net, Shape};
 use super::ops::{GgmlOps, Span};
 use crate::ggml::{IndexInput, Indices, Output, Program, Tensor};
 use crate::whisper::network::Feed;
@@ -20,7 +20,7 @@ pub struct Group {
 pub struct Row {
     token: usize,
     position: usize,
-    /// Its row in the text caches.
+    /// The token's row in the text caches.
     destination: usize,
     slot: usize,
 }
@@ -45,7 +45,7 @@ struct Pass<'a, 'g> {
 }
 
 impl Row {
-    /// It attends to one key of text and one of audio.
+    /// An idle row attends to one key of text and one of audio.
     pub fn idle(net: &Net, sequence: usize) -> Self {
         let destination = (sequence + 1) * net.caches.text_room - 1;
         Self { token: 0, position: 0, destination, slot: net.caches.idle_slot() }
@@ -68,11 +68,13 @@ impl Inputs {
     }
 }
 
-/// The groups lie end to end, and attend to `text` and `audio` keys.
-pub fn describe<'g>(ops: GgmlOps<'_, 'g>, groups: &[Group], (text, audio): (usize, usize)) -> Decoder<'g> {
+/// The groups lie end to end.
+pub fn describe<'g>(ops: GgmlOps<'_, 'g>, groups: &[Group], shape: Shape) -> Decoder<'g> {
     let GgmlOps { net, graph } = ops;
-    let (dims, caches, parameters) = (net.model.dims(), &net.caches, &net.parameters);
-    let rows = groups.last().map_or(0, |group| group.rows.rows().end);
+    let dims = net.model.dims();
+    let caches = &net.caches;
+    let parameters = &net.parameters;
+    let Shape { rows, text, audio } = shape;
     let inputs = [dims.vocab, dims.context, caches.text_room * caches.sequences(), caches.idle_slot() + 1]
         .map(|bound| graph.indices(rows, bound));
     let [tokens, positions, destinations, slots] = inputs.map(|(_, indices)| indices);
@@ -134,10 +136,12 @@ impl<'a, 'g> Decoding<GgmlOps<'a, 'g>> for Pass<'_, 'g> {
 
     fn cross_attention(&mut self, layer: usize, queries: Tensor<'g>) -> Tensor<'g> {
         let GgmlOps { net, graph } = self.ops;
-        let (cache, head_width) = (graph.resident(&net.caches.audio[layer]), net.model.dims().head_width());
+        let cache = graph.resident(&net.caches.audio[layer]);
+        let head_width = net.model.dims().head_width();
         // Fused attention exposes no weights, so these heads' products are computed apart.
         for (group, head_scores) in self.groups.iter().zip(&mut self.head_scores) {
-            let (first, positions) = (group.sequence * AUDIO_ROOM, group.scored_positions);
+            let first = group.sequence * AUDIO_ROOM;
+            let positions = group.scored_positions;
             for (_, head) in net.model.alignment_heads.iter().filter(|head| positions > 0 && head.0 == layer)
             {
                 let of_head =

@@ -10,9 +10,9 @@ use crate::whisper::network::Slot;
 use crate::whisper::network::features::Features;
 use crate::whisper::network::forward::{self, Encoding};
 
-/// Enough to fill the largest GPU. There are two mel frames to a position, and some CUDA kernels take
+/// A pass of this size fills the largest GPU. There are two mel frames to a position, and some CUDA kernels take
 /// at most 65,535 rows.
-const MOST_POSITIONS: usize = 10 * AUDIO_ROOM;
+const MAX_PASS_POSITIONS: usize = 10 * AUDIO_ROOM;
 /// Padding of up to this many positions costs less than another pass.
 const CHEAP_PADDING: usize = 512;
 
@@ -25,16 +25,16 @@ fn bytes_per_position(dims: &Dims) -> usize {
 pub fn pass_positions(dims: &Dims, bytes: usize) -> usize {
     // Without fused attention the scores are the largest tensor, and kernels index with 32 bits.
     let widest = (4 * dims.width).max(dims.heads * AUDIO_ROOM);
-    MOST_POSITIONS.min(bytes / bytes_per_position(dims)).min(i32::MAX as usize / widest)
+    MAX_PASS_POSITIONS.min(bytes / bytes_per_position(dims)).min(i32::MAX as usize / widest)
 }
 
 pub fn pass_bytes(dims: &Dims, positions: usize) -> usize {
     positions.max(AUDIO_ROOM) * bytes_per_position(dims)
 }
 
-/// Groups windows of like length into passes of at most `most` padded positions, or of one window.
-pub fn passes(lengths: &[usize], most: usize) -> Vec<Vec<usize>> {
-    graph::passes(lengths, TILE, most, CHEAP_PADDING)
+/// Groups windows of like length into passes of at most `max_positions` padded positions, or of one window.
+pub fn passes(lengths: &[usize], max_positions: usize) -> Vec<Vec<usize>> {
+    graph::passes(lengths, TILE, max_positions, CHEAP_PADDING)
 }
 
 struct Pass<'a, 'g> {
@@ -50,13 +50,16 @@ struct Pass<'a, 'g> {
 }
 
 pub fn run(net: &Net, windows: &[&(Slot, Features)], scratch: Scratch) -> Result<Scratch, Error> {
-    let (dims, caches) = (net.model.dims(), &net.caches);
+    let dims = net.model.dims();
+    let caches = &net.caches;
     let features = || windows.iter().map(|(_, features)| features);
     let length = features().map(Features::len).max().unwrap_or(1).next_multiple_of(TILE);
     let rows = length * windows.len();
     let frames = features().map(|features| features.frames.len()).sum::<usize>().next_multiple_of(TILE);
 
-    let (mut frame_taps, mut taps, mut positions) = (Vec::new(), Vec::new(), Vec::new());
+    let mut frame_taps = Vec::new();
+    let mut taps = Vec::new();
+    let mut positions = Vec::new();
     let mut spectra = 0;
     for features in features() {
         let first_frame = frame_taps.len() / 3;
@@ -131,7 +134,8 @@ impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
 
     fn attend(&mut self, projected: Tensor<'g>) -> Tensor<'g> {
         // One contiguous conversion is faster than two strided ones.
-        let (ops, halves) = (self.ops, projected.to_f16());
+        let ops = self.ops;
+        let halves = projected.to_f16();
         let [keys, values] = [1, 2].map(|part| ops.heads(halves, part, self.span));
         ops.attention(ops.heads(projected, 0, self.span), keys, values, self.mask)
     }

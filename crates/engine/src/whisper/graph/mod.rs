@@ -25,8 +25,8 @@ use super::network::features::Features;
 use super::network::{Backend, Feed, HeadScores, Prefill, Scores, Slot};
 use crate::ggml::{self, Device, Scratch};
 use cache::Caches;
-use net::Net;
-use step::{Shape, Stepper};
+use net::{Net, Shape};
+use step::Stepper;
 use upload::Parameters;
 
 pub struct Graphs {
@@ -39,17 +39,18 @@ pub struct Graphs {
 }
 
 impl Graphs {
-    /// Lowers `about.rows` to what fits the memory budget and the device.
+    /// Lowers `info.rows` to what fits the memory budget and the device.
     pub fn load(
         model: Arc<Model>,
         device: Device,
         pool: &ThreadPool,
         info: &mut EngineInfo,
     ) -> anyhow::Result<Self> {
-        let (dims, pads) = (*model.dims(), device.is_gpu());
+        let dims = *model.dims();
+        let pads = device.is_gpu();
         let pass_positions = if pads { encode::pass_positions(&dims, info.memory_budget / 4) } else { 0 };
         info.memory_budget = info.memory_budget.saturating_sub(encode::pass_bytes(&dims, pass_positions));
-        // Its caches, and three copies of its logits.
+        // A window's caches, and three copies of its logits.
         info.bytes_per_window = Caches::bytes_per_window(&dims) + 3 * dims.vocab * size_of::<f32>();
         let fitting = info.memory_budget / info.bytes_per_window;
         info.rows = info.rows.min(fitting).min(Caches::most_windows(&dims)).max(1);
@@ -61,11 +62,11 @@ impl Graphs {
             }
         };
         let stepper = Stepper::new(&device)?;
-        let net = Net { is_cuda: device.is_cuda(), model, device, pads, parameters, caches };
+        let net = Net { model, device, pads, parameters, caches };
         Ok(Self { net, pass_positions, scratch: None, stepper })
     }
 
-    /// Lends the memory to `run`, which gives it back unless it fails.
+    /// Lends the scratch memory to `run`, which gives it back unless it fails.
     fn with_scratch<T>(
         &mut self,
         run: impl FnOnce(&Net, Scratch) -> Result<(Scratch, T), ggml::Error>,
@@ -107,7 +108,8 @@ impl Backend for Graphs {
 
     fn decode(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
         self.pack()?;
-        let (mut prompts, mut last_tokens) = (Vec::new(), Vec::with_capacity(feeds.len()));
+        let mut prompts = Vec::new();
+        let mut last_tokens = Vec::with_capacity(feeds.len());
         for feed in feeds {
             let (earlier, last) = feed.tokens.split_at(feed.tokens.len() - 1);
             if !earlier.is_empty() {
@@ -118,8 +120,7 @@ impl Backend for Graphs {
         self.prefill(&prompts)?;
 
         let used = feeds.iter().map(|feed| self.net.caches.entry(feed.slot).sequence + 1).max().unwrap_or(1);
-        let (text, audio) = self.net.keys(&last_tokens);
-        let scores = self.step(Shape { rows: self.net.round_rows(used), text, audio }, &last_tokens)?;
+        let scores = self.step(self.net.shape(self.net.round_rows(used), &last_tokens), &last_tokens)?;
         for (feed, scores) in last_tokens.iter().zip(&scores) {
             self.net.caches.record_step(feed.slot, feed.position + 1, scores.special[0].is_finite());
         }

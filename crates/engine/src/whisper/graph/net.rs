@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::cache::Caches;
 use super::upload::Parameters;
 use crate::ggml::Device;
-use crate::ops::graph::{TILE, Target};
+use crate::ops::graph::TILE;
 use crate::whisper::model::Model;
 use crate::whisper::network::Feed;
 
@@ -15,9 +15,18 @@ pub struct Net {
     pub device: Device,
     /// Whether shapes are rounded as a GPU needs them.
     pub pads: bool,
-    pub is_cuda: bool,
     pub parameters: Parameters,
     pub caches: Caches,
+}
+
+/// The size of a decoder's graph.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shape {
+    /// In a step, row `i` is sequence `i`.
+    pub rows: usize,
+    /// Keys to attend to.
+    pub text: usize,
+    pub audio: usize,
 }
 
 impl Net {
@@ -32,24 +41,16 @@ impl Net {
         rounded.min(self.caches.sequences())
     }
 
-    /// The keys that `feeds` attend to: of text, and of audio.
-    pub fn keys(&self, feeds: &[Feed]) -> (usize, usize) {
+    /// A graph of `rows` rows with enough keys for `feeds`.
+    pub fn shape(&self, rows: usize, feeds: &[Feed]) -> Shape {
         let longest =
             |length: &dyn Fn(&Feed) -> usize| self.round_keys(feeds.iter().map(length).max().unwrap_or(1));
-        (
-            longest(&|feed| feed.position + feed.tokens.len()),
-            longest(&|feed| self.caches.entry(feed.slot).positions),
-        )
+        let text = longest(&|feed| feed.position + feed.tokens.len());
+        Shape { rows, text, audio: longest(&|feed| self.caches.entry(feed.slot).positions) }
     }
 
     /// Room for the tensors of a pass through `layers` layers.
     pub fn capacity(layers: usize) -> usize {
         96 * (layers + 2)
-    }
-}
-
-impl Target for Net {
-    fn is_cuda(&self) -> bool {
-        self.is_cuda
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::net::Net;
 use crate::ggml::{Indices, Resident, Tensor};
 
-pub type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'a, 'g, Net>;
+pub type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'g, &'a Net>;
 
 impl<'g> GgmlOps<'_, 'g> {
     /// An attention mask: for each query, the first `keys` of its row of `table`.
@@ -16,13 +16,11 @@ impl<'g> GgmlOps<'_, 'g> {
     /// Views a span of `rows` as `[head width, length, heads, windows]`. `part` counts groups of columns
     /// as wide as the model.
     pub fn heads(self, rows: Tensor<'g>, part: usize, span: Span) -> Tensor<'g> {
-        let (dims, stride) = (self.net.model.dims(), rows.shape()[0]);
+        let dims = self.net.model.dims();
+        let stride = rows.shape()[0];
         let shape = [dims.head_width(), span.length, dims.heads, span.windows];
-        rows.view(
-            shape,
-            [stride, dims.head_width(), span.room * stride],
-            span.first * stride + part * dims.width,
-        )
+        let strides = [stride, dims.head_width(), span.room * stride];
+        rows.view(shape, strides, span.first * stride + part * dims.width)
     }
 
     /// Takes views by `heads`, with keys and values in f16, and a row of the mask for each query.
@@ -34,8 +32,8 @@ impl<'g> GgmlOps<'_, 'g> {
         mask: Tensor<'g>,
     ) -> Tensor<'g> {
         let [head_width, length, heads, windows] = queries.shape();
-        let (mask, scale) =
-            (mask.reshape([keys.shape()[1], length, 1, windows]), 1.0 / (head_width as f32).sqrt());
+        let mask = mask.reshape([keys.shape()[1], length, 1, windows]);
+        let scale = 1.0 / (head_width as f32).sqrt();
         let fused = queries.fused_attention(keys, values, mask, scale);
         // On a CPU the fused form is half as fast, unless there is a single query.
         let mixed = if fused.is_supported() && (self.net.device.is_gpu() || length == 1) {

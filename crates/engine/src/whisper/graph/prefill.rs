@@ -5,36 +5,32 @@ use super::net::Net;
 use super::ops::{GgmlOps, Span};
 use crate::ggml::{Error, Output, Program, Scratch};
 use crate::ops::graph::TILE;
+use crate::ops::split_by_size;
 use crate::whisper::network::{HeadScores, Prefill};
 
-/// The tokens in a pass, with padding. It bounds the memory that the alignment heads' scores take.
-const MOST_TOKENS: usize = 1024;
+/// The most tokens in a pass, with padding. The limit bounds the memory that the alignment heads' scores take.
+const MAX_TOKENS: usize = 1024;
 
-pub fn passes<'a, 'f>(mut prefills: &'a [Prefill<'f>]) -> impl Iterator<Item = &'a [Prefill<'f>]> {
-    std::iter::from_fn(move || {
-        let mut tokens = 0;
-        let fitting = prefills.iter().take_while(|prefill| {
-            tokens += prefill.feed.tokens.len().next_multiple_of(TILE);
-            tokens <= MOST_TOKENS
-        });
-        prefills.split_off(..fitting.count().max(1))
-    })
+pub fn passes<'a, 'f>(prefills: &'a [Prefill<'f>]) -> impl Iterator<Item = &'a [Prefill<'f>]> {
+    split_by_size(prefills, MAX_TOKENS, |prefill| prefill.feed.tokens.len().next_multiple_of(TILE))
 }
 
 pub fn run(net: &Net, prefills: &[Prefill], scratch: Scratch) -> Result<(Scratch, Vec<HeadScores>), Error> {
-    let (mut groups, mut rows) = (Vec::new(), Vec::new());
+    let mut groups = Vec::new();
+    let mut rows = Vec::new();
     for Prefill { feed, positions } in prefills {
-        let (first, sequence) = (rows.len(), net.caches.entry(feed.slot).sequence);
+        let first = rows.len();
+        let sequence = net.caches.entry(feed.slot).sequence;
         let length = feed.tokens.len().next_multiple_of(if net.pads { TILE } else { 1 });
         rows.extend((0..feed.tokens.len()).map(|index| Row::of(net, feed, index)));
         rows.resize(first + length, Row::idle(net, sequence));
         groups.push(Group { rows: Span::dense(first, 1, length), sequence, scored_positions: *positions });
     }
-    let keys = net.keys(&prefills.iter().map(|prefill| prefill.feed).collect::<Vec<_>>());
+    let shape = net.shape(rows.len(), &prefills.iter().map(|prefill| prefill.feed).collect::<Vec<_>>());
     let layers = net.model.dims().decoder_layers + net.model.alignment_heads.len() / 8;
     let (mut program, (inputs, head_scores)) =
         Program::build(scratch, groups.len() * Net::capacity(layers), |graph| {
-            let decoder = decode::describe(GgmlOps { net, graph }, &groups, keys);
+            let decoder = decode::describe(GgmlOps { net, graph }, &groups, shape);
             (decoder.inputs, decoder.head_scores)
         })?;
     inputs.write(&mut program, &rows);

@@ -5,7 +5,7 @@
 //! a stream to themselves, and each new graph comes after one that cannot be captured.
 
 use super::decode::{self, Group, Inputs, Row};
-use super::net::Net;
+use super::net::{Net, Shape};
 use super::ops::{GgmlOps, Span};
 use crate::ggml::{Device, Error, IndexInput, Output, Program, Resident, Results, Scratch, Tensor, Type};
 use crate::ops::graph::TILE;
@@ -13,16 +13,7 @@ use crate::whisper::network::{Feed, Scores};
 
 /// A new graph is built and then captured twice, since fusing its sums changes it. So a GPU keeps one
 /// that has become too large for this many steps, in case it is needed again.
-const PATIENCE: usize = 8;
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Shape {
-    /// The sequences from the first on.
-    pub rows: usize,
-    /// Keys to attend to.
-    pub text: usize,
-    pub audio: usize,
-}
+const MAX_OVERSIZED_STEPS: usize = 8;
 
 pub struct Stepper {
     stream: Device,
@@ -43,9 +34,9 @@ struct Step {
 
 /// Reduces the logits on the device, so that a step copies back 6 KB a row and not 200.
 struct Summary {
-    /// In: each row's row of `Parameters::suppress`.
+    /// The input that picks each row's row of `Parameters::suppress`.
     opening: IndexInput,
-    /// With a column for each of the `logits`, of which only text tokens count.
+    /// The masked logits, with `logits` columns, of which only text tokens count.
     text: Output,
     logits: usize,
     special: Output,
@@ -65,9 +56,11 @@ impl Stepper {
         let stream = device.new_stream()?;
         let zeros =
             |kind: Type| Resident::new(&stream, kind, TILE, TILE).inspect(|zeros| zeros.clear(0..TILE));
-        let (rows, matrix) = (zeros(Type::F32)?, zeros(Type::F16)?);
+        let rows = zeros(Type::F32)?;
+        let matrix = zeros(Type::F16)?;
         let (uncapturable, ()) = Program::build(Scratch::new(&stream), 16, |graph| {
-            let (rows, matrix) = (graph.resident(&rows), graph.resident(&matrix));
+            let rows = graph.resident(&rows);
+            let matrix = graph.resident(&matrix);
             // The product sets up cuBLAS for this stream, which is better done outside a capture.
             graph.compute(if stream.is_cuda() { rows.times_in_halves(matrix) } else { rows }.add(rows));
         })?;
@@ -75,23 +68,18 @@ impl Stepper {
     }
 
     pub fn fit_next(&mut self) {
-        self.oversized = PATIENCE;
+        self.oversized = MAX_OVERSIZED_STEPS;
     }
 
     pub fn program(&self) -> Option<&Program> {
         self.step.as_ref().map(|step| &step.program)
     }
 
-    #[cfg(test)]
-    pub fn rows(&self) -> usize {
-        self.step.as_ref().map_or(0, |step| step.shape.rows)
-    }
-
     /// Each feed has one token, and its sequence lies within `shape`.
     pub fn run(&mut self, net: &Net, shape: Shape, feeds: &[Feed]) -> Result<Vec<Scores>, Error> {
-        let patience = if net.pads { PATIENCE } else { 0 };
+        let allowed = if net.pads { MAX_OVERSIZED_STEPS } else { 0 };
         let step = match self.step.take() {
-            Some(step) if step.shape == shape || (step.shape.covers(shape) && self.oversized < patience) => {
+            Some(step) if step.shape == shape || (step.shape.covers(shape) && self.oversized < allowed) => {
                 step
             }
             old => {
@@ -108,7 +96,8 @@ impl Stepper {
         let mut opening = vec![0; shape.rows];
         for feed in feeds {
             let sequence = net.caches.entry(feed.slot).sequence;
-            (rows[sequence], opening[sequence]) = (Row::of(net, feed, 0), feed.opening.into());
+            rows[sequence] = Row::of(net, feed, 0);
+            opening[sequence] = feed.opening.into();
         }
         inputs.write(program, &rows);
         program.write_indices(summary.opening, opening);
@@ -122,7 +111,7 @@ impl Step {
         let (program, (inputs, summary)) = Program::build(scratch, capacity, |graph| {
             let group = Group { rows: Span::dense(0, shape.rows, 1), sequence: 0, scored_positions: 0 };
             let ops = GgmlOps { net, graph };
-            let decoder = decode::describe(ops, &[group], (shape.text, shape.audio));
+            let decoder = decode::describe(ops, &[group], shape);
             (decoder.inputs, Summary::describe(ops, decoder.logits))
         })?;
         Ok(Self { shape, program, inputs, summary })
@@ -170,5 +159,14 @@ impl Summary {
             }
         };
         feeds.iter().map(scores).collect()
+    }
+}
+
+#[cfg(test)]
+mod test_support {
+    impl super::Stepper {
+        pub fn rows(&self) -> usize {
+            self.step.as_ref().map_or(0, |step| step.shape.rows)
+        }
     }
 }

@@ -16,14 +16,15 @@ use crate::whisper::tests::speech;
 /// With the shapes and products that it would have on CUDA.
 fn as_on_cuda(model: &Arc<Model>, rows: usize) -> Graphs {
     let settings = Settings { max_size: None, ..Settings::tiny(crate::Kernels::Ggml) };
-    let device = Device::open(Some(false), 2).unwrap();
+    let device = Device::posing_as_cuda();
     let mut info = EngineInfo {
         rows,
         ..Batched::load(model.clone(), device.clone(), &settings).unwrap().info().clone()
     };
     let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
     let mut graphs = Graphs::load(model.clone(), device, &pool, &mut info).unwrap();
-    (graphs.net.pads, graphs.net.is_cuda) = (true, true);
+    graphs.net.pads = true;
+
     graphs.pass_positions = encode::pass_positions(model.dims(), usize::MAX);
     graphs
 }
@@ -73,7 +74,8 @@ fn any_batch_is_split_within_the_limits_of_cuda() {
 #[test]
 fn a_step_can_be_replayed_and_has_few_launches() {
     let model = Model::tiny();
-    let (mut graphs, layers) = (as_on_cuda(&model, 64), model.dims().decoder_layers);
+    let mut graphs = as_on_cuda(&model, 64);
+    let layers = model.dims().decoder_layers;
     assert!(!graphs.stepper.uncapturable.is_capturable());
     graphs.step(Shape { rows: 64, text: 256, audio: 256 }, &[]).unwrap();
     let program = graphs.stepper.program().unwrap();

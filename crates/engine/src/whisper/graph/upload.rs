@@ -46,7 +46,9 @@ impl Parameters {
 
         let room = text_room(dims);
         let hidden = |at: usize| if at % room > at / room { f32::NEG_INFINITY } else { 0.0 };
-        let (vocab, logits) = (&model.vocab, dims.vocab.next_multiple_of(TILE));
+        let causal_mask: Vec<f32> = (0..room * dims.context).map(hidden).collect();
+        let vocab = &model.vocab;
+        let logits = dims.vocab.next_multiple_of(TILE);
         let mut usual = vec![0.0; vocab.special.end as usize];
         usual.resize(logits, f32::NEG_INFINITY);
         vocab.suppressed.iter().for_each(|token| usual[*token as usize] = f32::NEG_INFINITY);
@@ -55,11 +57,7 @@ impl Parameters {
         Ok(Self {
             audio_positions: table("encoder.positional_embedding")?,
             text_positions: table("decoder.positional_embedding")?,
-            causal_mask: Resident::from_f32(
-                device,
-                room,
-                &(0..room * dims.context).map(hidden).collect::<Vec<_>>(),
-            )?,
+            causal_mask: Resident::from_f32(device, room, &causal_mask)?,
             suppress: Resident::from_f32(device, logits, &[usual, opening].concat())?,
             weights,
             tokens,

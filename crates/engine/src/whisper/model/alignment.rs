@@ -5,10 +5,10 @@ use super::layout::Dims;
 /// A layer, and a head in it.
 pub type Head = (usize, usize);
 
-/// Each costs memory in the alignment pass.
-const MOST: usize = 48;
+/// Each head costs memory in the alignment pass.
+const MAX_HEADS: usize = 48;
 
-/// The checkpoint's own if they fit the model, which a distilled one's may not. Otherwise those of
+/// The checkpoint's own heads if they fit the model, which a distilled one's may not. Otherwise those of
 /// the released model of this shape, and failing that the upper layers.
 pub fn heads(own: Vec<Head>, dims: &Dims, multilingual: bool) -> Vec<Head> {
     let fit = |heads: &Vec<Head>| {
@@ -19,11 +19,11 @@ pub fn heads(own: Vec<Head>, dims: &Dims, multilingual: bool) -> Vec<Head> {
         .flat_map(|layer| (0..dims.heads).map(move |head| (layer, head)));
     let mut heads =
         [own, released(dims, multilingual).to_vec()].into_iter().find(fit).unwrap_or(upper.collect());
-    heads.truncate(MOST);
+    heads.truncate(MAX_HEADS);
     heads
 }
 
-/// As OpenAI published them. A whisper.cpp file does not say which model it is.
+/// The heads that OpenAI published, by shape, because a whisper.cpp file does not say which model it is.
 #[rustfmt::skip]
 fn released(dims: &Dims, multilingual: bool) -> &'static [Head] {
     match (dims.width, dims.decoder_layers, dims.mels, multilingual) {

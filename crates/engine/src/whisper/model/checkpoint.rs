@@ -46,11 +46,9 @@ impl Checkpoint {
         let dims = config.dims()?;
         let generation: Generation = json(folder, GENERATION_CONFIG)?.unwrap_or_default();
         let ids = token_ids(folder)?;
-        let id = |name: &str| {
-            ids.get(&format!("<|{name}|>"))
-                .copied()
-                .with_context(|| format!("its tokenizer has no <|{name}|>"))
-        };
+        let get =
+            |token: String| ids.get(&token).copied().with_context(|| format!("its tokenizer has no {token}"));
+        let id = |name: &str| get(format!("<|{name}|>"));
         let suppressed = generation.suppress_tokens.or(config.suppress_tokens);
         let special = Special {
             end: id("endoftext")?,

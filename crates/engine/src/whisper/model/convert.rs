@@ -3,12 +3,11 @@
 use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use safetensors::tensor::TensorView;
 
 use super::checkpoint::Checkpoint;
 use super::file::{self, Header, MAGIC};
 use super::layout::{Dims, Expected, FFT_BINS, POSITIONS, Storage};
-use crate::checkpoint::conversion::{Conversion, Tensors, check_shape, to_f32, write_values};
+use crate::checkpoint::conversion::{Conversion, Tensors, find_tensor, to_f32, write_values};
 use crate::common::mel_filters;
 use crate::ggml::Type;
 use crate::ops::TensorFile;
@@ -37,19 +36,18 @@ fn write(checkpoint: &Checkpoint, mut tensors: Tensors, out: &mut impl Write) ->
     write_header(out, dims, &checkpoint.tokens)?;
     for expected in dims.tensors() {
         let name = &expected.checkpoint_name;
-        let tensor = tensors.get(name).with_context(|| format!("the tensor {name} is missing"))?;
-        write_tensor(out, &expected, tensor).with_context(|| format!("the tensor {name}"))?;
+        let tensor = find_tensor(&tensors, name, &expected.shape)?;
+        let kind = write_tensor_header(out, &expected)?;
+        let write = |bytes| write_values(out, kind, &to_f32(tensor.dtype(), bytes)?);
+        tensor.data().chunks(1 << 18).try_for_each(write).with_context(|| format!("the tensor {name}"))?;
     }
     Ok(())
 }
 
 pub fn write_header(out: &mut impl Write, dims: &Dims, tokens: &[Vec<u8>]) -> Result<()> {
     write_numbers(out, &[MAGIC, dims.vocab, POSITIONS, dims.width, dims.heads, dims.encoder_layers])?;
-    write_numbers(
-        out,
-        &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels, Type::F16.id()],
-    )?;
-    write_numbers(out, &[dims.mels, FFT_BINS])?;
+    write_numbers(out, &[dims.context, dims.width, dims.heads, dims.decoder_layers, dims.mels])?;
+    write_numbers(out, &[Type::F16.id(), dims.mels, FFT_BINS])?;
     out.write_all(bytemuck::cast_slice(&mel_filters(dims.mels, FFT_BINS)))?;
     write_numbers(out, &[tokens.len()])?;
     for token in tokens {
@@ -66,15 +64,6 @@ pub fn write_tensor_header(out: &mut impl Write, expected: &Expected) -> Result<
     write_numbers(out, &expected.shape.iter().rev().copied().collect::<Vec<_>>())?;
     out.write_all(expected.name.as_bytes())?;
     Ok(kind)
-}
-
-fn write_tensor(out: &mut impl Write, expected: &Expected, tensor: &TensorView) -> Result<()> {
-    check_shape(tensor, &expected.shape)?;
-    let kind = write_tensor_header(out, expected)?;
-    tensor
-        .data()
-        .chunks(1 << 18)
-        .try_for_each(|bytes| write_values(out, kind, &to_f32(tensor.dtype(), bytes)?))
 }
 
 fn write_numbers(out: &mut impl Write, numbers: &[usize]) -> std::io::Result<()> {

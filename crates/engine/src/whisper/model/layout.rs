@@ -58,7 +58,7 @@ impl Dims {
     };
     pub const TURBO: Self = Self { decoder_layers: 4, ..Self::LARGE_V3 };
 
-    /// Whether it has the layers of large-v3-turbo. A whisper.cpp file does not say which model it is.
+    /// Whether the model has the layers of large-v3-turbo. A whisper.cpp file does not say which model it is.
     pub fn is_turbo(&self) -> bool {
         let layers = |dims: &Self| (dims.mels, dims.encoder_layers, dims.decoder_layers);
         layers(self) == layers(&Self::TURBO)
@@ -81,34 +81,24 @@ impl Dims {
         use Storage::*;
         let d = self.width;
         let mut all = Vec::new();
-        let mut add = |name: String, checkpoint_name: String, shape: &[usize], storage| {
-            all.push(Expected { name, checkpoint_name, shape: shape.to_vec(), storage });
+        let mut add = |ours: &str, theirs: &str, shape: &[usize], storage| {
+            all.push(Expected {
+                name: ours.into(),
+                checkpoint_name: theirs.into(),
+                shape: shape.into(),
+                storage,
+            });
         };
-        add(
-            "encoder.positional_embedding".into(),
-            "encoder.embed_positions.weight".into(),
-            &[POSITIONS, d],
-            F32,
-        );
-        add(
-            "decoder.positional_embedding".into(),
-            "decoder.embed_positions.weight".into(),
-            &[self.context, d],
-            F32,
-        );
-        add(
-            "decoder.token_embedding.weight".into(),
-            "decoder.embed_tokens.weight".into(),
-            &[self.vocab, d],
-            Matrix,
-        );
+        add("encoder.positional_embedding", "encoder.embed_positions.weight", &[POSITIONS, d], F32);
+        add("decoder.positional_embedding", "decoder.embed_positions.weight", &[self.context, d], F32);
+        add("decoder.token_embedding.weight", "decoder.embed_tokens.weight", &[self.vocab, d], Matrix);
 
         let mut layer = |ours: &str, theirs: &str, shape: &[usize]| {
             let storage = [F32, Matrix, Convolution][shape.len() - 1];
-            add(format!("{ours}.weight"), format!("{theirs}.weight"), shape, storage);
+            add(&format!("{ours}.weight"), &format!("{theirs}.weight"), shape, storage);
             if !ours.ends_with(".key") {
                 let shape = if storage == Convolution { &[shape[0], 1] } else { &shape[..1] };
-                add(format!("{ours}.bias"), format!("{theirs}.bias"), shape, F32);
+                add(&format!("{ours}.bias"), &format!("{theirs}.bias"), shape, F32);
             }
         };
         layer("encoder.conv1", "encoder.conv1", &[d, self.mels, 3]);
@@ -124,11 +114,8 @@ impl Dims {
         for (stack, layers, attentions) in stacks {
             for index in 0..layers {
                 let mut part = |ours: &str, theirs: &str, shape: &[usize]| {
-                    layer(
-                        &format!("{stack}.blocks.{index}.{ours}"),
-                        &format!("{stack}.layers.{index}.{theirs}"),
-                        shape,
-                    );
+                    let ours = format!("{stack}.blocks.{index}.{ours}");
+                    layer(&ours, &format!("{stack}.layers.{index}.{theirs}"), shape);
                 };
                 for (ours, theirs) in attentions {
                     part(&format!("{ours}_ln"), &format!("{theirs}_layer_norm"), &[d]);

@@ -97,7 +97,7 @@ impl Vocab {
         tokens.iter().filter_map(|token| self.bytes.get(*token as usize)).flatten().copied().collect()
     }
 
-    /// Encodes `text` as it would stand in a transcript. It never yields a special token.
+    /// Encodes `text` as it would stand in a transcript. The result has no special tokens.
     pub fn encode(&self, text: &str) -> Vec<TokenId> {
         static PIECE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"'(?:s|t|re|ve|m|ll|d)| ?\pL+| ?\pN+| ?[^ \pL\pN]+").expect("the pattern is valid")
@@ -130,11 +130,8 @@ impl Vocab {
         let whole =
             whole.chain([" -".into(), " '".into()]).filter_map(|text| self.ids.get(text.as_bytes()).copied());
         // The notes share their first bytes with nothing else, so their first token is enough.
-        let notes = NOTES
-            .chars()
-            .map(String::from)
-            .flat_map(both)
-            .filter_map(|text| self.merge(text.as_bytes()).first().copied());
+        let notes = NOTES.chars().map(String::from).flat_map(both);
+        let notes = notes.filter_map(|text| self.merge(text.as_bytes()).first().copied());
         let mut tokens: Vec<TokenId> = whole.chain(notes).collect();
         tokens.sort_unstable();
         tokens.dedup();

@@ -20,13 +20,13 @@ const RUN: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Folding {
     Never,
-    /// Those that need no language detection.
+    /// Windows that need no language detection.
     LanguageGiven,
     Always,
 }
 
 impl Folding {
-    /// Without a setting, it follows the measurements in docs/performance.md.
+    /// Without a setting, the choice follows the measurements in docs/performance.md.
     pub fn new(setting: Option<bool>, dims: &Dims) -> Self {
         match (setting, dims.width, dims.encoder_layers) {
             (Some(true), ..) | (None, 384, 4) | (None, 512, 6) | (None, 768, 12) => Self::Always,

@@ -38,7 +38,8 @@ impl FeatureExtractor for Mel {
     }
 
     fn spectrogram(&self, samples: &[f32]) -> Spectrogram {
-        let (frames, bins) = ((samples.len() + FRAME / 2).div_ceil(HOP).min(FRAMES), self.bins());
+        let frames = (samples.len() + FRAME / 2).div_ceil(HOP).min(FRAMES);
+        let bins = self.bins();
         // Frames are centred on their time, over the signal mirrored at its start.
         let mirrored = (1..=FRAME / 2).rev().map(|at| samples.get(at).copied().unwrap_or(0.0));
         let mut signal: Vec<f32> = mirrored.chain(samples.iter().copied()).collect();

@@ -32,15 +32,15 @@ pub trait Backend {
     /// Runs of fewer tokens than this are cheaper fed one a step.
     fn shortest_run(&self) -> usize;
 
-    /// Runs the largest passes that so many rows can bring, from the features of a full window.
+    /// Runs the largest passes that `rows` rows can cause, from the features of a full window.
     fn warm_up(&mut self, _full: &Features, _rows: usize) -> Result<(), Fault> {
         Ok(())
     }
 
-    /// Has the next step run in a graph of its own size, and not in a larger one that was kept.
+    /// Makes the next step run in a graph of its own size, and not in a larger one that was kept.
     fn fit_next_step(&mut self) {}
 
-    /// Those in the last step's graph, if there was one.
+    /// The operations in the last step's graph, or 0 without a graph.
     fn step_operations(&self) -> usize {
         0
     }

@@ -13,15 +13,15 @@ pub struct Weights<L, N> {
 }
 
 pub struct EncoderLayer<L, N> {
-    /// In: queries, keys and values, side by side.
+    /// The first product gives queries, keys and values, side by side.
     pub attention: Sublayer<L, N>,
     pub mlp: Sublayer<L, N>,
 }
 
 pub struct DecoderLayer<L, N> {
-    /// In: queries, keys and values, side by side.
+    /// The first product gives queries, keys and values, side by side.
     pub attention: Sublayer<L, N>,
-    /// In: queries only.
+    /// The first product gives queries only.
     pub cross_attention: Sublayer<L, N>,
     /// From the encoder's output to keys and values, side by side.
     pub cross_kv_projection: L,
@@ -43,7 +43,8 @@ impl<L, N> Weights<L, N> {
             bias: file.tensor(&format!("{name}.bias")).to_f32(),
         };
         let sublayer = |block: &str, name: &str, into: &[&str], out: &str| {
-            let (prefix, affine) = (format!("{block}.{name}"), affine(&format!("{block}.{name}_ln")));
+            let prefix = format!("{block}.{name}");
+            let affine = affine(&format!("{block}.{name}_ln"));
             let role = if block.starts_with("decoder") { Role::DecoderResidual } else { Role::Other };
             Ok(Sublayer {
                 into: linear(&prefix, into, Some(&affine), Role::Other)?,
@@ -55,7 +56,8 @@ impl<L, N> Weights<L, N> {
         let mlp = |block: &str| sublayer(block, "mlp", &["0"], "2");
         let blocks =
             |stack: &'static str, count| (0..count).map(move |index| format!("{stack}.blocks.{index}"));
-        let (encoder_norm, decoder_norm) = (affine("encoder.ln_post"), affine("decoder.ln"));
+        let encoder_norm = affine("encoder.ln_post");
+        let decoder_norm = affine("decoder.ln");
         let encoder_layer =
             |block: String| Ok(EncoderLayer { attention: attention(&block)?, mlp: mlp(&block)? });
         let decoder_layer = |block: String| {
@@ -68,14 +70,12 @@ impl<L, N> Weights<L, N> {
             })
         };
         let convolution = |name: &str| linear("encoder", &[name], None, Role::Convolution);
+        let encoder = blocks("encoder", header.dims.encoder_layers).map(encoder_layer);
+        let decoder = blocks("decoder", header.dims.decoder_layers).map(decoder_layer);
         Ok(Self {
             convolutions: [convolution("conv1")?, convolution("conv2")?],
-            encoder: blocks("encoder", header.dims.encoder_layers)
-                .map(encoder_layer)
-                .collect::<Result<_, E>>()?,
-            decoder: blocks("decoder", header.dims.decoder_layers)
-                .map(decoder_layer)
-                .collect::<Result<_, E>>()?,
+            encoder: encoder.collect::<Result<_, E>>()?,
+            decoder: decoder.collect::<Result<_, E>>()?,
             output: linear("decoder", &["token_embedding"], Some(&decoder_norm), Role::Embedding)?,
             encoder_norm: norm(encoder_norm),
             decoder_norm: norm(decoder_norm),

@@ -18,9 +18,9 @@ pub const HEAD: usize = 64;
 const WEIGHT_BITS: f32 = 14.99;
 /// 128 weights under 2¹⁵ times values under 2⁹ fit 31 bits.
 const PAIRS_PER_SUM: usize = 64;
-const MOST_KEYS: usize = 1536;
+const MAX_KEYS: usize = 1536;
 
-/// One head's keys and values. It is `W` wide, which is at most `BLOCK`.
+/// One head's keys and values. The head is `W` wide, and `W` is at most `BLOCK`.
 pub struct Head<S, P, const W: usize = HEAD> {
     simd: S,
     /// The keys, and then values by panel of channels, pair of keys `(k, k + LANES)` and channel.
@@ -99,7 +99,8 @@ impl<S: Simd, P: Pair, const W: usize> Head<S, P, W> {
         out: &mut [f32],
     ) {
         for first in (0..count).step_by(TILE_ROWS) {
-            let (queries, out) = (&queries[first * stride..], &mut out[first * BLOCK..]);
+            let queries = &queries[first * stride..];
+            let out = &mut out[first * BLOCK..];
             let positions = positions.map(|positions| (positions, first));
             with_rows!(count - first, attend_rows::<S, P, W>(self, positions, queries, stride, bias, out));
         }
@@ -119,10 +120,10 @@ fn attend_rows<S: Simd, P: Pair, const W: usize, const R: usize>(
 ) {
     let simd = head.simd;
     let keys = bias.len();
-    assert!(keys <= MOST_KEYS && head.pairs.len() == keys * W && keys.is_multiple_of(S::PANEL));
+    assert!(keys <= MAX_KEYS && head.pairs.len() == keys * W && keys.is_multiple_of(S::PANEL));
     let (key_pairs, value_pairs) = head.pairs.split_at(keys * W / 2);
-    // Filling all of it would cost as much as a short window's scores.
-    let mut memory = Aligned([[MaybeUninit::<f32>::uninit(); MOST_KEYS]; R]);
+    // Filling the whole array would cost as much as a short window's scores.
+    let mut memory = Aligned([[MaybeUninit::<f32>::uninit(); MAX_KEYS]; R]);
     let mut scores = memory.0.each_mut().map(|row| {
         let row = &mut row[..keys];
         row.iter_mut().zip(bias).for_each(|(score, bias)| *score = MaybeUninit::new(*bias));
@@ -134,7 +135,7 @@ fn attend_rows<S: Simd, P: Pair, const W: usize, const R: usize>(
         positions.add_scores(first, queries, &mut scores);
     }
     add_scores(simd, key_pairs, &head.keys, queries, &mut scores);
-    let totals = scores.each_mut().map(|scores| weigh(simd, scores));
+    let totals = scores.each_mut().map(|scores| softmax_weights(simd, scores));
     let weights = scores.map(|scores| &bytemuck::cast_slice::<f32, u32>(scores)[..keys / 2]);
     simd.run(
         #[inline(always)]
@@ -171,7 +172,7 @@ fn attend_rows<S: Simd, P: Pair, const W: usize, const R: usize>(
 }
 
 /// Overwrites the first half of `scores` with pairs of softmax weights, and returns their sum.
-fn weigh<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
+fn softmax_weights<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
     simd.run(
         #[inline(always)]
         || {

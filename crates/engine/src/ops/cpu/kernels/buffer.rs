@@ -18,7 +18,7 @@ pub struct Buffer<T> {
     item: PhantomData<T>,
 }
 
-/// Fresh memory costs a page fault every 4 KiB, which would rival the arithmetic done on it.
+/// A pool of buffers. Fresh memory costs a page fault every 4 KiB, which would rival the arithmetic done on it.
 #[derive(Clone, Default)]
 pub struct Recycler(Arc<Mutex<Vec<Vec<Line>>>>);
 

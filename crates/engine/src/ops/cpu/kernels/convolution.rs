@@ -23,7 +23,8 @@ impl Filter<'_> {
 
     #[inline(always)]
     fn bias<S: Simd>(&self, simd: S) -> [S::F; VECTORS] {
-        let (mut sums, bias) = ([simd.splat(0.0); VECTORS], self.row(self.taps));
+        let mut sums = [simd.splat(0.0); VECTORS];
+        let bias = self.row(self.taps);
         for vector in 0..BLOCK / S::LANES {
             sums[vector] = simd.load(&bias[vector * S::LANES..]);
         }
@@ -50,7 +51,8 @@ pub fn stem_row<S: Simd>(simd: S, image: Image, filter: Filter, out: &mut [[f32;
                 let mut sums = filter.bias(simd);
                 for tap in 0..9 {
                     let Some(pixel) = image.under(column, tap) else { continue };
-                    let (pixel, weights) = (simd.splat(pixel[0]), filter.row(tap));
+                    let pixel = simd.splat(pixel[0]);
+                    let weights = filter.row(tap);
                     for vector in 0..BLOCK / S::LANES {
                         sums[vector] =
                             simd.mul_add(pixel, simd.load(&weights[vector * S::LANES..]), sums[vector]);
@@ -78,7 +80,8 @@ pub fn downsample<'a, S: Simd>(
                 let mut sums = filter.bias(simd);
                 for tap in 0..9 {
                     let Some(pixel) = image.under(column, tap) else { continue };
-                    let (pixel, weights) = (&pixel[..BLOCK], filter.row(tap));
+                    let pixel = &pixel[..BLOCK];
+                    let weights = filter.row(tap);
                     for vector in 0..BLOCK / S::LANES {
                         let value = simd.max(simd.load(&pixel[vector * S::LANES..]), simd.splat(0.0));
                         sums[vector] =
@@ -119,7 +122,8 @@ pub fn gated_convolution<S: Simd>(
         #[inline(always)]
         || {
             // `gated` is a ring of the latest frames, which runs half a filter ahead of the output.
-            let (ahead, mut oldest) = (filter.taps / 2, 0);
+            let ahead = filter.taps / 2;
+            let mut oldest = 0;
             for frame in 0..count + ahead {
                 let newest = &mut gated[oldest];
                 if frame < count {

@@ -36,7 +36,7 @@ pub struct Packed<S> {
     blocks: usize,
 }
 
-/// About what so many weights take once they are packed.
+/// The approximate size of this many weights once they are packed.
 pub fn packed_bytes(weights: usize) -> usize {
     weights.div_ceil(BLOCK) * WORDS * size_of::<u32>()
 }
@@ -84,7 +84,7 @@ impl<S: Simd> Packed<S> {
         Self { simd, words, bias, blocks }
     }
 
-    /// Including padding.
+    /// The number of outputs, with padding.
     pub fn outputs(&self) -> usize {
         self.bias.len()
     }
@@ -146,7 +146,8 @@ impl<S: Simd> Packed<S> {
         let tasks = (0..down * across).into_par_iter().with_max_len(2);
         let scratch = || Sums([[0.0; BLOCK]; TASK_ROWS]);
         tasks.for_each_init(scratch, |Sums(sums), task| {
-            let (first_row, first_column) = (task / across * task_rows, task % across * task_width);
+            let first_row = task / across * task_rows;
+            let first_column = task % across * task_width;
             let columns = first_column..self.outputs().min(first_column + task_width);
             let sums = &mut sums[..task_rows.min(rows - first_row)];
             self.accumulate(&input[first_row * self.blocks..], columns.clone(), sums);
@@ -206,7 +207,7 @@ fn activate<S: Simd>(simd: S, activation: Activation, values: &mut [f32; BLOCK])
 struct Place {
     /// Blocks from one row of the input to the next.
     stride: usize,
-    /// In the sums.
+    /// The tile's first column in the sums.
     column: usize,
 }
 
@@ -224,7 +225,7 @@ macro_rules! each_row {
     )*};
 }
 
-/// Adds the product of `R` rows and a slab to `sums`. It fetches weights from `ahead` words on: as many as it
+/// Adds the product of `R` rows and a slab to `sums`. Prefetches weights from `ahead` words on: as many as it
 /// reads if `COLD`, and otherwise its share.
 fn tile<S: Simd, const COLD: bool, const R: usize>(
     simd: S,
@@ -276,7 +277,8 @@ fn tile<S: Simd, const COLD: bool, const R: usize>(
                 let (scales, weight_sums) =
                     bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
                 each_row!(row < R, {
-                    let (step, base) = (simd.splat(rows[row].step), simd.splat(rows[row].base));
+                    let step = simd.splat(rows[row].step);
+                    let base = simd.splat(rows[row].base);
                     for vector in 0..S::VECTORS {
                         let at = vector * S::LANES;
                         let out = &mut sums[row][column + at..];
@@ -326,7 +328,8 @@ fn heaviest_sum<S: Simd>(weights: &[f32; BLOCK]) -> f32 {
     }
     let mut heaviest = 0f32;
     for weights in weights.chunks_exact(4 * S::RUN) {
-        let (mut size, mut sum) = ([0.0; 4], [0.0; 4]);
+        let mut size = [0.0; 4];
+        let mut sum = [0.0; 4];
         for step in weights.chunks_exact(4) {
             for at in 0..4 {
                 size[at] += step[at].abs();

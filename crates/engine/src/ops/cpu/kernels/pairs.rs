@@ -9,17 +9,17 @@ use super::simd::{ROUNDER, Simd};
 /// Two quantised values in one word.
 pub trait Pair: Pod + Send + Sync {
     const LEVELS: f32;
-    /// Whether it is read from main memory.
+    /// Whether the pairs are read from main memory, and so are worth prefetching.
     const COLD: bool;
 
-    /// Takes the low bits of each.
+    /// Packs the low bits of both values.
     fn new(first: u32, second: u32) -> Self;
     fn load<S: Simd>(simd: S, from: &[Self]) -> S::I;
 }
 
-/// For the encoder, which is bound by arithmetic.
+/// 16-bit values for the encoder, which is bound by arithmetic.
 pub type Wide = u32;
-/// For the decoder, which is bound by reading them.
+/// 8-bit values for the decoder, which is bound by memory.
 pub type Narrow = u16;
 
 impl Pair for Wide {
@@ -62,7 +62,8 @@ pub struct Levels<const W: usize> {
 impl<const W: usize> Levels<W> {
     #[inline(always)]
     pub fn of(rows: &[f32], stride: usize, count: usize, levels: f32) -> Self {
-        let (mut low, mut high) = ([f32::MAX; W], [f32::MIN; W]);
+        let mut low = [f32::MAX; W];
+        let mut high = [f32::MIN; W];
         for index in 0..count {
             let row = &rows[index * stride..][..W];
             for at in 0..W {

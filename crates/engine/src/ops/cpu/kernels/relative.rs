@@ -12,12 +12,12 @@ pub struct Positions<S, const W: usize> {
     levels: Levels<W>,
     /// The row for a key at the query's own position. Later keys have later rows.
     middle: usize,
-    /// Added to a query before it meets them.
+    /// Added to a query before its product with the positions.
     shift: [f32; W],
 }
 
 impl<S: Simd, const W: usize> Positions<S, W> {
-    /// `rows` starts at the head's first channel. There are an odd `count` of them, `stride` apart.
+    /// `rows` starts at the head's first channel. The rows are `stride` apart, and `count` is odd.
     pub fn pack(simd: S, rows: &[f32], stride: usize, count: usize, shift: &[f32]) -> Self {
         let levels = Levels::of(rows, stride, count, Wide::LEVELS);
         let mut pairs = Buffer::zeroed((count.next_multiple_of(S::PANEL) + S::PANEL) * W / 2);
@@ -28,7 +28,7 @@ impl<S: Simd, const W: usize> Positions<S, W> {
         Self { simd, pairs, levels, middle: count / 2, shift: std::array::from_fn(|at| shift[at]) }
     }
 
-    /// For the queries at positions `first` and after.
+    /// Adds the position scores of the queries at positions `first` and after.
     pub(super) fn add_scores<const R: usize>(
         &self,
         first: usize,
@@ -62,8 +62,8 @@ impl<S: Simd, const W: usize> Positions<S, W> {
                     &mut products,
                 );
                 for row in 0..R {
-                    let (products, scores) =
-                        (&products[row][origin - row - start..][..keys], &mut scores[row][..keys]);
+                    let products = &products[row][origin - row - start..][..keys];
+                    let scores = &mut scores[row][..keys];
                     for at in 0..keys {
                         scores[at] += products[at];
                     }

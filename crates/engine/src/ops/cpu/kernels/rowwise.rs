@@ -29,7 +29,8 @@ impl Block {
 
     #[inline(always)]
     pub(super) fn new<S: Simd>(simd: S, values: &[f32; BLOCK]) -> Self {
-        let (mut low, mut high) = (simd.load(values), simd.load(values));
+        let mut low = simd.load(values);
+        let mut high = simd.load(values);
         for vector in values.chunks_exact(S::LANES) {
             low = simd.min(low, simd.load(vector));
             high = simd.max(high, simd.load(vector));
@@ -51,16 +52,13 @@ pub struct Norm {
 }
 
 impl Norm {
-    /// Without quantising, and slowly.
+    /// The norm of one row in f32, which is slow.
     pub fn exact(&self, row: &[f32]) -> Vec<f32> {
         let mean = row.iter().sum::<f32>() / row.len() as f32;
         let inverse = 1.0
             / (row.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / row.len() as f32 + 1e-5).sqrt();
-        row.iter()
-            .zip(&self.gain)
-            .zip(&self.bias)
-            .map(|((value, gain), bias)| (value - mean) * inverse * gain + bias)
-            .collect()
+        let terms = row.iter().zip(&self.gain).zip(&self.bias);
+        terms.map(|((value, gain), bias)| (value - mean) * inverse * gain + bias).collect()
     }
 
     pub fn apply<S: Simd>(&self, simd: S, row: &[f32], out: &mut [Block]) {
@@ -71,7 +69,9 @@ impl Norm {
                 let [row, gain, bias] =
                     [row, &self.gain, &self.bias].map(|values| values.as_chunks::<BLOCK>().0);
                 for (index, block) in out.iter_mut().enumerate() {
-                    let (row, gain, bias) = (&row[index], &gain[index], &bias[index]);
+                    let row = &row[index];
+                    let gain = &gain[index];
+                    let bias = &bias[index];
                     let mut values = [0.0; BLOCK];
                     for at in 0..BLOCK {
                         values[at] = ((row[at] - mean) * inverse).mul_add(gain[at], bias[at]);
@@ -89,7 +89,8 @@ pub fn normalise<S: Simd>(simd: S, row: &mut [f32], gain: &[f32], bias: &[f32]) 
         #[inline(always)]
         || {
             let (mean, inverse) = moments(simd, row);
-            let (gain, bias) = (&gain[..row.len()], &bias[..row.len()]);
+            let gain = &gain[..row.len()];
+            let bias = &bias[..row.len()];
             for at in 0..row.len() {
                 row[at] = ((row[at] - mean) * inverse).mul_add(gain[at], bias[at]);
             }
@@ -100,7 +101,8 @@ pub fn normalise<S: Simd>(simd: S, row: &mut [f32], gain: &[f32], bias: &[f32]) 
 /// The mean, and the inverse of the standard deviation.
 #[inline(always)]
 fn moments<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
-    let (mut sum, mut squares) = (simd.splat(0.0), simd.splat(0.0));
+    let mut sum = simd.splat(0.0);
+    let mut squares = simd.splat(0.0);
     for vector in row.chunks_exact(S::LANES) {
         sum = simd.add(sum, simd.load(vector));
     }
@@ -149,13 +151,15 @@ pub fn best_and_total<S: Simd>(simd: S, logits: &[f32]) -> (usize, f32) {
             let (blocks, rest) = logits.as_chunks::<BLOCK>();
             let mut last = [f32::NEG_INFINITY; BLOCK];
             last[..rest.len()].copy_from_slice(rest);
-            let (mut peak, mut peak_block) = (f32::NEG_INFINITY, 0);
+            let mut peak = f32::NEG_INFINITY;
+            let mut peak_block = 0;
             let mut sum = simd.splat(0.0);
             for (index, block) in blocks.iter().chain([&last]).enumerate() {
                 let high = highest(simd, block);
                 if high > peak {
                     sum = simd.mul(sum, simd.splat((peak - high).exp()));
-                    (peak, peak_block) = (high, index);
+                    peak = high;
+                    peak_block = index;
                 } else if high < peak - 20.0 || high == f32::NEG_INFINITY {
                     continue;
                 }

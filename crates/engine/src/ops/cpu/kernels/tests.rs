@@ -67,7 +67,7 @@ impl Simd for Emulated {
     }
 }
 
-/// It writes past the test harness, which would hide the line.
+/// Writes past the test harness, which would hide the line.
 fn skipped<S: Simd>(check: &str) {
     writeln!(std::io::stderr(), "skipped: {check} on {}, which this processor lacks", S::NAME).unwrap();
 }
@@ -142,7 +142,8 @@ fn pack<S: Simd>(simd: S, weights: &[f32], inputs: usize, bias: Option<&[f32]>) 
 }
 
 fn linear<S: Simd>(simd: S) {
-    let (inputs, outputs) = (256, 256);
+    let inputs = 256;
+    let outputs = 256;
     let weights: Vec<f32> = noise(1, inputs * outputs).iter().map(|weight| weight / 8.0).collect();
     let bias = noise(2, outputs);
     let packed = pack(simd, &weights, inputs, Some(&bias));
@@ -183,7 +184,8 @@ fn linear<S: Simd>(simd: S) {
 
 /// Full-scale inputs against weights of one sign, in a matrix that needs padding both ways.
 fn extreme_products<S: Simd>(simd: S) {
-    let (inputs, outputs) = (100, 70);
+    let inputs = 100;
+    let outputs = 70;
     let weights: Vec<f32> =
         (0..inputs * outputs).map(|at| if at / inputs % 2 == 0 { 1.0 } else { -1.0 }).collect();
     let mut x = [1.0; BLOCK];
@@ -253,7 +255,8 @@ fn cross_attention<S: Simd>(simd: S) {
     }
     for (queries, keys) in [(1, 1), (2, 155), (3, 64), (4, 577), (11, 1500)] {
         let queries: Vec<f32> = noise(1, queries * HEAD).iter().map(|query| 3.0 * query).collect();
-        let (rows, bias) = (noise(2, keys * 2 * HEAD), noise(3, keys));
+        let rows = noise(2, keys * 2 * HEAD);
+        let bias = noise(3, keys);
         check::<S, Wide>(simd, &queries, &rows, &bias, 0.015);
         check::<S, Narrow>(simd, &queries, &rows, &bias, 0.06);
     }
@@ -265,7 +268,8 @@ fn cross_attention<S: Simd>(simd: S) {
 
 fn text_attention<S: Simd>(simd: S) {
     for count in [1, 16, 37] {
-        let (query, rows) = (noise(1, HEAD), noise(2, count * 2 * HEAD));
+        let query = noise(1, HEAD);
+        let rows = noise(2, count * 2 * HEAD);
         let halves: Vec<f16> = rows.iter().copied().map(f16::from_f32).collect();
         let mut out = [0.0; HEAD];
         attend_to_text(simd, &query, &halves, &halves[HEAD..], 2 * HEAD, count, &mut out);
@@ -279,7 +283,8 @@ fn logistic(x: f64) -> f64 {
 
 fn relative_attention<S: Simd>(simd: S) {
     const MIDDLE: usize = 383;
-    let (table, shift) = (noise(1, (2 * MIDDLE + 1) * BLOCK), noise(2, BLOCK));
+    let table = noise(1, (2 * MIDDLE + 1) * BLOCK);
+    let shift = noise(2, BLOCK);
     let positions = Positions::<S, BLOCK>::pack(simd, &table, BLOCK, 2 * MIDDLE + 1, &shift);
     for count in [1, 7, 64, 65, 384] {
         // A row is a query, a key and a value.
@@ -323,7 +328,8 @@ fn conformer_convolution<S: Simd>(simd: S) {
         let filter = Filter { rows: &weights, stride: BLOCK, taps: 9 };
         gated_convolution(simd, &frames, 2 * BLOCK, count, filter, |frame, block| out[frame] = block);
         let exact = |index: usize| {
-            let (frame, channel) = (index / BLOCK, index % BLOCK);
+            let frame = index / BLOCK;
+            let channel = index % BLOCK;
             let term = |tap: usize| {
                 let frame = &frames.get((frame + tap).checked_sub(4)? * 2 * BLOCK + channel..)?;
                 let gate = logistic(f64::from(*frame.get(BLOCK)?));

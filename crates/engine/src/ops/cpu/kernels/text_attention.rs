@@ -19,7 +19,8 @@ pub fn attend_to_text<S: Simd>(
     simd.run(
         #[inline(always)]
         || {
-            let (query, out) = (&query[..HEAD], &mut out[..HEAD]);
+            let query = &query[..HEAD];
+            let out = &mut out[..HEAD];
             let mut scores = vec![f32::NEG_INFINITY; count.next_multiple_of(S::LANES)];
             let mut peak = f32::MIN;
             for token in 0..count {

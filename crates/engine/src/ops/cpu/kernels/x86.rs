@@ -112,7 +112,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn dot_bytes(self, sums: &mut [__m256i; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
-        let (inputs, weights) = (&inputs[..Self::RUN], &weights[..Self::RUN * Self::PANEL]);
+        let inputs = &inputs[..Self::RUN];
+        let weights = &weights[..Self::RUN * Self::PANEL];
         let held = [self.load_int(weights), self.load_int(&weights[8..]), self.load_int(&weights[16..])];
         // SAFETY: `self` proves that the instructions exist, and both slices are long enough.
         [sums[0], sums[1]] = unsafe { dot_run([sums[0], sums[1]], inputs.as_ptr(), weights.as_ptr(), held) };
@@ -223,7 +224,8 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_bytes(self, sums: &mut [__m512i; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
-        let (inputs, weights) = (&inputs[..Self::RUN], &weights[..Self::RUN * Self::PANEL]);
+        let inputs = &inputs[..Self::RUN];
+        let weights = &weights[..Self::RUN * Self::PANEL];
         let steps = [
             self.splat_int(inputs[0]),
             self.splat_int(inputs[1]),
@@ -299,7 +301,7 @@ pub fn prefetch<T>(address: *const T) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
-/// Into the second-level cache.
+/// Prefetches into the second-level cache.
 #[inline(always)]
 pub fn prefetch_far<T>(address: *const T) {
     // SAFETY: as in `prefetch`.
