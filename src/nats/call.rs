@@ -1,4 +1,4 @@
-//! A request or a job as NATS has it, and its answer.
+//! An unparsed request or job, and its answer.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -35,7 +35,7 @@ pub struct Executor {
     pub cancellable: Cancellable,
     pub shutdown: Shutdown,
     heartbeat: Heartbeat,
-    totals: Mutex<Totals>,
+    pub totals: Mutex<Totals>,
 }
 
 #[derive(Clone, Default)]
@@ -45,6 +45,18 @@ pub struct Totals {
     pub last_error: &'static str,
     pub time: Duration,
     pub audio_seconds: f64,
+}
+
+impl Totals {
+    fn add(&mut self, answer: &Answer, took: Duration) {
+        self.requests += 1;
+        self.time += took;
+        self.audio_seconds += answer.audio_seconds();
+        if let Some(error) = answer.error() {
+            self.errors += 1;
+            self.last_error = error.code.name();
+        }
+    }
 }
 
 /// Why a call has no answer.
@@ -67,7 +79,7 @@ impl Executor {
             heartbeat: Heartbeat {
                 timeout_ms: settings.pool.request_timeout.max(MIN_HEARTBEAT_TIMEOUT).as_millis() as u64,
             },
-            totals: Mutex::default(),
+            pub totals: Mutex::default(),
         }
     }
 
@@ -167,7 +179,7 @@ impl Executor {
         let ms = arrived.elapsed().as_millis() as u64;
         METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
         METRICS.audio.add(answer.audio_seconds(), &[]);
-        self.add_to_totals(answer, arrived.elapsed());
+        self.totals.lock().add(answer, arrived.elapsed());
         match answer.error() {
             None => tracing::info!(id, ms, audio_s = answer.audio_seconds(), "transcribed"),
             // An overloaded worker should not spend its time logging that.
@@ -177,21 +189,6 @@ impl Executor {
                 tracing::warn!(id, ms, code = error.code.name(), cause = error.message, "failed")
             }
             Some(error) => tracing::info!(id, ms, code = error.code.name(), "refused"),
-        }
-    }
-
-    pub fn totals(&self) -> Totals {
-        self.totals.lock().clone()
-    }
-
-    fn add_to_totals(&self, answer: &Answer, took: Duration) {
-        let mut totals = self.totals.lock();
-        totals.requests += 1;
-        totals.time += took;
-        totals.audio_seconds += answer.audio_seconds();
-        if let Some(error) = answer.error() {
-            totals.errors += 1;
-            totals.last_error = error.code.name();
         }
     }
 }

@@ -14,7 +14,7 @@ use whisperq_runtime::runner::Admission;
 
 use super::call::{Answered, Call, UsedObject};
 
-/// Takes no time worth mentioning, so that a full worker can refuse at once.
+/// Never blocks, so a full worker refuses at once.
 pub fn admit(pipeline: &Pipeline, call: &Call) -> Result<Admission, Error> {
     let _span = info_span!(parent: &call.span, "admit");
     pipeline.runner.admit(pipeline.priority(call.priority), call.class, held_bytes(call.body.len()))

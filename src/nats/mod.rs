@@ -1,4 +1,4 @@
-//! The worker's side of NATS. It knows nothing of audio or models.
+//! The worker's side of NATS.
 //!
 //! There are three layers. `worker/` has the services, and `jobs/` the durable jobs. The files of this folder are what
 //! both share: a `Bus` to talk on, an `Executor` to run calls, and a `Shutdown`.

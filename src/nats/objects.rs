@@ -81,16 +81,17 @@ impl Stores {
     /// at `sent_at_us`. A later upload under the same name is not its own.
     pub async fn named(&self, call: &Call, sent_at_us: u64) -> Vec<UsedObject> {
         let fetched = call.fetched.lock().clone();
-        self.named_in(call.body.clone(), call.options_header.clone(), &fetched, sent_at_us).await
+        self.named_in(call.body.clone(), call.options_header.clone(), &fetched, sent_at_us).await.0
     }
 
+    /// As `named`. If the store fails, the list is cut short and comes with the fault.
     pub async fn named_in(
         &self,
         body: Bytes,
         options_header: Option<String>,
         fetched: &[UsedObject],
         sent_at_us: u64,
-    ) -> Vec<UsedObject> {
+    ) -> (Vec<UsedObject>, Result<(), Fault>) {
         let read =
             tokio::task::spawn_blocking(move || message::objects_named(body, options_header.as_deref()));
         let mut named: HashMap<String, bool> = HashMap::new();
@@ -103,13 +104,13 @@ impl Stores {
                 found.push(UsedObject { delete_after, ..fetched.clone() });
                 continue;
             }
-            let Ok(info) = self.pool.audio.info(&name).await else { break };
+            let info = match self.pool.audio.info(&name).await { Ok(info) => info, Err(fault) => return (found, Err(fault)) };
             found.extend(
                 info.filter(|info| info.stored_at_us <= sent_at_us)
                     .map(|info| UsedObject::new(&info, delete_after)),
             );
         }
-        found
+        (found, Ok(()))
     }
 
     /// Decoders seek, so the object is streamed to a file that has no name.

@@ -116,6 +116,28 @@ async fn a_full_queue_is_waited_for_and_a_dropped_call_frees_its_place() {
 }
 
 #[tokio::test]
+async fn a_file_that_waits_for_the_queue_is_not_held_open() {
+    let held = tiny().set("queue.max_depth", 1).set("batch.max_wait_ms", 600_000).load().await.unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, fixture("weather.wav")).unwrap();
+    let plain = Options::default();
+    let hasty = held.clone().retry_busy_for(Duration::ZERO);
+    let open_files = || {
+        let targets =
+            std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|fd| fd.path().read_link());
+        targets.filter(|target| target == file.path()).count()
+    };
+    tokio::select! {
+        _ = join_all((0..50).map(|_| held.transcribe(file.path(), &plain))) => panic!("the batch must not leave"),
+        () = async {
+            until("a call to open the file", async || open_files() > 1).await;
+            assert_eq!(code(hasty.transcribe(file.path(), &plain).await), ErrorCode::Busy);
+            assert_eq!(open_files(), 2);
+        } => {}
+    }
+}
+
+#[tokio::test]
 async fn a_stream_outlives_the_idle_limit_and_dropping_it_frees_its_place() {
     let transcriber = tiny().set("live.idle_s", 0.2).set("live.max_streams", 1).load().await.unwrap();
     let streams = async || transcriber.list_workers().await.unwrap()[0].streams;

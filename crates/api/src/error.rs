@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The pool or the transcriber answered with an error.
+    /// The pool or the transcriber answered with an error, such as `bad_request` for a wrong option.
     #[error(transparent)]
     Refused(#[from] whisperq_protocol::Error),
     /// The server cannot be reached or no worker answered. In this process, the models cannot be loaded or have failed.
     #[error("{0}")]
     Unavailable(String),
-    /// The settings or the options are wrong.
+    /// The settings are wrong, or the call cannot be made as it is given.
     #[error("{0}")]
     Invalid(String),
     /// The audio could not be read.

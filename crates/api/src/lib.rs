@@ -3,9 +3,9 @@
 
 mod error;
 mod handles;
-mod progress;
 mod resume;
 mod service;
+mod state;
 
 pub use error::Error;
 pub use handles::{LiveAudio, LiveEvents, LiveOptions};

@@ -10,21 +10,21 @@ use whisperq_protocol::{ErrorCode, LiveEvent, LiveEventKind, Options};
 
 use crate::error::{Error, jittered};
 use crate::handles::{Input, LiveAudio, LiveEvents, LiveOptions, PIECE_BYTES};
-use crate::progress::Progress;
+use crate::state::ResumeState;
 
 /// How many pieces of audio may wait to be sent.
 const WAITING_PIECES: usize = 16;
 /// A stream that has begun waits at least this long for a worker.
 const MIN_RESUME_WAIT: Duration = Duration::from_secs(60);
-/// An opening that has lasted this long was a success.
+/// An opening that has lasted this long restarts the time after which a failing stream is given up.
 const STEADY: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_millis(100);
 
-/// The way to whatever runs streams.
+/// Opens a stream on a pool or in this process.
 pub trait Transport: Clone + Send + Sync + 'static {
     type Link: Link;
 
-    /// `opening` has the protocol's fields but for `events`, and `options` the caller's headers.
+    /// `opening` has the protocol's fields but for `events`, and `options` has the caller's headers.
     fn open(self, opening: Value, options: Options)
     -> impl Future<Output = Result<Self::Link, Error>> + Send;
 }
@@ -39,14 +39,14 @@ pub trait Link: Send + 'static {
 
     fn send(&mut self, frame: Frame) -> impl Future<Output = Result<(), Error>> + Send;
 
-    /// No event may be lost if the future is dropped. The stream's end in failure is an error, and no event.
+    /// No event may be lost if the future is dropped. A failed stream returns `Err`, and no `Error` event.
     fn next(&mut self) -> impl Future<Output = Result<LiveEvent, Error>> + Send;
 }
 
 struct Resumer<T> {
     transport: T,
     retry_for: Duration,
-    progress: Progress,
+    state: ResumeState,
     inputs: mpsc::Receiver<Input>,
     outputs: mpsc::UnboundedSender<Result<LiveEvent, Error>>,
 }
@@ -66,7 +66,7 @@ pub async fn open_stream<T: Transport>(
 ) -> Result<(LiveAudio, LiveEvents, impl Future<Output = ()> + Send + use<T>), Error> {
     let (audio, inputs) = mpsc::channel(WAITING_PIECES);
     let (outputs, events) = mpsc::unbounded_channel();
-    let resumer = Resumer { transport, retry_for, progress: Progress::new(options.clone()), inputs, outputs };
+    let resumer = Resumer { transport, retry_for, state: ResumeState::new(options.clone()), inputs, outputs };
     let began = std::time::Instant::now();
     loop {
         match resumer.open().await {
@@ -93,7 +93,7 @@ impl<T: Transport> Resumer<T> {
         let mut failing_since = None;
         loop {
             let began = Instant::now();
-            let offset = self.progress.offset;
+            let offset = self.state.offset;
             let error = match link {
                 Ok(link) => match self.follow(link).await {
                     Ok(()) => return Ok(()),
@@ -103,12 +103,12 @@ impl<T: Transport> Resumer<T> {
             };
             // The worker has given up waiting for audio, so no worker is asked until there is some.
             let timed_out = matches!(&error, Error::Refused(error) if error.code == ErrorCode::Timeout);
-            let is_idle = timed_out && self.progress.audio.is_empty();
-            while is_idle && self.progress.audio.is_empty() && !self.progress.ended {
-                self.progress.add(self.inputs.recv().await);
+            let is_idle = timed_out && self.state.audio.is_empty();
+            while is_idle && self.state.audio.is_empty() && !self.state.ended {
+                self.state.add(self.inputs.recv().await);
             }
-            failing_since = failing_since
-                .filter(|_| !is_idle && self.progress.offset == offset && began.elapsed() < STEADY);
+            failing_since =
+                failing_since.filter(|_| !is_idle && self.state.offset == offset && began.elapsed() < STEADY);
             let may_resume = match &error {
                 Error::Refused(error) => error.retryable,
                 other => matches!(other, Error::Unavailable(_)),
@@ -123,7 +123,7 @@ impl<T: Transport> Resumer<T> {
                     self.take_audio_during(sleep(jittered(error.retry_after().unwrap_or(RETRY)))).await
                 }
             }
-            if let Some(done) = self.progress.done() {
+            if let Some(done) = self.state.done() {
                 let _ = self.outputs.send(Ok(done));
                 return Ok(());
             }
@@ -138,19 +138,19 @@ impl<T: Transport> Resumer<T> {
             tokio::select! {
                 biased;
                 outcome = &mut work => return outcome,
-                input = self.inputs.recv(), if self.progress.has_room() => self.progress.add(input),
+                input = self.inputs.recv(), if self.state.has_room() => self.state.add(input),
             }
         }
     }
 
     fn open(&self) -> impl Future<Output = Result<T::Link, Error>> + use<T> {
-        self.transport.clone().open(self.progress.opening(), self.progress.options.options.clone())
+        self.transport.clone().open(self.state.opening(), self.state.options.options.clone())
     }
 
     async fn follow(&mut self, mut link: T::Link) -> Result<(), Error> {
-        let mut sent = Sent { audio: self.progress.offset, commits: self.progress.offset, has_ended: false };
+        let mut sent = Sent { audio: self.state.offset, commits: self.state.offset, has_ended: false };
         loop {
-            while let Some(frame) = sent.next_frame(&self.progress, &link) {
+            while let Some(frame) = sent.next_frame(&self.state, &link) {
                 link.send(frame).await?;
             }
             tokio::select! {
@@ -158,12 +158,12 @@ impl<T: Transport> Resumer<T> {
                 event = link.next() => {
                     let event = event?;
                     let is_done = matches!(event.kind, LiveEventKind::Done { .. });
-                    self.progress.accept(event).into_iter().for_each(|event| drop(self.outputs.send(Ok(event))));
+                    self.state.accept(event).into_iter().for_each(|event| drop(self.outputs.send(Ok(event))));
                     if is_done {
                         return Ok(());
                     }
                 }
-                input = self.inputs.recv(), if self.progress.has_room() => self.progress.add(input),
+                input = self.inputs.recv(), if self.state.has_room() => self.state.add(input),
             }
         }
     }
@@ -171,20 +171,20 @@ impl<T: Transport> Resumer<T> {
 
 impl Sent {
     /// Commits go ahead of their audio, so that the worker has not read past them.
-    fn next_frame(&mut self, progress: &Progress, link: &impl Link) -> Option<Frame> {
-        if let Some(commit) = progress.commits.iter().find(|commit| **commit > self.commits) {
+    fn next_frame(&mut self, state: &ResumeState, link: &impl Link) -> Option<Frame> {
+        if let Some(commit) = state.commits.iter().find(|commit| **commit > self.commits) {
             self.commits = *commit;
             return Some(Frame { offset: Some(*commit), commit: true, ..Frame::default() });
         }
-        let from = self.audio.max(progress.offset);
+        let from = self.audio.max(state.offset);
         let max_bytes = link.max_frame().clamp(1, PIECE_BYTES) as u64;
-        self.audio = progress.end().min(progress.offset + link.max_ahead()).min(from + max_bytes);
+        self.audio = state.end().min(state.offset + link.max_ahead()).min(from + max_bytes);
         if self.audio > from {
-            let [start, end] = [from, self.audio].map(|offset| (offset - progress.offset) as usize);
-            let pcm = progress.audio.range(start..end).copied().collect::<Vec<_>>().into();
+            let [start, end] = [from, self.audio].map(|offset| (offset - state.offset) as usize);
+            let pcm = state.audio.range(start..end).copied().collect::<Vec<_>>().into();
             return Some(Frame { offset: Some(from), pcm: Some(pcm), ..Frame::default() });
         }
-        let ends = progress.ended && self.audio == progress.end() && !self.has_ended;
+        let ends = state.ended && self.audio == state.end() && !self.has_ended;
         self.has_ended |= ends;
         ends.then(|| Frame { end: true, ..Frame::default() })
     }

@@ -36,7 +36,7 @@ impl StepScope {
 /// What the scheduler, the sessions and the log need to know of an engine.
 #[derive(Clone)]
 pub struct EngineInfo {
-    /// For the log only. Behaviour depends on `Capabilities`.
+    /// For logs and status. Behaviour depends on `Capabilities`.
     pub name: &'static str,
     pub device: String,
     pub model: Arc<dyn SpeechModel>,

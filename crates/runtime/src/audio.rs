@@ -30,34 +30,41 @@ impl Audio {
     }
 
     /// Copies all that `reader` gives to a temporary file, since decoders seek.
-    pub async fn from_reader(reader: impl AsyncRead + Unpin) -> io::Result<Self> {
-        Ok(spool(reader).await?.into())
+    pub async fn from_reader(mut reader: impl AsyncRead + Unpin) -> io::Result<Self> {
+        let mut copy = tokio::fs::File::from_std(tempfile::tempfile()?);
+        tokio::io::copy(&mut reader, &mut copy).await?;
+        copy.flush().await?;
+        Ok(copy.into_std().await.into())
     }
 
-    pub(crate) async fn open(self) -> Result<Sound, Error> {
-        let file = match self.0 {
-            Kind::Path(path) => tokio::fs::File::open(path).await?,
-            Kind::File(file) => file.into(),
-            Kind::Bytes(bytes) => return Ok(Sound::File(Source::Bytes(bytes))),
-            Kind::Samples(pcm) => {
-                let frame_bytes = pcm.encoding.width() * pcm.channels;
-                let is_whole = pcm.rate > 0 && frame_bytes > 0 && pcm.bytes.len().is_multiple_of(frame_bytes);
+    /// Checks samples, and copies what cannot be read twice, such as a pipe. A regular file is not opened yet, so that
+    /// any number can wait.
+    pub(crate) async fn prepare(self) -> Result<Self, Error> {
+        let pipe = match self.0 {
+            Kind::Path(path) if !tokio::fs::metadata(&path).await?.is_file() => {
+                tokio::fs::File::open(path).await?
+            }
+            Kind::File(file) if !file.metadata()?.is_file() => file.into(),
+            Kind::Samples(Pcm { bytes, encoding, rate, channels })
+                if rate == 0 || channels == 0 || !bytes.len().is_multiple_of(encoding.width() * channels) =>
+            {
                 let wrong =
                     "samples need a sampling rate and a channel or more, and the same number in each channel";
-                return if is_whole { Ok(Sound::Raw(pcm)) } else { Err(Error::invalid(wrong)) };
+                return Err(Error::invalid(wrong));
             }
+            ready => return Ok(Self(ready)),
         };
-        let can_seek = file.metadata().await?.is_file();
-        let file = if can_seek { file.into_std().await } else { spool(file).await? };
-        Ok(Sound::File(file.into()))
+        Ok(Self::from_reader(pipe).await?)
     }
-}
 
-async fn spool(mut reader: impl AsyncRead + Unpin) -> io::Result<std::fs::File> {
-    let mut copy = tokio::fs::File::from_std(tempfile::tempfile()?);
-    tokio::io::copy(&mut reader, &mut copy).await?;
-    copy.flush().await?;
-    Ok(copy.into_std().await)
+    pub(crate) fn open(&self) -> io::Result<Sound> {
+        Ok(match &self.0 {
+            Kind::Path(path) => Sound::File(std::fs::File::open(path)?.into()),
+            Kind::File(file) => Sound::File(file.try_clone()?.into()),
+            Kind::Bytes(bytes) => Sound::File(Source::Bytes(bytes.clone())),
+            Kind::Samples(pcm) => Sound::Raw(pcm.clone()),
+        })
+    }
 }
 
 impl<P: AsRef<Path> + ?Sized> From<&P> for Audio {

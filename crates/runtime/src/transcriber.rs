@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions, Transcribe, WorkerStatus, open_stream};
-use whisperq_audio::Sound;
 use whisperq_core::schedule::Class;
 use whisperq_protocol::{Answer, Options, Progress, Reply, names};
 use whisperq_settings::{Layers, environment};
@@ -24,12 +23,16 @@ const STREAM_WAIT: Duration = Duration::from_secs(600);
 /// Speech models that run in this process. It needs a Tokio runtime.
 ///
 /// Clones share the models, and calls that run at the same time share batches, so give it many files at once.
+/// Dropping the last clone blocks for the engine's current step, and for two seconds at most.
 ///
 /// ```no_run
+/// # use whisperq_protocol::Options;
 /// # use whisperq_runtime::Transcriber;
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let transcriber = Transcriber::load().await?;
-/// let reply = transcriber.transcribe("meeting.mp3", &Default::default()).await?;
+/// let mut options = Options::default();
+/// options.word_timestamps = Some(true);
+/// let reply = transcriber.transcribe("meeting.mp3", &options).await?;
 /// println!("{}", reply.text);
 /// # Ok(())
 /// # }
@@ -73,16 +76,22 @@ impl TranscriberBuilder {
         Self { file: Some(path.into()), ..self }
     }
 
-    /// Downloads and converts the models if they are not in the cache, and loads them. The default pair's Whisper
-    /// follows when a file first needs it, or a stream opens.
+    /// Downloads and converts the models if they are not in the cache, and loads them. A download shows a bar if standard
+    /// error is a terminal. With the default models, Whisper is fetched only when a file first needs it or a stream opens.
     ///
-    /// On a GPU, the start-up check runs the `whisperq` command from the `PATH`. Setting `engine.kind` to `batched`
-    /// skips that.
+    /// On a GPU, the start-up check runs a `whisperq` command from the `PATH`, built for that GPU. Without one, Parakeet
+    /// falls back to the CPU and Whisper to whisper.cpp, with a warning. Setting `engine.kind` to `batched` skips the check.
     pub async fn load(self) -> Result<Transcriber, Error> {
         let layers =
             Layers::new(self.file.as_deref(), environment(), &self.values).map_err(Error::invalid)?;
         let settings = Settings::read(&layers).map_err(Error::invalid)?;
-        Transcriber::start(settings, Loading::WhenNeeded, "whisperq".into()).await.map_err(Error::unavailable)
+        // The check's verdict is remembered by the program's file, so the bare name would not do.
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        let program =
+            std::env::split_paths(&folders).map(|folder| folder.join("whisperq")).find(|path| path.is_file());
+        Transcriber::start(settings, Loading::WhenNeeded, program.unwrap_or("whisperq".into()))
+            .await
+            .map_err(Error::unavailable)
     }
 }
 
@@ -105,7 +114,7 @@ impl Transcriber {
         Ok(Self { pipeline: pipeline.into(), totals: Arc::default(), retry_for: None })
     }
 
-    /// For a worker, which must admit a message before it reads it, and hands on what it has no room for.
+    /// The worker calls the pipeline directly, because it admits a message before it parses it.
     #[doc(hidden)]
     pub fn pipeline(&self) -> &Arc<Pipeline> {
         &self.pipeline
@@ -118,7 +127,8 @@ impl Transcriber {
         Self { retry_for: Some(max_wait), ..self }
     }
 
-    /// Transcribes a recording. It has no deadline but `options.timeout_ms`, and dropping the future cancels the work.
+    /// Transcribes a recording. Dropping the future cancels the work. The only deadline is `options.timeout_ms`, which
+    /// counts from when the call has a place in the queue.
     pub async fn transcribe(&self, audio: impl Into<Audio>, options: &Options) -> Result<Reply, Error> {
         self.transcribe_with_progress(audio, options, drop).await
     }
@@ -130,13 +140,15 @@ impl Transcriber {
         options: &Options,
         mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
-        let sound = audio.into().open().await?;
+        let audio = audio.into().prepare().await?;
+        let is_idle = || self.pipeline.runner.depth() + self.pipeline.open_streams() == 0;
         let began = Instant::now();
         let outcome = loop {
-            let outcome = self.try_once(sound.clone(), options, &mut on_progress).await;
+            let was_idle = is_idle();
+            let outcome = self.try_once(&audio, options, &mut on_progress).await;
             // With nothing else running, `busy` means that the temporary folder has no room, and waiting will not help.
-            let pause = outcome.as_ref().err().filter(|_| self.pipeline.runner.depth() > 0);
-            match pause.and_then(|error| error.busy_pause(began, self.retry_for.unwrap_or(Duration::MAX))) {
+            let error = outcome.as_ref().err().filter(|_| !(was_idle && is_idle()));
+            match error.and_then(|error| error.busy_pause(began, self.retry_for.unwrap_or(Duration::MAX))) {
                 Some(pause) => tokio::time::sleep(pause.min(MAX_PAUSE)).await,
                 None => break outcome,
             }
@@ -171,7 +183,7 @@ impl Transcriber {
 
     async fn try_once(
         &self,
-        sound: Sound,
+        audio: &Audio,
         options: &Options,
         on_progress: &mut impl FnMut(Progress),
     ) -> Result<Reply, Error> {
@@ -184,7 +196,7 @@ impl Transcriber {
         let (progress, mut updates) = mpsc::unbounded_channel();
         let call = Call {
             id: options.id.clone().filter(|id| !id.is_empty()).unwrap_or_else(names::new_id),
-            inputs: vec![Ok(Input::Sound(sound))],
+            inputs: vec![Ok(Input::Sound(audio.open()?))],
             is_list: false,
             options,
             warnings,

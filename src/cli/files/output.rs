@@ -244,11 +244,11 @@ impl Writer<'_> {
     }
 
     /// The error of a run that cannot go on, with how to take it up again.
-    pub fn stopped_by(&self, error: anyhow::Error) -> anyhow::Error {
+    pub fn stopped_by(&self, error: anyhow::Error, advice: &str) -> anyhow::Error {
         let done = self.done;
         let all = self.pending.len();
         match (done, &self.stems) {
-            (0, _) => anyhow!("{error:#}; or add --local to transcribe in this process"),
+            (0, _) => anyhow!("{error:#}{advice}"),
             (_, Some(_)) => {
                 anyhow!("{error:#}. {done} of {all} files are done, and --skip-existing goes on from there")
             }

@@ -55,6 +55,8 @@ impl Remote {
 }
 
 impl Backend for Remote {
+    const ADVICE: &str = "; or add --local to transcribe in this process";
+
     async fn transcribe_input(
         &self,
         input: &Input,

@@ -41,7 +41,7 @@ pub fn stems<'a>(names: impl Iterator<Item = &'a Path> + Clone) -> Vec<PathBuf> 
 /// passes over a name that is another recording's.
 pub fn fit_to_folder(stems: &mut [PathBuf], inputs: &[Input], folder: &Path) {
     let files = |stem: &Path| TRANSCRIPT_EXTENSIONS.map(|extension| suffixed(stem, extension));
-    // One format that is another recording's rules the name out.
+    // A name is another recording's if any of its formats is.
     let made =
         |stem: &Path, input: &Input| files(stem).iter().filter_map(|file| input.origin.made(file)).min();
     let numbered = |stem: PathBuf| (2..).map(move |copy| suffixed(&stem, &format!("-{copy}")));

@@ -130,8 +130,8 @@ impl Arguments {
     }
 }
 
-async fn transcribe(
-    backend: &impl Backend,
+async fn transcribe<B: Backend>(
+    backend: &B,
     mut pace: Pace,
     inputs: &[Input],
     options: &Options,
@@ -162,7 +162,7 @@ async fn transcribe(
             waiting.by_ref().take(limit.saturating_sub(running.len())).map(|index| send(index, limit)),
         );
         let Some((index, sent_under, took, reply)) = running.next().await else { return writer.finish() };
-        let reply = reply.map_err(|error| writer.stopped_by(error))?;
+        let reply = reply.map_err(|error| writer.stopped_by(error, B::ADVICE))?;
         if reply.is_ok() {
             pace.record(sent_under, took);
         }

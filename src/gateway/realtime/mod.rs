@@ -207,7 +207,7 @@ impl Connection {
                 opened => opened,
             };
             self.finish_stream().await?;
-            // A full pool now has the old stream's place.
+            // If the pool was full, the old stream's place is free by now.
             self.stream = Some(match opened {
                 Ok(stream) => stream,
                 Err(_) => self.open(session.clone()).await?.map_err(Fault::Fatal)?,

@@ -160,7 +160,8 @@ impl Admin {
             return Ok(());
         }
         let options = header(Some(&message.headers), names::OPTIONS).map(str::to_owned);
-        let audio = self.ledger.objects.named_in(message.payload, options, &[], mark.queued_at_us).await;
+        let (audio, lookup) = self.ledger.objects.named_in(message.payload, options, &[], mark.queued_at_us).await;
+lookup.map_err(Error::from)?;
         let stored = self.ledger.cancel(id, mark, &audio, revision, usize::MAX).await;
         stored.context("cannot store the cancellation")?.context(JUST_FINISHED)?;
         self.ledger.remove(mark).await
@@ -175,7 +176,7 @@ impl Admin {
             }
             Lookup::Unknown => bail!(UNKNOWN),
         };
-        // A user who would be refused at the end must not have deleted the audio by then. No job has this key.
+        // Purging a key that no job has probes the permission, before any audio is deleted.
         self.may_delete_results.get_or_try_init(|| self.ledger.results.purge("purge=check", 1)).await?;
         // Without its result, a job that is still in the stream would run again.
         if let Some(job) = still_queued {
@@ -212,7 +213,7 @@ impl Admin {
 
     async fn find(&self, id: &str) -> Result<Lookup> {
         ensure!(names::is_literal(&(names::jobs(&self.ledger.prefix) + id)), "that is not a job's id");
-        self.ledger.find(id).await.map_err(no_jobs)
+        self.ledger.look_up(id, self.ledger.queued(id).await.map_err(no_jobs)?).await
     }
 
     async fn await_ack_or_remove(&self, id: &str, job: Mark) -> Result<()> {

@@ -65,7 +65,7 @@ impl Bucket {
         Ok(())
     }
 
-    /// Replaces all keys with an empty value under `key`. That needs no permission to purge.
+    /// Replaces all keys with an empty value under `key`.
     pub async fn clear(&self, key: &str) -> Result<()> {
         let mut headers = HeaderMap::new();
         headers.insert(async_nats::header::NATS_ROLLUP, "all");

@@ -52,12 +52,7 @@ impl Ledger {
         Ok(job.map(|job| (Mark::new(job.sequence, job.time), job)))
     }
 
-    /// A job leaves the stream only after its result is stored, so the stream is read first.
-    pub async fn find(&self, id: &str) -> Result<Lookup> {
-        self.look_up(id, self.queued(id).await?).await
-    }
-
-    /// The rest of `find`, given what `queued` returned.
+    /// `queued` must have been read first, because a job leaves the stream only after its result is stored.
     pub async fn look_up(&self, id: &str, queued: Option<(Mark, StreamMessage)>) -> Result<Lookup> {
         let (result, revision) = self.results.get::<StoredResult>(&names::job_key(id)).await?;
         let still_queued = queued.as_ref().map(|(mark, _)| *mark);
@@ -70,7 +65,7 @@ impl Ledger {
     }
 
     /// Whether the stream is still the one that the job was queued in. In a recreated stream, its sequence is
-    /// another job's. The second test is for a restored stream, and for servers whose clocks differ.
+    /// another job's. `first_timestamp` is for a restored stream, and for servers whose clocks differ.
     pub async fn is_current(&self, job: Mark) -> Result<bool> {
         let info = self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.get_info().await?;
         let is_before = |time| (1..=job.queued_at_us).contains(&microseconds(time));
@@ -79,9 +74,7 @@ impl Ledger {
 
     /// Takes a job that has its result out of the stream.
     pub async fn remove(&self, job: Mark) -> Result<()> {
-        if self.is_current(job).await? {
-            self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
-        }
+self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
         Ok(())
     }
 
@@ -144,7 +137,7 @@ impl Ledger {
         Ok((attempts.filter(|attempts| attempts.mark == job), revision))
     }
 
-    /// Returns the new revision. A full bucket holds mostly records of finished jobs that could not be removed, so it is
+    /// Returns the new revision. Records that crashed workers left behind can fill the bucket. It is then
     /// emptied, which only resets the counts of running jobs.
     pub async fn record_attempts(&self, key: &str, attempts: &Attempts, revision: u64) -> Result<u64> {
         match self.attempts.put(key, attempts, revision).await {

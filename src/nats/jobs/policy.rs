@@ -35,7 +35,7 @@ pub enum Action {
     BeginAttempt { count: usize, revision: u64 },
     /// Transcribe: `Done`, `InternalError`, `Busy`, `Stopping` or `Crashed`.
     Run,
-    /// Write the attempt record as it was before a run that the job is not to blame for: `Recorded`.
+    /// Restore the attempt count after a run that ended in `busy` or a shutdown: `Recorded`.
     UndoAttempt { count: usize, revision: u64, delay: Duration },
     /// Leave the queue and build the result: `Done`.
     Conclude(Verdict),
@@ -43,7 +43,7 @@ pub enum Action {
     Store { revision: u64 },
     /// Wait for `RETRY_DELAY`, holding the result: `Done` or `Stopping`.
     Pause,
-    /// Delete the audio that the stored result has used up, and publish that result: `Done`.
+    /// Delete the stored result's `delete_after` audio, and publish that result: `Done`.
     Announce,
     /// Let go of the job.
     End(Ending),
@@ -132,18 +132,15 @@ impl Policy {
             (CheckStream, Event::Stream { is_current: true }) => self.when_unsettled(),
             (CheckStream, Event::Stream { is_current: false }) => End(Ending::Acknowledge),
             (Reuse, Event::Done) => Conclude(Verdict::Reused),
-            (Reuse, Event::NotReusable) => ReadAttempts,
+            (Reuse, Event::NotReusable) => self.when_not_reusable(),
 
-            (ReadAttempts, Event::Attempts { .. }) if !self.is_known_version => {
-                Conclude(Verdict::UnknownVersion)
-            }
             (ReadAttempts, Event::Attempts { count, .. }) if count >= self.max_attempts => {
                 Conclude(Verdict::GivenUp { attempts: count })
             }
             (ReadAttempts, Event::Attempts { count, revision }) => {
                 self.attempts = count;
                 self.attempts_revision = revision;
-                // Alone, a job that crashes its worker again takes no other with it.
+                // A job that was in a crash runs alone, so that another crash affects no other job.
                 Admit { exclusive: count > 0 }
             }
             (Admit { .. }, Event::Done) => {
@@ -189,9 +186,13 @@ impl Policy {
         } else if self.has_stored_result {
             Action::Reuse
         } else {
-            Action::ReadAttempts
-        }
-    }
+ self.when_not_reusable()
+ }
+ }
+
+ fn when_not_reusable(&self) -> Action {
+ if self.is_known_version { Action::ReadAttempts } else { Action::Conclude(Verdict::UnknownVersion) }
+ }
 
     fn undo_attempt(&self, delay: Duration) -> Action {
         Action::UndoAttempt { count: self.attempts, revision: self.attempts_revision, delay }

@@ -61,7 +61,7 @@ impl Jobs {
 
     async fn status(&self, id: &str) -> Result<serde_json::Value> {
         let _permit = self.lookups.acquire().await;
-        let (seq, state) = match self.ledger.find(id).await? {
+        let (seq, state) = match self.ledger.look_up(id, self.ledger.queued(id).await?).await? {
             Lookup::Finished { result, .. } => (Some(result.mark.seq), result.state()),
             Lookup::Unfinished { mark, .. } if self.is_running(id, mark).await? => {
                 (Some(mark.seq), JobState::Running)
@@ -115,7 +115,7 @@ impl Jobs {
             self.executor.record(&Answer::failure(id, Error::cancelled()), &job.call);
             self.announce(&job, result).await;
             // If this fails, the job leaves the stream when it is delivered.
-            let _ = self.ledger.remove(mark).await;
+            if self.ledger.is_current(mark).await.unwrap_or(false) { let _ = self.ledger.remove(mark).await; }
             let jobs = self.clone();
             self.executor
                 .shutdown

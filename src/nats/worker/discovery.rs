@@ -70,7 +70,7 @@ impl Discovery {
                 endpoint["metadata"] = json!({});
             }
             "STATS" => {
-                let totals = self.executor.totals();
+                let totals = self.executor.totals.lock().clone();
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
                 service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();

@@ -80,7 +80,7 @@ impl JetStream {
         })
     }
 
-    /// A handle, for which the server is not asked.
+    /// Returns a handle without a round trip.
     pub async fn stream(&self, name: &str) -> Result<Stream<()>> {
         Ok(self.context.get_stream_no_info(name).await?)
     }

@@ -112,7 +112,7 @@ impl Upload {
         }
     }
 
-    /// Leaves the object in the store. The returned function takes charge of it again.
+    /// Leaves the object in the store. The returned function restores its removal on drop.
     pub fn detach(mut self) -> impl FnOnce() -> Self {
         let name = self.name.clone();
         let store = self.store.take();

@@ -25,7 +25,7 @@ impl Inbox {
         Self { format, intake: intake.into(), arrivals: arrivals.into(), changed: Notify::new() }
     }
 
-    /// Returns only with an error. Frames that end may have lost some, which must not be taken for silence.
+    /// Returns only with an error.
     pub async fn fill(&self, frames: impl Stream<Item = Result<Frame, Error>>) -> Error {
         let mut frames = pin!(frames);
         while let Some(frame) = frames.next().await {
@@ -33,7 +33,8 @@ impl Inbox {
                 return error;
             }
         }
-        Error::internal("the worker's connection to NATS broke; resume")
+        // Frames may have been lost, which must not be taken for silence.
+        Error::internal("the worker's connection to the caller broke; resume")
     }
 
     pub fn add(&self, frame: Frame) -> Result<(), Error> {

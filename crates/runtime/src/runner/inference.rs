@@ -164,6 +164,7 @@ impl InferenceLoop {
         while !state.stopping {
             if let Some((load, loaded)) = state.addition.take() {
                 let _ = loaded.send(MutexGuard::unlocked(&mut state, || self.add(load)));
+                continue;
             }
             let now = Instant::now();
             for id in state.scheduler.expire(now) {

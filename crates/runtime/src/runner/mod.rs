@@ -59,7 +59,8 @@ impl Runner {
         let shared = self.shared.clone();
         move |load| {
             let (loaded, ready) = mpsc::channel();
-            shared.update(|state| state.addition = Some((load, loaded)));
+            // Once the thread is stopping, the sender is dropped, which ends the wait.
+            shared.update(|state| state.addition = Some((load, loaded)).filter(|_| !state.stopping));
             ready.recv().context("the engine died while loading")?
         }
     }
@@ -82,7 +83,7 @@ impl Runner {
             .scheduler
             .admit(Instant::now(), priority, class, bytes)
             .map_err(refusal)?;
-        self.shared.count(1);
+        self.shared.add_to_depth(1);
         Ok(Admission { shared: self.shared.clone(), ticket, is_queued: true })
     }
 
@@ -148,7 +149,10 @@ impl Runner {
 
 impl Drop for Runner {
     fn drop(&mut self) {
-        self.shared.update(|state| state.stopping = true);
+        self.shared.update(|state| {
+            state.stopping = true;
+            state.addition = None;
+        });
         // A GPU's driver wants its memory back before the process ends, but the engine may be stuck.
         let deadline = Instant::now() + Duration::from_secs(2);
         while self.fault().is_none() && Instant::now() < deadline {
@@ -194,7 +198,7 @@ impl Drop for Admission {
     fn drop(&mut self) {
         self.shared.update(|state| state.scheduler.release(self.ticket));
         if self.is_queued {
-            self.shared.count(-1);
+            self.shared.add_to_depth(-1);
         }
     }
 }

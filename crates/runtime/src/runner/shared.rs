@@ -45,7 +45,7 @@ pub struct Entered {
     pub batch_size: usize,
 }
 
-/// Both lists are by model.
+/// Each list has an entry for each model.
 #[derive(Clone, Default)]
 pub struct Models {
     pub engines: Vec<EngineInfo>,
@@ -86,7 +86,7 @@ impl Shared {
         self.all_models.get().unwrap_or(&self.first_models)
     }
 
-    pub fn count(&self, admitted: i64) {
+    pub fn add_to_depth(&self, admitted: i64) {
         METRICS.queue_depth.add(admitted, &[]);
         self.depth_changed.notify_one();
     }

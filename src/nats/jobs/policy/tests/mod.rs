@@ -111,6 +111,6 @@ fn on_its_way_to_a_result_a_job_is_given_back_by_a_failure_and_concluded_by_a_ca
 #[test]
 fn a_job_of_an_unknown_version_is_refused_without_a_run() {
     let mut policy = Policy::new(JOB, MAX_ATTEMPTS, false);
-    let action = running(0)[..2].iter().fold(Policy::FIRST, |action, event| policy.next(action, *event));
+    let action = policy.next(Policy::FIRST, running(0)[0]);
     assert_eq!(action, Conclude(Verdict::UnknownVersion));
 }

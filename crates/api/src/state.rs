@@ -8,10 +8,11 @@ use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
 
 use crate::handles::{Input, LiveOptions};
 
-/// Commits that may be unsettled. A worker takes far more.
+/// The most commits that may be unsettled. This stays well under a worker's own limit.
 const MAX_COMMITS: usize = 500;
 
-pub struct Progress {
+#[derive(Default)]
+pub struct ResumeState {
     pub options: LiveOptions,
     /// The stream's offset of the first byte in `audio`.
     pub offset: u64,
@@ -33,19 +34,11 @@ struct Channel {
     changed_at: f64,
 }
 
-impl Progress {
+impl ResumeState {
     pub fn new(mut options: LiveOptions) -> Self {
         options.options.id.get_or_insert_with(names::new_id);
         let channels = vec![Channel::default(); options.channels.into()];
-        Self {
-            options,
-            offset: 0,
-            audio: VecDeque::new(),
-            commits: VecDeque::new(),
-            ended: false,
-            channels,
-            seq: 0,
-        }
+        Self { options, channels, ..Self::default() }
     }
 
     pub fn end(&self) -> u64 {
