@@ -79,7 +79,7 @@ impl Executor {
             heartbeat: Heartbeat {
                 timeout_ms: settings.pool.request_timeout.max(MIN_HEARTBEAT_TIMEOUT).as_millis() as u64,
             },
-            pub totals: Mutex::default(),
+            totals: Mutex::default(),
         }
     }
 

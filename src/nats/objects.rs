@@ -104,7 +104,10 @@ impl Stores {
                 found.push(UsedObject { delete_after, ..fetched.clone() });
                 continue;
             }
-            let info = match self.pool.audio.info(&name).await { Ok(info) => info, Err(fault) => return (found, Err(fault)) };
+            let info = match self.pool.audio.info(&name).await {
+                Ok(info) => info,
+                Err(fault) => return (found, Err(fault)),
+            };
             found.extend(
                 info.filter(|info| info.stored_at_us <= sent_at_us)
                     .map(|info| UsedObject::new(&info, delete_after)),

@@ -28,10 +28,9 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 /// Only a `service` exports over OTLP, and under that name unless the variables give another.
 pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry> {
     let wanted = variable("RUST_LOG").unwrap_or_else(|| settings.level.clone());
-    // whisper.cpp's debug lines hold transcripts and the NATS client's hold credentials, so no
-    // setting turns those on. Their errors come back to us, and are logged here.
+    // The NATS client's debug lines hold credentials, so no setting turns those on. Its errors come back to us.
     let filter = EnvFilter::try_new(format!(
-        "{wanted},whisper_rs=warn,async_nats=off,reqwest=warn,hyper_util=warn,rustls=warn,symphonia=off,opentelemetry=off"
+        "{wanted},async_nats=off,reqwest=warn,hyper_util=warn,rustls=warn,symphonia=off,opentelemetry=off"
     ));
     let filter =
         filter.with_context(|| format!("the setting `log.level` is not a valid filter: {wanted:?}"))?;
@@ -55,7 +54,6 @@ pub fn start(settings: &Log, service: Option<&'static str>) -> Result<Telemetry>
         .with(spans)
         .init();
     problems.iter().for_each(|problem| tracing::warn!(problem, "not exporting over OTLP"));
-    whisper_rs::install_logging_hooks();
     Ok(Telemetry(provider))
 }
 

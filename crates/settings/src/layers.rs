@@ -52,7 +52,7 @@ impl Layers {
         let mut changed = flatten(layers.build_cloned()?)?;
         changed.retain(|key, value| defaults.get(key) != Some(value));
         for (key, value) in flags {
-            check_key(&defaults, key, "the command line")?;
+            check_key(&defaults, key, "the arguments")?;
             layers = layers.set_override(key, value.as_str())?;
         }
         Ok(Self { merged: layers.build()?, changed_keys: changed.into_keys().collect() })

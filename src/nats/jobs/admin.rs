@@ -160,8 +160,9 @@ impl Admin {
             return Ok(());
         }
         let options = header(Some(&message.headers), names::OPTIONS).map(str::to_owned);
-        let (audio, lookup) = self.ledger.objects.named_in(message.payload, options, &[], mark.queued_at_us).await;
-lookup.map_err(Error::from)?;
+        let (audio, lookup) =
+            self.ledger.objects.named_in(message.payload, options, &[], mark.queued_at_us).await;
+        lookup.map_err(Error::from)?;
         let stored = self.ledger.cancel(id, mark, &audio, revision, usize::MAX).await;
         stored.context("cannot store the cancellation")?.context(JUST_FINISHED)?;
         self.ledger.remove(mark).await

@@ -74,7 +74,7 @@ impl Ledger {
 
     /// Takes a job that has its result out of the stream.
     pub async fn remove(&self, job: Mark) -> Result<()> {
-self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
+        self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
         Ok(())
     }
 

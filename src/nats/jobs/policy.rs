@@ -186,13 +186,13 @@ impl Policy {
         } else if self.has_stored_result {
             Action::Reuse
         } else {
- self.when_not_reusable()
- }
- }
+            self.when_not_reusable()
+        }
+    }
 
- fn when_not_reusable(&self) -> Action {
- if self.is_known_version { Action::ReadAttempts } else { Action::Conclude(Verdict::UnknownVersion) }
- }
+    fn when_not_reusable(&self) -> Action {
+        if self.is_known_version { Action::ReadAttempts } else { Action::Conclude(Verdict::UnknownVersion) }
+    }
 
     fn undo_attempt(&self, delay: Duration) -> Action {
         Action::UndoAttempt { count: self.attempts, revision: self.attempts_revision, delay }

@@ -115,7 +115,9 @@ impl Jobs {
             self.executor.record(&Answer::failure(id, Error::cancelled()), &job.call);
             self.announce(&job, result).await;
             // If this fails, the job leaves the stream when it is delivered.
-            if self.ledger.is_current(mark).await.unwrap_or(false) { let _ = self.ledger.remove(mark).await; }
+            if self.ledger.is_current(mark).await.unwrap_or(false) {
+                let _ = self.ledger.remove(mark).await;
+            }
             let jobs = self.clone();
             self.executor
                 .shutdown

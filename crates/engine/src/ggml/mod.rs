@@ -6,6 +6,7 @@
 
 mod device;
 mod graph;
+mod log;
 mod program;
 mod resident;
 mod tensor;
