@@ -130,6 +130,10 @@ async fn by_default_it_writes_its_own_languages_and_whisper_the_rest() {
     }
     let chinese = with(&fixture("chinese.opus"), json!({})).await;
     assert!(chinese["model"] == SMALL && chinese["language"] == "zh", "{chinese}");
+    // These words are the same in both scripts.
+    for word in ["今天", "一起去", "散步", "回家"] {
+        assert!(words(&chinese["text"]).contains(word), "{chinese}");
+    }
 
     let call = fixture("telephone.wav");
     assert_eq!(

@@ -24,12 +24,12 @@ async fn sound_without_words_is_listed_and_no_word_absorbs_it() {
             (chunk["confidence"].as_f64().unwrap(), chunk["statistics"]["avg_logprob"].as_f64().unwrap());
         assert!((0.5..1.0).contains(&confidence) && (logprob.exp() - confidence).abs() < 0.002, "{reply}");
     }
+    let detected = ask(&client, json!({"audio": bin(&wav(&tune(6)))})).await;
+    assert!(detected["text"] == "" && detected["skipped"][0]["reason"] == "doubtful", "{detected}");
+    // Without the detector, whatever the model makes of music stands.
     let everything = ask(&client, json!({"audio": bin(&wav(&tune(6))), "detect_voice": false})).await;
-    assert!(
-        everything["batch_size"] == 1
-            && (everything["text"] != "" || everything["skipped"][0]["reason"] == "doubtful"),
-        "{everything}"
-    );
+    assert!(everything["batch_size"] == 1 && everything["skipped"] == json!([]), "{everything}");
+    assert_ne!(words(&everything["text"]), "");
 }
 
 #[tokio::test]
@@ -60,6 +60,8 @@ async fn an_echo_is_listed_and_not_transcribed() {
         rest.iter().all(|chunk| chunk["channel"] == 1 && !words(&chunk["text"]).contains("weather")),
         "{reply}"
     );
+    let second = Vec::from_iter(rest.iter().map(|chunk| words(&chunk["text"]))).join(" ");
+    assert!(second.starts_with("the next train") && second.ends_with("reach the station"), "{reply}");
     assert!(reply["skipped"][0]["reason"] == "echo" && reply["skipped"][0]["channel"] == 1, "{reply}");
 }
 
