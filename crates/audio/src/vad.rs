@@ -1,5 +1,5 @@
-//! Voice activity from the signal alone, for when there is no trained detector. The detection errs towards yes, since
-//! the model has the last word.
+//! Voice activity from the signal alone, for when there is no trained detector. It prefers false positives, which
+//! the speech model then rejects.
 //!
 //! Speech rises above its surroundings in several bands, however quiet or breathy it is; steady noise
 //! does not rise, and a tone rises as one or two lines. `earshot` then rules out clicks and thuds, but

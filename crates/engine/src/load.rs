@@ -58,7 +58,7 @@ pub fn load(
     // All checks end before any engine opens the GPU.
     let mut loaders = Vec::new();
     for (own, model) in &models[stage.loaded..] {
-        // The check's verdict is remembered by this figure, so it must not follow every change in free memory.
+        // `memory` is part of the check's cache key, so it is rounded and does not follow every change in free memory.
         let rounded = |share: usize| if share >> 28 > 0 { share >> 28 << 28 } else { share.max(1) };
         let memory =
             share.map_or(settings.memory, |share| Memory::Bytes(weight_bytes(model) + rounded(share)));

@@ -27,14 +27,17 @@ impl Spectrogram {
         Self { levels, bins, samples }
     }
 
+    #[inline]
     pub fn frames(&self) -> usize {
         self.levels.len() / self.bins
     }
 
+    #[inline]
     pub fn rows(&self) -> &[f32] {
         &self.levels
     }
 
+    #[inline]
     pub fn row(&self, row: usize) -> &[f32] {
         &self.levels[row * self.bins..][..self.bins]
     }

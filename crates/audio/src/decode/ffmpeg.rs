@@ -8,9 +8,10 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, PoisonError, Weak};
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Error, SAMPLE_RATE, quoted};
 
@@ -96,7 +97,7 @@ impl Ffmpeg {
 
     /// The total size of the converted files.
     pub fn bytes(&self) -> u64 {
-        self.done.lock().unwrap_or_else(PoisonError::into_inner).bytes()
+        self.done.lock().bytes()
     }
 
     /// `None` if the program is not installed.
@@ -106,7 +107,7 @@ impl Ffmpeg {
         wanted: Track,
         limits: &Limits,
     ) -> Result<Option<Converted>, Error> {
-        let mut done = self.done.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut done = self.done.lock();
         if let Some((_, converted)) = done.files.iter().find(|(input, _)| input.is_same_file(source)) {
             return Ok(Some(converted.clone()));
         }
@@ -189,7 +190,7 @@ impl Ffmpeg {
                 Err(Error::internal("ffmpeg was stopped from outside; send the request again"))
             }
             _ if logged(&NO_SPACE_MESSAGES) => Err(
-                // A crafted file can put that in the log too, and a job would then be given back for ever.
+                // A crafted file can put that in the log too, and a job would then be redelivered for ever.
                 match tempfile::tempfile().and_then(|mut probe| probe.write_all(&vec![1; 1 << 20])) {
                     Err(error) => Error::no_temporary_space(error),
                     Ok(()) => Error::internal("ffmpeg could not write its output; send the request again"),

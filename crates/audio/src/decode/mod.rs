@@ -214,7 +214,7 @@ impl Blocks {
         check_length(self.duration, &self.limits)
     }
 
-    /// Of two warnings that start alike, the fuller is kept.
+    /// Keeps the longer of two warnings with the same beginning.
     fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
         for warning in warnings {
             self.warnings.retain(|earlier| !warning.starts_with(earlier));

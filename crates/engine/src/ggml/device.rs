@@ -145,7 +145,7 @@ fn first_gpu() -> Option<sys::ggml_backend_dev_t> {
         sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_GPU,
         sys::ggml_backend_dev_type_GGML_BACKEND_DEVICE_TYPE_IGPU,
     ];
-    // Every use of ggml begins here, and making the registry already logs.
+    // Making the registry already logs.
     super::log::install();
     // SAFETY: the indices are the registry's, and its devices live as long as the process.
     unsafe {

@@ -150,7 +150,7 @@ impl Parakeet {
             Some((attempt.second()?, first))
         });
         let (again, firsts): (Vec<Attempt>, Vec<&mut Hypothesis>) = failed.unzip();
-        // If a second attempt has a fault, the first stands.
+        // A failed retry keeps the first result.
         let encoded = self.backend.encode(&self.spectrograms(&again));
         let seconds = encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
         for ((attempt, first), second) in again.iter().zip(firsts).zip(seconds) {

@@ -16,7 +16,7 @@ pub struct Caches {
     pub text_room: usize,
     /// What attention adds to each position's scores: a row for each slot, and one for idle rows.
     pub audio_bias: Resident,
-    /// By slot.
+    /// Each slot's window, if it has one.
     entries: Vec<Option<Entry>>,
     /// Sequences from here on have never been used, and hold anything.
     cleared: usize,

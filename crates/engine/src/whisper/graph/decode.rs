@@ -30,7 +30,7 @@ pub struct Inputs([IndexInput; 4]);
 pub struct Decoder<'g> {
     pub inputs: Inputs,
     pub logits: Tensor<'g>,
-    /// By group and head.
+    /// The alignment heads' scores, by group and head.
     pub head_scores: Vec<Vec<Output>>,
 }
 
@@ -113,7 +113,7 @@ impl<'g> Pass<'_, 'g> {
     }
 }
 
-/// By halves, so that no row is copied many times.
+/// Joins the parts by halves, so that no row is copied many times.
 fn concat<'g>(parts: &[Tensor<'g>]) -> Tensor<'g> {
     match parts.split_at(parts.len() / 2) {
         ([], [part]) => *part,

@@ -3,9 +3,10 @@
 use std::collections::TryReserveError;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -43,7 +44,7 @@ impl Recycler {
     /// The contents are whatever was left there.
     pub fn take<T: Pod>(&self, len: usize) -> Buffer<T> {
         let wanted = Buffer::<T>::lines(len);
-        let mut idle = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = self.0.lock();
         idle.sort_unstable_by_key(Vec::len);
         // The smallest that fits, or else the largest, grown.
         let index = idle.partition_point(|lines| lines.len() < wanted).min(idle.len().saturating_sub(1));
@@ -59,7 +60,7 @@ impl Recycler {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         if let Some(Recycler(idle)) = &self.home {
-            idle.lock().unwrap_or_else(PoisonError::into_inner).push(std::mem::take(&mut self.lines));
+            idle.lock().push(std::mem::take(&mut self.lines));
         }
     }
 }
