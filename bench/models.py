@@ -22,6 +22,7 @@ from clips import Clip, Run, read_manifest, spread, word_error_rate
 from scoring import normalised
 
 MODELS = {
+    "auto": "auto",
     "base": "openai/whisper-base",
     "small": "openai/whisper-small",
     "turbo": "openai/whisper-large-v3-turbo",

@@ -153,7 +153,7 @@ impl<'a, S: Clone> Search<'a, S> {
         self.paths.push(path);
     }
 
-    /// Keeps only the best of the paths that share a frame, their last tokens and a place in the keywords.
+    /// Keeps only the best of the paths that share a frame, a last token and a place in the keywords.
     fn prune(&mut self) {
         self.paths.sort_by(|a, b| b.biased_score().total_cmp(&a.biased_score()));
         let floor = self.paths.first().map_or(0.0, Path::biased_score) - BEAM;
