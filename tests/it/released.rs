@@ -160,3 +160,27 @@ async fn a_program_written_against_the_first_release_still_works() {
         matches!(Client::from_settings(Some(file.path())).await, Err(Error::Invalid(text)) if text.contains("nats.prefix"))
     );
 }
+
+const _: &[fn()] = &[
+    shared::<whisperq::Transcriber>,
+    cloned::<whisperq::Transcriber>,
+    shared::<whisperq::TranscriberBuilder>,
+    shared::<whisperq::Audio>,
+    shared::<whisperq::LiveAudio>,
+    shared::<whisperq::LiveEvents>,
+    default::<whisperq::LiveOptions>,
+];
+
+/// Only compiled: `library.rs` runs these.
+#[expect(dead_code)]
+async fn use_the_library() -> Result<Reply, whisperq::Error> {
+    use whisperq::{Audio, Transcriber};
+    let builder = Transcriber::builder().file("own.toml").model("folder").set("engine.threads", 2);
+    let transcriber = sent(builder.load()).await?.retry_busy_for(Duration::ZERO);
+    let options = whisperq::Options::default();
+    sent(transcriber.live(&Default::default())).await?;
+    sent(transcriber.transcribe(Audio::from_samples(&[0.0], 16_000, 1), &options)).await?;
+    let audio = sent(Audio::from_reader(tokio::io::empty())).await?;
+    sent(transcriber.transcribe_with_progress(audio, &options, |_: Progress| ())).await?;
+    sent(sent(Transcriber::load()).await?.transcribe("a.wav", &options)).await
+}
