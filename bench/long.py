@@ -129,7 +129,7 @@ def growth(options: argparse.Namespace, clips: list[Clip]) -> None:
             )
 
 
-def company(options: argparse.Namespace, clips: list[Clip]) -> None:
+def beside_short_clips(options: argparse.Namespace, clips: list[Clip]) -> None:
     short = read_manifest(options.short)[:: options.every]
 
     def latency(own: pool.Worker, pause: float) -> float:
@@ -155,7 +155,7 @@ def company(options: argparse.Namespace, clips: list[Clip]) -> None:
 
 
 def main() -> None:
-    parts = {"peers": beside_peers, "growth": growth, "company": company}
+    parts = {"peers": beside_peers, "growth": growth, "short-clips": beside_short_clips}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("long", type=Path, help="a manifest of long recordings")
     parser.add_argument("short", type=Path, help="a manifest of short clips")

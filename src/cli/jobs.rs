@@ -87,7 +87,8 @@ async fn for_each(
     json: bool,
     act: impl AsyncFn(&str) -> Result<Option<String>>,
 ) -> Result<()> {
-    let (jobs, mut failed) = (read_list(ids)?, 0);
+    let jobs = read_list(ids)?;
+    let mut failed = 0;
     let mut outcomes = stream::iter(&jobs).map(async |(id, _)| (id, act(id).await)).buffered(AT_ONCE);
     while let Some((id, outcome)) = outcomes.next().await {
         failed += usize::from(outcome.is_err());

@@ -105,7 +105,8 @@ fn parse(body: std::fs::File) -> Result<(File, Map<String, Value>), Failure> {
     let text = inputs::extract(BufReader::new(body), &mut audio)?;
     json_limit::check(&text)?;
     let payload: Payload = serde_json::from_slice(request::without_mark(&text)).map_err(|error| {
-        let (line, column) = (error.line(), error.column());
+        let line = error.line();
+        let column = error.column();
         protocol::Error::bad_request(format!(
             "the body must be JSON with base64 audio in `inputs` and an object in `parameters`; see line {line}, column {column}, not counting the audio"
         ))
