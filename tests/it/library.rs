@@ -41,7 +41,8 @@ async fn finals(mut events: LiveEvents) -> Vec<Utterance> {
 
 #[tokio::test]
 async fn every_form_of_audio_gives_the_same_words_and_calls_share_a_batch() {
-    let transcriber = tiny().set("batch.max_size", 7).set("batch.max_wait_ms", 600_000).load().await.unwrap();
+    let only_full = tiny().set("batch.max_wait_ms", 600_000).set("batch.max_encode_ms", 600_000);
+    let transcriber = only_full.set("batch.max_size", 7).load().await.unwrap();
     let path = fixture_path("weather.wav");
     let pcm = weather_pcm();
     let stereo: Vec<f32> = pcm
@@ -127,19 +128,24 @@ async fn a_file_that_waits_for_the_queue_is_not_held_open() {
             std::fs::read_dir("/proc/self/fd").unwrap().flatten().flat_map(|fd| fd.path().read_link());
         targets.filter(|target| target == file.path()).count()
     };
+    let mut blocker = Box::pin(held.transcribe(fixture("weather.wav"), &plain));
+    assert!(futures_util::FutureExt::now_or_never(&mut blocker).is_none());
     tokio::select! {
-        _ = join_all((0..50).map(|_| held.transcribe(file.path(), &plain))) => panic!("the batch must not leave"),
+        biased;
+        _ = join_all((0..50).map(|_| held.transcribe(file.path(), &plain))) => panic!("the queue is full"),
         () = async {
-            until("a call to open the file", async || open_files() > 1).await;
-            assert_eq!(code(hasty.transcribe(file.path(), &plain).await), ErrorCode::Busy);
-            assert_eq!(open_files(), 2);
+            // Each of these takes the steps that the waiting calls take.
+            for _ in 0..20 {
+                assert_eq!(code(hasty.transcribe(file.path(), &plain).await), ErrorCode::Busy);
+            }
+            assert_eq!(open_files(), 1, "only the test itself has it open");
         } => {}
     }
 }
 
 #[tokio::test]
 async fn a_stream_outlives_the_idle_limit_and_dropping_it_frees_its_place() {
-    let transcriber = tiny().set("live.idle_s", 0.2).set("live.max_streams", 1).load().await.unwrap();
+    let transcriber = tiny().set("live.idle_s", 2).set("live.max_streams", 1).load().await.unwrap();
     let streams = async || transcriber.list_workers().await.unwrap()[0].streams;
     let sentence = [weather_pcm(), silence(1)].concat();
     let (mut audio, events) = transcriber.live(&LiveOptions::default()).await.unwrap();
