@@ -4,7 +4,6 @@
 //! is a verdict. A crash or a lack of memory may not happen again, and is not remembered. A card in exclusive-process
 //! mode serves one process at a time, so the parent does not touch it until its children have ended.
 
-use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -18,8 +17,8 @@ use crate::families::Prepared;
 const AGREED: &str = "The device agrees with the CPU.";
 
 /// The GPU's free bytes. Asking makes a context on it, so a child does, with `report_free_memory`.
-pub(super) fn free_memory(child: io::Result<Command>) -> Option<usize> {
-    run_child(child.ok()?.arg("--free-memory")).ok()?.parse().ok()
+pub(super) fn free_memory(mut child: Command) -> Option<usize> {
+    run_child(child.arg("--free-memory")).ok()?.parse().ok()
 }
 
 pub fn report_free_memory(settings: &Settings) -> Result<()> {
@@ -28,13 +27,7 @@ pub fn report_free_memory(settings: &Settings) -> Result<()> {
 }
 
 /// The verdict is cached for this build, model, device and size of batch. Free memory limits that size too.
-pub(super) fn verdict(
-    model: &Path,
-    device: &FreeMemory,
-    settings: &Settings,
-    child: io::Result<Command>,
-) -> Verdict {
-    let mut child = child.map_err(|error| format!("cannot find this program: {error}"))?;
+pub(super) fn verdict(model: &Path, device: &FreeMemory, settings: &Settings, mut child: Command) -> Verdict {
     let stamp = |path: &Path| path.metadata().map(|metadata| (metadata.len(), metadata.modified().ok())).ok();
     let batch = (settings.max_size, settings.max_inflight, settings.memory, device.available >> 30);
     let key =

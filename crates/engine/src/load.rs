@@ -1,6 +1,5 @@
 //! Chooses an engine for each model and loads it.
 
-use std::io;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -31,7 +30,7 @@ pub fn load(
     models: &[(ModelSettings, Prepared)],
     stage: Stage,
     settings: &Settings,
-    child: impl Fn(&Settings) -> io::Result<Command>,
+    child: impl Fn(&Settings) -> Command,
 ) -> Result<Vec<Box<dyn Engine>>> {
     kernels::check_processor()?;
     let gpu = Device::find_gpu(settings.gpu);

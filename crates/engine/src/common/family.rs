@@ -39,10 +39,14 @@ pub trait PreparedModel: Send + Sync {
         None
     }
 
+    /// The tuned kernels that run the model, if the setting, the processor and its shape allow any.
+    fn tuned(&self, needs_ggml: bool, kernels: Kernels) -> Option<InstructionSet> {
+        InstructionSet::choose(kernels).filter(|_| !needs_ggml && self.quantised_bytes().is_some())
+    }
+
     /// The size of the weights once they are loaded. ggml holds them as the file does.
     fn weight_bytes(&self, needs_ggml: bool, kernels: Kernels) -> usize {
-        let is_tuned = !needs_ggml && InstructionSet::choose(kernels).is_some();
-        self.quantised_bytes().filter(|_| is_tuned).unwrap_or(self.file().bytes())
+        self.tuned(needs_ggml, kernels).and(self.quantised_bytes()).unwrap_or(self.file().bytes())
     }
 }
 

@@ -32,8 +32,7 @@ impl Setup {
         let kernels = settings.kernels;
         let memory_budget =
             memory::budget(&FreeMemory::of(device), prepared.weight_bytes(is_gpu, kernels), settings.memory)?;
-        let tuned =
-            InstructionSet::choose(kernels).filter(|_| !is_gpu && prepared.quantised_bytes().is_some());
+        let tuned = prepared.tuned(is_gpu, kernels);
         ensure!(
             is_gpu || tuned.is_some() || matches!(kernels, Kernels::Auto | Kernels::Ggml),
             "engine.kernels asks for {kernels:?}, which this processor or this model's shape does not allow"

@@ -18,7 +18,7 @@ use whisperq_model::Fault;
 
 pub use device::Device;
 pub use graph::{Graph, IndexInput, Input, Output};
-pub use program::{Program, Results, Scratch};
+pub use program::{Program, Results, Scratch, Workspace};
 pub use resident::Resident;
 pub use tensor::{Indices, Tensor};
 

@@ -29,6 +29,29 @@ impl Drop for Scratch {
     }
 }
 
+/// Holds the latest program, and hands its scratch memory on to the next.
+pub struct Workspace {
+    device: Device,
+    program: Option<Program>,
+}
+
+impl Workspace {
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), program: None }
+    }
+
+    /// Replaces the program with one from `Program::build`. The memory is freed if that fails.
+    pub fn build<T>(
+        &mut self,
+        capacity: usize,
+        describe: impl for<'g> FnOnce(Graph<'g>) -> T,
+    ) -> Result<(&mut Program, T), Error> {
+        let scratch = self.program.take().map_or_else(|| Scratch::new(&self.device), Program::into_scratch);
+        let (program, handles) = Program::build(scratch, capacity, describe)?;
+        Ok((self.program.insert(program), handles))
+    }
+}
+
 /// Ready to run any number of times, on the stream that its scratch memory was made for.
 pub struct Program {
     description: Description,

@@ -53,7 +53,7 @@ fn engines(models: Models, stage: Stage, settings: &Settings, check_program: Pat
     let settings = settings.clone();
     Box::new(move || {
         whisperq_engine::load(&models, stage, &settings.engine, |engine| {
-            Ok(check::command(&check_program, engine))
+            check::command(&check_program, engine)
         })
         .map_err(|error| with_advice(error, &settings))
     })

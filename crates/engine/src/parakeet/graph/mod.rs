@@ -12,7 +12,7 @@ use super::model::Model;
 use super::model::frames::MAX_FRAMES;
 use super::network::weights::Product;
 use super::network::{Backend, Encoded, encoded_frames};
-use crate::ggml::{Device, Error, Program, Scratch};
+use crate::ggml::{Device, Error, Workspace};
 use crate::ops::Ops;
 use crate::ops::graph::{FEW_ROWS, GgmlOps, passes};
 use net::Net;
@@ -26,8 +26,7 @@ pub struct Graphs {
     net: Net,
     /// The most frames in a pass of the encoder, unless it has one window.
     pub(super) pass_frames: usize,
-    /// The memory of the last graph.
-    scratch: Option<Scratch>,
+    workspace: Workspace,
 }
 
 impl Graphs {
@@ -44,11 +43,8 @@ impl Graphs {
             0
         };
         info.memory_budget = info.memory_budget.saturating_sub(pass_frames.max(MAX_FRAMES) * bytes_per_frame);
-        Ok(Self { net: Net::upload(model, device, pool)?, pass_frames, scratch: None })
-    }
-
-    fn scratch(&mut self) -> Scratch {
-        self.scratch.take().unwrap_or_else(|| Scratch::new(&self.net.device))
+        let workspace = Workspace::new(&device);
+        Ok(Self { net: Net::upload(model, &device, pool)?, pass_frames, workspace })
     }
 }
 
@@ -58,29 +54,24 @@ impl Backend for Graphs {
         let mut encoded = vec![Vec::new(); windows.len()];
         for indices in passes(&lengths, pass::FRAME_TILE, self.pass_frames, CHEAP_PADDING) {
             let pass: Vec<_> = indices.iter().map(|index| &*windows[*index]).collect();
-            let scratch = self.scratch();
-            let (scratch, frames) = pass::run(&self.net, &pass, scratch)?;
-            self.scratch = Some(scratch);
+            let frames = pass::run(&self.net, &pass, &mut self.workspace)?;
             indices.into_iter().zip(frames).for_each(|(index, frames)| encoded[index] = frames);
         }
         Ok(encoded)
     }
 
     fn multiply(&mut self, product: Product, rows: &[f32]) -> Result<Vec<f32>, Fault> {
-        let scratch = self.scratch();
         let net = &self.net;
         let [width, outputs] = product.sizes(&net.model.config);
         let count = rows.len() / width;
         // CUDA is far faster with many rows if they are even in number.
         let spare = usize::from(count > FEW_ROWS && count % 2 == 1);
-        let (mut program, (input, output)) = Program::build(scratch, 16, |graph| {
+        let (program, (input, output)) = self.workspace.build(16, |graph| {
             let (input, x) = graph.input(width, count + spare);
             (input, graph.output(GgmlOps { net, graph }.linear(&net.weights.transducer[product.index()], &x)))
         })?;
         program.write(input, [rows, &rows[..spare * width]]);
-        let values = program.run()?.read(output, 0..count * outputs);
-        self.scratch = Some(program.into_scratch());
-        Ok(values)
+        Ok(program.run()?.read(output, 0..count * outputs))
     }
 
     fn pass_frames(&self) -> usize {

@@ -16,7 +16,6 @@ pub const PATCH: usize = 12;
 /// What the graphs are built from.
 pub struct Net {
     pub model: Arc<Model>,
-    pub device: Device,
     pub weights: Weights<Linear, (), Resident, Positions>,
     /// `Weights::stem` as a matrix, with a column for each tap and one for the bias.
     pub stem: Resident,
@@ -28,15 +27,14 @@ pub struct Positions {
 }
 
 impl Net {
-    pub fn upload(model: Arc<Model>, device: Device, pool: &ThreadPool) -> Result<Self, Error> {
-        let weights = Weights::load(&model, &Upload(&device, pool))?;
+    pub fn upload(model: Arc<Model>, device: &Device, pool: &ThreadPool) -> Result<Self, Error> {
+        let weights = Weights::load(&model, &Upload(device, pool))?;
         let filter = model.file.tensor("encoder.subsampling.layers.0");
         let channels = filter.columns;
         let filter = filter.to_f32();
         let weight = |at: usize| filter.get(at % PATCH * channels + at / PATCH).copied().unwrap_or(0.0);
-        let stem =
-            Resident::from_f32(&device, PATCH, &(0..channels * PATCH).map(weight).collect::<Vec<_>>())?;
-        Ok(Self { model, device, weights, stem })
+        let stem = Resident::from_f32(device, PATCH, &(0..channels * PATCH).map(weight).collect::<Vec<_>>())?;
+        Ok(Self { model, weights, stem })
     }
 }
 

@@ -4,7 +4,7 @@
 use whisperq_model::Spectrogram;
 
 use super::net::{Net, PATCH, Positions};
-use crate::ggml::{Error, Program, Resident, Scratch, Tensor};
+use crate::ggml::{Error, Resident, Tensor, Workspace};
 use crate::parakeet::model::checkpoint::Encoder;
 use crate::parakeet::model::frames::{MAX_FRAMES, halved};
 use crate::parakeet::network::forward::{self, Encoding};
@@ -45,7 +45,7 @@ fn patches(windows: &[&Spectrogram], rows: usize, bins: usize) -> Vec<f32> {
     patches.into_flattened()
 }
 
-pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scratch, Vec<Encoded>), Error> {
+pub fn run(net: &Net, windows: &[&Spectrogram], workspace: &mut Workspace) -> Result<Vec<Encoded>, Error> {
     let config = &net.model.config.encoder;
     let count = windows.len();
     let length =
@@ -65,7 +65,7 @@ pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scr
         marks(3, 0.0, HIDDEN),
     ];
     let capacity = 160 * (config.num_hidden_layers + 2);
-    let (mut program, (inputs, output)) = Program::build(scratch, capacity, |graph| {
+    let (program, (inputs, output)) = workspace.build(capacity, |graph| {
         let inputs = [0, 1, 2, 3].map(|index| {
             let width = [PATCH, 1, 1, length][index];
             graph.input(width, values[index].len() / width)
@@ -81,8 +81,7 @@ pub fn run(net: &Net, windows: &[&Spectrogram], scratch: Scratch) -> Result<(Scr
     let read = |(index, window): (usize, &&Spectrogram)| {
         results.read(output, index * length * width..(index * length + encoded_frames(window)) * width)
     };
-    let encoded = windows.iter().enumerate().map(read).collect();
-    Ok((program.into_scratch(), encoded))
+    Ok(windows.iter().enumerate().map(read).collect())
 }
 
 struct Pass<'a, 'g> {

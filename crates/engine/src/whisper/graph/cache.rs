@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::ggml::{Device, Error, Program, Resident, Scratch, Type};
+use crate::ggml::{Device, Error, Resident, Type, Workspace};
 use crate::whisper::model::{Dims, POSITIONS};
 use crate::whisper::network::Slot;
 
@@ -123,8 +123,8 @@ impl Caches {
     }
 
     /// Copies on the device. The windows have moved only after `record_moves`.
-    pub fn copy(&self, moves: &[Move], scratch: Scratch) -> Result<Scratch, Error> {
-        let (mut program, ()) = Program::build(scratch, 8 * (moves.len() + 1) * self.audio.len(), |graph| {
+    pub fn copy(&self, moves: &[Move], workspace: &mut Workspace) -> Result<(), Error> {
+        let (program, ()) = workspace.build(8 * (moves.len() + 1) * self.audio.len(), |graph| {
             for (slot, to) in moves {
                 let Entry { sequence: from, positions, tokens } = self.entry(*slot);
                 let parts = [(&self.audio, AUDIO_ROOM, positions), (&self.text, self.text_room, tokens)];
@@ -138,8 +138,7 @@ impl Caches {
                 }
             }
         })?;
-        program.run()?;
-        Ok(program.into_scratch())
+        program.run().map(drop)
     }
 
     pub fn record_moves(&mut self, moves: &[Move]) {

@@ -3,7 +3,7 @@
 use super::cache::AUDIO_ROOM;
 use super::net::Net;
 use super::ops::{GgmlOps, Span};
-use crate::ggml::{Error, Indices, Program, Scratch, Tensor};
+use crate::ggml::{Error, Indices, Tensor, Workspace};
 use crate::ops::graph::{self, TILE};
 use crate::whisper::model::{Dims, POSITIONS};
 use crate::whisper::network::Slot;
@@ -49,7 +49,7 @@ struct Pass<'a, 'g> {
     destinations: Indices<'g>,
 }
 
-pub fn run(net: &Net, windows: &[&(Slot, Features)], scratch: Scratch) -> Result<Scratch, Error> {
+pub fn run(net: &Net, windows: &[&(Slot, Features)], workspace: &mut Workspace) -> Result<(), Error> {
     let dims = net.model.dims();
     let caches = &net.caches;
     let features = || windows.iter().map(|(_, features)| features);
@@ -75,7 +75,7 @@ pub fn run(net: &Net, windows: &[&(Slot, Features)], scratch: Scratch) -> Result
     frame_taps.resize(3 * frames, 0);
 
     let capacity = Net::capacity(dims.encoder_layers + dims.decoder_layers);
-    let (mut program, (spectra_input, inputs)) = Program::build(scratch, capacity, |graph| {
+    let (program, (spectra_input, inputs)) = workspace.build(capacity, |graph| {
         let ops = GgmlOps { net, graph };
         let (spectra_input, spectra_rows) = graph.input(dims.mels, spectra);
         let inputs = [
@@ -108,8 +108,7 @@ pub fn run(net: &Net, windows: &[&(Slot, Features)], scratch: Scratch) -> Result
     for (input, indices) in inputs.into_iter().zip([frame_taps, taps, positions, slots, destinations]) {
         program.write_indices(input, indices);
     }
-    program.run()?;
-    Ok(program.into_scratch())
+    program.run().map(drop)
 }
 
 /// ggml's own convolution scrambles batches, and cannot skip the folded positions.

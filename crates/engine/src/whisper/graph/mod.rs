@@ -23,7 +23,7 @@ use whisperq_model::{EngineInfo, Fault};
 use super::model::Model;
 use super::network::features::Features;
 use super::network::{Backend, Feed, HeadScores, Prefill, Scores, Slot};
-use crate::ggml::{self, Device, Scratch};
+use crate::ggml::{self, Device, Workspace};
 use cache::Caches;
 use net::{Net, Shape};
 use step::Stepper;
@@ -33,8 +33,8 @@ pub struct Graphs {
     net: Net,
     /// The most positions in a pass of the encoder.
     pass_positions: usize,
-    /// The memory of the last graph other than a step.
-    scratch: Option<Scratch>,
+    /// For graphs other than a step.
+    workspace: Workspace,
     stepper: Stepper,
 }
 
@@ -62,26 +62,16 @@ impl Graphs {
             }
         };
         let stepper = Stepper::new(&device)?;
+        let workspace = Workspace::new(&device);
         let net = Net { model, device, pads, parameters, caches };
-        Ok(Self { net, pass_positions, scratch: None, stepper })
-    }
-
-    /// Lends the scratch memory to `run`, which gives it back unless it fails.
-    fn with_scratch<T>(
-        &mut self,
-        run: impl FnOnce(&Net, Scratch) -> Result<(Scratch, T), ggml::Error>,
-    ) -> Result<T, ggml::Error> {
-        let scratch = self.scratch.take().unwrap_or_else(|| Scratch::new(&self.net.device));
-        let (scratch, result) = run(&self.net, scratch)?;
-        self.scratch = Some(scratch);
-        Ok(result)
+        Ok(Self { net, pass_positions, workspace, stepper })
     }
 
     /// Moves windows into freed sequences, where that lets a step have fewer rows.
     fn pack(&mut self) -> Result<(), ggml::Error> {
         let moves = self.net.caches.moves_below(self.net.round_rows(self.net.caches.windows()));
         if !moves.is_empty() {
-            self.with_scratch(|net, scratch| Ok((net.caches.copy(&moves, scratch)?, ())))?;
+            self.net.caches.copy(&moves, &mut self.workspace)?;
             self.net.caches.record_moves(&moves);
         }
         Ok(())
@@ -101,7 +91,7 @@ impl Backend for Graphs {
         let lengths: Vec<usize> = windows.iter().map(|(_, features)| features.len()).collect();
         for pass in encode::passes(&lengths, self.pass_positions) {
             let pass: Vec<_> = pass.into_iter().map(|index| &windows[index]).collect();
-            self.with_scratch(|net, scratch| Ok((encode::run(net, &pass, scratch)?, ())))?;
+            encode::run(&self.net, &pass, &mut self.workspace)?;
         }
         Ok(())
     }
@@ -131,7 +121,7 @@ impl Backend for Graphs {
     fn prefill(&mut self, prefills: &[Prefill]) -> Result<Vec<HeadScores>, Fault> {
         let mut head_scores = Vec::with_capacity(prefills.len());
         for pass in prefill::passes(prefills) {
-            head_scores.extend(self.with_scratch(|net, scratch| prefill::run(net, pass, scratch))?);
+            head_scores.extend(prefill::run(&self.net, pass, &mut self.workspace)?);
         }
         Ok(head_scores)
     }

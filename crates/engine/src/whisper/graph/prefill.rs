@@ -3,7 +3,7 @@
 use super::decode::{self, Group, Row};
 use super::net::Net;
 use super::ops::{GgmlOps, Span};
-use crate::ggml::{Error, Output, Program, Scratch};
+use crate::ggml::{Error, Output, Workspace};
 use crate::ops::graph::TILE;
 use crate::ops::split_by_size;
 use crate::whisper::network::{HeadScores, Prefill};
@@ -15,7 +15,7 @@ pub fn passes<'a, 'f>(prefills: &'a [Prefill<'f>]) -> impl Iterator<Item = &'a [
     split_by_size(prefills, MAX_TOKENS, |prefill| prefill.feed.tokens.len().next_multiple_of(TILE))
 }
 
-pub fn run(net: &Net, prefills: &[Prefill], scratch: Scratch) -> Result<(Scratch, Vec<HeadScores>), Error> {
+pub fn run(net: &Net, prefills: &[Prefill], workspace: &mut Workspace) -> Result<Vec<HeadScores>, Error> {
     let mut groups = Vec::new();
     let mut rows = Vec::new();
     for Prefill { feed, positions } in prefills {
@@ -28,12 +28,12 @@ pub fn run(net: &Net, prefills: &[Prefill], scratch: Scratch) -> Result<(Scratch
     }
     let shape = net.shape(rows.len(), &prefills.iter().map(|prefill| prefill.feed).collect::<Vec<_>>());
     let layers = net.model.dims().decoder_layers + net.model.alignment_heads.len() / 8;
-    let (mut program, (inputs, head_scores)) =
-        Program::build(scratch, groups.len() * Net::capacity(layers), |graph| {
+    let (program, (inputs, head_scores)) =
+        workspace.build(groups.len() * Net::capacity(layers), |graph| {
             let decoder = decode::describe(GgmlOps { net, graph }, &groups, shape);
             (decoder.inputs, decoder.head_scores)
         })?;
-    inputs.write(&mut program, &rows);
+    inputs.write(program, &rows);
     let results = program.run()?;
 
     let scale = 1.0 / (net.model.dims().head_width() as f32).sqrt();
@@ -44,6 +44,5 @@ pub fn run(net: &Net, prefills: &[Prefill], scratch: Scratch) -> Result<(Scratch
         };
         heads.into_iter().map(scores).collect()
     };
-    let head_scores = prefills.iter().zip(head_scores).map(read).collect();
-    Ok((program.into_scratch(), head_scores))
+    Ok(prefills.iter().zip(head_scores).map(read).collect())
 }
