@@ -7,7 +7,6 @@ use std::time::Duration;
 use async_nats::{HeaderMap, Message};
 use futures_util::{FutureExt, StreamExt};
 use opentelemetry::KeyValue;
-use parking_lot::Mutex;
 use tracing::Instrument;
 use whisperq_client::nats::jetstream::JetStream;
 use whisperq_core::schedule::Class;
@@ -35,28 +34,6 @@ pub struct Executor {
     pub cancellable: Cancellable,
     pub shutdown: Shutdown,
     heartbeat: Heartbeat,
-    pub totals: Mutex<Totals>,
-}
-
-#[derive(Clone, Default)]
-pub struct Totals {
-    pub requests: u64,
-    pub errors: u64,
-    pub last_error: &'static str,
-    pub time: Duration,
-    pub audio_seconds: f64,
-}
-
-impl Totals {
-    fn add(&mut self, answer: &Answer, took: Duration) {
-        self.requests += 1;
-        self.time += took;
-        self.audio_seconds += answer.audio_seconds();
-        if let Some(error) = answer.error() {
-            self.errors += 1;
-            self.last_error = error.code.name();
-        }
-    }
 }
 
 /// Why a call has no answer.
@@ -77,9 +54,9 @@ impl Executor {
             cancellable: Cancellable::default(),
             shutdown,
             heartbeat: Heartbeat {
-                timeout_ms: settings.pool.request_timeout.max(MIN_HEARTBEAT_TIMEOUT).as_millis() as u64,
+                timeout_ms: settings.pool.limits.request_timeout.max(MIN_HEARTBEAT_TIMEOUT).as_millis()
+                    as u64,
             },
-            totals: Mutex::default(),
         }
     }
 
@@ -179,7 +156,11 @@ impl Executor {
         let ms = arrived.elapsed().as_millis() as u64;
         METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
         METRICS.audio.add(answer.audio_seconds(), &[]);
-        self.totals.lock().add(answer, arrived.elapsed());
+        self.pipeline.count(
+            arrived.elapsed(),
+            answer.audio_seconds(),
+            answer.error().map(|error| error.code),
+        );
         match answer.error() {
             None => tracing::info!(id, ms, audio_s = answer.audio_seconds(), "transcribed"),
             // An overloaded worker should not spend its time logging that.

@@ -158,11 +158,11 @@ impl Client {
         inbox: &str,
         on_progress: &mut impl FnMut(Progress),
     ) -> Result<Bytes, Error> {
-        let settings = &self.settings;
+        let limits = &self.settings.limits;
         let sent = Instant::now();
         let deadline = |audio: Duration| {
             let allowed = options.timeout().map(|timeout| timeout.min(Duration::from_secs(1 << 30)));
-            sent + allowed.unwrap_or(settings.request_timeout + audio) + settings.request_timeout
+            sent + allowed.unwrap_or(limits.request_timeout + audio) + limits.request_timeout
         };
         let mut updates = self.nats.subscribe(inbox.to_owned()).await.map_err(Error::unavailable)?;
         let request =
@@ -170,7 +170,7 @@ impl Client {
         let mut reply =
             std::pin::pin!(self.nats.send_request(self.transcribe_subject(), request.timeout(None)));
         // Until the first report, the audio may be waiting for its turn to be fetched or converted.
-        let mut until = deadline(settings.ffmpeg_timeout * if prepared.object.is_some() { 6 } else { 1 });
+        let mut until = deadline(limits.ffmpeg_timeout * if prepared.object.is_some() { 6 } else { 1 });
         let mut next_heartbeat: Option<Instant> = None;
         let reply = loop {
             let give_up =
@@ -181,7 +181,7 @@ impl Client {
                     // Channels that are split each count.
                     let streams = if options.splits() { 8.0 } else { 1.0 };
                     let audio = progress.duration.map(|seconds| (seconds * streams).min(1e9));
-                    until = deadline(audio.and_then(|audio| Duration::try_from_secs_f64(audio).ok()).unwrap_or(settings.max_audio));
+                    until = deadline(audio.and_then(|audio| Duration::try_from_secs_f64(audio).ok()).unwrap_or(limits.max_audio));
                     on_progress(progress);
                 } else if let Ok(Heartbeat { timeout_ms }) = rmp_serde::from_slice(&message.payload) {
                     next_heartbeat = Some(Instant::now() + Duration::from_millis(timeout_ms.min(1 << 40)));

@@ -219,6 +219,21 @@ impl Options {
         options
     }
 
+    /// Applies a message's `fields`, with `self` as the pool's defaults. Also returns the fields that are no options.
+    pub(crate) fn with_fields(
+        &self,
+        fields: Vec<(String, Value)>,
+    ) -> Result<(Self, Vec<(String, Value)>), Error> {
+        let mut options = self.defaults_for(&fields);
+        let mut others = Vec::new();
+        for (name, value) in fields {
+            if !options.set(&name, &value)? {
+                others.push((name, value));
+            }
+        }
+        Ok((options, others))
+    }
+
     /// `None` if the language is to be detected.
     pub fn given_language(&self) -> Option<Language> {
         Language::parse(self.language.as_deref()?)

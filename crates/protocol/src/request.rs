@@ -66,9 +66,8 @@ impl Envelope {
     pub fn read(self, defaults: &Options) -> Result<Request, Error> {
         let mut unknown = Vec::new();
         let mut inputs = Vec::from_iter(self.bare_file.map(|file| Input::One(Audio::File(file))));
-        let fields = self.fields?;
-        let mut options = defaults.defaults_for(&fields);
-        for (name, value) in fields {
+        let (options, others) = defaults.with_fields(self.fields?)?;
+        for (name, value) in others {
             match (name.as_str(), value) {
                 ("audio" | "inputs", value) => {
                     inputs.push(Input::One(read_audio(&name, value, &mut unknown)?))
@@ -83,11 +82,7 @@ impl Envelope {
                     return Err(wrong_type("items", "a list of one or more audio values", &value));
                 }
                 ("parameters", value) => return Err(wrong_type("parameters", "a map", &value)),
-                (_, value) => {
-                    if !options.set(&name, &value)? {
-                        unknown.push(name);
-                    }
-                }
+                _ => unknown.push(name),
             }
         }
         let warnings = unknown_field_warnings(&unknown);
@@ -108,14 +103,8 @@ impl Options {
     /// Checks options that a caller in this process set, as a request's are checked, and fills in the defaults. Also
     /// returns the warnings.
     pub fn checked(&self, defaults: &Self) -> Result<(Self, Vec<String>), Error> {
-        let fields = fields_of(&serde_json::json!(self))?;
-        let mut options = defaults.defaults_for(&fields);
-        let mut unknown = Vec::new();
-        for (name, value) in fields {
-            if !options.set(&name, &value)? {
-                unknown.push(name);
-            }
-        }
+        let (options, others) = defaults.with_fields(fields_of(&serde_json::json!(self))?)?;
+        let unknown: Vec<String> = others.into_iter().map(|(name, _)| name).collect();
         Ok((options, unknown_field_warnings(&unknown)))
     }
 }

@@ -2,23 +2,24 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions, Transcribe, WorkerStatus, open_stream};
 use whisperq_core::schedule::Class;
-use whisperq_protocol::{Answer, Options, Progress, Reply, names};
+use whisperq_protocol::{Answer, ErrorCode, Options, Progress, Reply, names};
 use whisperq_settings::{Layers, environment};
 
 use crate::audio::Audio;
 use crate::files::{Call, Input};
 use crate::live::InProcess;
-use crate::pipeline::{INSTANCE, Loading, Pipeline, Settings};
+use crate::pipeline::{Loading, Pipeline, Settings};
 
 /// A file waits this long at most before it asks again for room in the queue.
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 const STREAM_WAIT: Duration = Duration::from_secs(600);
+/// Like a job, a call has no deadline but its own.
+const CLASS: Class = Class::Job;
 
 /// Speech models that run in this process. It needs a Tokio runtime.
 ///
@@ -40,14 +41,7 @@ const STREAM_WAIT: Duration = Duration::from_secs(600);
 #[derive(Clone)]
 pub struct Transcriber {
     pipeline: Arc<Pipeline>,
-    totals: Arc<Totals>,
     retry_for: Option<Duration>,
-}
-
-#[derive(Default)]
-struct Totals {
-    requests: AtomicU64,
-    errors: AtomicU64,
 }
 
 /// The settings for a [`Transcriber`]. As for the `whisperq` command, `WHISPERQ_*` variables go over the file, and
@@ -111,7 +105,7 @@ impl Transcriber {
     pub async fn start(settings: Settings, loading: Loading, check_program: PathBuf) -> anyhow::Result<Self> {
         let pipeline =
             tokio::task::spawn_blocking(move || Pipeline::load(settings, loading, check_program)).await??;
-        Ok(Self { pipeline: pipeline.into(), totals: Arc::default(), retry_for: None })
+        Ok(Self { pipeline: pipeline.into(), retry_for: None })
     }
 
     /// The worker calls the pipeline directly, because it admits a message before it parses it.
@@ -141,21 +135,18 @@ impl Transcriber {
         mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
         let audio = audio.into().prepare().await?;
-        let is_idle = || self.pipeline.runner.depth() + self.pipeline.open_streams() == 0;
         let began = Instant::now();
-        let outcome = loop {
-            let was_idle = is_idle();
-            let outcome = self.try_once(&audio, options, &mut on_progress).await;
-            // With nothing else running, `busy` means that the temporary folder has no room, and waiting will not help.
-            let error = outcome.as_ref().err().filter(|_| !(was_idle && is_idle()));
-            match error.and_then(|error| error.busy_pause(began, self.retry_for.unwrap_or(Duration::MAX))) {
-                Some(pause) => tokio::time::sleep(pause.min(MAX_PAUSE)).await,
-                None => break outcome,
-            }
+        let outcome = self.answer(&audio, options, &mut on_progress).await;
+        let (audio_seconds, error) = match &outcome {
+            Ok(answer) => (answer.audio_seconds(), None),
+            Err(Error::Refused(error)) => (0.0, Some(error.code)),
+            Err(_) => (0.0, Some(ErrorCode::Internal)),
         };
-        self.totals.requests.fetch_add(1, Ordering::Relaxed);
-        self.totals.errors.fetch_add(outcome.is_err().into(), Ordering::Relaxed);
-        outcome
+        self.pipeline.count(began.elapsed(), audio_seconds, error);
+        match outcome? {
+            Answer::Reply(reply) => Ok(*reply),
+            _ => Err(whisperq_protocol::Error::internal("there is no reply").into()),
+        }
     }
 
     /// Opens a live stream, and gives a half that takes audio and one that gives events.
@@ -181,18 +172,38 @@ impl Transcriber {
         Ok((audio, events))
     }
 
-    async fn try_once(
+    /// Tries until there is room in the queue.
+    async fn answer(
         &self,
         audio: &Audio,
         options: &Options,
         on_progress: &mut impl FnMut(Progress),
-    ) -> Result<Reply, Error> {
+    ) -> Result<Answer, Error> {
+        let (options, warnings) = options.checked(&self.pipeline.defaults(CLASS))?;
+        let is_idle = || self.pipeline.runner.depth() + self.pipeline.open_streams() == 0;
+        let began = Instant::now();
+        loop {
+            let was_idle = is_idle();
+            let outcome = self.try_once(audio, options.clone(), warnings.clone(), on_progress).await;
+            // With nothing else running, `busy` means that the temporary folder has no room, and waiting will not help.
+            let error = outcome.as_ref().err().filter(|_| !(was_idle && is_idle()));
+            match error.and_then(|error| error.busy_pause(began, self.retry_for.unwrap_or(Duration::MAX))) {
+                Some(pause) => tokio::time::sleep(pause.min(MAX_PAUSE)).await,
+                None => return outcome,
+            }
+        }
+    }
+
+    async fn try_once(
+        &self,
+        audio: &Audio,
+        options: Options,
+        warnings: Vec<String>,
+        on_progress: &mut impl FnMut(Progress),
+    ) -> Result<Answer, Error> {
         let pipeline = &self.pipeline;
-        // Like a job, the call has no deadline but its own.
-        let class = Class::Job;
-        let (options, warnings) = options.checked(&pipeline.defaults(class))?;
         let priority = pipeline.priority(options.priority);
-        let admission = pipeline.runner.admit(priority, class, 0)?;
+        let admission = pipeline.runner.admit(priority, CLASS, 0)?;
         let (progress, mut updates) = mpsc::unbounded_channel();
         let call = Call {
             id: options.id.clone().filter(|id| !id.is_empty()).unwrap_or_else(names::new_id),
@@ -201,7 +212,7 @@ impl Transcriber {
             options,
             warnings,
             arrived: Instant::now(),
-            class,
+            class: CLASS,
             priority,
             keep_alive: false,
             progress: Some(progress),
@@ -212,16 +223,9 @@ impl Transcriber {
             }
         };
         tokio::select! {
-            (answer, ()) = futures_util::future::join(pipeline.answer(admission, call), report) => match answer? {
-                Answer::Reply(reply) => Ok(*reply),
-                _ => Err(whisperq_protocol::Error::internal("there is no reply").into()),
-            },
+            (answer, ()) = futures_util::future::join(pipeline.answer(admission, call), report) => Ok(answer?),
             fault = pipeline.runner.broken() => Err(Error::unavailable(fault)),
         }
-    }
-
-    fn models(&self) -> Vec<String> {
-        self.pipeline.runner.engines().iter().map(|info| info.model.name().to_owned()).collect()
     }
 }
 
@@ -245,24 +249,7 @@ impl Transcribe for Transcriber {
     }
 
     async fn list_workers(&self) -> Result<Vec<WorkerStatus>, Error> {
-        let pipeline = &self.pipeline;
-        let first = &pipeline.runner.engines()[0];
-        Ok(vec![WorkerStatus {
-            worker: INSTANCE.clone(),
-            model: first.model.name().to_owned(),
-            models: self.models(),
-            engine: first.name.to_owned(),
-            device: first.device.clone(),
-            depth: pipeline.runner.depth() as u64,
-            max_depth: pipeline.settings.schedule.max_depth as u64,
-            audio_s_per_s: pipeline.runner.throughput(),
-            requests: self.totals.requests.load(Ordering::Relaxed),
-            errors: self.totals.errors.load(Ordering::Relaxed),
-            streams: pipeline.open_streams() as u64,
-            max_streams: pipeline.max_streams() as u64,
-            lag_s: pipeline.lag_s(),
-            voice_model_missing: pipeline.voice.is_missing(),
-        }])
+        Ok(vec![self.pipeline.status()])
     }
 
     async fn list_models(&self) -> Result<Vec<String>, Error> {
@@ -276,6 +263,8 @@ impl Transcribe for Transcriber {
 
 impl std::fmt::Debug for Transcriber {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.debug_struct("Transcriber").field("models", &self.models()).finish_non_exhaustive()
+        out.debug_struct("Transcriber")
+            .field("models", &self.pipeline.status().models)
+            .finish_non_exhaustive()
     }
 }

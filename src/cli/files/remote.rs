@@ -35,7 +35,7 @@ pub struct Remote {
 impl Remote {
     pub async fn connect(settings: &Settings, timeout: Option<Duration>) -> Result<Self> {
         let mut pool = settings.pool.clone();
-        pool.request_timeout = timeout.map_or(pool.request_timeout, |_| GRACE);
+        pool.limits.request_timeout = timeout.map_or(pool.limits.request_timeout, |_| GRACE);
         let client =
             Client::with_settings(&pool, false).await?.retry_busy_for(timeout.unwrap_or(Duration::MAX));
         Ok(Self {

@@ -13,11 +13,10 @@ use crate::nats::Executor;
 pub struct Discovery {
     executor: Arc<Executor>,
     started: Option<String>,
-    max_depth: usize,
 }
 
 impl Discovery {
-    pub async fn start(executor: Arc<Executor>, max_depth: usize) -> Result<()> {
+    pub async fn start(executor: Arc<Executor>) -> Result<()> {
         let bus = executor.bus.clone();
         let shutdown = executor.shutdown.clone();
         let mut subscriptions = Vec::new();
@@ -33,7 +32,7 @@ impl Discovery {
         let now = async_nats::datetime::now();
         let now = now.replace_microsecond(now.microsecond().max(1)).unwrap_or(now);
         let started = now.format(&time::format_description::well_known::Rfc3339).ok();
-        let discovery = Self { executor, started, max_depth };
+        let discovery = Self { executor, started };
         let mut questions = stream::select_all(subscriptions);
         shutdown.tasks.spawn(async move {
             while let Some(Some((verb, message))) = shutdown.stop.run_until_cancelled(questions.next()).await
@@ -50,18 +49,17 @@ impl Discovery {
     fn describe(&self, verb: &str) -> Value {
         let pipeline = &self.executor.pipeline;
         let prefix = &self.executor.bus.prefix;
-        let engines = pipeline.runner.engines();
-        let info = &engines[0];
+        let status = pipeline.status();
         let mut service = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": names::SERVICE,
             "id": self.executor.bus.worker,
             "version": env!("CARGO_PKG_VERSION"),
-            "metadata": {"prefix": prefix, "model": info.model.name(), "engine": info.name, "device": info.device},
+            "metadata": {"prefix": prefix, "model": status.model, "engine": status.engine, "device": status.device},
         });
         // The service API allows only text in metadata.
-        for (place, other) in (2..).zip(&engines[1..]) {
-            service["metadata"][format!("model_{place}")] = other.model.name().into();
+        for (place, other) in (2..).zip(&status.models[1..]) {
+            service["metadata"][format!("model_{place}")] = other.as_str().into();
         }
         let mut endpoint = json!({"name": "transcribe", "subject": names::transcribe(prefix), "queue_group": names::QUEUE_GROUP});
         match verb {
@@ -70,7 +68,7 @@ impl Discovery {
                 endpoint["metadata"] = json!({});
             }
             "STATS" => {
-                let totals = self.executor.totals.lock().clone();
+                let totals = pipeline.totals();
                 let nanoseconds = totals.time.as_nanos().min(i64::MAX as u128) as u64;
                 service["started"] = self.started.clone().into();
                 endpoint["num_requests"] = totals.requests.into();
@@ -79,14 +77,14 @@ impl Discovery {
                 endpoint["processing_time"] = nanoseconds.into();
                 endpoint["average_processing_time"] = (nanoseconds / totals.requests.max(1)).into();
                 endpoint["data"] = json!({
-                    "depth": pipeline.runner.depth(),
-                    "max_depth": self.max_depth,
+                    "depth": status.depth,
+                    "max_depth": status.max_depth,
                     "audio_seconds": totals.audio_seconds,
-                    "audio_s_per_s": pipeline.runner.throughput(),
-                    "streams": pipeline.open_streams(),
-                    "max_streams": pipeline.max_streams(),
-                    "lag_s": pipeline.lag_s(),
-                    "voice_model_missing": pipeline.voice.is_missing(),
+                    "audio_s_per_s": status.audio_s_per_s,
+                    "streams": status.streams,
+                    "max_streams": status.max_streams,
+                    "lag_s": status.lag_s,
+                    "voice_model_missing": status.voice_model_missing,
                 });
             }
             _ => return service,

@@ -59,7 +59,7 @@ async fn start(executor: &Arc<Executor>, settings: &Settings) -> Result<()> {
     Canceller::start(executor.clone()).await?;
     Requests::start(executor.clone()).await?;
     live::Streams::start(executor.clone()).await?;
-    Discovery::start(executor.clone(), max_depth).await?;
+    Discovery::start(executor.clone()).await?;
     connection.until_confirmed().await;
     Ok(())
 }

@@ -60,7 +60,7 @@ impl ObjectStores {
             jetstream: jetstream.clone(),
             cleanup: cleanup.clone(),
             bucket,
-            max_bytes: settings.max_object_bytes,
+            max_bytes: settings.limits.max_object_bytes,
         };
         let prefix = &settings.nats.prefix;
         Self { audio: store(names::audio_bucket(prefix)), replies: store(names::replies_bucket(prefix)) }

@@ -2,12 +2,10 @@
 
 mod access;
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde::{Deserialize, Deserializer};
 use whisperq_protocol::names;
-use whisperq_settings::{Layers, parse};
+use whisperq_settings::{Layers, Limits, parse};
 
 pub use access::{Access, Login};
 
@@ -15,10 +13,7 @@ pub use access::{Access, Login};
 #[derive(Clone)]
 pub struct Settings {
     pub nats: Nats,
-    pub request_timeout: Duration,
-    pub ffmpeg_timeout: Duration,
-    pub max_audio: Duration,
-    pub max_object_bytes: usize,
+    pub limits: Limits,
 }
 
 #[derive(Clone, Deserialize)]
@@ -37,32 +32,10 @@ pub struct Nats {
     pub access: Access,
 }
 
-#[derive(Deserialize)]
-struct Limits {
-    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
-    request_timeout_s: Duration,
-    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
-    max_audio_seconds: Duration,
-    #[serde(deserialize_with = "parse::size")]
-    max_object_bytes: usize,
-}
-
-#[derive(Deserialize)]
-struct Audio {
-    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
-    ffmpeg_timeout_s: Duration,
-}
-
 impl Settings {
     pub fn read(layers: &Layers) -> Result<Self> {
-        let limits: Limits = layers.section("limits")?;
-        Ok(Self {
-            nats: Nats { access: Access::read(layers)?, ..layers.section("nats")? },
-            request_timeout: limits.request_timeout_s,
-            ffmpeg_timeout: layers.section::<Audio>("audio")?.ffmpeg_timeout_s,
-            max_audio: limits.max_audio_seconds,
-            max_object_bytes: limits.max_object_bytes,
-        })
+        let nats = Nats { access: Access::read(layers)?, ..layers.section("nats")? };
+        Ok(Self { nats, limits: Limits::read(layers)? })
     }
 }
 

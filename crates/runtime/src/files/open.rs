@@ -37,7 +37,7 @@ impl<'a> Opener<'a> {
         let Call { ref options, priority, is_list, .. } = *call;
         let settings = &pipeline.settings;
         let waiter = Arc::new(());
-        let ffmpeg = |program| Ffmpeg::new(program, settings.audio.ffmpeg_timeout, Arc::downgrade(&waiter));
+        let ffmpeg = |program| Ffmpeg::new(program, settings.ffmpeg_timeout, Arc::downgrade(&waiter));
         Self {
             limits: &settings.audio_limits,
             track: Track { number: options.track, language: options.given_language() },

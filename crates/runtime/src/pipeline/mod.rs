@@ -5,6 +5,7 @@ mod deferred;
 pub mod models;
 mod semaphore;
 pub mod settings;
+mod status;
 mod streams;
 pub mod temporary;
 pub mod voice;
@@ -12,6 +13,7 @@ pub mod voice;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
 use whisperq_core::session::{self, Detection, Routes};
 use whisperq_model::SpeechModel;
 use whisperq_protocol::{Error, Options};
@@ -21,6 +23,7 @@ use deferred::Deferred;
 pub use models::Loading;
 pub use semaphore::{Permits, PrioritySemaphore};
 pub use settings::Settings;
+use status::Totals;
 pub use streams::{StreamSlot, StreamTable};
 use voice::VoiceDetector;
 
@@ -45,6 +48,7 @@ pub struct Pipeline {
     pub(crate) temporary: temporary::Budget,
     pub(crate) streams: StreamTable,
     deferred: Option<Deferred>,
+    totals: Mutex<Totals>,
 }
 
 impl Pipeline {
@@ -62,6 +66,7 @@ impl Pipeline {
             temporary: temporary::Budget::new(settings.max_temp_bytes),
             streams: StreamTable::default(),
             deferred,
+            totals: Mutex::default(),
             settings,
         };
         match pipeline.session_settings(&pipeline.settings.defaults, &mut Vec::new()) {

@@ -12,7 +12,7 @@ use whisperq_protocol::field::Field;
 use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Options};
-use whisperq_settings::{Layers, parse};
+use whisperq_settings::{Layers, Limits, parse};
 
 /// The two models that `model.name = "auto"` stands for.
 pub const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
@@ -30,6 +30,7 @@ pub struct Settings {
     pub audio: Audio,
     pub audio_limits: whisperq_audio::Limits,
     pub request_timeout: Duration,
+    pub ffmpeg_timeout: Duration,
     pub max_temp_bytes: usize,
     pub max_items: usize,
     pub live: Live,
@@ -44,8 +45,6 @@ pub struct Audio {
     pub voice_model: Option<String>,
     #[serde(deserialize_with = "ffmpeg")]
     pub ffmpeg: Option<String>,
-    #[serde(rename = "ffmpeg_timeout_s", deserialize_with = "parse::seconds::<_, 1>")]
-    pub ffmpeg_timeout: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -110,16 +109,11 @@ struct Queue {
     max_temp_bytes: usize,
 }
 
+/// The limits that callers do not read.
 #[derive(Deserialize)]
-struct Limits {
-    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
-    request_timeout_s: Duration,
+struct OwnLimits {
     #[serde(deserialize_with = "parse::seconds::<_, 0>")]
     min_audio_seconds: Duration,
-    #[serde(deserialize_with = "parse::seconds::<_, 1>")]
-    max_audio_seconds: Duration,
-    #[serde(deserialize_with = "parse::size")]
-    max_object_bytes: usize,
     #[serde(deserialize_with = "parse::whole::<_, 1, 10_000>")]
     max_items: usize,
 }
@@ -130,9 +124,10 @@ impl Settings {
         let engine: Engine = layers.section("engine")?;
         let batch: Batch = layers.section("batch")?;
         let queue: Queue = layers.section("queue")?;
-        let limits: Limits = layers.section("limits")?;
+        let limits = Limits::read(layers)?;
+        let OwnLimits { min_audio_seconds, max_items } = layers.section("limits")?;
         ensure!(
-            limits.min_audio_seconds <= limits.max_audio_seconds,
+            min_audio_seconds <= limits.max_audio,
             "the setting `limits.min_audio_seconds` is above `limits.max_audio_seconds`"
         );
         let cache_dir = match model.cache_dir.as_str() {
@@ -167,13 +162,14 @@ impl Settings {
             },
             audio: layers.section("audio")?,
             audio_limits: whisperq_audio::Limits {
-                min_audio: limits.min_audio_seconds,
-                max_audio: limits.max_audio_seconds,
+                min_audio: min_audio_seconds,
+                max_audio: limits.max_audio,
                 max_object_bytes: limits.max_object_bytes,
             },
-            request_timeout: limits.request_timeout_s,
+            request_timeout: limits.request_timeout,
+            ffmpeg_timeout: limits.ffmpeg_timeout,
             max_temp_bytes: queue.max_temp_bytes,
-            max_items: limits.max_items,
+            max_items,
             live: layers.section("live")?,
             defaults: request_defaults(layers.section("defaults")?)?,
         };
