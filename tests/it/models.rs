@@ -77,6 +77,17 @@ fn a_generated_shape_is_timed_at_a_fixed_number_of_steps() {
 }
 
 #[test]
+fn parakeet_on_a_gpu_sends_up_its_spectrum_and_gets_back_its_choices() {
+    let flags = ["time-engine", "--shape=parakeet", "--layers=1", "--windows=2", "--seconds=4"];
+    let (worked, report, errors) = run(command(&["engine.device=cpu"]).args(flags));
+    assert!(worked, "{errors}");
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    // A window has 50 frames, and so 25 steps.
+    assert_eq!(report["downloaded_bytes"], 4 + 25 * 12);
+    assert!((400 * 128 * 4..220_000).contains(&report["uploaded_bytes"].as_u64().unwrap()), "{report}");
+}
+
+#[test]
 fn weights_of_other_runtimes_are_refused_with_the_remedy() {
     for (name, bytes, remedy) in checkpoint::FOREIGN {
         let folder = TempDir::new().unwrap();

@@ -28,6 +28,18 @@ async fn in_a_burst_each_request_gets_its_own_transcript_or_busy() {
 }
 
 #[tokio::test]
+async fn the_queues_bytes_grow_with_the_batches_unless_they_are_given() {
+    let nats = Nats::plain().await;
+    for (size, max_bytes, expected) in
+        [(16, "auto", 512 << 20), (64, "auto", 16 * 32 * 1_920_000), (64, "3MB", 3_000_000)]
+    {
+        let settings = [&format!("batch.max_size={size}")[..], &format!("queue.max_bytes={max_bytes}")];
+        let log = Worker::fake(&nats, 0, &settings).await.log();
+        assert!(log.contains(&format!("queue_bytes={expected} ")), "{log}");
+    }
+}
+
+#[tokio::test]
 async fn busy_names_the_limit_that_was_reached() {
     for (limit, request, cause) in [
         ("queue.max_depth=1", hum_request(2000), "max_depth"),

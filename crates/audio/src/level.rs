@@ -1,7 +1,5 @@
 //! Measures of a signal's level.
 
-use std::sync::Arc;
-
 /// Below the smallest step of 16-bit audio.
 const SILENT: f32 = 1e-5;
 
@@ -46,10 +44,10 @@ pub fn is_silent(samples: &[f32]) -> bool {
 }
 
 /// Brings audio whose speech peaks at `loudness` to an ordinary level, as models were trained on.
-pub fn normalised(samples: &[f32], loudness: f32) -> Arc<[f32]> {
-    if (0.03..=1.5).contains(&loudness) || loudness == 0.0 {
-        return samples.iter().map(|sample| sample.clamp(-1.0, 1.0)).collect();
+pub fn normalise(samples: &mut [f32], loudness: f32) {
+    if !(0.03..=1.5).contains(&loudness) && loudness != 0.0 {
+        let middle = (samples.iter().copied().map(f64::from).sum::<f64>() / samples.len() as f64) as f32;
+        samples.iter_mut().for_each(|sample| *sample = (*sample - middle) * 0.2 / loudness);
     }
-    let middle = (samples.iter().copied().map(f64::from).sum::<f64>() / samples.len() as f64) as f32;
-    samples.iter().map(|sample| ((sample - middle) * 0.2 / loudness).clamp(-1.0, 1.0)).collect()
+    samples.iter_mut().for_each(|sample| *sample = sample.clamp(-1.0, 1.0));
 }

@@ -7,7 +7,7 @@ use crate::level::{amplitude, correlation, quantile};
 use crate::vad::{Activity, HOP, levels};
 
 const SEGMENT: usize = 10 * SAMPLE_RATE;
-/// The most samples held for each channel: those that wait for a segment, and the segment's copy.
+/// The most samples held for each channel: those that wait for a segment, with the room that they have grown into.
 pub const MAX_HELD: usize = SEGMENT * 9 / 4;
 /// A channel without a voice stays under this share of the voice's amplitude.
 const BACKGROUND: f32 = 0.05;
@@ -35,22 +35,24 @@ impl Mixer {
             length if length >= SEGMENT * 5 / 4 => length - SEGMENT / 4,
             _ => return Vec::new(),
         };
-        let segment: Vec<Vec<f32>> =
-            self.pending.iter_mut().map(|pending| pending.drain(..length).collect()).collect();
+        let segment: Vec<&[f32]> = self.pending.iter().map(|pending| &pending[..length]).collect();
         let weights = self.choose_weights(&segment);
         let mut mono = vec![0.0; length];
+        let (ramp, rest) = mono.split_at_mut(length.min(HOP));
         for (index, (samples, weight)) in segment.iter().zip(&weights).enumerate() {
             let before = self.weights.get(index).unwrap_or(weight);
-            for (at, (sum, sample)) in mono.iter_mut().zip(samples).enumerate() {
-                *sum += sample * (before + (weight - before) * (at as f32 / HOP as f32).min(1.0));
+            for (at, (sum, sample)) in ramp.iter_mut().zip(*samples).enumerate() {
+                *sum += sample * (before + (weight - before) * (at as f32 / HOP as f32));
             }
+            rest.iter_mut().zip(&samples[ramp.len()..]).for_each(|(sum, sample)| *sum += sample * weight);
         }
+        self.pending.iter_mut().for_each(|pending| drop(pending.drain(..length)));
         self.weights = weights;
         mono
     }
 
-    fn choose_weights(&self, channels: &[Vec<f32>]) -> Vec<f32> {
-        if channels[1..].iter().all(|other| is_copy(&channels[0], other)) {
+    fn choose_weights(&self, channels: &[&[f32]]) -> Vec<f32> {
+        if channels[1..].iter().all(|other| is_copy(channels[0], other)) {
             return vec![1.0 / channels.len() as f32; channels.len()];
         }
         let activities: Vec<Activity> =
@@ -61,21 +63,20 @@ impl Mixer {
         if speakers == 0 && self.weights.len() == channels.len() {
             return self.weights.clone();
         }
-        let strength = |index: &usize| {
-            (voices[*index].is_some(), voices[*index].unwrap_or(amplitude(&channels[*index])))
-        };
+        let strength =
+            |index: &usize| (voices[*index].is_some(), voices[*index].unwrap_or(amplitude(channels[*index])));
         let lead =
             (0..channels.len()).reduce(|a, b| if strength(&b) > strength(&a) { b } else { a }).unwrap_or(0);
         let polarity = self.weights.get(lead).map_or(1.0, |weight| weight.signum());
         let weight = |index: usize| {
             let size = match (voices[lead], voices[index]) {
                 (None, _) => 1.0 / channels.len() as f32,
-                (Some(level), None) => (BACKGROUND * level / amplitude(&channels[index]).max(1e-9)).min(1.0),
+                (Some(level), None) => (BACKGROUND * level / amplitude(channels[index]).max(1e-9)).min(1.0),
                 (Some(_), Some(_)) if follows(&activities[index], &activities[lead]) => 1.0,
                 (Some(level), Some(own)) => (level / own.max(1e-9)).min(MAX_GAIN),
             };
             let sign =
-                if index != lead && cancels(&channels[lead], &channels[index], size) { -1.0 } else { 1.0 };
+                if index != lead && cancels(channels[lead], channels[index], size) { -1.0 } else { 1.0 };
             size * sign * polarity / speakers.max(1) as f32
         };
         (0..channels.len()).map(weight).collect()
@@ -84,6 +85,9 @@ impl Mixer {
 
 /// Compares differences between samples, so that hum and rumble count for little.
 fn is_copy(first: &[f32], second: &[f32]) -> bool {
+    if first == second {
+        return true;
+    }
     let changes = first.windows(2).zip(second.windows(2)).map(|(a, b)| (a[1] - a[0], b[1] - b[0]));
     let (unlike, all) =
         changes.fold((0.0, 0.0), |(unlike, all), (a, b)| (unlike + (a - b) * (a - b), all + a * a));

@@ -1,7 +1,7 @@
 //! Resamples a stream to 16 kHz, and keeps its length and timing.
 
-use rubato::audioadapter_buffers::direct::InterleavedSlice;
-use rubato::{Async, Fft, FixedAsync, FixedSync, SincInterpolationParameters, WindowFunction};
+use rubato::audioadapter_buffers::direct::SequentialSliceOfVecs;
+use rubato::{Async, Fft, FixedAsync, FixedSync, Indexing, SincInterpolationParameters, WindowFunction};
 use whisperq_protocol::SAMPLE_RATE;
 
 use crate::decode::Block;
@@ -33,7 +33,10 @@ impl Channels {
             level(&mut out);
         }
         if rate == SAMPLE_RATE {
-            out.iter_mut().zip(channels).for_each(|(out, samples)| out.extend(samples));
+            out.iter_mut().zip(channels).for_each(|(out, mut samples)| match out.is_empty() {
+                true => *out = samples,
+                false => out.append(&mut samples),
+            });
         } else if !channels.is_empty() {
             self.resampler
                 .get_or_insert_with(|| Resampler::new(rate, channels.len()))
@@ -48,8 +51,9 @@ struct Resampler {
     rate: usize,
     channels: usize,
     filter: Box<dyn rubato::Resampler<f32>>,
-    /// Interleaved input that does not fill a chunk yet.
-    pending: Vec<f32>,
+    /// Each channel's input that does not fill a chunk yet.
+    pending: Vec<Vec<f32>>,
+    output: Vec<Vec<f32>>,
     taken: usize,
     /// Counts from the filter's first output, which is early by its delay.
     produced: usize,
@@ -69,24 +73,22 @@ impl Resampler {
             let ratio = SAMPLE_RATE as f64 / rate as f64;
             Box::new(Async::new_sinc(ratio, 1.0, &sinc, CHUNK, channels, FixedAsync::Input).expect(CHECKED))
         };
-        Self { rate, channels, filter, pending: Vec::new(), taken: 0, produced: 0 }
+        let output = vec![vec![0.0; filter.output_frames_max()]; channels];
+        Self { rate, channels, filter, pending: vec![Vec::new(); channels], output, taken: 0, produced: 0 }
     }
 
     fn push(&mut self, channels: &[Vec<f32>], out: &mut [Vec<f32>]) {
-        let held = self.pending.len();
-        let frames = channels[0].len();
-        self.taken += frames;
-        self.pending.resize(held + frames * self.channels, 0.0);
-        for (index, samples) in channels.iter().enumerate() {
-            let frames = self.pending[held..].chunks_exact_mut(self.channels);
-            frames.zip(samples).for_each(|(frame, sample)| frame[index] = *sample);
-        }
+        self.taken += channels[0].len();
+        self.pending
+            .iter_mut()
+            .zip(channels)
+            .for_each(|(pending, samples)| pending.extend_from_slice(samples));
         self.filter(out);
     }
 
     fn finish(mut self, out: &mut [Vec<f32>]) {
         while self.produced < self.filter.output_delay() + self.due() {
-            self.pending.resize(CHUNK * self.channels, 0.0);
+            self.pending.iter_mut().for_each(|pending| pending.resize(CHUNK, 0.0));
             self.filter(out);
         }
     }
@@ -99,20 +101,22 @@ impl Resampler {
         const FITS: &str = "the buffers have the sizes that the filter asks for";
         let due = self.due();
         let delay = self.filter.output_delay();
-        let chunk = CHUNK * self.channels;
-        for input in self.pending.chunks_exact(chunk) {
-            let input = InterleavedSlice::new(input, self.channels, CHUNK).expect(FITS);
-            let output = self.filter.process(&input, None).expect(FITS).take_data();
-            let frames = output.chunks_exact(self.channels);
-            let wanted = frames
-                .take((delay + due).saturating_sub(self.produced))
-                .skip(delay.saturating_sub(self.produced));
-            for (index, out) in out.iter_mut().take(self.channels).enumerate() {
-                out.extend(wanted.clone().map(|frame| frame[index]));
-            }
-            self.produced += output.len() / self.channels;
+        let held = self.pending[0].len();
+        let input = SequentialSliceOfVecs::new(&self.pending, self.channels, held).expect(FITS);
+        let room = self.output[0].len();
+        for input_offset in (0..held / CHUNK).map(|chunk| chunk * CHUNK) {
+            let mut output =
+                SequentialSliceOfVecs::new_mut(&mut self.output, self.channels, room).expect(FITS);
+            let indexing = Indexing { input_offset, ..Indexing::default() };
+            let (_, count) =
+                self.filter.process_into_buffer(&input, &mut output, Some(&indexing)).expect(FITS);
+            let [start, end] = [delay, delay + due].map(|at| at.saturating_sub(self.produced).min(count));
+            out.iter_mut()
+                .zip(&self.output)
+                .for_each(|(out, samples)| out.extend_from_slice(&samples[start..end]));
+            self.produced += count;
         }
-        self.pending.drain(..self.pending.len() / chunk * chunk);
+        self.pending.iter_mut().for_each(|pending| drop(pending.drain(..held / CHUNK * CHUNK)));
     }
 }
 

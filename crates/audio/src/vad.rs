@@ -9,9 +9,11 @@
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use realfft::{RealFftPlanner, RealToComplex};
+use rustfft::num_complex::Complex;
+use rustfft::{Fft, FftPlanner};
 
 use crate::level::{amplitude, quantile};
+use crate::spectrum::{split_powers, window_pair};
 
 /// Samples in a frame.
 pub const HOP: usize = 256;
@@ -118,26 +120,26 @@ fn lowest(frames: &[Bands]) -> Bands {
 
 /// Each frame's power by frequency.
 fn spectra(samples: &[f32]) -> impl Iterator<Item = Spectrum> {
-    static FFT: LazyLock<Arc<dyn RealToComplex<f32>>> =
-        LazyLock::new(|| RealFftPlanner::new().plan_fft_forward(SPAN));
+    static FFT: LazyLock<Arc<dyn Fft<f32>>> = LazyLock::new(|| FftPlanner::new().plan_fft_forward(SPAN));
     static HANN: LazyLock<[f32; SPAN]> = LazyLock::new(|| {
         std::array::from_fn(|at| (std::f32::consts::PI * at as f32 / SPAN as f32).sin().powi(2))
     });
-    let mut input = FFT.make_input_vec();
-    let mut spectrum = FFT.make_output_vec();
-    let mut scratch = FFT.make_scratch_vec();
-    let frame = move |index: usize| {
-        // Frames stay inside the samples, whose ends would otherwise look like silence.
-        let start = (index * HOP).saturating_sub(HOP / 2).min(samples.len().saturating_sub(SPAN));
-        input.fill(0.0);
-        for ((out, sample), weight) in input.iter_mut().zip(&samples[start..]).zip(&*HANN) {
-            *out = sample * weight;
-        }
-        FFT.process_with_scratch(&mut input, &mut spectrum, &mut scratch)
-            .expect("the plan made these buffers");
-        std::array::from_fn(|bin| spectrum[FIRST_BIN + bin].norm_sqr())
+    let mut values = vec![Complex::default(); SPAN];
+    let mut scratch = vec![Complex::default(); FFT.get_inplace_scratch_len()];
+    // Frames stay inside the samples, whose ends would otherwise look like silence.
+    let frame = |index: usize| {
+        &samples[(index * HOP).saturating_sub(HOP / 2).min(samples.len().saturating_sub(SPAN))..]
     };
-    (0..samples.len().div_ceil(HOP)).map(frame)
+    let two_frames = move |index: usize| {
+        values[samples.len().min(SPAN)..].fill(Complex::default());
+        window_pair(&*HANN, frame(index), frame(index + 1), &mut values);
+        FFT.process_with_scratch(&mut values, &mut scratch);
+        let [mut first, mut second] = [[0.0; _]; 2];
+        split_powers(&values, FIRST_BIN, &mut first, &mut second);
+        [first, second]
+    };
+    let count = samples.len().div_ceil(HOP);
+    (0..count).step_by(2).flat_map(two_frames).take(count)
 }
 
 fn by_band(power: &Spectrum) -> Bands {

@@ -70,7 +70,14 @@ impl VoiceDetector {
             }
         }
         let onset = self.probabilities.iter().position(|probability| *probability >= ONSET);
-        VoiceActivity { first_onset: onset.map(|frame| self.first + frame * silero::FRAME), ..voice }
+        let frames = if self.silero.is_some() { voiced.len() } else { 0 };
+        let voiceless =
+            (0..frames).map(|frame| self.probability(audio.offset + frame * HOP) < FAINT).collect();
+        VoiceActivity {
+            first_onset: onset.map(|frame| self.first + frame * silero::FRAME),
+            voiceless,
+            ..voice
+        }
     }
 
     /// Like `detect`, where the caller expects words: if Silero finds none, any likely sound counts as a faint voice.
@@ -108,15 +115,17 @@ impl VoiceDetector {
                 self.mark_by_probability(samples, range.start, gap)
             }
         };
-        VoiceActivity { range, frames, evidence, echo: Vec::new(), first_onset: None }
+        VoiceActivity { range, frames, evidence, echo: Vec::new(), voiceless: Vec::new(), first_onset: None }
+    }
+
+    fn probability(&self, position: usize) -> f32 {
+        let index = (position - self.first) / silero::FRAME;
+        self.probabilities.get(index).or(self.probabilities.last()).copied().unwrap_or(0.0)
     }
 
     fn mark_by_probability(&self, samples: &[f32], offset: usize, gap: usize) -> (Activity, Vec<Evidence>) {
         let frames = samples.len().div_ceil(HOP);
-        let probability = |frame: usize| {
-            let index = (offset + frame * HOP - self.first) / silero::FRAME;
-            self.probabilities.get(index).or(self.probabilities.last()).copied().unwrap_or(0.0)
-        };
+        let probability = |frame: usize| self.probability(offset + frame * HOP);
         let follow = |speaks: &mut bool, frame| {
             *speaks = probability(frame) >= if *speaks { OFFSET } else { ONSET };
             Some(*speaks)

@@ -1,4 +1,6 @@
 //! Where the inference thread's time goes, with an engine's graphs kept full.
+//!
+//! A CPU is given the shapes that a GPU gets, so the host's share can be measured without one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -36,19 +38,19 @@ pub struct Timing {
     /// On other threads, and in none of the above.
     spectrogram_ms: f64,
     uploaded_bytes: usize,
+    downloaded_bytes: usize,
     /// Operations in the last step's graph, not counting views.
     step_operations: usize,
 }
 
 pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<Timing> {
     let settings = Settings { kernels: Kernels::Ggml, ..settings.clone() };
-    let device = &settings.open_device()?;
+    let device = &settings.open_device()?.with_padding();
     let engine = &mut *model.0.load(device.clone(), &settings)?;
     let mut random = fastrand::Rng::with_seed(0);
     let window = Window::plain((0..workload.samples).map(|_| random.f32() - 0.5).collect());
     let began = Instant::now();
-    let window =
-        Arc::new(Window { spectrogram: Some(engine.mel().spectrogram(&window.samples).into()), ..window });
+    let window = Arc::new(Window { spectrogram: Some(engine.mel().of_window(&window).into()), ..window });
     let spectrogram = began.elapsed();
 
     // The first run loads the device's kernels and grows its scratch memory.
@@ -59,9 +61,8 @@ pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<
     let (encoder, ended_early) = run(engine, device, &window, workload)?;
     let wall = began.elapsed();
     let after = device.usage();
-    let step_operations = engine.step_operations();
     ensure!(
-        ended_early == 0 || step_operations.is_none(),
+        ended_early == 0 || engine.decodes_in_one_step(),
         "{ended_early} windows ended before {} steps",
         workload.steps
     );
@@ -79,7 +80,8 @@ pub fn time(model: Prepared, workload: Workload, settings: &Settings) -> Result<
         decoder_ms: each(computing - encoder),
         spectrogram_ms: spectrogram.as_secs_f64() * 1000.0,
         uploaded_bytes: (after.uploaded_bytes - before.uploaded_bytes) / workload.windows,
-        step_operations: step_operations.unwrap_or(0),
+        downloaded_bytes: (after.downloaded_bytes - before.downloaded_bytes) / workload.windows,
+        step_operations: engine.step_operations(),
     })
 }
 

@@ -1,5 +1,7 @@
 //! A model's input features.
 
+use crate::Window;
+
 /// Samples from one frame to the next.
 pub const HOP: usize = 160;
 
@@ -8,6 +10,11 @@ pub trait FeatureExtractor: Send + Sync {
     fn bins(&self) -> usize;
 
     fn spectrogram(&self, samples: &[f32]) -> Spectrogram;
+
+    /// The spectrogram of what the model is first given of a window.
+    fn of_window(&self, window: &Window) -> Spectrogram {
+        self.spectrogram(&window.samples)
+    }
 
     /// The size of the spectrogram of so many samples.
     fn bytes(&self, samples: usize) -> usize {

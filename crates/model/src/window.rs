@@ -16,7 +16,7 @@ pub struct Window {
     pub model: ModelIndex,
     /// Finite, and at most `Capabilities::max_window_samples`.
     pub samples: Arc<[f32]>,
-    /// Computed from the samples by `EngineInfo::mel`.
+    /// From `FeatureExtractor::of_window` of `EngineInfo::mel`.
     pub spectrogram: Option<Arc<Spectrogram>>,
     /// One language is taken as given; among more, or among all if empty, the language is detected.
     pub languages: Vec<Language>,
@@ -27,6 +27,8 @@ pub struct Window {
     pub voice_s: Option<f64>,
     /// The samples from the first of that speech to the last.
     pub speech: Option<Range<usize>>,
+    /// The samples, in order, that are quiet, and in which that detector finds not even a faint voice. An engine may shorten them.
+    pub silences: Vec<Range<usize>>,
     /// Find each token's time.
     pub align: bool,
     /// Background windows are skipped by foreground-only steps.
@@ -61,6 +63,7 @@ impl Window {
             task: Task::Transcribe,
             voice_s: None,
             speech: None,
+            silences: Vec::new(),
             align: false,
             background: false,
             keywords: None,

@@ -70,6 +70,10 @@ pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
     with(input, |field| bytes(field.value).ok_or_else(|| field.wrong("a size such as \"512MiB\"")))
 }
 
+pub fn size_or_auto<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    with(input, |field| or_word(&field, bytes(field.value), "auto", "a size such as \"512MiB\","))
+}
+
 pub fn size_or_unlimited<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
     with(input, |field| or_word(&field, bytes(field.value), "unlimited", "a size such as \"10GiB\","))
 }

@@ -17,8 +17,12 @@ impl Block {
         Self { rate, channels, time: None }
     }
 
+    pub fn frames(&self) -> usize {
+        self.channels.first().map_or(0, Vec::len)
+    }
+
     pub fn seconds(&self) -> f64 {
-        self.channels.first().map_or(0, Vec::len) as f64 / self.rate.max(1) as f64
+        self.frames() as f64 / self.rate.max(1) as f64
     }
 
     pub fn checked(self) -> Result<Self, Error> {

@@ -75,7 +75,7 @@ pub struct Blocks {
     shift: f64,
     /// A block that waits while the gap before it is filled with silence.
     early: Option<Block>,
-    pub limits: Limits,
+    limits: Limits,
 }
 
 impl Blocks {

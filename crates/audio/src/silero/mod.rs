@@ -11,9 +11,11 @@ mod tests;
 
 use std::sync::Arc;
 
-use realfft::{RealFftPlanner, RealToComplex};
+use rustfft::num_complex::Complex;
+use rustfft::{Fft, FftPlanner};
 
 use crate::level::amplitude;
+use crate::spectrum::{split_powers, window_pair};
 use layer::Layer;
 use lstm::{STATE, State, sigmoid};
 
@@ -23,6 +25,8 @@ pub const FRAME: usize = 512;
 const CONTEXT: usize = 64;
 const FFT: usize = 256;
 const BINS: usize = FFT / 2 + 1;
+/// The bins and a zero, because layers take pairs of inputs.
+const CHANNELS: usize = BINS + 1;
 /// Spectra in a frame.
 const POSITIONS: usize = 4;
 /// The strides of the four convolutions.
@@ -37,7 +41,7 @@ const MAX_GAIN: f32 = 1000.0;
 const PEAK_DECAY: f32 = 0.998;
 
 pub struct Silero {
-    fft: Arc<dyn RealToComplex<f32>>,
+    fft: Arc<dyn Fft<f32>>,
     hann: Vec<f32>,
     convolutions: [Layer; 4],
     /// From the last convolution to the four gates, with both of the LSTM's biases.
@@ -108,8 +112,10 @@ impl Silero {
         let convolution = |number: usize, width: usize, outputs: usize| {
             let weights = tensors.get(&format!("conv{number}.weight"), outputs * width * 3)?;
             let bias = tensors.get(&format!("conv{number}.bias"), outputs)?.to_vec();
-            anyhow::Ok(Layer::new(3 * width, bias, |output, input| {
-                weights[(output * width + input % width) * 3 + input / width]
+            let padded = width.next_multiple_of(2);
+            anyhow::Ok(Layer::new(3 * padded, bias, |output, input| {
+                let channel = input % padded;
+                if channel < width { weights[(output * width + channel) * 3 + input / padded] } else { 0.0 }
             }))
         };
         let lstm = |name: &str, count: usize| tensors.get(&format!("lstm_cell.{name}"), 4 * STATE * count);
@@ -119,7 +125,7 @@ impl Silero {
         let recurrent = lstm("weight_hh", STATE)?;
         let bias = lstm("bias_ih", 1)?.iter().zip(lstm("bias_hh", 1)?).map(|(a, b)| a + b).collect();
         Ok(Self {
-            fft: RealFftPlanner::new().plan_fft_forward(FFT),
+            fft: FftPlanner::new().plan_fft_forward(FFT),
             // The file's transform is Fourier's under a window, which is its first row.
             hann: tensors.get("stft_conv.weight", 2 * BINS * FFT)?[..FFT].to_vec(),
             convolutions: [
@@ -146,28 +152,26 @@ impl Silero {
         values
     }
 
-    /// `POSITIONS` rows of magnitudes for each frame.
+    /// `POSITIONS` rows of `CHANNELS` magnitudes for each frame. Two positions share a transform, as its real and imaginary parts.
     fn spectra(&self, frames: &[(&[f32], f32)]) -> Vec<f32> {
-        let mut spectra = Vec::with_capacity(frames.len() * POSITIONS * BINS);
+        let mut spectra = vec![[0.0; CHANNELS]; frames.len() * POSITIONS];
         let mut signal = [0.0; FRAME + 2 * CONTEXT];
-        let mut windowed = [0.0; FFT];
-        let mut bins = [Default::default(); BINS];
-        let mut scratch = self.fft.make_scratch_vec();
-        for (frame, gain) in frames {
+        let mut values = [Complex::default(); FFT];
+        let mut scratch = vec![Complex::default(); self.fft.get_inplace_scratch_len()];
+        for ((frame, gain), rows) in frames.iter().zip(spectra.chunks_exact_mut(POSITIONS)) {
             let (body, mirror) = signal.split_at_mut(CONTEXT + FRAME);
             body.iter_mut().zip(*frame).for_each(|(out, sample)| *out = gain * sample);
             mirror.copy_from_slice(&body[FRAME - 1..][..CONTEXT]);
             mirror.reverse();
-            for samples in signal.windows(FFT).step_by(FFT / 2) {
-                for ((out, sample), weight) in windowed.iter_mut().zip(samples).zip(&self.hann) {
-                    *out = sample * weight;
-                }
-                self.fft
-                    .process_with_scratch(&mut windowed, &mut bins, &mut scratch)
-                    .expect("the sizes are the plan's");
-                spectra.extend(bins.iter().map(|bin| bin.norm_sqr().sqrt()));
+            for (pair, [first, second]) in rows.as_chunks_mut().0.iter_mut().enumerate() {
+                let samples = &signal[pair * FFT..];
+                window_pair(&self.hann, samples, &samples[FFT / 2..], &mut values);
+                self.fft.process_with_scratch(&mut values, &mut scratch);
+                split_powers(&values, 0, &mut first[..BINS], &mut second[..BINS]);
             }
         }
+        let mut spectra = spectra.into_flattened();
+        spectra.iter_mut().for_each(|power| *power = power.sqrt());
         spectra
     }
 

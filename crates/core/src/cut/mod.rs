@@ -8,8 +8,9 @@ mod pause;
 mod tests;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use whisperq_audio::level::{amplitude, is_silent, normalised};
+use whisperq_audio::level::{amplitude, is_silent, normalise};
 use whisperq_audio::turns::raise_quiet_turns;
 use whisperq_audio::vad::{Activity, HOP, stretches};
 use whisperq_protocol::{SAMPLE_RATE, SkipReason, Skipped, seconds};
@@ -83,15 +84,19 @@ impl Cutting {
         let has_onset = voice.first_onset.is_some_and(|onset| onset < offset + length);
         let evidence = voice.evidence[first];
         span.evidence = if evidence == Evidence::Faint && has_onset { Evidence::Blip } else { evidence };
-        let mut muted = samples.to_vec();
+        span.samples = samples.into();
+        let muted = Arc::make_mut(&mut span.samples);
         muted.chunks_mut(HOP).zip(echo).filter(|(_, echo)| *echo).for_each(|(frame, _)| frame.fill(0.0));
         let loudness = voice.frames.loudness(samples).unwrap_or(amplitude(samples));
         if matches!(span.evidence, Evidence::Speech | Evidence::Signal) {
-            span.quiet_turns = raise_quiet_turns(&mut muted, &span.voiced, loudness);
+            span.quiet_turns = raise_quiet_turns(muted, &span.voiced, loudness);
         }
-        span.samples = normalised(&muted, loudness);
+        normalise(muted, loudness);
         span.pauses =
             pause::all(&voice.frames.levels[..frames], &span.voiced, span.evidence).map(time).collect();
+        if span.evidence == Evidence::Speech {
+            span.silences = pause::silences(voice, frames, &span.quiet_turns);
+        }
         span.overlaps = shared > 0 || offset < shared_until;
         span
     }
@@ -123,10 +128,13 @@ impl Cutting {
         let first = onset.saturating_sub(MARGIN / HOP).max(voiced.len().saturating_sub(self.window / HOP));
         let samples = &audio.get(&voice.range)[first * HOP..];
         let activity = Activity { levels: Vec::new(), voiced: voiced[first..].to_vec() };
+        let loudness = activity.loudness(samples)?;
+        let mut samples: Arc<[f32]> = samples.into();
+        normalise(Arc::make_mut(&mut samples), loudness);
         Some(Span {
             channel: audio.channel,
             offset: audio.offset + first * HOP,
-            samples: normalised(samples, activity.loudness(samples)?),
+            samples,
             voiced: activity.voiced,
             evidence: voice.evidence[onset],
             settled: voice.range.end,

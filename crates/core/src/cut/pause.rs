@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use whisperq_audio::level::quantile;
-use whisperq_audio::vad::{HOP, stretches};
+use whisperq_audio::vad::{Activity, HOP, stretches};
 use whisperq_protocol::SAMPLE_RATE;
 
 use crate::data::{Evidence, VoiceActivity};
@@ -13,6 +13,8 @@ const OVERLAP: usize = 4 * SAMPLE_RATE;
 const PAUSE: usize = 10;
 /// A pause's power is under this share of the speech's.
 const QUIET: f32 = 0.01;
+/// Sound with more than this share of the speech's power, -15 dB, is no silence. Breaths have less.
+const SILENT: f32 = 0.03;
 
 /// The frame at which to cut, in the last two fifths of a window of so many frames. That is the middle of the longest
 /// pause that the trained detector found, or else of the quietest stretch, the longer the better. The frame is the
@@ -62,4 +64,19 @@ pub fn all(levels: &[f32], voiced: &[bool], evidence: Evidence) -> impl Iterator
         |(level, voiced): (&f32, &bool)| *level < if *voiced { loud * QUIET / 30.0 } else { unvoiced };
     let quiet: Vec<bool> = levels.iter().zip(voiced).map(is_quiet).collect();
     stretches(&quiet, 1).into_iter().filter(|pause| pause.len() >= PAUSE)
+}
+
+/// The samples of the first `frames` frames that are quiet and have no voice. The trained detector can miss a word
+/// that is loud or part of a quiet turn, so those stay whatever it says.
+pub fn silences(voice: &VoiceActivity, frames: usize, quiet_turns: &[Range<usize>]) -> Vec<Range<usize>> {
+    let Activity { levels, voiced } = &voice.frames;
+    let loud = quantile(levels[..frames].to_vec(), 0.9).unwrap_or(0.0);
+    let is_silent = |at: usize| {
+        let is_quiet = !voiced[at] && voice.voiceless.get(at) == Some(&true) && levels[at] < SILENT * loud;
+        (is_quiet || voice.echo.get(at) == Some(&true))
+            && !quiet_turns.iter().any(|turn| turn.contains(&(at * HOP)))
+    };
+    let silent: Vec<bool> = (0..frames).map(is_silent).collect();
+    let runs = stretches(&silent, 1).into_iter().filter(|run| run.len() >= PAUSE);
+    runs.map(|run| run.start * HOP..run.end * HOP).collect()
 }

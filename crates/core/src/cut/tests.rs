@@ -20,7 +20,7 @@ fn activity(range: Range<usize>, voice: &[[f64; 2]], evidence: Evidence) -> Voic
     let voiced: Vec<bool> = range.clone().step_by(HOP).map(is_voiced).collect();
     let evidence = vec![evidence; voiced.len()];
     let frames = Activity { levels: vec![1.0; voiced.len()], voiced };
-    VoiceActivity { range, frames, evidence, echo: Vec::new(), first_onset: None }
+    VoiceActivity { range, frames, evidence, echo: Vec::new(), voiceless: Vec::new(), first_onset: None }
 }
 
 #[test]
@@ -49,6 +49,22 @@ fn an_echo_is_muted_and_listed() {
     assert_eq!(span.skipped, [Skipped::new(2.0..3.0, SkipReason::Echo, None, 0)]);
     assert!(amplitude(&span.samples[..samples(2.0)]) > 0.1);
     assert!(amplitude(&span.samples[samples(2.0)..]) < 1e-3);
+}
+
+#[test]
+fn a_silence_is_quiet_and_has_not_even_a_faint_voice() {
+    let audio = audio(9);
+    let mut voice =
+        activity(0..audio.end(), &[[0.0, 2.0], [3.0, 4.0], [5.0, 6.0], [7.0, 9.0]], Evidence::Speech);
+    let second = |frame: usize| frame * HOP / SAMPLE_RATE;
+    // The first pause is silent, the second loud, and the third may have a faint voice.
+    let frames = 0..voice.evidence.len();
+    voice.voiceless = frames.clone().map(|frame| [2, 4].contains(&second(frame))).collect();
+    voice.frames.levels =
+        frames.map(|frame| if [2, 6].contains(&second(frame)) { 0.001 } else { 1.0 }).collect();
+    let span = CUTTING.cut(&audio, &voice);
+    assert_eq!(span.silences, vec![125 * HOP..188 * HOP; 1]);
+    assert_eq!(span.silences_in(150 * HOP..300 * HOP), vec![0..38 * HOP; 1]);
 }
 
 #[test]

@@ -42,6 +42,8 @@ pub struct VoiceActivity {
     pub evidence: Vec<Evidence>,
     /// Frames whose voice is only another channel's echo, and which are not marked as voiced. May be empty.
     pub echo: Vec<bool>,
+    /// Frames in which the trained detector finds not even a faint voice. Empty without that detector.
+    pub voiceless: Vec<bool>,
     /// Where the trained detector first finds speech likely, however briefly.
     pub first_onset: Option<usize>,
 }

@@ -24,6 +24,8 @@ pub struct Span {
     pub evidence: Evidence,
     /// In seconds from the start of the audio.
     pub pauses: Vec<Range<f64>>,
+    /// Ranges of `samples` that are quiet, and in which the trained detector finds not even a faint voice.
+    pub silences: Vec<Range<usize>>,
     /// Ranges of `samples` that were far quieter than the rest, and have been raised.
     pub quiet_turns: Vec<Range<usize>>,
     /// Sound that is echo, or that has no voice.
@@ -62,6 +64,13 @@ impl Span {
         let first = voiced.next()?;
         let place = |frame: usize| (frame * HOP).clamp(range.start, range.end) - range.start;
         Some(place(first)..place(voiced.next_back().unwrap_or(first) + 1))
+    }
+
+    /// The `silences` in a range, in samples from the range's start.
+    pub fn silences_in(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        let place = |sample: usize| sample.clamp(range.start, range.end) - range.start;
+        let placed = self.silences.iter().map(|silence| place(silence.start)..place(silence.end));
+        placed.filter(|silence| !silence.is_empty()).collect()
     }
 
     /// From the first voice in a range to the last, in seconds from the start of the audio. Beside words,

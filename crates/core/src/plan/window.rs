@@ -41,6 +41,7 @@ impl WindowSpec {
             languages: language.map_or_else(|| template.languages.clone(), |language| vec![language]),
             detect_only: goal == Goal::Language,
             voice_s: (span.evidence == Evidence::Speech).then(|| span.voice_in(range.clone())),
+            silences: span.silences_in(range.clone()),
             speech: span.voice_range(range).filter(|_| span.evidence == Evidence::Speech),
             // Trying again cannot make a second opinion surer, only costlier.
             fallback: if is_second_opinion { Some(&SingleAttempt) } else { template.fallback },

@@ -65,10 +65,13 @@ impl Candidate {
         !self.text.is_empty() && self.words().concat().chars().all(|letter| matches!(letter, 'm' | 'h'))
     }
 
-    /// The models spell a sneeze or a scream in capitals, and are less sure of that than of an acronym.
+    /// The models spell a sneeze or a scream in capitals, and are less sure of that than of an acronym. No acronym has
+    /// one letter four times in a row.
     pub fn is_shouted(&self) -> bool {
         let capitals = self.text.chars().filter(|letter| letter.is_uppercase()).count();
-        capitals > 2 && !self.text.contains(char::is_lowercase) && self.confidence < ACRONYM
+        let is_drawn_out =
+            self.text.as_bytes().windows(4).any(|run| run[0].is_ascii_uppercase() && run == [run[0]; 4]);
+        capitals > 2 && !self.text.contains(char::is_lowercase) && (self.confidence < ACRONYM || is_drawn_out)
     }
 }
 

@@ -60,6 +60,13 @@ impl Channels {
         self.ended && self.channels.iter().all(|channel| channel.audio.samples.is_empty())
     }
 
+    /// Whether a channel has enough samples for a span that is as long as it can be.
+    pub fn has_longest(&self) -> bool {
+        self.channels
+            .iter()
+            .any(|channel| Limit::longest(&channel.audio, self.cutting.window, self.ended).is_some())
+    }
+
     /// Spans come in the order in which the audio reveals them. `None` until more is pushed.
     pub fn next(&mut self) -> Option<Span> {
         let Self { cutting, ended, .. } = *self;

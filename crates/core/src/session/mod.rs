@@ -67,6 +67,20 @@ impl Session {
         self.channels.ended = true;
     }
 
+    /// The samples pushed so far, in each channel.
+    pub fn pushed(&self) -> usize {
+        self.channels.length
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.channels.ended
+    }
+
+    /// Whether a file's samples so far allow a `cut`.
+    pub fn can_cut(&self) -> bool {
+        self.channels.has_longest()
+    }
+
     /// Cuts one span, if the samples so far allow it. This is the only slow call: it detects the voice.
     pub fn cut(&mut self) -> bool {
         self.channels.next().map(|span| self.planner.push(span)).is_some()

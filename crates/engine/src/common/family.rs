@@ -58,9 +58,12 @@ pub trait BatchedEngine: Engine {
     /// better found before any request depends on this worker.
     fn warm_up(&mut self) -> Result<(), Fault>;
 
-    /// The operations in the graph of the last decoder step. `None` if a step decodes whole windows.
-    fn step_operations(&self) -> Option<usize> {
-        None
+    /// The operations in the graph of the last decoder step.
+    fn step_operations(&self) -> usize;
+
+    /// Whether `Engine::step` runs all the decoder steps of a window.
+    fn decodes_in_one_step(&self) -> bool {
+        false
     }
 }
 

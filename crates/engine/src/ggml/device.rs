@@ -18,6 +18,7 @@ struct Handles {
     backend: sys::ggml_backend_t,
     is_gpu: bool,
     is_cuda: bool,
+    pads: bool,
     threads: usize,
     usage: Rc<Cell<Usage>>,
 }
@@ -26,6 +27,7 @@ struct Handles {
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub uploaded_bytes: usize,
+    pub downloaded_bytes: usize,
     /// From launching each graph until it is done.
     pub computing: Duration,
 }
@@ -78,8 +80,19 @@ impl Device {
                 sys::ggml_backend_cpu_set_n_threads(backend, threads as i32);
             }
             let is_cuda = name.starts_with("CUDA");
-            Ok(Self(Rc::new(Handles { device, backend, is_gpu, is_cuda, threads, usage })))
+            Ok(Self(Rc::new(Handles { device, backend, is_gpu, is_cuda, pads: is_gpu, threads, usage })))
         }
+    }
+
+    /// The same device, given the large passes and rounded shapes that a GPU gets. No clone of it may exist yet.
+    pub fn with_padding(mut self) -> Self {
+        Rc::get_mut(&mut self.0).expect("the device is new").pads = true;
+        self
+    }
+
+    /// Whether windows are padded into large passes, and shapes rounded so that a step's graph lasts.
+    pub fn pads(&self) -> bool {
+        self.0.pads
     }
 
     pub fn is_cuda(&self) -> bool {
@@ -114,12 +127,10 @@ impl Device {
         self.0.usage.get()
     }
 
-    pub(super) fn record(&self, uploaded_bytes: usize, computing: Duration) {
-        let before = self.usage();
-        self.0.usage.set(Usage {
-            uploaded_bytes: before.uploaded_bytes + uploaded_bytes,
-            computing: before.computing + computing,
-        });
+    pub(super) fn record(&self, add: impl FnOnce(&mut Usage)) {
+        let mut usage = self.usage();
+        add(&mut usage);
+        self.0.usage.set(usage);
     }
 
     pub(super) fn shares_memory_with(&self, other: &Self) -> bool {
@@ -132,7 +143,15 @@ impl Device {
         assert!(offset.checked_add(bytes.len()).is_some());
         // SAFETY: the caller's promise.
         unsafe { sys::ggml_backend_tensor_set(tensor, bytes.as_ptr().cast(), offset, bytes.len()) };
-        self.record(bytes.len(), Duration::ZERO);
+        self.record(|usage| usage.uploaded_bytes += bytes.len());
+    }
+
+    /// # Safety
+    /// `tensor` must have memory on this device, and the range must be within it.
+    pub(super) unsafe fn download(&self, tensor: *mut sys::ggml_tensor, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: the caller's promise.
+        unsafe { sys::ggml_backend_tensor_get(tensor, bytes.as_mut_ptr().cast(), offset, bytes.len()) };
+        self.record(|usage| usage.downloaded_bytes += bytes.len());
     }
 
     pub(super) fn backend(&self) -> sys::ggml_backend_t {
@@ -176,9 +195,9 @@ mod test_support {
     use super::*;
 
     impl Device {
-        /// The CPU, given the products that CUDA would get.
+        /// The CPU, given the shapes and products that CUDA would get.
         pub fn posing_as_cuda() -> Self {
-            let mut device = Self::open(Some(false), 2).unwrap();
+            let mut device = Self::open(Some(false), 1).unwrap().with_padding();
             Rc::get_mut(&mut device.0).unwrap().is_cuda = true;
             device
         }

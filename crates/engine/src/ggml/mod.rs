@@ -8,6 +8,7 @@ mod device;
 mod graph;
 mod log;
 mod program;
+mod replay;
 mod resident;
 mod tensor;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use whisperq_model::Fault;
 pub use device::Device;
 pub use graph::{Graph, IndexInput, Input, Output};
 pub use program::{Program, Results, Scratch, Workspace};
+pub use replay::Replay;
 pub use resident::Resident;
 pub use tensor::{Indices, Tensor};
 

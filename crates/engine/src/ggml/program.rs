@@ -129,7 +129,7 @@ impl Program {
         // SAFETY: the graph and its memory are ours, and all its indices have been checked.
         let status =
             unsafe { sys::ggml_backend_graph_compute(self.scratch.1.backend(), self.description.graph) };
-        self.scratch.1.record(0, began.elapsed());
+        self.scratch.1.record(|usage| usage.computing += began.elapsed());
         match status {
             sys::ggml_status_GGML_STATUS_SUCCESS => Ok(Results(self)),
             sys::ggml_status_GGML_STATUS_ALLOC_FAILED => Err(Error::OutOfMemory),
@@ -175,7 +175,7 @@ impl Results<'_> {
         // SAFETY: the output has been computed in our scratch memory, and the range is within it.
         unsafe {
             assert!(offset.saturating_add(size) <= sys::ggml_nbytes(raw));
-            sys::ggml_backend_tensor_get(raw, values.as_mut_ptr().cast(), offset, size);
+            description.device.download(raw, offset, bytemuck::cast_slice_mut(values));
         }
     }
 }

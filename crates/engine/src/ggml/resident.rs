@@ -50,6 +50,15 @@ impl Resident {
         }
     }
 
+    pub fn read<T: Pod>(&self, rows: Range<usize>) -> Vec<T> {
+        assert!(rows.start <= rows.end && rows.end <= self.0.rows);
+        let mut values = vec![T::zeroed(); rows.len() * self.0.row_bytes / size_of::<T>()];
+        let offset = rows.start * self.0.row_bytes;
+        // SAFETY: the tensor has its memory, and the range is within it.
+        unsafe { self.0.device.download(self.0.raw, offset, bytemuck::cast_slice_mut(&mut values)) };
+        values
+    }
+
     pub fn clear(&self, rows: Range<usize>) {
         assert!(rows.start <= rows.end && rows.end <= self.0.rows);
         let row_bytes = self.0.row_bytes;

@@ -135,6 +135,17 @@ impl<'g> Tensor<'g> {
         operation!(ggml_sigmoid(self))
     }
 
+    pub fn tanh(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_tanh(self))
+    }
+
+    /// Each row's sum.
+    pub fn sum_rows(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_sum_rows(self))
+    }
+
     /// A depthwise convolution of `[channels, width, height, images]` by `[channels, width, height]`, whose
     /// sizes are odd. Zeros lie beyond each image's edges.
     pub fn depthwise(self, filter: Self, stride: usize) -> Self {

@@ -105,7 +105,8 @@ pub fn upload_linear(
     let is_kept = kind.is_quantised() || matrix.role == Role::Embedding;
     let (kept_norm, folded_norm) = if is_kept { (matrix.norm, None) } else { (None, matrix.norm) };
     // GPUs multiply far more slowly by a matrix with an odd number of rows, as a vocabulary has.
-    let rows = if matrix.role == Role::Embedding { outputs.next_multiple_of(TILE) } else { outputs };
+    let is_vocabulary = matches!(matrix.role, Role::Embedding | Role::Logits);
+    let rows = if is_vocabulary { outputs.next_multiple_of(TILE) } else { outputs };
     let weight = Resident::new(device, kind, inputs, rows)?;
     weight.clear(outputs..rows);
     let mut bias = matrix.bias.clone();
@@ -133,6 +134,7 @@ pub fn upload_linear(
         matrix.parts.iter().enumerate().for_each(|(index, part)| weight.write(index * part.rows, part.bytes));
     }
 
+    bias.iter_mut().for_each(|bias| bias.resize(rows, 0.0));
     let vector = |values: &[f32]| Resident::from_f32(device, values.len(), values);
     let repeated = bias.as_ref().filter(|_| matrix.role == Role::DecoderResidual);
     let repeated = repeated.map(|bias| Resident::from_f32(device, outputs, &bias.repeat(step_rows)));

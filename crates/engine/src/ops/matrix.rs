@@ -3,6 +3,7 @@
 use super::Tensor;
 
 /// A norm's parameters.
+#[derive(Clone)]
 pub struct Affine {
     pub gain: Vec<f32>,
     pub bias: Vec<f32>,
@@ -22,6 +23,8 @@ pub enum Role {
     Convolution,
     /// The output projection, which is the token embedding too.
     Embedding,
+    /// An output projection of its own.
+    Logits,
     /// A layer whose result is added to the decoder's residual.
     DecoderResidual,
     Other,

@@ -7,7 +7,7 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 use whisperq_model::{
     Engine, EngineInfo, Fault, FeatureExtractor, Finished, Hypothesis, Spectrogram, SpeechModel, StepScope,
-    TokenId, Window, WindowId,
+    Window, WindowId,
 };
 use whisperq_protocol::language::Language;
 
@@ -16,8 +16,9 @@ use super::features::Mel;
 use super::graph::Graphs;
 use super::model::Model;
 use super::model::frames::MAX_FRAMES;
-use super::network::{Backend, Encoded};
-use super::search::Bias;
+use super::model::vocab::Scripts;
+use super::network::{Backend, Encoded, Slot};
+use super::transducer::Bias;
 use super::{hypothesis, letters, transducer};
 use crate::common::{BatchedEngine, Settings, Setup};
 use crate::ggml::Device;
@@ -32,17 +33,23 @@ pub struct Attempt {
     id: WindowId,
     window: Arc<Window>,
     excerpt: Excerpt,
+    is_retry: bool,
 }
 
 impl Attempt {
     pub fn first((id, window): &(WindowId, Arc<Window>)) -> Self {
-        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window) }
+        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window), is_retry: false }
     }
 
     /// The retry, or `None` if it would be the same as the first attempt.
     fn second(&self) -> Option<Self> {
         let excerpt = Excerpt::second(&self.window);
-        (!excerpt.is_whole(&self.window)).then(|| Self { id: self.id, window: self.window.clone(), excerpt })
+        (excerpt != self.excerpt).then(|| Self {
+            id: self.id,
+            window: self.window.clone(),
+            excerpt,
+            is_retry: true,
+        })
     }
 
     fn has_failed(&self, hypothesis: &Hypothesis) -> bool {
@@ -54,10 +61,15 @@ impl Attempt {
         if given.is_empty() { &model.capabilities().languages } else { given }
     }
 
-    /// The tokens of scripts that the window's languages lack. A word or two can sound like any language, and the
-    /// caller may know better.
-    fn suppressed(&self, model: &Model) -> Vec<TokenId> {
-        if self.excerpt.is_brief() { model.vocab.foreign_to(self.languages(model)) } else { Vec::new() }
+    /// A word or two can sound like any language, and the caller may know better. So they cannot be written in a script
+    /// that the window's languages lack.
+    fn bias(&self, model: &Model) -> Bias<'_> {
+        let suppressed = if self.excerpt.is_brief() {
+            Scripts::foreign_to(self.languages(model))
+        } else {
+            Scripts::default()
+        };
+        Bias { keywords: self.window.keyword_search(), suppressed }
     }
 }
 
@@ -67,7 +79,7 @@ pub struct Parakeet {
     pub mel: Arc<Mel>,
     pub pool: Arc<ThreadPool>,
     pub backend: Box<dyn Backend>,
-    is_gpu: bool,
+    has_gpu_shapes: bool,
     /// A CPU takes several times as long over a full window as over a whole short request, so it encodes
     /// background windows a layer in each step.
     deferred: Vec<Attempt>,
@@ -85,12 +97,12 @@ struct Unfinished {
 
 impl Parakeet {
     pub fn load(model: Arc<Model>, device: Device, settings: &Settings) -> Result<Self> {
-        let is_gpu = device.is_gpu();
+        let has_gpu_shapes = device.pads();
         let mel = Arc::new(Mel::new(model.config.encoder.num_mel_bins));
         let Setup { mut info, pool, tuned } =
             Setup::new(&*model, model.clone(), mel.clone(), &device, settings)?;
         // On a GPU a step ends all windows, so only one batch is ever running.
-        if is_gpu && settings.max_size.is_none() {
+        if has_gpu_shapes && settings.max_size.is_none() {
             info.batch_size = info.rows;
         }
         info.bytes_per_window = 2 * model.config.logits() * size_of::<f32>();
@@ -100,19 +112,30 @@ impl Parakeet {
             None => Box::new(Graphs::load(model.clone(), device, &pool, &mut info)?),
         };
         let (deferred, encoded) = Default::default();
-        Ok(Self { info, model, mel, pool, backend, is_gpu, deferred, unfinished: None, encoded })
+        Ok(Self { info, model, mel, pool, backend, has_gpu_shapes, deferred, unfinished: None, encoded })
     }
 
     /// Takes the spectrograms that came with the windows, and computes the others.
     pub fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
         let mel = &self.mel;
-        let of =
-            |attempt: &Attempt| match (attempt.excerpt.samples(&attempt.window), &attempt.window.spectrogram)
-            {
-                (None, Some(whole)) => whole.clone(),
-                (part, _) => mel.spectrogram(part.as_deref().unwrap_or(&attempt.window.samples)).into(),
-            };
-        self.pool.install(|| attempts.par_iter().map(of).collect())
+        let given = |attempt: &Attempt| attempt.window.spectrogram.clone().filter(|_| !attempt.is_retry);
+        let of = |attempt: &Attempt| {
+            given(attempt)
+                .unwrap_or_else(|| mel.spectrogram(&attempt.excerpt.samples(&attempt.window)).into())
+        };
+        let all_given: Option<Vec<_>> = attempts.iter().map(given).collect();
+        all_given.unwrap_or_else(|| self.pool.install(|| attempts.par_iter().map(of).collect()))
+    }
+
+    /// Gives each spectrogram a slot that no window in `encoded` has.
+    fn with_slots(&self, spectrograms: Vec<Arc<Spectrogram>>) -> Vec<(Slot, Arc<Spectrogram>)> {
+        let free = (0..).filter(|slot| self.encoded.iter().all(|(_, encoded)| encoded.slot != *slot));
+        free.zip(spectrograms).collect()
+    }
+
+    /// The results last until the next encoding, unless they are put in `encoded`.
+    pub fn encode(&mut self, attempts: &[Attempt]) -> Result<Vec<Encoded>, Fault> {
+        self.backend.encode(&self.with_slots(self.spectrograms(attempts)))
     }
 
     /// Encodes the next layer of some background windows. Returns the windows only if that fails.
@@ -124,7 +147,7 @@ impl Parakeet {
             let spectrograms = self.spectrograms(&attempts);
             Unfinished { windows: attempts.into_iter().map(Some).collect(), spectrograms, next_part: 0 }
         });
-        match self.backend.encode_part(&pass.spectrograms, pass.next_part) {
+        match self.backend.encode_part(&self.with_slots(pass.spectrograms.clone()), pass.next_part) {
             Ok(None) => {
                 pass.next_part += 1;
                 self.unfinished = Some(pass);
@@ -151,8 +174,8 @@ impl Parakeet {
         });
         let (again, firsts): (Vec<Attempt>, Vec<&mut Hypothesis>) = failed.unzip();
         // A failed retry keeps the first result.
-        let encoded = self.backend.encode(&self.spectrograms(&again));
-        let seconds = encoded.map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
+        let seconds =
+            self.encode(&again).map_or_else(|_| Vec::new(), |encoded| self.decode(&again, &encoded));
         for ((attempt, first), second) in again.iter().zip(firsts).zip(seconds) {
             if let Some(second) =
                 second.ok().filter(|it| first.segments.is_empty() || !attempt.has_failed(it))
@@ -166,21 +189,18 @@ impl Parakeet {
 
     fn decode(&mut self, attempts: &[Attempt], encoded: &[Encoded]) -> Vec<Result<Hypothesis, Fault>> {
         let model = &*self.model;
-        let suppressed: Vec<_> = attempts.iter().map(|attempt| attempt.suppressed(model)).collect();
-        let biases = attempts.iter().zip(&suppressed);
-        let biases = biases
-            .map(|(attempt, suppressed)| Bias { keywords: attempt.window.keyword_search(), suppressed });
-        let inputs: Vec<_> = encoded.iter().map(Vec::as_slice).zip(biases).collect();
-        let emissions = match transducer::decode(model, &mut *self.backend, &self.pool, &inputs) {
+        let inputs: Vec<_> =
+            encoded.iter().zip(attempts).map(|(encoded, attempt)| (*encoded, attempt.bias(model))).collect();
+        let emissions = match transducer::decode(model, &mut *self.backend, &inputs) {
             Ok(emissions) => emissions,
             Err(fault) => return vec![Err(fault); attempts.len()],
         };
-        let read = |((attempt, frames), emissions): ((&Attempt, &Encoded), _)| {
-            if !frames.iter().all(|value| value.is_finite()) {
+        let read = |((attempt, encoded), emissions): ((&Attempt, &Encoded), _)| {
+            if !encoded.is_finite {
                 return Err(Fault::not_a_number());
             }
             let excerpt = &attempt.excerpt;
-            let mut emissions = attempt.excerpt.choose(emissions);
+            let mut emissions = excerpt.place(emissions);
             letters::restore(&mut emissions, model.vocab.unknown);
             let language = attempt.languages(model)[0];
             Ok(hypothesis::read(attempt.window.model, &emissions, excerpt.range.clone(), language))
@@ -195,9 +215,11 @@ impl Engine for Parakeet {
     }
 
     fn start(&mut self, batch: &[(WindowId, Arc<Window>)]) -> Result<(), Fault> {
-        let (later, now): (Vec<_>, Vec<_>) =
-            batch.iter().map(Attempt::first).partition(|attempt| attempt.window.background && !self.is_gpu);
-        let encoded = self.backend.encode(&self.spectrograms(&now))?;
+        let (later, now): (Vec<_>, Vec<_>) = batch
+            .iter()
+            .map(Attempt::first)
+            .partition(|attempt| attempt.window.background && !self.has_gpu_shapes);
+        let encoded = self.encode(&now)?;
         self.encoded.extend(now.into_iter().zip(encoded));
         self.deferred.extend(later);
         Ok(())
@@ -232,11 +254,20 @@ impl BatchedEngine for Parakeet {
 
     fn warm_up(&mut self) -> Result<(), Fault> {
         let full = Arc::new(self.mel.spectrogram(&vec![0.0; self.model.capabilities().max_window_samples]));
-        let count = (self.backend.pass_frames() / MAX_FRAMES).clamp(1, self.info.batch_size);
-        match self.backend.encode(&vec![full; count]) {
+        let count =
+            (self.backend.pass_frames() / MAX_FRAMES).clamp(1, self.info.batch_size.min(self.info.rows));
+        match self.backend.encode(&self.with_slots(vec![full; count])) {
             // A batch that lacks memory will be halved.
             Err(Fault::OutOfMemory) if count > 1 => Ok(()),
             result => result.map(drop),
         }
+    }
+
+    fn step_operations(&self) -> usize {
+        self.backend.step_operations()
+    }
+
+    fn decodes_in_one_step(&self) -> bool {
+        true
     }
 }

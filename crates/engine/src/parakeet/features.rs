@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use whisperq_model::{FeatureExtractor, HOP, Spectrogram};
+use whisperq_model::{FeatureExtractor, HOP, Spectrogram, Window};
 
+use super::excerpt::Excerpt;
 use super::model::frames::mel_frames;
 use crate::common::mel_filters;
 use crate::common::spectrogram::{FRAME, Filterbank};
@@ -45,6 +46,10 @@ impl Mel {
 impl FeatureExtractor for Mel {
     fn bins(&self) -> usize {
         self.0.bins()
+    }
+
+    fn of_window(&self, window: &Window) -> Spectrogram {
+        self.spectrogram(&Excerpt::first(window).samples(window))
     }
 
     fn spectrogram(&self, samples: &[f32]) -> Spectrogram {

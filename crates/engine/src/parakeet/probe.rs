@@ -4,15 +4,18 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use whisperq_model::{Fault, FeatureExtractor};
+use whisperq_model::{Fault, FeatureExtractor, TokenId};
 
 use super::engine::Parakeet;
 use super::model::Model;
-use super::network::weights::Product;
+use super::model::vocab::Scripts;
+use super::network::{Encoded, Feed, Transition, ZERO_STATE, first_state};
 use crate::common::{Settings, Verdict};
 
-/// GPUs have other kernels for each of these numbers of rows.
-const ROWS: [usize; 4] = [1, 4, 19, 40];
+/// A GPU rounds these up to 16, 32 and 48 rows, and has other kernels for the first than for the rest.
+const ROWS: [usize; 3] = [1, 19, 40];
+/// Each state is reached from the one before, so a fault in keeping them shows in the later steps.
+const STEPS: usize = 3;
 /// Rounding changes the results by a hundredth of their size. A fault in the graph changes most of it.
 const TOLERANCE: f32 = 0.15;
 
@@ -24,20 +27,51 @@ pub fn compare_with_cpu(model: Arc<Model>, speech: &[f32], settings: &Settings) 
 
 /// The outputs to compare, each with its name. The two windows differ in length, so one of them is padded.
 pub(super) fn results(engine: &mut Parakeet, speech: &[f32]) -> Result<Vec<(String, Vec<f32>)>, Fault> {
-    let windows = [&speech[..speech.len() / 4], &speech[speech.len() * 5 / 6..]];
-    let encoded = engine.backend.encode(&windows.map(|samples| engine.mel.spectrogram(samples).into()))?;
-    let mut results: Vec<_> =
-        encoded.into_iter().map(|frames| ("the encoder's output".to_owned(), frames)).collect();
+    let windows = [(0, &speech[..speech.len() / 4]), (1, &speech[speech.len() * 5 / 6..])];
+    let encoded = engine
+        .backend
+        .encode(&windows.map(|(slot, samples)| (slot, engine.mel.spectrogram(samples).into())))?;
+    let frames = |window: &Encoded| ("the encoder's output".to_owned(), engine.backend.frames(*window));
+    let mut results: Vec<_> = encoded.iter().map(frames).collect();
 
-    let mut random = fastrand::Rng::with_seed(0);
+    let mut probabilities = Vec::new();
+    let mut durations = Vec::new();
     for count in ROWS {
-        for product in [Product::Gates(0), Product::Logits] {
-            let [inputs, _] = product.sizes(&engine.model.config);
-            let rows: Vec<f32> = (0..count * inputs).map(|_| random.f32()).collect();
-            results.push((format!("a product of {count} rows"), engine.backend.multiply(product, &rows)?));
+        engine.backend.begin_decode();
+        for step in 0..STEPS {
+            let feeds: Vec<Feed> =
+                (0..count).map(|row| feed(&engine.model, encoded[row % 2], row, step)).collect();
+            let mut centred = Vec::new();
+            for scores in engine.backend.step(&feeds)? {
+                let mean = scores.logprobs.iter().sum::<f32>() / scores.logprobs.len() as f32;
+                centred.extend(scores.logprobs.iter().map(|logprob| logprob - mean));
+                probabilities.push(scores.logprob.exp());
+                durations.push(scores.duration as f32 + 1.0);
+            }
+            results.push((format!("the scores of a step of {count} rows"), centred));
         }
     }
+    // The tolerance covers a few close calls among the durations.
+    results.extend([
+        ("the best tokens' probability".into(), probabilities),
+        ("the choice of durations".into(), durations),
+    ]);
     Ok(results)
+}
+
+/// A window's rows share their states, and differ in their frames.
+fn feed(model: &Model, window: Encoded, row: usize, step: usize) -> Feed {
+    let after = first_state(window.slot) + step;
+    let before = if step == 0 { ZERO_STATE } else { after - 1 };
+    let token = (after * 997 % model.config.vocab_size) as TokenId;
+    Feed {
+        slot: window.slot,
+        frame: (row + step) % window.frames,
+        transition: Transition { before, token, after },
+        is_new: row < 2,
+        suppressed: Scripts::default(),
+        has_keywords: true,
+    }
 }
 
 pub(super) fn compare(expected: &[(String, Vec<f32>)], found: &[(String, Vec<f32>)]) -> Verdict {

@@ -1,20 +1,20 @@
-//! The search for one window's tokens, as a state machine over the joint network's logits.
+//! The search for one window's tokens, as a state machine over the joint network's scores.
 //!
 //! Without keywords the search is greedy, and has one path. With them, a path may also branch off along the tree of
 //! keywords, where each letter earns a bonus. Such a branch ends unless it spells a whole keyword up to the
 //! end of a word, so the text differs from the greedy one only by keywords and by what follows from them.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use whisperq_model::TokenId;
 
 use super::model::Model;
 use super::model::keywords::{Keywords, Node};
+use super::network::Scores;
 
 /// A path ends when it is `BEAM` behind the best, or is not among the best `MAX_PATHS`.
 const BEAM: f32 = 10.0;
-const MAX_PATHS: usize = 6;
+pub const MAX_PATHS: usize = 6;
 const MAX_BRANCHES: usize = 3;
 /// Reported for a token that the model did not choose itself. The model's figure would say that the word is wrong.
 const FORCED_PROBABILITY: f32 = 0.5;
@@ -54,31 +54,27 @@ struct Prefix {
     forced: bool,
 }
 
-/// What steers a search.
-#[derive(Clone, Copy, Default)]
-pub struct Bias<'a> {
-    pub keywords: Option<&'a Keywords>,
-    pub suppressed: &'a [TokenId],
-}
-
 pub struct Search<'a, S> {
     model: &'a Model,
     keywords: Option<&'a Keywords>,
-    suppressed: &'a [TokenId],
     frames: usize,
     /// At least one path is not forced.
     paths: Vec<Path<S>>,
 }
 
 impl<'a, S: Clone> Search<'a, S> {
-    pub fn new(model: &'a Model, Bias { keywords, suppressed }: Bias<'a>, frames: usize, state: S) -> Self {
+    pub fn new(model: &'a Model, keywords: Option<&'a Keywords>, frames: usize, state: S) -> Self {
         let unfed = Some(model.vocab.blank());
         let path =
             Path { state, unfed, frame: 0, symbols: 0, emissions: Vec::new(), score: 0.0, prefix: None };
-        Self { model, keywords, suppressed, frames, paths: vec![path] }
+        Self { model, keywords, frames, paths: vec![path] }
     }
 
-    /// The paths that need logits next: those that are furthest behind. There are none when the search is done.
+    pub fn paths(&self) -> &[Path<S>] {
+        &self.paths
+    }
+
+    /// The paths that need scores next: those that are furthest behind. There are none when the search is done.
     pub fn due(&mut self) -> impl Iterator<Item = &mut Path<S>> {
         let frame = self.frame();
         self.paths.iter_mut().filter(move |path| Some(path.frame) == frame)
@@ -88,14 +84,16 @@ impl<'a, S: Clone> Search<'a, S> {
         self.paths.iter().map(|path| path.frame).min().filter(|frame| *frame < self.frames)
     }
 
-    /// Takes a row of logits for each path that is `due`.
-    pub fn advance(&mut self, logits: &[f32]) {
-        let frame = self.frame();
-        let due: Vec<Path<S>> = self.paths.extract_if(.., |path| Some(path.frame) == frame).collect();
-        for (path, logits) in due.into_iter().zip(logits.chunks(self.model.config.logits())) {
-            self.expand(path, logits);
+    /// Takes one of `scores` for each path that is `due`.
+    pub fn advance(&mut self, scores: impl Iterator<Item = Scores>) {
+        let Some(frame) = self.frame() else { return };
+        let due: Vec<Path<S>> = self.paths.extract_if(.., |path| path.frame == frame).collect();
+        for (path, scores) in due.into_iter().zip(scores) {
+            self.expand(path, scores);
         }
-        self.prune();
+        if self.paths.len() > 1 {
+            self.prune();
+        }
     }
 
     pub fn finish(self) -> Vec<Emission> {
@@ -106,22 +104,16 @@ impl<'a, S: Clone> Search<'a, S> {
         whole.max_by(|a, b| a.score.total_cmp(&b.score)).map_or_else(Vec::new, |path| path.emissions)
     }
 
-    fn expand(&mut self, path: Path<S>, logits: &[f32]) {
-        let (tokens, durations) = logits.split_at(self.model.config.vocab_size);
-        let mut tokens = Cow::from(tokens);
-        self.suppressed.iter().for_each(|token| tokens.to_mut()[*token as usize] = f32::NEG_INFINITY);
-        let best = argmax(&tokens);
-        let duration = self.model.config.durations[argmax(durations)];
-        let near = tokens.iter().map(|logit| logit - tokens[best]).filter(|gap| *gap > -16.0);
-        let total = tokens[best] + near.map(f32::exp).sum::<f32>().ln();
-        let logprob = |token: TokenId| tokens[token as usize] - total;
-        let best = best as TokenId;
+    fn expand(&mut self, path: Path<S>, scores: Scores) {
+        let best = scores.token;
+        let duration = self.model.config.durations[scores.duration];
         if let Some(keywords) = self.keywords {
+            let logprob = |token: TokenId| scores.logprobs[token as usize];
             let ongoing = path.prefix.map(|prefix| prefix.node);
             let may_begin = !path.is_forced() || ongoing.and_then(|node| keywords.ending(node)).is_some();
             let nodes = ongoing.into_iter().chain(may_begin.then_some(Keywords::ROOT));
             let biased_score = |&(token, node): &(TokenId, Node)| {
-                (logprob(token) - logprob(best) + keywords.bonus(node, self.model.vocab.text(token)), token)
+                (logprob(token) - scores.logprob + keywords.bonus(node, self.model.vocab.text(token)), token)
             };
             let branches = nodes.flat_map(|node| keywords.edges(node)).filter(|(token, _)| *token != best);
             let mut branches: Vec<_> = branches.map(biased_score).filter(|it| it.0 > -BEAM).collect();
@@ -130,7 +122,7 @@ impl<'a, S: Clone> Search<'a, S> {
                 self.extend(path.clone(), token, logprob(token), duration, true);
             }
         }
-        self.extend(path, best, logprob(best), duration, false);
+        self.extend(path, best, scores.logprob, duration, false);
     }
 
     fn extend(&mut self, mut path: Path<S>, token: TokenId, logprob: f32, duration: usize, forced: bool) {
@@ -223,10 +215,4 @@ fn respell(emissions: &mut [Emission], keyword: &str) {
         };
         emission.text = emission.text.chars().zip(&mut letters).map(choose).collect::<String>().into();
     }
-}
-
-fn argmax(values: &[f32]) -> usize {
-    let highest =
-        values.iter().fold(f32::NEG_INFINITY, |high, value| if *value > high { *value } else { high });
-    values.iter().position(|value| *value == highest).unwrap_or(0)
 }

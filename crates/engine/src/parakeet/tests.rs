@@ -5,13 +5,17 @@ use std::sync::LazyLock;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
-use whisperq_model::{Engine, FeatureExtractor, Finished, SpeechModel, StepScope, TokenId, Window, WindowId};
+use whisperq_model::{
+    Engine, Fault, FeatureExtractor, Finished, ModelRef, Spectrogram, SpeechModel, StepScope, TokenId,
+    Window, WindowId,
+};
 
 use super::engine::{Attempt, Parakeet};
 use super::features::Mel;
-use super::model::frames::MAX_FRAMES;
 use super::model::keywords::Keywords;
-use super::search::{Bias, Emission, Search};
+use super::network::{Backend, Encoded, Feed, Scores, Transition, ZERO_STATE};
+use super::search::{Emission, Search};
+use super::transducer::Bias;
 use super::*;
 use crate::checkpoint::Conversion;
 use crate::common::ModelSettings;
@@ -77,19 +81,17 @@ fn model() -> Arc<Model> {
     MODEL.clone()
 }
 
+fn load(device: Device, kernels: Kernels) -> Parakeet {
+    Parakeet::load(model(), device, &Settings { max_size: Some(20), ..Settings::tiny(kernels) }).unwrap()
+}
+
 fn engine(kernels: Kernels) -> Parakeet {
-    Parakeet::load(model(), Device::open(Some(false), 2).unwrap(), &Settings::tiny(kernels)).unwrap()
+    load(Device::open(Some(false), 1).unwrap(), kernels)
 }
 
 /// With the padding and the products that it would have on CUDA.
 fn as_on_cuda() -> Parakeet {
-    let mut engine = engine(Kernels::Ggml);
-    let device = Device::posing_as_cuda();
-    let mut graphs = graph::Graphs::load(model(), device, &engine.pool, &mut engine.info).unwrap();
-
-    graphs.pass_frames = 4 * MAX_FRAMES;
-    engine.backend = Box::new(graphs);
-    engine
+    load(Device::posing_as_cuda(), Kernels::Ggml)
 }
 
 fn speech() -> Vec<f32> {
@@ -114,18 +116,14 @@ fn features_encoder_output_and_tokens_are_those_of_transformers() {
         Kernels::tuned().map(|kernels| (kernels, 0.06)).chain([(Kernels::Ggml, 0.004)])
     {
         let mut engine = engine(kernels);
-        let encoded = engine.backend.encode(std::slice::from_ref(&spectrogram)).unwrap().remove(0);
+        let window = engine.backend.encode(&[(3, spectrogram.clone())]).unwrap()[0];
+        let encoded = engine.backend.frames(window);
         assert_eq!(encoded.len(), 32 * 128);
         for (frame, expected) in &REFERENCE.encoded {
             let error = error(&encoded[frame * 128..][..128], expected);
             assert!(error < tolerance, "{kernels:?}: frame {frame} is off by {error}");
         }
-        let emissions = transducer::decode(
-            &engine.model,
-            &mut *engine.backend,
-            &engine.pool,
-            &[(&encoded, Bias::default())],
-        );
+        let emissions = transducer::decode(&engine.model, &mut *engine.backend, &[(window, Bias::default())]);
         let found: Vec<_> =
             emissions.unwrap()[0].iter().map(|it| (it.token, it.frame, it.duration)).collect();
         assert_eq!(found, REFERENCE.emissions, "{kernels:?}");
@@ -174,17 +172,90 @@ fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
 
 #[test]
 fn padding_on_a_gpu_changes_nothing() {
-    let mut plain = engine(Kernels::Ggml);
-    let mut padded = as_on_cuda();
-    let spectrograms = plain.spectrograms(&windows().iter().map(Attempt::first).collect::<Vec<_>>());
-    let [expected, found] =
-        [&mut plain, &mut padded].map(|engine| engine.backend.encode(&spectrograms).unwrap());
+    let attempts: Vec<_> = windows().iter().map(Attempt::first).collect();
+    let frames = |mut engine: Parakeet| -> Vec<Vec<f32>> {
+        engine.encode(&attempts).unwrap().into_iter().map(|window| engine.backend.frames(window)).collect()
+    };
+    let [expected, found, unpadded] =
+        [engine(Kernels::Ggml), as_on_cuda(), engine(Kernels::Auto)].map(frames);
     for (found, expected) in found.iter().zip(&expected) {
         assert!(error(found, expected) < 2e-3, "{} frames", expected.len() / 128);
     }
     // The tuned kernels have no padding at all.
-    let unpadded = engine(Kernels::Auto).backend.encode(&spectrograms).unwrap();
     assert!(found.iter().zip(&unpadded).all(|(found, expected)| error(found, expected) < 0.06));
+}
+
+fn tokens(finished: &[Finished]) -> Vec<Vec<TokenId>> {
+    finished
+        .iter()
+        .map(|(_, result)| result.as_ref().unwrap().tokens().map(|token| token.id).collect())
+        .collect()
+}
+
+/// Runs the windows on a GPU's graphs. Also returns the bytes that came back from the device for each row of a step.
+fn on_a_gpu(windows: &[Running]) -> (Vec<Finished>, usize) {
+    let device = Device::posing_as_cuda();
+    let finished = run(&mut load(device.clone(), Kernels::Ggml), windows);
+    // There are no fewer rows than tokens.
+    let rows = tokens(&finished).concat().len();
+    (finished, device.usage().downloaded_bytes / rows)
+}
+
+#[test]
+fn a_gpu_decodes_a_batch_as_each_window_alone_and_sends_back_only_its_choices() {
+    let windows = &windows()[..6];
+    let mut plain = engine(Kernels::Ggml);
+    let alone: Vec<_> = windows.chunks(1).flat_map(|window| run(&mut plain, window)).collect();
+    let (together, bytes) = on_a_gpu(windows);
+    assert_eq!(tokens(&together), tokens(&alone));
+    assert!((12..40).contains(&bytes), "{bytes}");
+}
+
+#[test]
+fn the_paths_of_a_keyword_search_keep_their_own_states() {
+    let models: [Arc<dyn SpeechModel>; 1] = [model()];
+    let keywords = ModelRef::all(&models)
+        .next()
+        .unwrap()
+        .keywords(&["anna", "ella", "annals", "usa"].map(String::from), &[]);
+    let plain = &windows()[3..5];
+    let favouring =
+        |(id, window): &Running| (*id, Window { keywords: keywords.clone(), ..(**window).clone() }.into());
+    let windows: Vec<Running> = plain.iter().map(favouring).collect();
+    let (found, _) = on_a_gpu(&windows);
+    assert_ne!(tokens(&found), tokens(&on_a_gpu(plain).0));
+    // Followed alone, the winning path has the probabilities that it had among the others.
+    let mut engine = engine(Kernels::Ggml);
+    for (window, (_, hypothesis)) in windows.iter().zip(&found) {
+        let encoded = engine.encode(&[Attempt::first(window)]).unwrap()[0];
+        let bias = Bias { keywords: window.1.keyword_search(), ..Bias::default() };
+        let emissions =
+            transducer::decode(&model(), &mut *engine.backend, &[(encoded, bias)]).unwrap().remove(0);
+        let written: Vec<_> = emissions.iter().filter(|it| !it.text.is_empty()).map(|it| it.token).collect();
+        assert!(hypothesis.as_ref().unwrap().tokens().map(|token| token.id).eq(written));
+        let mut transition = Transition { before: ZERO_STATE, token: model().vocab.blank(), after: 1 };
+        for Emission { token, frame, probability, .. } in emissions {
+            let suppressed = Default::default();
+            let feed =
+                Feed { slot: encoded.slot, frame, transition, is_new: true, suppressed, has_keywords: true };
+            let expected = engine.backend.step(&[feed]).unwrap()[0].logprobs[token as usize].exp();
+            assert!(
+                (probability - expected).abs() < 0.01 || probability == 0.5,
+                "{probability} is not {expected}"
+            );
+            transition = Transition { before: transition.after, token, after: 3 - transition.after };
+        }
+    }
+}
+
+#[test]
+fn a_step_on_a_gpu_can_be_replayed() {
+    let mut engine = engine(Kernels::Ggml);
+    let mut graphs =
+        graph::Graphs::load(model(), Device::posing_as_cuda(), &engine.pool, &mut engine.info).unwrap();
+    let encoded = graphs.encode(&[(0, engine.mel.spectrogram(&speech()).into())]).unwrap();
+    transducer::decode(&model(), &mut graphs, &[(encoded[0], Bias::default())]).unwrap();
+    assert!(graphs.stepper.program().unwrap().is_capturable());
 }
 
 #[test]
@@ -193,6 +264,36 @@ fn the_start_up_check_passes_and_notices_other_audio() {
     assert_eq!(probe::compare(&expected, &probe::results(&mut as_on_cuda(), &speech()).unwrap()), Ok(()));
     let reversed: Vec<f32> = speech().into_iter().rev().collect();
     assert!(probe::compare(&expected, &probe::results(&mut as_on_cuda(), &reversed).unwrap()).is_err());
+}
+
+/// A back end whose LSTM starts from nothing in every step.
+struct Forgetful(Box<dyn Backend>);
+
+impl Backend for Forgetful {
+    fn encode(&mut self, windows: &[(usize, Arc<Spectrogram>)]) -> Result<Vec<Encoded>, Fault> {
+        self.0.encode(windows)
+    }
+
+    fn frames(&self, window: Encoded) -> Vec<f32> {
+        self.0.frames(window)
+    }
+
+    fn step(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
+        let forget =
+            |feed: &Feed| Feed { transition: Transition { before: ZERO_STATE, ..feed.transition }, ..*feed };
+        self.0.step(&feeds.iter().map(forget).collect::<Vec<_>>())
+    }
+}
+
+#[test]
+fn on_generated_weights_the_check_notices_an_lstm_that_forgets() {
+    let device = Device::open(Some(false), 1).unwrap();
+    let mut engine =
+        Parakeet::load(Model::generated(1).unwrap().into(), device, &Settings::tiny(Kernels::Ggml)).unwrap();
+    let expected = probe::results(&mut engine, &speech()).unwrap();
+    engine.backend = Box::new(Forgetful(engine.backend));
+    let verdict = probe::compare(&expected, &probe::results(&mut engine, &speech()).unwrap());
+    assert!(verdict.unwrap_err().contains("the scores of a step"));
 }
 
 #[test]
@@ -227,22 +328,23 @@ fn searched(frames: &[Vec<(&str, f32)>], keywords: &[&str]) -> String {
         &[],
         &model.spellings,
     );
-    let mut search =
-        Search::new(&model, Bias { keywords: Some(&keywords), suppressed: &[] }, frames.len(), ());
+    let mut search = Search::new(&model, Some(&keywords), frames.len(), ());
     loop {
-        let logits = |frame: usize| {
-            let mut logits = vec![-50.0; model.config.logits()];
+        let scores = |frame: usize| {
+            let mut logprobs = vec![-50.0f32; model.config.vocab_size];
             for (text, logit) in &frames[frame] {
-                logits[TOKENS.iter().position(|token| token == text).unwrap_or(TOKENS.len())] = *logit;
+                logprobs[TOKENS.iter().position(|token| token == text).unwrap_or(TOKENS.len())] = *logit;
             }
-            logits[TOKENS.len() + 2] = 0.0;
-            logits
+            let total = logprobs.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+            logprobs.iter_mut().for_each(|logit| *logit -= total);
+            let (token, logprob) = (0..).zip(logprobs.clone()).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+            Scores { token, logprob, duration: 1, logprobs }
         };
-        let logits: Vec<f32> = search.due().flat_map(|path| logits(path.frame)).collect();
-        if logits.is_empty() {
+        let scores: Vec<Scores> = search.due().map(|path| scores(path.frame)).collect();
+        if scores.is_empty() {
             return search.finish().iter().map(|Emission { text, .. }| &**text).collect();
         }
-        search.advance(&logits);
+        search.advance(scores.into_iter());
     }
 }
 

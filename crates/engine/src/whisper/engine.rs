@@ -244,7 +244,7 @@ impl BatchedEngine for Batched {
         self.backend.warm_up(&full, self.info.rows)
     }
 
-    fn step_operations(&self) -> Option<usize> {
-        Some(self.backend.step_operations())
+    fn step_operations(&self) -> usize {
+        self.backend.step_operations()
     }
 }

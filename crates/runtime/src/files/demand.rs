@@ -5,6 +5,7 @@ use whisperq_core::schedule::Demand;
 use whisperq_core::session;
 use whisperq_protocol::{samples, seconds};
 
+use super::reader;
 use super::timeout::Timeout;
 use crate::pipeline::Pipeline;
 
@@ -50,6 +51,7 @@ pub fn audio_seconds(recordings: &[&Recording]) -> f64 {
 
 /// What a recording holds while it is read, besides its windows that wait for the engine.
 pub fn reading_bytes(recording: &Recording, session: &session::Settings) -> usize {
-    recording.working_bytes()
-        + session.held_samples(samples(recording.duration()), recording.channels()) * size_of::<f32>()
+    let length = samples(recording.duration());
+    reader::working_bytes(recording, session.held_samples(length, 1))
+        + session.held_samples(length, recording.channels()) * size_of::<f32>()
 }

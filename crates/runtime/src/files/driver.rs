@@ -1,20 +1,16 @@
 //! Connects a `Session` to its audio, to the engine, and to whoever takes its events.
 
-use std::time::{Duration, Instant};
-
-use tokio::sync::{Semaphore, mpsc};
-use tracing::{Instrument, info_span};
+use futures_util::future::try_join;
+use tokio::sync::{Notify, Semaphore, mpsc};
 use whisperq_audio::Recording;
 use whisperq_core::session::{self, Action, Event, Routes, Session};
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{Error, Options};
+use whisperq_protocol::{Error, Options, seconds};
 
 use super::demand;
+use super::reader::{self, READ_AHEAD, Samples};
 use crate::pipeline::{Permits, Pipeline};
 use crate::runner::{Admission, Entered};
-
-/// A slice of decoding ends after about this long, so that costly audio neither holds up others nor outlives its request.
-const DECODING_SLICE: Duration = Duration::from_millis(25);
 
 /// Serves all the recordings of one request.
 pub struct Driver<'a> {
@@ -32,7 +28,10 @@ pub struct Driver<'a> {
 
 /// What is known when a recording is done.
 pub struct Summary {
-    pub recording: Recording,
+    /// In seconds.
+    pub duration: f64,
+    /// What was wrong with the audio.
+    pub warnings: Vec<String>,
     pub routes: Routes,
     pub language: Option<Language>,
     pub language_probability: Option<f64>,
@@ -66,29 +65,47 @@ impl<'a> Driver<'a> {
     }
 
     /// `emit` also gets the recording's duration, as far as that is known.
-    pub async fn run(
-        &self,
-        mut recording: Recording,
-        mut emit: impl FnMut(Event, f64),
-    ) -> Result<Summary, Error> {
+    pub async fn run(&self, recording: Recording, emit: impl FnMut(Event, f64)) -> Result<Summary, Error> {
         let needed =
             demand::reading_bytes(&recording, &self.settings).min(demand::reading_budget(self.pipeline));
         let _memory = self.memory.acquire_many(kibibytes(needed)).await;
+        let (sender, samples) = mpsc::channel(READ_AHEAD);
+        let may_read = Notify::new();
+        let transcribing = self.transcribe(recording.duration(), samples, &may_read, emit);
+        let reading = async {
+            may_read.notified().await;
+            reader::read(recording, self.decode_permits, sender).await
+        };
+        let (warnings, summary) = try_join(reading, transcribing).await?;
+        Ok(Summary { warnings, ..summary })
+    }
+
+    /// The reader starts with the first permit for a span, and a permit is kept until its span is cut. So the first items of a
+    /// list reach the engine before the last are decoded.
+    async fn transcribe(
+        &self,
+        estimate: f64,
+        mut samples: mpsc::Receiver<Samples>,
+        may_read: &Notify,
+        mut emit: impl FnMut(Event, f64),
+    ) -> Result<Summary, Error> {
         let mut session = Session::new(self.settings.clone());
-        let estimate = recording.duration();
+        let mut duration = estimate;
         let (sender, mut results) = mpsc::unbounded_channel();
         let mut permits = Vec::new();
         let mut entered = None;
+        let mut is_filling = false;
         loop {
             match session.poll() {
                 Some(Action::Submit(id, window)) => {
                     self.admission.submit(id, window, estimate, sender.clone())
                 }
-                Some(Action::Emit(event)) => emit(event, recording.duration()),
+                Some(Action::Emit(event)) => emit(event, duration),
                 Some(Action::NeedModels) => session.set_routes(self.all_routes().await?),
                 Some(Action::Done) => {
                     return Ok(Summary {
-                        recording,
+                        duration,
+                        warnings: Vec::new(),
                         routes: session.routes().clone(),
                         language: session.language(),
                         language_probability: session.language_probability(),
@@ -96,7 +113,9 @@ impl<'a> Driver<'a> {
                     });
                 }
                 idle @ (Some(Action::NeedAudio) | None) => {
-                    permits.truncate(session.unfinished());
+                    permits.truncate(session.unfinished() + usize::from(is_filling));
+                    let permit =
+                        async move { if is_filling { None } else { self.spans.acquire().await.ok() } };
                     tokio::select! {
                         biased;
                         Some(outcome) = results.recv() => {
@@ -104,32 +123,46 @@ impl<'a> Driver<'a> {
                             let hypothesis = outcome.result.map_err(|fault| Error::internal(fault.to_string()))?;
                             session.on_result(outcome.id, hypothesis);
                         }
-                        Ok(permit) = self.spans.acquire(), if idle.is_some() => {
-                            permits.push(permit);
-                            let decoding = self.decode_permits.run(move || feed(session, recording));
-                            (session, recording) = decoding.instrument(info_span!("decode")).await?;
+                        permit = permit, if idle.is_some() => {
+                            permits.extend(permit);
+                            may_read.notify_one();
+                            (session, is_filling) = self.feed(session, &mut samples).await?;
+                            let pushed = seconds(session.pushed());
+                            duration = if session.has_ended() { pushed } else { duration.max(pushed) };
                         }
                     }
                 }
             }
         }
     }
+
+    /// Cuts a span if it can. A session that needs more samples for that gets the next stretch first. Also returns whether
+    /// it still needs more.
+    async fn feed(
+        &self,
+        mut session: Session,
+        samples: &mut mpsc::Receiver<Samples>,
+    ) -> Result<(Session, bool), Error> {
+        let Samples { pieces, is_last } = match session.can_cut() {
+            true => Samples::default(),
+            false => match samples.recv().await {
+                Some(samples) => samples,
+                // The reader has failed, and its error ends the request.
+                None => std::future::pending().await,
+            },
+        };
+        let cutting = self.decode_permits.run(move || {
+            pieces.iter().for_each(|channels| session.push(channels));
+            if is_last {
+                session.end();
+            }
+            let is_filling = !session.cut() && !session.has_ended();
+            Ok((session, is_filling))
+        });
+        cutting.await
+    }
 }
 
 fn kibibytes(bytes: usize) -> u32 {
     bytes.div_ceil(1024).min(1 << 28) as u32
-}
-
-/// Decodes up to the next span, or until the slice is over.
-fn feed(mut session: Session, mut recording: Recording) -> Result<(Session, Recording), Error> {
-    let began = Instant::now();
-    while !session.cut() && began.elapsed() < DECODING_SLICE {
-        let Some(channels) = recording.read()? else {
-            session.end();
-            session.cut();
-            break;
-        };
-        session.push(&channels);
-    }
-    Ok((session, recording))
 }

@@ -1,12 +1,13 @@
 //! One request from admission to answer.
 //!
-//! `open` makes recordings of its audio and `demand` estimates their cost. `driver` runs each recording's session against
-//! the engine, and `reply` writes the result.
+//! `open` makes recordings of its audio and `demand` estimates their cost. `reader` decodes each recording, `driver` runs
+//! its session against the engine, and `reply` writes the result.
 
 mod call;
 mod demand;
 mod driver;
 mod open;
+mod reader;
 mod reply;
 mod timeout;
 

@@ -51,7 +51,7 @@ impl<'a> Replier<'a> {
 
     fn reply(
         &self,
-        Summary { recording, routes, language, language_probability, entered }: Summary,
+        Summary { duration, warnings, routes, language, language_probability, entered }: Summary,
         transcript: Transcript,
     ) -> Reply {
         let Call { arrived, ref options, .. } = *self.call;
@@ -68,23 +68,18 @@ impl<'a> Replier<'a> {
         };
         reply.language = language.map(|language| language.code().to_owned());
         reply.language_probability = language.and(language_probability).map(rounded);
-        reply.duration = rounded(recording.duration());
+        reply.duration = rounded(duration);
         reply.chunks = self.if_wanted(transcript.chunks());
         reply.words = (options.word_timestamps == Some(true)).then(|| transcript.words());
         reply.subtitles = options.subtitles.map(|format| {
-            transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), recording.duration())
+            transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), duration)
         });
         let writers: BTreeMap<_, _> = (transcript.languages().chain(language))
             .map(|language| routes.route(Some(language)))
             .map(|route| (route.template.model, &route.warnings))
             .collect();
-        reply.warnings = writers
-            .into_values()
-            .flatten()
-            .chain(recording.warnings())
-            .cloned()
-            .chain(transcript.warnings())
-            .collect();
+        reply.warnings =
+            writers.into_values().flatten().cloned().chain(warnings).chain(transcript.warnings()).collect();
         reply.skipped = transcript.skipped();
         reply.model = routes.route(language).name.clone();
         reply.worker = INSTANCE.clone();

@@ -30,7 +30,8 @@ pub(super) fn start(
     let first = prepare(first, settings, Freshness::Cached)?;
     let stage = Stage { loaded: 0, deferred: later.len() };
     let load = engines(first.clone(), stage, settings, check_program.clone());
-    let runner = Runner::start(load, settings.schedule.clone(), settings.engine_hang)?;
+    let own = settings.clone();
+    let runner = Runner::start(load, move |engine| own.schedule_for(engine), settings.engine_hang)?;
     let deferred = (!later.is_empty()).then(|| {
         let add = runner.adder();
         let settings = settings.clone();

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 use whisperq_core::schedule;
 use whisperq_engine::{self as engine, EngineKind, Kernels, Memory, ModelSettings};
 use whisperq_hub::{expanded, user_cache_dir};
+use whisperq_model::EngineInfo;
 use whisperq_protocol::field::Field;
 use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::value::Value;
@@ -18,6 +19,12 @@ use whisperq_settings::{Layers, Limits, parse};
 pub const PARAKEET: &str = "nvidia/parakeet-tdt-0.6b-v3";
 pub const WHISPER: &str = "openai/whisper-small";
 
+/// The most windows of one recording that wait for the engine. One decoder does not outrun a device that takes more.
+pub const MAX_WINDOWS_AHEAD: usize = 32;
+const LEAST_AUTO_BYTES: usize = 512 << 20;
+/// With "auto", the queue has room for the waiting windows of this many long recordings.
+const LONG_RECORDINGS: usize = 16;
+
 #[derive(Clone)]
 pub struct Settings {
     pub engine: engine::Settings,
@@ -27,6 +34,8 @@ pub struct Settings {
     pub is_default_pair: bool,
     pub engine_hang: Duration,
     pub schedule: schedule::Settings,
+    /// `queue.max_bytes` is "auto", so `schedule_for` may raise it.
+    pub is_queue_auto: bool,
     pub audio: Audio,
     pub audio_limits: whisperq_audio::Limits,
     pub request_timeout: Duration,
@@ -103,8 +112,8 @@ struct Batch {
 struct Queue {
     #[serde(deserialize_with = "parse::whole::<_, 1, 1_000_000>")]
     max_depth: usize,
-    #[serde(deserialize_with = "parse::size")]
-    max_bytes: usize,
+    #[serde(deserialize_with = "parse::size_or_auto")]
+    max_bytes: Option<usize>,
     #[serde(deserialize_with = "parse::size")]
     max_temp_bytes: usize,
 }
@@ -158,8 +167,9 @@ impl Settings {
                 max_encode: batch.max_encode_ms,
                 starvation: batch.starvation_s,
                 max_depth: queue.max_depth,
-                max_bytes: queue.max_bytes,
+                max_bytes: queue.max_bytes.unwrap_or(LEAST_AUTO_BYTES),
             },
+            is_queue_auto: queue.max_bytes.is_none(),
             audio: layers.section("audio")?,
             audio_limits: whisperq_audio::Limits {
                 min_audio: min_audio_seconds,
@@ -177,6 +187,18 @@ impl Settings {
             settings.choose_models()?;
         }
         Ok(settings)
+    }
+
+    /// `schedule`, once the first model's engine is known.
+    pub fn schedule_for(&self, engine: &EngineInfo) -> schedule::Settings {
+        let samples = engine.model.capabilities().max_window_samples;
+        let window = samples * size_of::<f32>() + engine.mel.as_ref().map_or(0, |mel| mel.bytes(samples));
+        let wanted = if self.is_queue_auto {
+            LONG_RECORDINGS * engine.batch_size.min(MAX_WINDOWS_AHEAD) * window
+        } else {
+            0
+        };
+        schedule::Settings { max_bytes: self.schedule.max_bytes.max(wanted), ..self.schedule.clone() }
     }
 
     fn choose_models(&mut self) -> Result<()> {
@@ -234,9 +256,17 @@ fn is_gpu<'de, D: Deserializer<'de>>(input: D) -> Result<Option<bool>, D::Error>
 }
 
 fn kernels<'de, D: Deserializer<'de>>(input: D) -> Result<Kernels, D::Error> {
-    use Kernels::{Auto, Avx2, Avx512, Ggml};
+    use Kernels::{Auto, Avx2, Avx512, AvxVnni, Dotprod, Ggml, I8mm};
     parse::with(input, |field| {
-        field.choice(&[("auto", Auto), ("avx512", Avx512), ("avx2", Avx2), ("ggml", Ggml)])
+        field.choice(&[
+            ("auto", Auto),
+            ("avx512", Avx512),
+            ("avx-vnni", AvxVnni),
+            ("avx2", Avx2),
+            ("i8mm", I8mm),
+            ("dotprod", Dotprod),
+            ("ggml", Ggml),
+        ])
     })
 }
 

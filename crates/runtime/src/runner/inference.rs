@@ -80,7 +80,10 @@ impl Models {
 }
 
 impl InferenceLoop {
-    pub fn new(mut engines: Vec<Box<dyn Engine>>, settings: Settings) -> anyhow::Result<Self> {
+    pub fn new(
+        mut engines: Vec<Box<dyn Engine>>,
+        settings: impl FnOnce(&EngineInfo) -> Settings,
+    ) -> anyhow::Result<Self> {
         let trials = trials(&mut engines)?;
         // The scheduler's unit is the quickest among the models' own.
         let quickest =
@@ -89,7 +92,8 @@ impl InferenceLoop {
         let tried = engines.iter().zip(&trials);
         let capacities =
             tried.map(|(engine, trial)| models.push(engine.info(), trial.pace() / quickest.pace())).collect();
-        let scheduler = Scheduler::new(settings, capacities, quickest.took, quickest.cost);
+        let scheduler =
+            Scheduler::new(settings(&models.engines[0]), capacities, quickest.took, quickest.cost);
         let labels = models.engines.iter().map(model_label).collect();
         let shared = Shared {
             first_models: models,

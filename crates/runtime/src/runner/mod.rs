@@ -34,8 +34,12 @@ pub struct Admission {
 }
 
 impl Runner {
-    /// Returns once each engine has run a trial window.
-    pub fn start(load: LoadEngines, settings: Settings, hang: Duration) -> anyhow::Result<Self> {
+    /// Returns once each engine has run a trial window. `settings` is given the first engine.
+    pub fn start(
+        load: LoadEngines,
+        settings: impl FnOnce(&EngineInfo) -> Settings + Send + 'static,
+        hang: Duration,
+    ) -> anyhow::Result<Self> {
         let (loaded, ready) = mpsc::channel();
         let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
             match load().and_then(|engines| InferenceLoop::new(engines, settings)) {
@@ -181,7 +185,7 @@ impl Admission {
         let push = move || {
             let info = &shared.models().engines[window.model];
             let stage = info_span!(parent: &request, "queue");
-            window.spectrogram = info.mel.as_ref().map(|mel| mel.spectrogram(&window.samples).into());
+            window.spectrogram = info.mel.as_ref().map(|mel| mel.of_window(&window).into());
             let lane = Lane { model: window.model, language: window.language(), task: window.task };
             let bytes = info.bytes(info.model.cost(window.samples.len(), lane.language));
             let cost = shared.cost(&window, window.samples.len());

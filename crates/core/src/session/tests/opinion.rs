@@ -125,6 +125,7 @@ fn an_unsure_word_stands_unless_whisper_finds_no_speech_or_it_is_in_the_wrong_la
         ("en", Script("No.", 0.3, ""), Script("no", 0.1, "en"), "No."),
         ("en", Script("Two.", 0.45, ""), Script("too", 0.6, "en"), "Two."),
         ("en", Script("Yeah.", 0.45, ""), Script("you", 0.1, ""), ""),
+        ("en", Script("AHHHHH", 0.9, ""), Script("Hush!", 0.3, "en"), ""),
         ("en", Script("ACHOO!", 0.7, ""), Script("Hush!", 0.3, "en"), ""),
         ("en", Script("BMW.", 0.7, ""), Script("B.M.W.", 0.3, "en"), "BMW."),
         ("en", Script("Sí.", 0.7, ""), Script("Three.", 0.5, "en"), "Three."),

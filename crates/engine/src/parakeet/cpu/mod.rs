@@ -1,6 +1,8 @@
 //! Parakeet on the CPU, run eagerly by the tuned kernels.
 
+mod feed_forward;
 mod pass;
+mod step;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,15 +13,16 @@ use whisperq_model::{Fault, Spectrogram};
 
 use super::model::Model;
 use super::model::layout::DISTANCES;
-use super::network::weights::{Product, Storage, Weights};
-use super::network::{Backend, Encoded, encoded_frames, forward};
-use crate::ops::cpu::kernels::{BLOCK, Block, Norm, Packed, Positions, Simd, WithSimd, packed_bytes};
-use crate::ops::cpu::{Cpu, Load, Table, rescore};
+use super::network::weights::{Storage, Weights};
+use super::network::{Backend, Encoded, Feed, Scores, Slot, encoded_frames, forward};
+use crate::ops::cpu::kernels::{BLOCK, Norm, Packed, Positions, Simd, WithSimd, packed_bytes};
+use crate::ops::cpu::{Cpu, Load, Table};
 use crate::ops::tensor::Location;
-use crate::ops::{Affine, Matrix, Ops, Tensor};
+use crate::ops::{Affine, Matrix, Sublayer, Tensor};
 use pass::{Heads, Pass};
+use step::Transducer;
 
-/// The most frames encoded at once. More would push the activations out of the caches.
+/// About this many frames are encoded at once. More would push the activations out of the caches.
 const FRAMES_PER_PASS: usize = 800;
 
 /// `None` if the model's shape rules the kernels out. Matrices are packed, and all else takes what it does in the file.
@@ -53,6 +56,15 @@ impl<S: Simd> Storage for Cpu<S> {
         Norm { gain, bias }
     }
 
+    fn feed_forward(
+        &self,
+        norm: &Affine,
+        into: Matrix,
+        out: Matrix,
+    ) -> Result<Sublayer<Packed<S>, Norm>, Infallible> {
+        Ok(feed_forward::pack(self.simd, norm, &into, &out))
+    }
+
     fn table(&self, rows: Tensor) -> Result<Vec<f32>, Infallible> {
         Ok(rows.to_f32())
     }
@@ -71,7 +83,7 @@ struct Tuned<S: Simd> {
     model: Arc<Model>,
     pool: Arc<ThreadPool>,
     weights: Weights<Packed<S>, Norm, Vec<f32>, Heads<S>>,
-    logit_bias: Vec<f32>,
+    transducer: Transducer,
     /// The input of the next part, while windows are encoded in parts.
     unfinished: Option<Table<f32>>,
 }
@@ -84,35 +96,24 @@ impl WithSimd for Load<'_, Model> {
         info.device = format!("{} ({})", info.device, S::NAME);
         let ops = Cpu::new(simd);
         let Ok(weights) = pool.install(|| Weights::load(model, &ops));
-        let logit_bias = model.file.tensor("joint.head.bias").to_f32();
+        let transducer = Transducer::new(model.clone());
         let model = model.clone();
         let pool = pool.clone();
-        Box::new(Tuned { ops, model, pool, weights, logit_bias, unfinished: None })
-    }
-}
-
-impl<S: Simd> Tuned<S> {
-    /// Recomputes the contending tokens and durations in f32, so that rounding does not change the choice.
-    fn rescore(&self, input: &[f32], logits: &mut [f32]) {
-        let head = self.model.file.tensor("joint.head.weight");
-        let exact = |output: usize| head.dot_row(output, input) + self.logit_bias[output];
-        let (tokens, durations) = logits.split_at_mut(self.model.config.vocab_size);
-        rescore(self.ops.simd, durations, |index| exact(tokens.len() + index));
-        rescore(self.ops.simd, tokens, exact);
+        Box::new(Tuned { ops, model, pool, weights, transducer, unfinished: None })
     }
 }
 
 impl<S: Simd> Backend for Tuned<S> {
-    fn encode(&mut self, mut windows: &[Arc<Spectrogram>]) -> Result<Vec<Encoded>, Fault> {
-        let Self { ops, model, pool, weights, .. } = self;
+    fn encode(&mut self, mut windows: &[(Slot, Arc<Spectrogram>)]) -> Result<Vec<Encoded>, Fault> {
+        let Self { ops, model, pool, weights, transducer, .. } = self;
         let mut encoded = Vec::new();
         pool.install(|| {
             while !windows.is_empty() {
                 // Passes of like size, so that the last is not a short one.
-                let left: usize = windows.iter().map(|window| encoded_frames(window)).sum();
+                let left: usize = windows.iter().map(|(_, window)| encoded_frames(window)).sum();
                 let wanted = left / left.div_ceil(FRAMES_PER_PASS);
                 let mut frames = 0;
-                let fitting = windows.iter().take_while(|window| {
+                let fitting = windows.iter().take_while(|(_, window)| {
                     let before = frames;
                     frames += encoded_frames(window);
                     before == 0 || (before + frames) / 2 <= wanted
@@ -120,7 +121,7 @@ impl<S: Simd> Backend for Tuned<S> {
                 let (now, later) = windows.split_at(fitting.count());
                 let mut pass = Pass::new(ops, &model.config.encoder, now);
                 let frames = forward::encode(ops, weights, &mut pass);
-                encoded.extend(pass.divide(&frames));
+                encoded.extend(pass.divide(&frames).map(|(slot, frames)| transducer.admit(slot, frames)));
                 windows = later;
             }
         });
@@ -129,40 +130,32 @@ impl<S: Simd> Backend for Tuned<S> {
 
     fn encode_part(
         &mut self,
-        windows: &[Arc<Spectrogram>],
+        windows: &[(Slot, Arc<Spectrogram>)],
         part: usize,
     ) -> Result<Option<Vec<Encoded>>, Fault> {
-        let Self { ops, model, pool, weights, unfinished, .. } = self;
+        let Self { ops, model, pool, weights, transducer, unfinished } = self;
         Ok(pool.install(|| {
             let mut pass = Pass::new(ops, &model.config.encoder, windows);
             let x = unfinished.take().filter(|_| part > 0);
             let x = x.unwrap_or_else(|| forward::subsample(ops, weights, &mut pass));
             let x = forward::conformer_layer(ops, &weights.layers[part], &mut pass, x);
             if part + 1 == weights.layers.len() {
-                return Some(pass.divide(&forward::project(ops, weights, &x)));
+                let frames = forward::project(ops, weights, &x);
+                return Some(
+                    pass.divide(&frames).map(|(slot, frames)| transducer.admit(slot, frames)).collect(),
+                );
             }
             *unfinished = Some(x);
             None
         }))
     }
 
-    fn multiply(&mut self, product: Product, rows: &[f32]) -> Result<Vec<f32>, Fault> {
-        let ops = &self.ops;
-        let [width, outputs] = product.sizes(&self.model.config);
-        let count = rows.len() / width;
-        Ok(self.pool.install(|| {
-            let mut input = ops.table::<Block>(count, width / BLOCK);
-            for (block, values) in input.data.iter_mut().zip(rows.as_chunks().0) {
-                *block = Block::quantise(ops.simd, values);
-            }
-            let padded = Ops::linear(ops, &self.weights.transducer[product.index()], &input);
-            let mut out = Vec::with_capacity(count * outputs);
-            (0..count).for_each(|row| out.extend_from_slice(&padded.row(row)[..outputs]));
-            if product == Product::Logits {
-                let rows = out.par_chunks_mut(outputs).zip(rows.par_chunks(width)).with_min_len(4);
-                rows.for_each(|(logits, input)| self.rescore(input, logits));
-            }
-            out
-        }))
+    fn frames(&self, window: Encoded) -> Vec<f32> {
+        self.transducer.frames[window.slot].clone()
+    }
+
+    fn step(&mut self, feeds: &[Feed]) -> Result<Vec<Scores>, Fault> {
+        let Self { ops, pool, weights, transducer, .. } = self;
+        Ok(pool.install(|| transducer.step(ops, weights, feeds)))
     }
 }

@@ -9,8 +9,8 @@ use whisperq_model::Spectrogram;
 use crate::ops::cpu::kernels::{self, BLOCK, Block, Cells, Filter, Head, Image, Positions, Simd, Wide};
 use crate::ops::cpu::{Cpu, ROWS_PER_TASK, Table, spans, total};
 use crate::parakeet::model::checkpoint::Encoder;
-use crate::parakeet::model::frames::halved;
-use crate::parakeet::network::Encoded;
+use crate::parakeet::model::frames::{halved, under};
+use crate::parakeet::network::Slot;
 use crate::parakeet::network::forward::Encoding;
 
 /// Rows of a downsampled image in a task. Each task computes one row of the stem twice.
@@ -22,18 +22,19 @@ pub type Heads<S> = Vec<Positions<S, BLOCK>>;
 pub struct Pass<'a, S> {
     ops: &'a Cpu<S>,
     config: &'a Encoder,
-    windows: &'a [Arc<Spectrogram>],
+    windows: &'a [(Slot, Arc<Spectrogram>)],
     frames: Vec<Range<usize>>,
 }
 
 impl<'a, S: Simd> Pass<'a, S> {
-    pub fn new(ops: &'a Cpu<S>, config: &'a Encoder, windows: &'a [Arc<Spectrogram>]) -> Self {
+    pub fn new(ops: &'a Cpu<S>, config: &'a Encoder, windows: &'a [(Slot, Arc<Spectrogram>)]) -> Self {
         Self { ops, config, windows, frames: times(windows, 3) }
     }
 
-    /// Each window's rows.
-    pub fn divide(&self, x: &Table<f32>) -> Vec<Encoded> {
-        self.frames.iter().map(|span| x.data[span.start * x.width..span.end * x.width].to_vec()).collect()
+    /// Each window's slot and rows.
+    pub fn divide<'x>(&self, x: &'x Table<f32>) -> impl Iterator<Item = (Slot, &'x [f32])> {
+        let rows = self.frames.iter().map(|span| &x.data[span.start * x.width..span.end * x.width]);
+        self.windows.iter().map(|(slot, _)| *slot).zip(rows)
     }
 
     /// The image after `halvings` halvings. `fill` gets a window, some of its rows, a channel, and for each of
@@ -88,13 +89,8 @@ impl<'a, S: Simd> Pass<'a, S> {
 }
 
 /// Each window's frames after `halvings` halvings.
-fn times(windows: &[Arc<Spectrogram>], halvings: u32) -> Vec<Range<usize>> {
-    spans(windows.iter().map(|window| halved(window.frames(), halvings)))
-}
-
-/// The three of `count` rows that lie under a row of a convolution with stride 2.
-fn under(row: usize, count: usize) -> [Option<usize>; 3] {
-    [0, 1, 2].map(|tap| (2 * row + tap).checked_sub(1).filter(|row| *row < count))
+fn times(windows: &[(Slot, Arc<Spectrogram>)], halvings: u32) -> Vec<Range<usize>> {
+    spans(windows.iter().map(|(_, window)| halved(window.frames(), halvings)))
 }
 
 fn filter(table: &[f32], channels: usize, first: usize) -> Filter<'_> {
@@ -111,7 +107,7 @@ impl<S: Simd> Encoding<Cpu<S>> for Pass<'_, S> {
         let channels = self.config.subsampling_conv_channels;
         let columns = halved(bins, 1);
         self.image(2, |window, rows, channel, out| {
-            let spectrogram = &self.windows[window];
+            let (_, spectrogram) = &self.windows[window];
             // The stem's latest three rows, each at its index modulo 3.
             let mut ring = [(); 3].map(|()| vec![[0.0; BLOCK]; columns]);
             let mut computed = 0;

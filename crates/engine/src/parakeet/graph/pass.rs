@@ -1,16 +1,16 @@
 //! The encoder's graph. The windows of a pass are padded to one length. The padding is zeroed before each
 //! convolution and hidden from attention, so it changes no result.
 
+use std::sync::Arc;
+
 use whisperq_model::Spectrogram;
 
-use super::net::{Net, PATCH, Positions};
+use super::net::{GgmlOps, Net, PATCH, Positions};
 use crate::ggml::{Error, Resident, Tensor, Workspace};
 use crate::parakeet::model::checkpoint::Encoder;
-use crate::parakeet::model::frames::{MAX_FRAMES, halved};
+use crate::parakeet::model::frames::{MAX_FRAMES, halved, under};
 use crate::parakeet::network::forward::{self, Encoding};
-use crate::parakeet::network::{Encoded, encoded_frames};
-
-type GgmlOps<'a, 'g> = crate::ops::graph::GgmlOps<'g, &'a Net>;
+use crate::parakeet::network::{Slot, encoded_frames};
 
 /// Lengths are rounded up to this many frames.
 pub const FRAME_TILE: usize = 8;
@@ -24,64 +24,76 @@ pub fn bytes_per_frame(config: &Encoder) -> usize {
     stem.max(attention) * size_of::<f32>()
 }
 
-/// The patch under each pixel of the stem's output, in `rows` of them for each window. Padding gets zeros.
-fn patches(windows: &[&Spectrogram], rows: usize, bins: usize) -> Vec<f32> {
-    let columns = halved(bins, 1);
-    let mut patches = vec![[0.0; PATCH]; windows.len() * rows * columns];
-    for (window, patches) in windows.iter().zip(patches.chunks_mut(rows * columns)) {
-        for (row, patches) in patches.chunks_mut(columns).take(halved(window.frames(), 1)).enumerate() {
-            for down in (0..3).filter(|down| (1..=window.frames()).contains(&(2 * row + down))) {
-                let levels = window.row(2 * row + down - 1);
-                for (column, patch) in patches.iter_mut().enumerate() {
-                    let level = |across: usize| {
-                        levels.get((2 * column + across).wrapping_sub(1)).map_or(0.0, |level| *level)
-                    };
-                    patch[3 * down..][..3].copy_from_slice(&[0, 1, 2].map(level));
-                    patch[9] = 1.0;
-                }
-            }
-        }
+/// For each of `rows` rows of each window's stem: the three spectrogram rows under it, where the windows lie end to end
+/// after a row of zeros.
+fn taps(windows: &[&(Slot, Arc<Spectrogram>)], rows: usize) -> Vec<usize> {
+    let mut taps = Vec::with_capacity(3 * rows * windows.len());
+    let mut first = 1;
+    for (_, window) in windows {
+        let own = (0..halved(window.frames(), 1)).flat_map(|row| under(row, window.frames()));
+        taps.extend(own.map(|frame| frame.map_or(0, |frame| first + frame)));
+        taps.resize(taps.len().next_multiple_of(3 * rows), 0);
+        first += window.frames();
     }
-    patches.into_flattened()
+    taps
 }
 
-pub fn run(net: &Net, windows: &[&Spectrogram], workspace: &mut Workspace) -> Result<Vec<Encoded>, Error> {
+/// Leaves each window's frames in its slot. Returns their sums, which show whether they are finite.
+pub fn run(
+    net: &Net,
+    windows: &[&(Slot, Arc<Spectrogram>)],
+    workspace: &mut Workspace,
+) -> Result<Vec<f32>, Error> {
     let config = &net.model.config.encoder;
+    let bins = config.num_mel_bins;
     let count = windows.len();
-    let length =
-        windows.iter().map(|window| encoded_frames(window)).max().unwrap_or(1).next_multiple_of(FRAME_TILE);
-    // For each row after `halvings` halvings, `inside` if it is its window's own, and else `outside`.
-    let marks = |halvings: u32, inside: f32, outside: f32| -> Vec<f32> {
-        let marks = |window: &&Spectrogram| {
-            let own = halved(window.frames(), halvings);
-            (0..length << (3 - halvings)).map(move |row| if row < own { inside } else { outside })
-        };
-        windows.iter().flat_map(marks).collect()
-    };
-    let values = [
-        patches(windows, 4 * length, config.num_mel_bins),
-        marks(2, 1.0, 0.0),
-        marks(3, 1.0, 0.0),
-        marks(3, 0.0, HIDDEN),
-    ];
+    let longest = windows.iter().map(|(_, window)| encoded_frames(window)).max();
+    let length = longest.unwrap_or(1).next_multiple_of(FRAME_TILE);
+    let rows = length * count;
+    let stem_rows = 4 * rows;
+    let spectra = 1 + windows.iter().map(|(_, window)| window.frames()).sum::<usize>();
     let capacity = 160 * (config.num_hidden_layers + 2);
-    let (program, (inputs, output)) = workspace.build(capacity, |graph| {
-        let inputs = [0, 1, 2, 3].map(|index| {
-            let width = [PATCH, 1, 1, length][index];
-            graph.input(width, values[index].len() / width)
-        });
-        let [patches, image_mask, frame_mask, key_bias] = inputs.map(|(_, x)| x);
+    let (program, (inputs, indices, sums)) = workspace.build(capacity, |graph| {
+        let inputs = [[bins, spectra], [1, 2 * rows], [1, rows], [length, count]]
+            .map(|[columns, rows]| graph.input(columns, rows));
+        let indices = [[3 * stem_rows, spectra], [stem_rows, 2], [rows, net.slots * MAX_FRAMES]]
+            .map(|[count, bound]| graph.indices(count, bound));
+        let [spectra, image_mask, frame_mask, key_bias] = inputs.map(|(_, x)| x);
+        let [taps, is_own, destinations] = indices.map(|(_, indices)| indices);
+        let under = spectra.get_rows(taps).reshape([3 * bins, stem_rows, 1, 1]);
+        let patches =
+            under.times(graph.resident(&net.unfolding)).add_rows(graph.resident(&net.bias_taps), is_own);
+        let patches = patches.reshape([PATCH, halved(bins, 1) * stem_rows, 1, 1]);
         let ops = GgmlOps { net, graph };
         let mut pass = Pass { ops, config, length, count, patches, image_mask, frame_mask, key_bias };
-        (inputs.map(|(input, _)| input), graph.output(forward::encode(&ops, &net.weights, &mut pass)))
+        let frames = forward::encode(&ops, &net.weights, &mut pass);
+        graph.compute(graph.resident(&net.frames).set_rows(destinations, frames));
+        let sums = frames.reshape([frames.shape()[0] * length, count, 1, 1]).sum_rows();
+        (inputs.map(|(input, _)| input), indices.map(|(input, _)| input), graph.output(sums))
     })?;
-    inputs.into_iter().zip(&values).for_each(|(input, values)| program.write(input, [&values[..]]));
-    let results = program.run()?;
-    let width = net.model.config.decoder_hidden_size;
-    let read = |(index, window): (usize, &&Spectrogram)| {
-        results.read(output, index * length * width..(index * length + encoded_frames(window)) * width)
+
+    // For each row after `halvings` halvings, whether it is its window's own.
+    let is_own = |halvings: u32| {
+        windows.iter().flat_map(move |(_, window)| {
+            let own = halved(window.frames(), halvings);
+            (0..length << (3 - halvings)).map(move |row| row < own)
+        })
     };
-    Ok(windows.iter().enumerate().map(read).collect())
+    let [spectra, masks @ ..] = inputs;
+    let [taps_input, is_own_input, destinations] = indices;
+    let zeros = vec![0.0; bins];
+    program.write(spectra, [&zeros[..]].into_iter().chain(windows.iter().map(|(_, window)| window.rows())));
+    for (input, (halvings, inside, outside)) in
+        masks.into_iter().zip([(2, 1.0, 0.0), (3, 1.0, 0.0), (3, 0.0, HIDDEN)])
+    {
+        let marks: Vec<f32> = is_own(halvings).map(|is_own| if is_own { inside } else { outside }).collect();
+        program.write(input, [&marks[..]]);
+    }
+    program.write_indices(taps_input, taps(windows, stem_rows / count));
+    program.write_indices(is_own_input, is_own(1).map(usize::from));
+    program
+        .write_indices(destinations, windows.iter().flat_map(|(slot, _)| (slot * MAX_FRAMES..).take(length)));
+    Ok(program.run()?.read(sums, 0..count))
 }
 
 struct Pass<'a, 'g> {

@@ -15,3 +15,8 @@ pub fn mel_frames(samples: usize) -> usize {
 pub fn halved(length: usize, times: u32) -> usize {
     length.div_ceil(1 << times)
 }
+
+/// The three of `count` rows that lie under a row of one of those convolutions.
+pub fn under(row: usize, count: usize) -> [Option<usize>; 3] {
+    [0, 1, 2].map(|tap| (2 * row + tap).checked_sub(1).filter(|row| *row < count))
+}

@@ -20,7 +20,7 @@ impl Model {
     pub fn generated(layers: usize) -> Result<Self> {
         let config: Config = serde_json::from_value(serde_json::json!({
             "vocab_size": 8193, "blank_token_id": 8192, "decoder_hidden_size": 640, "num_decoder_layers": 2,
-            "durations": [2], "max_symbols_per_step": 10, "hidden_act": "relu",
+            "durations": [2, 2, 2, 2, 2], "max_symbols_per_step": 10, "hidden_act": "relu",
             "encoder_config": {
                 "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8,
                 "num_hidden_layers": layers.min(24), "num_mel_bins": 128, "conv_kernel_size": 9,
@@ -36,6 +36,8 @@ impl Model {
             // Products keep the size of their inputs, and filters and norms are of size 1.
             let scale = if name.ends_with(".weight") { 3.0 / (columns as f32).sqrt() } else { 2.0 };
             let scale = if name.ends_with(".bias") { 0.1 } else { scale };
+            // An LSTM's output is small, and must count in the joint network as much as the encoder's.
+            let scale = if name == "decoder.decoder_projector.weight" { 30.0 * scale } else { scale };
             let values = noise.iter().cycle().skip(random.usize(..PERIOD)).take(rows * columns);
             write_values(&mut out, kind, &values.map(|value| value * scale).collect::<Vec<_>>())?;
         }

@@ -2,7 +2,6 @@
 
 use crate::ops::{Affine, Matrix, Role, Sublayer, Tensor, TensorFile};
 use crate::parakeet::model::Model;
-use crate::parakeet::model::checkpoint::Config;
 
 pub trait Storage {
     type Linear;
@@ -17,6 +16,25 @@ pub trait Storage {
     fn norm(&self, affine: Affine) -> Self::Norm;
     fn table(&self, rows: Tensor) -> Result<Self::Table, Self::Error>;
     fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Self::Positions, Self::Error>;
+
+    fn sublayer(
+        &self,
+        norm: &Affine,
+        into: Matrix,
+        out: Matrix,
+    ) -> Result<Sublayer<Self::Linear, Self::Norm>, Self::Error> {
+        Ok(Sublayer { norm: self.norm(norm.clone()), into: self.linear(into)?, out: self.linear(out)? })
+    }
+
+    /// A sublayer with only SiLU between its products, so that its hidden units may be rearranged.
+    fn feed_forward(
+        &self,
+        norm: &Affine,
+        into: Matrix,
+        out: Matrix,
+    ) -> Result<Sublayer<Self::Linear, Self::Norm>, Self::Error> {
+        self.sublayer(norm, into, out)
+    }
 }
 
 pub struct Weights<L, N, T, P> {
@@ -30,8 +48,12 @@ pub struct Weights<L, N, T, P> {
     pub norm: N,
     /// To the joint network's width.
     pub projection: L,
-    /// Indexed by `Product::index`.
-    pub transducer: Vec<L>,
+    /// By layer: from its input and hidden state, side by side, to its input gate, forget gate, candidate and output gate.
+    pub lstm: Vec<L>,
+    /// From the LSTM's output to the joint network's width.
+    pub prediction: L,
+    /// To the logits of the tokens, and then of the durations.
+    pub joint: L,
 }
 
 pub struct Layer<L, N, T, P> {
@@ -46,36 +68,6 @@ pub struct Layer<L, N, T, P> {
     pub norm: Option<T>,
 }
 
-/// One of the transducer's matrix products.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Product {
-    /// From the input and hidden state of a layer of the LSTM, to its four gates.
-    Gates(usize),
-    /// From the LSTM's output to the joint network's width.
-    Prediction,
-    Logits,
-}
-
-impl Product {
-    /// The values in a row of inputs, and in a row of outputs.
-    pub fn sizes(self, config: &Config) -> [usize; 2] {
-        let width = config.decoder_hidden_size;
-        match self {
-            Self::Prediction => [width, width],
-            Self::Logits => [width, config.logits()],
-            Self::Gates(_) => [2 * width, 4 * width],
-        }
-    }
-
-    pub fn index(self) -> usize {
-        match self {
-            Self::Prediction => 0,
-            Self::Logits => 1,
-            Self::Gates(layer) => 2 + layer,
-        }
-    }
-}
-
 impl<L, N, T, P> Weights<L, N, T, P> {
     pub fn load<S>(Model { file, config, .. }: &Model, storage: &S) -> Result<Self, S::Error>
     where
@@ -86,21 +78,38 @@ impl<L, N, T, P> Weights<L, N, T, P> {
         let last = config.encoder.num_hidden_layers - 1;
         let layer = |index: usize| {
             let name = |part: &str| format!("encoder.layers.{index}.{part}");
-            let sublayer = |norm: &str, into: &str, out: &str| {
-                let affine = affine(file, &name(norm));
-                let into = storage.linear(matrix(file, &name(into), Some(&affine)))?;
-                Ok(Sublayer { into, out: linear(&name(out))?, norm: storage.norm(affine) })
+            let sublayer = |store: fn(&S, &Affine, Matrix, Matrix) -> _,
+                            norm: &str,
+                            into: &str,
+                            out: &str| {
+                let norm = affine(file, &name(norm));
+                store(storage, &norm, matrix(file, &name(into), Some(&norm)), matrix(file, &name(out), None))
             };
             let [positions, shift] =
                 ["self_attn.positions", "self_attn.shift"].map(|part| file.tensor(&name(part)));
             let layer = Layer {
                 feed_forward: [
-                    sublayer("norm_feed_forward1", "feed_forward1.linear1", "feed_forward1.linear2")?,
-                    sublayer("norm_feed_forward2", "feed_forward2.linear1", "feed_forward2.linear2")?,
+                    sublayer(
+                        S::feed_forward,
+                        "norm_feed_forward1",
+                        "feed_forward1.linear1",
+                        "feed_forward1.linear2",
+                    )?,
+                    sublayer(
+                        S::feed_forward,
+                        "norm_feed_forward2",
+                        "feed_forward2.linear1",
+                        "feed_forward2.linear2",
+                    )?,
                 ],
-                attention: sublayer("norm_self_att", "self_attn.qkv", "self_attn.o_proj")?,
+                attention: sublayer(S::sublayer, "norm_self_att", "self_attn.qkv", "self_attn.o_proj")?,
                 positions: storage.positions(positions, shift)?,
-                convolution: sublayer("norm_conv", "conv.pointwise_conv1", "conv.pointwise_conv2")?,
+                convolution: sublayer(
+                    S::sublayer,
+                    "norm_conv",
+                    "conv.pointwise_conv1",
+                    "conv.pointwise_conv2",
+                )?,
                 filter: table(&name("conv.depthwise_conv"))?,
                 norm: (index < last).then(|| table(&name("norm_out"))).transpose()?,
             };
@@ -109,8 +118,7 @@ impl<L, N, T, P> Weights<L, N, T, P> {
         };
         let subsampling = |index: usize| format!("encoder.subsampling.layers.{index}");
         let norm = affine(file, &format!("encoder.layers.{last}.norm_out"));
-        let lstm = (0..config.num_decoder_layers).map(|layer| format!("decoder.lstm.{layer}"));
-        let transducer = ["decoder.decoder_projector".into(), "joint.head".into()].into_iter().chain(lstm);
+        let lstm = (0..config.num_decoder_layers).map(|layer| linear(&format!("decoder.lstm.{layer}")));
         let weights = Self {
             stem: table(&subsampling(0))?,
             depthwise: [table(&subsampling(2))?, table(&subsampling(5))?],
@@ -119,7 +127,9 @@ impl<L, N, T, P> Weights<L, N, T, P> {
             layers: (0..=last).map(layer).collect::<Result<_, S::Error>>()?,
             projection: storage.linear(matrix(file, "encoder_projector", Some(&norm)))?,
             norm: storage.norm(norm),
-            transducer: transducer.map(|name: String| linear(&name)).collect::<Result<_, S::Error>>()?,
+            lstm: lstm.collect::<Result<_, S::Error>>()?,
+            prediction: linear("decoder.decoder_projector")?,
+            joint: storage.linear(Matrix { role: Role::Logits, ..matrix(file, "joint.head", None) })?,
         };
         file.release_pages();
         Ok(weights)

@@ -47,8 +47,8 @@ impl Graphs {
         info: &mut EngineInfo,
     ) -> anyhow::Result<Self> {
         let dims = *model.dims();
-        let pads = device.is_gpu();
-        let pass_positions = if pads { encode::pass_positions(&dims, info.memory_budget / 4) } else { 0 };
+        let pass_positions =
+            if device.pads() { encode::pass_positions(&dims, info.memory_budget / 4) } else { 0 };
         info.memory_budget = info.memory_budget.saturating_sub(encode::pass_bytes(&dims, pass_positions));
         // A window's caches, and three copies of its logits.
         info.bytes_per_window = Caches::bytes_per_window(&dims) + 3 * dims.vocab * size_of::<f32>();
@@ -63,7 +63,7 @@ impl Graphs {
         };
         let stepper = Stepper::new(&device)?;
         let workspace = Workspace::new(&device);
-        let net = Net { model, device, pads, parameters, caches };
+        let net = Net { model, device, parameters, caches };
         Ok(Self { net, pass_positions, workspace, stepper })
     }
 

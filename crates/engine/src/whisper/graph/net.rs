@@ -13,8 +13,6 @@ use crate::whisper::network::Feed;
 pub struct Net {
     pub model: Arc<Model>,
     pub device: Device,
-    /// Whether shapes are rounded as a GPU needs them.
-    pub pads: bool,
     pub parameters: Parameters,
     pub caches: Caches,
 }
@@ -32,12 +30,13 @@ pub struct Shape {
 impl Net {
     /// CUDA's fused attention for a single query wants multiples of 256 keys.
     pub fn round_keys(&self, keys: usize) -> usize {
-        keys.next_multiple_of(if self.pads { 256 } else { TILE })
+        keys.next_multiple_of(if self.device.pads() { 256 } else { TILE })
     }
 
     /// A GPU keeps a step's graph while a few rows come and go.
     pub fn round_rows(&self, rows: usize) -> usize {
-        let rounded = if self.pads { rows.next_power_of_two().min(rows.next_multiple_of(16)) } else { rows };
+        let rounded =
+            if self.device.pads() { rows.next_power_of_two().min(rows.next_multiple_of(16)) } else { rows };
         rounded.min(self.caches.sequences())
     }
 

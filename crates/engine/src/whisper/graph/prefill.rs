@@ -21,7 +21,7 @@ pub fn run(net: &Net, prefills: &[Prefill], workspace: &mut Workspace) -> Result
     for Prefill { feed, positions } in prefills {
         let first = rows.len();
         let sequence = net.caches.entry(feed.slot).sequence;
-        let length = feed.tokens.len().next_multiple_of(if net.pads { TILE } else { 1 });
+        let length = feed.tokens.len().next_multiple_of(if net.device.pads() { TILE } else { 1 });
         rows.extend((0..feed.tokens.len()).map(|index| Row::of(net, feed, index)));
         rows.resize(first + length, Row::idle(net, sequence));
         groups.push(Group { rows: Span::dense(first, 1, length), sequence, scored_positions: *positions });

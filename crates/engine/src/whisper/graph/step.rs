@@ -1,14 +1,9 @@
 //! One token for each window, by a graph that is kept from step to step.
-//!
-//! On CUDA, ggml captures a stream's graph and replays it for as long as the same one follows. After
-//! four in a row that it could capture and that all differed, it gives that up for good. So steps have
-//! a stream to themselves, and each new graph comes after one that cannot be captured.
 
 use super::decode::{self, Group, Inputs, Row};
 use super::net::{Net, Shape};
 use super::ops::{GgmlOps, Span};
-use crate::ggml::{Device, Error, IndexInput, Output, Program, Resident, Results, Scratch, Tensor, Type};
-use crate::ops::graph::TILE;
+use crate::ggml::{Device, Error, IndexInput, Output, Program, Replay, Results, Tensor};
 use crate::whisper::network::{Feed, Scores};
 
 /// A new graph is built and then captured twice, since fusing its sums changes it. So a GPU keeps one
@@ -16,9 +11,7 @@ use crate::whisper::network::{Feed, Scores};
 const MAX_OVERSIZED_STEPS: usize = 8;
 
 pub struct Stepper {
-    stream: Device,
-    pub(super) uncapturable: Program,
-    step: Option<Step>,
+    replay: Replay<Step>,
     /// Steps since the graph last fitted exactly.
     oversized: usize,
     /// Fresh memory for each step's logits would cost a page fault every 4 KiB.
@@ -27,7 +20,6 @@ pub struct Stepper {
 
 struct Step {
     shape: Shape,
-    program: Program,
     inputs: Inputs,
     summary: Summary,
 }
@@ -53,18 +45,7 @@ impl Shape {
 
 impl Stepper {
     pub fn new(device: &Device) -> anyhow::Result<Self> {
-        let stream = device.new_stream()?;
-        let zeros =
-            |kind: Type| Resident::new(&stream, kind, TILE, TILE).inspect(|zeros| zeros.clear(0..TILE));
-        let rows = zeros(Type::F32)?;
-        let matrix = zeros(Type::F16)?;
-        let (uncapturable, ()) = Program::build(Scratch::new(&stream), 16, |graph| {
-            let rows = graph.resident(&rows);
-            let matrix = graph.resident(&matrix);
-            // The product sets up cuBLAS for this stream, which is better done outside a capture.
-            graph.compute(if stream.is_cuda() { rows.times_in_halves(matrix) } else { rows }.add(rows));
-        })?;
-        Ok(Self { stream, uncapturable, step: None, oversized: 0, special: Vec::new() })
+        Ok(Self { replay: Replay::new(device)?, oversized: 0, special: Vec::new() })
     }
 
     pub fn fit_next(&mut self) {
@@ -72,25 +53,20 @@ impl Stepper {
     }
 
     pub fn program(&self) -> Option<&Program> {
-        self.step.as_ref().map(|step| &step.program)
+        self.replay.built.as_ref().map(|(program, _)| program)
     }
 
     /// Each feed has one token, and its sequence lies within `shape`.
     pub fn run(&mut self, net: &Net, shape: Shape, feeds: &[Feed]) -> Result<Vec<Scores>, Error> {
-        let allowed = if net.pads { MAX_OVERSIZED_STEPS } else { 0 };
-        let step = match self.step.take() {
-            Some(step) if step.shape == shape || (step.shape.covers(shape) && self.oversized < allowed) => {
-                step
-            }
-            old => {
-                self.uncapturable.run()?;
-                let scratch =
-                    old.map_or_else(|| Scratch::new(&self.stream), |step| step.program.into_scratch());
-                Step::build(net, shape, scratch)?
-            }
-        };
+        let allowed = if net.device.pads() { MAX_OVERSIZED_STEPS } else { 0 };
+        let serves =
+            |step: &Step| step.shape == shape || (step.shape.covers(shape) && self.oversized < allowed);
+        let capacity = Net::capacity(net.model.dims().decoder_layers);
+        let (program, step) = self
+            .replay
+            .keep_or_build(serves, capacity, |graph| Step::describe(GgmlOps { net, graph }, shape))?;
         self.oversized = if step.shape == shape { 0 } else { self.oversized + 1 };
-        let Step { shape, program, inputs, summary } = self.step.insert(step);
+        let Step { shape, inputs, summary } = step;
 
         let mut rows: Vec<Row> = (0..shape.rows).map(|sequence| Row::idle(net, sequence)).collect();
         let mut opening = vec![0; shape.rows];
@@ -106,15 +82,10 @@ impl Stepper {
 }
 
 impl Step {
-    fn build(net: &Net, shape: Shape, scratch: Scratch) -> Result<Self, Error> {
-        let capacity = Net::capacity(net.model.dims().decoder_layers);
-        let (program, (inputs, summary)) = Program::build(scratch, capacity, |graph| {
-            let group = Group { rows: Span::dense(0, shape.rows, 1), sequence: 0, scored_positions: 0 };
-            let ops = GgmlOps { net, graph };
-            let decoder = decode::describe(ops, &[group], shape);
-            (decoder.inputs, Summary::describe(ops, decoder.logits))
-        })?;
-        Ok(Self { shape, program, inputs, summary })
+    fn describe(ops: GgmlOps, shape: Shape) -> Self {
+        let group = Group { rows: Span::dense(0, shape.rows, 1), sequence: 0, scored_positions: 0 };
+        let decoder = decode::describe(ops, &[group], shape);
+        Self { shape, inputs: decoder.inputs, summary: Summary::describe(ops, decoder.logits) }
     }
 }
 
@@ -166,7 +137,7 @@ impl Summary {
 mod test_support {
     impl super::Stepper {
         pub fn rows(&self) -> usize {
-            self.step.as_ref().map_or(0, |step| step.shape.rows)
+            self.replay.built.as_ref().map_or(0, |(_, step)| step.shape.rows)
         }
     }
 }

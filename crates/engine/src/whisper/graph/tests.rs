@@ -23,8 +23,6 @@ fn as_on_cuda(model: &Arc<Model>, rows: usize) -> Graphs {
     };
     let pool = rayon::ThreadPoolBuilder::new().build().unwrap();
     let mut graphs = Graphs::load(model.clone(), device, &pool, &mut info).unwrap();
-    graphs.net.pads = true;
-
     graphs.pass_positions = encode::pass_positions(model.dims(), usize::MAX);
     graphs
 }
@@ -76,7 +74,6 @@ fn a_step_can_be_replayed_and_has_few_launches() {
     let model = Model::tiny();
     let mut graphs = as_on_cuda(&model, 64);
     let layers = model.dims().decoder_layers;
-    assert!(!graphs.stepper.uncapturable.is_capturable());
     graphs.step(Shape { rows: 64, text: 256, audio: 256 }, &[]).unwrap();
     let program = graphs.stepper.program().unwrap();
     assert!(program.is_capturable());

@@ -6,11 +6,11 @@ use std::mem::MaybeUninit;
 
 use super::buffer::Buffer;
 use super::pairs::{Levels, Pair, product};
+use super::quantise::BLOCK;
 use super::relative::Positions;
-use super::rowwise::BLOCK;
 use super::scores::add_scores;
 use super::simd::Simd;
-use super::{MAX_VECTORS, TILE_ROWS, with_rows};
+use super::{MAX_VECTORS, TILE_ROWS};
 
 /// Every Whisper model's heads are this wide.
 pub const HEAD: usize = 64;

@@ -1,11 +1,11 @@
 //! A conformer's convolutions, in f32 with channels last. Each call covers `BLOCK` channels of one window,
 //! so zeros lie beyond its ends and never another window.
 
-use super::rowwise::{BLOCK, Block};
+use super::quantise::{BLOCK, Block};
 use super::simd::Simd;
 
-/// The most vectors in a block.
-const VECTORS: usize = BLOCK / 8;
+/// Vectors that are summed at once, which leaves any instruction set some registers.
+const VECTORS: usize = 8;
 
 /// A row for each tap and then one for the bias, from the first of the block's channels.
 #[derive(Clone, Copy)]
@@ -21,14 +21,35 @@ impl Filter<'_> {
         &self.rows[tap * self.stride..][..BLOCK]
     }
 
+    /// Sets `out` to the bias plus the products with each tap. `input` gives a tap's vector at a channel, unless
+    /// `tap_input` finds that the tap lies outside.
     #[inline(always)]
-    fn bias<S: Simd>(&self, simd: S) -> [S::F; VECTORS] {
-        let mut sums = [simd.splat(0.0); VECTORS];
-        let bias = self.row(self.taps);
-        for vector in 0..BLOCK / S::LANES {
-            sums[vector] = simd.load(&bias[vector * S::LANES..]);
+    fn apply<S: Simd, T: Copy>(
+        &self,
+        simd: S,
+        tap_input: impl Fn(usize) -> Option<T>,
+        input: impl Fn(T, usize) -> S::F,
+        out: &mut [f32; BLOCK],
+    ) {
+        for part in 0..BLOCK / (VECTORS * S::LANES) {
+            let channel = |vector: usize| (part * VECTORS + vector) * S::LANES;
+            let bias = self.row(self.taps);
+            let mut sums = [simd.splat(0.0); VECTORS];
+            for vector in 0..VECTORS {
+                sums[vector] = simd.load(&bias[channel(vector)..]);
+            }
+            for tap in 0..self.taps {
+                let Some(values) = tap_input(tap) else { continue };
+                let weights = self.row(tap);
+                for vector in 0..VECTORS {
+                    let at = channel(vector);
+                    sums[vector] = simd.mul_add(input(values, at), simd.load(&weights[at..]), sums[vector]);
+                }
+            }
+            for vector in 0..VECTORS {
+                simd.store(&mut out[channel(vector)..], sums[vector]);
+            }
         }
-        sums
     }
 }
 
@@ -48,19 +69,14 @@ pub fn stem_row<S: Simd>(simd: S, image: Image, filter: Filter, out: &mut [[f32;
         #[inline(always)]
         || {
             for (column, out) in out.iter_mut().enumerate() {
-                let mut sums = filter.bias(simd);
-                for tap in 0..9 {
-                    let Some(pixel) = image.under(column, tap) else { continue };
-                    let pixel = simd.splat(pixel[0]);
-                    let weights = filter.row(tap);
-                    for vector in 0..BLOCK / S::LANES {
-                        sums[vector] =
-                            simd.mul_add(pixel, simd.load(&weights[vector * S::LANES..]), sums[vector]);
-                    }
-                }
-                for vector in 0..BLOCK / S::LANES {
-                    simd.store(&mut out[vector * S::LANES..], sums[vector]);
-                }
+                Filter { taps: 9, ..filter }.apply(
+                    simd,
+                    #[inline(always)]
+                    |tap| Some(image.under(column, tap)?[0]),
+                    #[inline(always)]
+                    |pixel, _| simd.splat(pixel),
+                    out,
+                );
             }
         },
     )
@@ -76,22 +92,16 @@ pub fn downsample<'a, S: Simd>(
     simd.run(
         #[inline(always)]
         || {
+            let mut values = [0.0; BLOCK];
             for (column, out) in out.enumerate() {
-                let mut sums = filter.bias(simd);
-                for tap in 0..9 {
-                    let Some(pixel) = image.under(column, tap) else { continue };
-                    let pixel = &pixel[..BLOCK];
-                    let weights = filter.row(tap);
-                    for vector in 0..BLOCK / S::LANES {
-                        let value = simd.max(simd.load(&pixel[vector * S::LANES..]), simd.splat(0.0));
-                        sums[vector] =
-                            simd.mul_add(value, simd.load(&weights[vector * S::LANES..]), sums[vector]);
-                    }
-                }
-                let mut values = [0.0; BLOCK];
-                for vector in 0..BLOCK / S::LANES {
-                    simd.store(&mut values[vector * S::LANES..], sums[vector]);
-                }
+                Filter { taps: 9, ..filter }.apply(
+                    simd,
+                    #[inline(always)]
+                    |tap| Some(&image.under(column, tap)?[..BLOCK]),
+                    #[inline(always)]
+                    |pixel, at| simd.max(simd.load(&pixel[at..]), simd.splat(0.0)),
+                    &mut values,
+                );
                 *out = Block::new(simd, &values);
             }
         },
@@ -124,6 +134,7 @@ pub fn gated_convolution<S: Simd>(
             // `gated` is a ring of the latest frames, which runs half a filter ahead of the output.
             let ahead = filter.taps / 2;
             let mut oldest = 0;
+            let mut sums = [0.0; BLOCK];
             for frame in 0..count + ahead {
                 let newest = &mut gated[oldest];
                 if frame < count {
@@ -142,22 +153,20 @@ pub fn gated_convolution<S: Simd>(
                 if frame < ahead {
                     continue;
                 }
-                let mut sums = filter.bias(simd);
-                for tap in 0..filter.taps {
-                    let at = oldest + tap;
-                    let values = &gated[if at < filter.taps { at } else { at - filter.taps }];
-                    let weights = filter.row(tap);
-                    for vector in 0..BLOCK / S::LANES {
-                        let at = vector * S::LANES;
-                        sums[vector] =
-                            simd.mul_add(simd.load(&values[at..]), simd.load(&weights[at..]), sums[vector]);
-                    }
+                filter.apply(
+                    simd,
+                    #[inline(always)]
+                    |tap| {
+                        Some(&gated[oldest + tap - if oldest + tap < filter.taps { 0 } else { filter.taps }])
+                    },
+                    #[inline(always)]
+                    |values, at| simd.load(&values[at..]),
+                    &mut sums,
+                );
+                for vector in sums.chunks_exact_mut(S::LANES) {
+                    simd.store(vector, simd.gate(simd.load(vector), simd.load(vector)));
                 }
-                let mut values = [0.0; BLOCK];
-                for vector in 0..BLOCK / S::LANES {
-                    simd.store(&mut values[vector * S::LANES..], simd.gate(sums[vector], sums[vector]));
-                }
-                out(frame - ahead, Block::new(simd, &values));
+                out(frame - ahead, Block::new(simd, &sums));
             }
         },
     )

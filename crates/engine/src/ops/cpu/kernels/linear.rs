@@ -1,34 +1,33 @@
 //! Matrix products in 8 bits, with bias, activation, the residual sum and requantising fused in.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::arch::{prefetch, prefetch_far};
+use super::Cells;
 use super::buffer::Buffer;
-use super::rowwise::{BLOCK, Block};
-use super::simd::{ROUNDER, Simd};
-use super::{Cells, MAX_VECTORS, with_rows};
+use super::quantise::{BLOCK, Block, STEPS, WORDS, quantise_weights};
+use super::simd::Simd;
+use super::tile::{self, Slab, Target};
 use crate::ops::Activation;
 
-/// Groups of four inputs in a block.
-const STEPS: usize = BLOCK / 4;
-/// 32-bit words for one output and one block: its weights, their scale and their sum.
-const WORDS: usize = STEPS + 2;
-/// A task's results stay in the first-level cache until they are finished.
-const TASK_ROWS: usize = 48;
-/// Outputs are padded to a multiple of this, which every `Simd::PANEL` divides.
+/// The inputs of this many rows stay in the second-level cache.
+const TASK_ROWS: usize = 96;
+/// The width of a task that needs no whole blocks. Outputs are padded to a multiple of it, and every `Simd::PANEL` divides it.
 const NARROWEST_TASK: usize = 64;
-/// A decoder step reads its weights from main memory, once.
-const PREFETCH_WORDS: usize = 1024;
-
+/// Cores seldom run equally fast, and one that is done can take over only what is still divisible.
+const TASKS_PER_THREAD: usize = 8;
 /// Weights are taken 17 KB at a time, which is about half of the first-level cache.
 const SLAB_WORDS: usize = 2 * NARROWEST_TASK * WORDS;
-/// With fewer tiles than this in a task, memory is slower than the arithmetic.
-const MANY_TILES: usize = 4;
+
+thread_local! {
+    /// A task's results, until they are activated.
+    static SUMS: RefCell<Buffer<f32>> = RefCell::new(Buffer::zeroed(TASK_ROWS * BLOCK));
+}
 
 /// Weights in the order in which the kernel reads them: by panel of outputs, block of inputs,
-/// step and output.
+/// `Simd::GROUP` steps, output and step.
 pub struct Packed<S> {
     simd: S,
     words: Buffer<u32>,
@@ -49,8 +48,11 @@ pub enum Output<'a> {
     Quantise(&'a mut [Block], Activation),
 }
 
-#[repr(align(64))]
-struct Sums([[f32; BLOCK]; TASK_ROWS]);
+/// A rectangle of the product.
+struct Task {
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
 
 impl<S: Simd> Packed<S> {
     pub fn new(
@@ -73,11 +75,10 @@ impl<S: Simd> Packed<S> {
                         #[inline(always)]
                         || quantise_weights::<S>(weights),
                     );
-                    words[column..]
-                        .iter_mut()
-                        .step_by(S::PANEL)
-                        .zip(quantised)
-                        .for_each(|(word, value)| *word = value);
+                    for (index, word) in quantised.into_iter().enumerate() {
+                        let group = if index < STEPS { S::GROUP } else { 1 };
+                        words[(index / group * S::PANEL + column) * group + index % group] = word;
+                    }
                 }
             }
         });
@@ -91,100 +92,107 @@ impl<S: Simd> Packed<S> {
 
     pub fn multiply(&self, input: &[Block], output: Output) {
         let simd = self.simd;
-        let (values, add, gelu) = match output {
-            Output::Store(values) => (values, false, false),
-            Output::Add(values) => (values, true, false),
-            Output::AddGelu(values) => (values, true, true),
-            Output::Quantise(blocks, activation) => {
-                let cells = Cells::new(blocks, self.outputs() / BLOCK);
-                return self.for_each_row(
+        let adds = matches!(output, Output::Add(_));
+        match output {
+            Output::Store(values) | Output::Add(values) => {
+                let cells = Cells::new(values, self.outputs());
+                self.for_each_task(input, NARROWEST_TASK, |task| {
+                    let target =
+                        Target { cells: &cells, rows: task.rows.clone(), column: task.columns.start, adds };
+                    // SAFETY: tasks do not overlap.
+                    unsafe { self.accumulate(input, &task, target) }
+                });
+            }
+            Output::AddGelu(values) => {
+                let cells = Cells::new(values, self.outputs());
+                self.for_each_activated(
                     input,
-                    BLOCK,
+                    Activation::Gelu,
                     #[inline(always)]
-                    |row, columns, sums| {
-                        activate(simd, activation, sums);
+                    |row, columns, values| {
                         // SAFETY: each row's columns come here once.
-                        let cell = unsafe { cells.get(row, columns.start / BLOCK..columns.end / BLOCK) };
-                        cell[0] = Block::new(simd, sums);
+                        let out = unsafe { cells.get(row, columns) };
+                        out.iter_mut().zip(values).for_each(|(out, value)| *out += value);
                     },
                 );
             }
-        };
-        let cells = Cells::new(values, self.outputs());
-        // With few rows, narrower tasks keep more threads busy.
-        let task_width = if input.len() <= TASK_ROWS * self.blocks { NARROWEST_TASK } else { BLOCK };
-        self.for_each_row(
-            input,
-            task_width,
-            #[inline(always)]
-            |row, columns, sums| {
-                // SAFETY: each row's columns come here once.
-                let out = unsafe { cells.get(row, columns) };
-                if gelu {
-                    activate(simd, Activation::Gelu, sums);
-                }
-                for (out, sums) in out.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
-                    let value = if add { simd.add(simd.load(out), simd.load(sums)) } else { simd.load(sums) };
-                    simd.store(out, value);
-                }
-            },
-        );
+            Output::Quantise(blocks, activation) => {
+                let cells = Cells::new(blocks, self.outputs() / BLOCK);
+                self.for_each_activated(
+                    input,
+                    activation,
+                    #[inline(always)]
+                    |row, columns, values| {
+                        // SAFETY: each row's columns come here once.
+                        let cell = unsafe { cells.get(row, columns.start / BLOCK..columns.end / BLOCK) };
+                        cell[0] = Block::new(simd, values);
+                    },
+                );
+            }
+        }
     }
 
-    /// Computes the product in parallel, and hands `finish` each task's part of each row.
-    fn for_each_row(
+    /// Hands `finish` each block of each row of the activated product.
+    fn for_each_activated(
         &self,
         input: &[Block],
-        task_width: usize,
-        finish: impl Fn(usize, Range<usize>, &mut [f32; BLOCK]) + Sync,
+        activation: Activation,
+        finish: impl Fn(usize, Range<usize>, &[f32; BLOCK]) + Sync,
     ) {
-        let rows = input.len() / self.blocks;
-        let across = self.outputs().div_ceil(task_width);
-        let down = rows.div_ceil(TASK_ROWS);
-        let task_rows = rows.div_ceil(down.max(1)).next_multiple_of(S::ROWS);
-        // Cores seldom run equally fast, and one that is done can take over only what is still divisible.
-        let tasks = (0..down * across).into_par_iter().with_max_len(2);
-        let scratch = || Sums([[0.0; BLOCK]; TASK_ROWS]);
-        tasks.for_each_init(scratch, |Sums(sums), task| {
-            let first_row = task / across * task_rows;
-            let first_column = task % across * task_width;
-            let columns = first_column..self.outputs().min(first_column + task_width);
-            let sums = &mut sums[..task_rows.min(rows - first_row)];
-            self.accumulate(&input[first_row * self.blocks..], columns.clone(), sums);
-            self.simd.run(
-                #[inline(always)]
-                || {
-                    for (row, sums) in (first_row..).zip(sums) {
-                        finish(row, columns.clone(), sums);
-                    }
-                },
-            );
+        let simd = self.simd;
+        self.for_each_task(input, BLOCK, |task| {
+            SUMS.with_borrow_mut(|sums| {
+                let target = Target {
+                    cells: &Cells::new(sums, BLOCK),
+                    rows: 0..task.rows.len(),
+                    column: 0,
+                    adds: false,
+                };
+                // SAFETY: the cells are this thread's own.
+                unsafe { self.accumulate(input, &task, target) };
+                simd.run(
+                    #[inline(always)]
+                    || {
+                        for (row, values) in task.rows.zip(sums.as_chunks_mut().0) {
+                            activate(simd, activation, values);
+                            finish(row, task.columns.clone(), values);
+                        }
+                    },
+                );
+            })
         });
     }
 
-    /// A slab of weights stays in the first-level cache for all of the task's rows. Meanwhile the next one is
-    /// fetched a little at a time, so that waiting for memory overlaps with arithmetic.
-    fn accumulate(&self, input: &[Block], columns: Range<usize>, sums: &mut [[f32; BLOCK]]) {
+    /// Tasks have as many rows as leaves enough of them for the threads. Those with the same weights follow one another.
+    fn for_each_task(&self, input: &[Block], width: usize, run: impl Fn(Task) + Sync) {
+        let rows = input.len() / self.blocks;
+        let across = self.outputs().div_ceil(width);
+        let wanted = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(across);
+        let down = rows.div_ceil(TASK_ROWS).max(wanted.min(rows / (TASK_ROWS / 2)));
+        let first_row = |part: usize| rows.min(part * rows.div_ceil(S::ROWS) / down * S::ROWS);
+        (0..down * across).into_par_iter().with_max_len(2).for_each(|task| {
+            let rows = first_row(task % down)..first_row(task % down + 1);
+            let column = task / down * width;
+            run(Task { rows, columns: column..self.outputs().min(column + width) });
+        });
+    }
+
+    /// # Safety
+    /// Nothing else may use the task's width of `target` meanwhile.
+    unsafe fn accumulate(&self, input: &[Block], Task { rows, columns }: &Task, target: Target) {
         let block_words = S::PANEL * WORDS;
         let depth = SLAB_WORDS / block_words;
-        sums.iter_mut().for_each(|sums| sums[..columns.len()].copy_from_slice(&self.bias[columns.clone()]));
-        let tiles = sums.len().div_ceil(S::ROWS);
         for column in columns.clone().step_by(S::PANEL) {
             let panel = &self.words[column * self.blocks * WORDS..][..self.blocks * block_words];
-            for (slab, weights) in panel.chunks(depth * block_words).enumerate() {
-                for (index, sums) in sums.chunks_mut(S::ROWS).enumerate() {
-                    let input = &input[index * S::ROWS * self.blocks + slab * depth..];
-                    let at = Place { stride: self.blocks, column: column - columns.start };
-                    if tiles < MANY_TILES {
-                        with_rows!(
-                            sums.len(),
-                            tile::<S, true>(self.simd, input, weights, sums, at, PREFETCH_WORDS)
-                        );
-                    } else {
-                        let ahead = weights.len() + index * (weights.len() / tiles);
-                        with_rows!(sums.len(), tile::<S, false>(self.simd, input, weights, sums, at, ahead));
-                    }
-                }
+            for (index, weights) in panel.chunks(depth * block_words).enumerate() {
+                let input = &input[rows.start * self.blocks + index * depth..];
+                let bias = if index == 0 { &self.bias[column..] } else { &[0.0; NARROWEST_TASK] };
+                let column = target.column + column - columns.start;
+                let target = Target { column, adds: target.adds || index > 0, ..target.clone() };
+                // SAFETY: the panel is within the task.
+                unsafe {
+                    tile::multiply(self.simd, Slab { input, stride: self.blocks, weights, bias }, target)
+                };
             }
         }
     }
@@ -192,153 +200,22 @@ impl<S: Simd> Packed<S> {
 
 #[inline(always)]
 fn activate<S: Simd>(simd: S, activation: Activation, values: &mut [f32; BLOCK]) {
-    for vector in values.chunks_exact_mut(S::LANES) {
-        let x = simd.load(vector);
-        let activated = match activation {
-            Activation::Gelu => simd.gelu(x),
-            Activation::Silu => simd.gate(x, x),
-            Activation::Relu => simd.max(x, simd.splat(0.0)),
-        };
-        simd.store(vector, activated);
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Place {
-    /// Blocks from one row of the input to the next.
-    stride: usize,
-    /// The tile's first column in the sums.
-    column: usize,
-}
-
-/// Repeats `$body` for each `$row` below `$rows`. The compiler does not unroll so long a loop by itself, and
-/// would then keep the sums in memory.
-macro_rules! each_row {
-    ($row:ident < $rows:expr, $body:expr) => {
-        each_row!($row < $rows, $body, 0 1 2 3 4 5)
-    };
-    ($row:ident < $rows:expr, $body:expr, $($index:literal)*) => {$(
-        let $row: usize = std::convert::identity($index);
-        if $row < $rows {
-            $body
-        }
-    )*};
-}
-
-/// Adds the product of `R` rows and a slab to `sums`. Prefetches weights from `ahead` words on: as many as it
-/// reads if `COLD`, and otherwise its share.
-fn tile<S: Simd, const COLD: bool, const R: usize>(
-    simd: S,
-    input: &[Block],
-    weights: &[u32],
-    sums: &mut [[f32; BLOCK]],
-    Place { stride, column }: Place,
-    ahead: usize,
-) {
-    simd.run(
-        #[inline(always)]
-        || {
-            let blocks = weights.len() / (S::PANEL * WORDS);
-            assert!(sums.len() == R && column <= BLOCK - S::PANEL);
-            let mut inputs = [&input[..blocks]; R];
-            for row in 0..R {
-                inputs[row] = &input[row * stride..][..blocks];
-            }
-            let mut wanted = weights.as_ptr().wrapping_add(ahead);
-            for (block, weights) in (0..blocks).zip(weights.chunks_exact(S::PANEL * WORDS)) {
-                let mut rows = [&inputs[0][block]; R];
-                for row in 0..R {
-                    rows[row] = &inputs[row][block];
-                    // The next tile's inputs.
-                    if !COLD {
-                        let next = std::ptr::from_ref(rows[row]).wrapping_add(R * stride).cast::<u8>();
-                        for line in 0..size_of::<Block>().div_ceil(64) {
-                            prefetch(next.wrapping_add(line * 64));
-                        }
-                    }
-                }
-                if COLD {
-                    wanted = weights.as_ptr().wrapping_add(ahead);
-                }
-                let mut totals = [[simd.splat_int(0); MAX_VECTORS]; R];
-                for run in 0..STEPS / S::RUN {
-                    let weights = &weights[run * S::RUN * S::PANEL..][..S::RUN * S::PANEL];
-                    let words = if COLD { weights.len() } else { weights.len() / (TASK_ROWS / S::ROWS) };
-                    for line in 0..words.div_ceil(16) {
-                        let line = wanted.wrapping_add(line * 16);
-                        if COLD { prefetch(line) } else { prefetch_far(line) }
-                    }
-                    wanted = wanted.wrapping_add(words);
-                    each_row!(
-                        row < R,
-                        simd.dot_bytes(&mut totals[row], &rows[row].bytes[run * S::RUN..], weights)
-                    );
-                }
-                let (scales, weight_sums) =
-                    bytemuck::cast_slice(&weights[STEPS * S::PANEL..]).split_at(S::PANEL);
-                each_row!(row < R, {
-                    let step = simd.splat(rows[row].step);
-                    let base = simd.splat(rows[row].base);
-                    for vector in 0..S::VECTORS {
-                        let at = vector * S::LANES;
-                        let out = &mut sums[row][column + at..];
-                        let offset = simd.mul_add(base, simd.load(&weight_sums[at..]), simd.load(out));
-                        let scale = simd.mul(step, simd.load(&scales[at..]));
-                        simd.store(out, simd.mul_add(simd.to_float(totals[row][vector]), scale, offset));
-                    }
-                });
-            }
-        },
-    )
-}
-
-/// Where products are summed in 16 bits, the scale is widened until no input can overflow them:
-/// the weights of one sign that meet in a sum may add up to 128, since 128 × 255 < 2¹⁵.
-#[inline(always)]
-fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
-    let peak = weights.iter().fold(0, |peak, weight| weight.abs().to_bits().max(peak));
-    let mut scale = (f32::from_bits(peak) / 127.0).max(heaviest_sum::<S>(weights) / 128.0).max(1e-30);
-    let mut levels = [0.0; BLOCK];
-    loop {
-        let inverse = 1.0 / scale;
-        for index in 0..BLOCK {
-            levels[index] = (weights[index] * inverse).round_ties_even();
-        }
-        if heaviest_sum::<S>(&levels) <= 128.0 {
-            break;
-        }
-        scale *= 1.01;
-    }
-    let mut bytes = [0i8; BLOCK];
-    let mut sum = 0;
-    for index in 0..BLOCK {
-        bytes[index] = (levels[index] + ROUNDER).to_bits() as i8;
-        sum += i32::from(bytes[index]);
-    }
-    let mut words = [0; WORDS];
-    words[..STEPS].copy_from_slice(&bytemuck::cast::<_, [u32; STEPS]>(bytes));
-    words[STEPS..].copy_from_slice(&[scale.to_bits(), (scale * sum as f32).to_bits()]);
-    words
-}
-
-#[inline(always)]
-fn heaviest_sum<S: Simd>(weights: &[f32; BLOCK]) -> f32 {
-    if S::RUN == 1 {
-        return 0.0;
-    }
-    let mut heaviest = 0f32;
-    for weights in weights.chunks_exact(4 * S::RUN) {
-        let mut size = [0.0; 4];
-        let mut sum = [0.0; 4];
-        for step in weights.chunks_exact(4) {
-            for at in 0..4 {
-                size[at] += step[at].abs();
-                sum[at] += step[at];
+    let vectors = values.chunks_exact_mut(S::LANES);
+    match activation {
+        Activation::Gelu => {
+            for vector in vectors {
+                simd.store(vector, simd.gelu(simd.load(vector)))
             }
         }
-        for at in [0, 2] {
-            heaviest = heaviest.max((size[at] + size[at + 1] + (sum[at] + sum[at + 1]).abs()) / 2.0);
+        Activation::Silu => {
+            for vector in vectors {
+                simd.store(vector, simd.gate(simd.load(vector), simd.load(vector)))
+            }
+        }
+        Activation::Relu => {
+            for vector in vectors {
+                simd.store(vector, simd.max(simd.splat(0.0), simd.load(vector)))
+            }
         }
     }
-    heaviest
 }

@@ -8,22 +8,28 @@
 // Indexed loops of constant length are what lets the compiler keep a tile in registers.
 #![allow(clippy::needless_range_loop)]
 
+#[macro_use]
+mod macros;
+
 #[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
-#[cfg_attr(not(target_arch = "x86_64"), path = "unsupported.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "arm.rs")]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "unsupported.rs")]
 mod arch;
 mod attention;
 mod buffer;
 mod convolution;
 mod linear;
 mod pairs;
+mod quantise;
 mod relative;
 mod rowwise;
 mod scores;
 mod simd;
 #[cfg(test)]
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod tests;
 mod text_attention;
+mod tile;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -34,8 +40,9 @@ pub use buffer::{Buffer, Recycler};
 pub use convolution::{Filter, Image, downsample, gated_convolution, stem_row};
 pub use linear::{Output, Packed, packed_bytes};
 pub use pairs::{Narrow, Pair, Wide};
+pub use quantise::{BLOCK, Block};
 pub use relative::Positions;
-pub use rowwise::{BLOCK, Block, Norm, best_and_total, near_best, normalise};
+pub use rowwise::{Norm, best_and_total, lstm_cell, near_best, normalise};
 pub use simd::{Simd, WithSimd};
 pub use text_attention::attend_to_text;
 
@@ -44,7 +51,10 @@ pub use text_attention::attend_to_text;
 pub enum Kernels {
     Auto,
     Avx512,
+    AvxVnni,
     Avx2,
+    I8mm,
+    Dotprod,
     Ggml,
 }
 
@@ -52,21 +62,6 @@ pub enum Kernels {
 const TILE_ROWS: usize = 6;
 /// The most vectors across a register tile, over all instruction sets.
 const MAX_VECTORS: usize = 4;
-
-/// Calls `$kernel::<S, .., R>` with `R` the constant equal to `$rows`, from 1 to `TILE_ROWS`.
-macro_rules! with_rows {
-    ($rows:expr, $kernel:ident::<$($generic:tt),*>($($argument:expr),*)) => {
-        match $rows {
-            1 => $kernel::<$($generic,)* 1>($($argument),*),
-            2 => $kernel::<$($generic,)* 2>($($argument),*),
-            3 => $kernel::<$($generic,)* 3>($($argument),*),
-            4 => $kernel::<$($generic,)* 4>($($argument),*),
-            5 => $kernel::<$($generic,)* 5>($($argument),*),
-            _ => $kernel::<$($generic,)* 6>($($argument),*),
-        }
-    };
-}
-use with_rows;
 
 /// A matrix that several threads write, each to rectangles of its own.
 pub struct Cells<'a, T> {
@@ -84,16 +79,24 @@ impl<'a, T> Cells<'a, T> {
         Self { start: data.as_mut_ptr(), rows: data.len() / width, width, borrow: PhantomData }
     }
 
+    /// The first cell of a rectangle, which is checked to be within the matrix.
+    fn corner(&self, rows: Range<usize>, columns: Range<usize>) -> *mut T {
+        assert!(
+            rows.start < rows.end
+                && rows.end <= self.rows
+                && columns.start <= columns.end
+                && columns.end <= self.width
+        );
+        self.start.wrapping_add(rows.start * self.width + columns.start)
+    }
+
     /// # Safety
     /// Nothing else may use these cells while the result lives.
     #[allow(clippy::mut_from_ref)]
     #[inline(always)]
     pub unsafe fn get(&self, row: usize, columns: Range<usize>) -> &mut [T] {
-        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
-        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.start.add(row * self.width + columns.start), columns.len())
-        }
+        // SAFETY: in bounds by `corner`, and exclusive by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.corner(row..row + 1, columns.clone()), columns.len()) }
     }
 }
 
@@ -104,7 +107,9 @@ mod test_support {
     impl Kernels {
         /// The settings that give this processor's fastest and slowest tuned kernels, if it has any.
         pub(crate) fn tuned() -> impl Iterator<Item = Self> {
-            [Self::Auto, Self::Avx2].into_iter().filter(|kernels| InstructionSet::choose(*kernels).is_some())
+            [Self::Auto, Self::Avx2, Self::Dotprod]
+                .into_iter()
+                .filter(|kernels| InstructionSet::choose(*kernels).is_some())
         }
     }
 }

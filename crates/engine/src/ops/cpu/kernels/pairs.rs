@@ -128,7 +128,7 @@ pub fn product<S: Simd, P: Pair, const R: usize>(
             }
         }
         for row in 0..R {
-            let word = simd.splat_int(rows[row][step]);
+            let word = rows[row][step];
             for vector in 0..S::VECTORS {
                 sums[row][vector] =
                     simd.dot_pairs(sums[row][vector], word, P::load(simd, &pairs[vector * S::LANES..]));

@@ -1,50 +1,9 @@
-//! Kernels over one row: quantising, layer norm, and the summary of logits.
+//! Kernels over one row: layer norm, the LSTM cell, and the summary of logits.
 
 use std::f32::consts::LOG2_E;
 
-use bytemuck::{Pod, Zeroable};
-
-use super::simd::{ROUNDER, Simd};
-
-/// Values that share a scale. Whisper's activations have a few huge channels, and one scale to a
-/// row would leave the others few levels.
-pub const BLOCK: usize = 128;
-
-/// Each value is `base + step * byte`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Block {
-    pub bytes: [u32; BLOCK / 4],
-    pub step: f32,
-    pub base: f32,
-}
-
-impl Block {
-    pub fn quantise<S: Simd>(simd: S, values: &[f32; BLOCK]) -> Self {
-        simd.run(
-            #[inline(always)]
-            || Self::new(simd, values),
-        )
-    }
-
-    #[inline(always)]
-    pub(super) fn new<S: Simd>(simd: S, values: &[f32; BLOCK]) -> Self {
-        let mut low = simd.load(values);
-        let mut high = simd.load(values);
-        for vector in values.chunks_exact(S::LANES) {
-            low = simd.min(low, simd.load(vector));
-            high = simd.max(high, simd.load(vector));
-        }
-        let base = simd.lowest(low);
-        let step = (simd.highest(high) - base) / 255.0;
-        let inverse = 1.0 / step.max(1e-30);
-        let mut bytes = [0u8; BLOCK];
-        for index in 0..BLOCK {
-            bytes[index] = (values[index] - base).mul_add(inverse, ROUNDER).to_bits() as u8;
-        }
-        Self { bytes: bytemuck::cast(bytes), step, base }
-    }
-}
+use super::quantise::{BLOCK, Block};
+use super::simd::Simd;
 
 pub struct Norm {
     pub gain: Vec<f32>,
@@ -112,6 +71,24 @@ fn moments<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
         squares = simd.mul_add(centred, centred, squares);
     }
     (mean, 1.0 / (simd.sum(squares) / row.len() as f32 + 1e-5).sqrt())
+}
+
+/// `gates` has the input gate, the forget gate, the candidate and the output gate, one after another.
+pub fn lstm_cell<S: Simd>(simd: S, gates: &[f32], cell: &mut [f32], hidden: &mut [f32]) {
+    simd.run(
+        #[inline(always)]
+        || {
+            let width = cell.len();
+            for at in (0..width).step_by(S::LANES) {
+                let candidate = simd.tanh(simd.load(&gates[2 * width + at..]));
+                let admitted = simd.gate(candidate, simd.load(&gates[at..]));
+                let kept = simd.gate(simd.load(&cell[at..]), simd.load(&gates[width + at..]));
+                let sum = simd.add(kept, admitted);
+                simd.store(&mut cell[at..], sum);
+                simd.store(&mut hidden[at..], simd.gate(simd.tanh(sum), simd.load(&gates[3 * width + at..])));
+            }
+        },
+    )
 }
 
 #[inline(always)]

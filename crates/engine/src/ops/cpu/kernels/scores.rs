@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::pairs::{Levels, Pair, Wide, product};
-use super::rowwise::BLOCK;
+use super::quantise::BLOCK;
 use super::simd::{ROUNDER, Simd};
 
 /// With keys under 2⁹, a sum over 128 channels just fits 31 bits.

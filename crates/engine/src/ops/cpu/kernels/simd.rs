@@ -2,7 +2,22 @@
 
 use bytemuck::Pod;
 
-use super::MAX_VECTORS;
+use super::{MAX_VECTORS, TILE_ROWS};
+
+/// Sums that the compiler keeps in registers, as far as they are used.
+pub type Tile<S> = [[<S as Simd>::I; MAX_VECTORS]; TILE_ROWS];
+
+/// The bytes that `Simd::dot_bytes` takes as inputs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bytes {
+    Unsigned,
+    #[cfg_attr(target_arch = "x86_64", allow(dead_code))]
+    Signed,
+    /// Unsigned, with 128 for zero. A column's products are summed in two 16-bit halves that wrap around, one for the
+    /// first two bytes of each step and one for the last two. `quantise.rs` says why the totals are right.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    Bounded,
+}
 
 /// A value of this type proves that the processor has the instructions.
 ///
@@ -18,9 +33,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const PANEL: usize = Self::LANES * Self::VECTORS;
     /// Rows of a register tile in a matrix product.
     const ROWS: usize;
-    /// Steps that `dot_bytes` takes at once. If more than one, it sums their products in 16 bits,
-    /// the first two of each step's four apart from the last two.
-    const RUN: usize;
+    /// Steps, of four inputs each, that `dot_bytes` takes at once.
+    const RUN: usize = 1;
+    /// The steps of one output's weights that lie side by side.
+    const GROUP: usize = 1;
+    const BYTES: Bytes = Bytes::Unsigned;
 
     type F: Pod;
     type I: Pod;
@@ -34,7 +51,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a * b + c`
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// Like `min`, gives `b` if either is NaN.
+    /// Like `min`, gives NaN if `b` is.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     fn load_halves(self, from: &[half::f16]) -> Self::F;
@@ -44,13 +61,24 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat_int(self, value: u32) -> Self::I;
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
+    /// Packs the lanes of four vectors into bytes, in order. Each lane must fit the kind of byte that `BYTES` names.
+    fn narrow(self, vectors: [Self::I; 4]) -> Self::I;
     /// Sign-extends `LANES` pairs of bytes to pairs of 16-bit numbers.
     fn load_byte_pairs(self, from: &[u16]) -> Self::I;
-    /// Adds to each lane the dot product of two pairs of signed 16-bit numbers.
-    fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
-    /// Adds to each lane of a row of a tile the dot product of `RUN` steps: four unsigned bytes of
-    /// `inputs` a step, and four signed ones of `weights` for each step and lane.
-    fn dot_bytes(self, sums: &mut [Self::I; MAX_VECTORS], inputs: &[u32], weights: &[u32]);
+    /// Adds to each lane the dot product of two pairs of signed 16-bit numbers: `word`, and that lane of `b`.
+    fn dot_pairs(self, sum: Self::I, word: u32, b: Self::I) -> Self::I;
+    /// Adds the products of `RUN` steps to the first `R` rows of a tile. Each of `inputs` has a word of four bytes for
+    /// each step, and `weights` has one of signed bytes for each step and column.
+    fn dot_bytes<const R: usize>(self, sums: &mut Tile<Self>, inputs: [&[u32]; R], weights: &[u32]);
+
+    /// A vector of what `dot_bytes` has summed, with a 32-bit lane for each column.
+    #[inline(always)]
+    fn total(self, sums: &Tile<Self>, row: usize, vector: usize) -> Self::I {
+        match Self::BYTES {
+            Bytes::Bounded => self.dot_pairs(self.splat_int(0), 0x0001_0001, sums[row][vector]),
+            Bytes::Unsigned | Bytes::Signed => sums[row][vector],
+        }
+    }
 
     #[inline(always)]
     fn load(self, from: &[f32]) -> Self::F {
@@ -67,19 +95,25 @@ pub trait Simd: Copy + Send + Sync + 'static {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&from[..Self::LANES]))
     }
 
-    /// Combines the lanes pairwise.
+    /// Combines the lanes that are four apart.
     #[inline(always)]
-    fn reduce(self, a: Self::F, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    fn reduce_to_four(self, a: Self::F, combine: impl Fn(f32, f32) -> f32) -> [f32; 4] {
         let mut lanes = [0.0; 16];
         self.store(&mut lanes, a);
         let mut half = Self::LANES / 2;
-        while half > 0 {
+        while half >= 4 {
             for lane in 0..half {
                 lanes[lane] = combine(lanes[lane], lanes[lane + half]);
             }
             half /= 2;
         }
-        lanes[0]
+        [lanes[0], lanes[1], lanes[2], lanes[3]]
+    }
+
+    #[inline(always)]
+    fn reduce(self, a: Self::F, combine: impl Fn(f32, f32) -> f32 + Copy) -> f32 {
+        let [a, b, c, d] = self.reduce_to_four(a, combine);
+        combine(combine(a, c), combine(b, d))
     }
 
     #[inline(always)]
@@ -120,6 +154,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.div(x, self.add(odds, self.splat(1.0)))
     }
 
+    #[inline(always)]
+    fn tanh(self, x: Self::F) -> Self::F {
+        self.sub(self.gate(self.splat(2.0), self.add(x, x)), self.splat(1.0))
+    }
+
     /// GELU in its tanh form, written as `x` times a logistic.
     #[inline(always)]
     fn gelu(self, x: Self::F) -> Self::F {
@@ -133,7 +172,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 pub trait WithSimd {
     type Output;
 
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code))]
     fn with_simd<S: Simd>(self, simd: S) -> Self::Output;
 }
 

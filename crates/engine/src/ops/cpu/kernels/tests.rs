@@ -1,12 +1,12 @@
 //! Every kernel against plain f64 arithmetic, on each instruction set that this processor has and on
-//! `Emulated`, which has the vector and tile sizes of AVX-512 on any processor.
+//! `Emulated`, which has the vector and tile sizes of AVX-512 with VNNI on any processor.
 
 use std::io::Write;
 
 use bytemuck::{Zeroable, cast};
 use half::f16;
 
-use super::arch::{Avx2, Avx512, Avx512Vnni};
+use super::simd::{Bytes, Tile};
 use super::*;
 use crate::ops::Activation;
 
@@ -30,10 +30,9 @@ fn dot<A: Copy + Into<i32>, B: Copy + Into<i32>, const N: usize>(a: [A; N], b: [
 
 impl Simd for Emulated {
     const NAME: &'static str = "emulated";
-    const LANES: usize = Avx512Vnni::LANES;
-    const VECTORS: usize = Avx512Vnni::VECTORS;
-    const ROWS: usize = Avx512Vnni::ROWS;
-    const RUN: usize = Avx512Vnni::RUN;
+    const LANES: usize = 16;
+    const VECTORS: usize = 4;
+    const ROWS: usize = 6;
     type F = F;
     type I = I;
 
@@ -57,12 +56,15 @@ impl Simd for Emulated {
         fn add_int(a: I, b: I) -> I = |i| a[i].wrapping_add(b[i]);
         fn shift_left(a: I, bits: u32) -> I = |i| a[i] << bits;
         fn load_byte_pairs(from: &[u16]) -> I = |i| cast(cast::<_, [i8; 2]>(from[i]).map(i16::from));
-        fn dot_pairs(sum: I, a: I, b: I) -> I = |i| sum[i].wrapping_add(dot::<i16, i16, 2>(cast(a[i]), cast(b[i])));
+        fn narrow(vectors: [I; 4]) -> I = |i| cast([0, 1, 2, 3].map(|at| vectors.as_flattened()[4 * i + at] as u8));
+        fn dot_pairs(sum: I, word: u32, b: I) -> I = |i| sum[i].wrapping_add(dot::<i16, i16, 2>(cast(word), cast(b[i])));
     }
 
-    fn dot_bytes(self, sums: &mut [I; MAX_VECTORS], inputs: &[u32], weights: &[u32]) {
-        for (sum, weights) in sums.as_flattened_mut().iter_mut().zip(weights) {
-            *sum += dot::<u8, i8, 4>(cast(inputs[0]), cast(*weights));
+    fn dot_bytes<const R: usize>(self, sums: &mut Tile<Self>, inputs: [&[u32]; R], weights: &[u32]) {
+        for (sums, inputs) in sums.iter_mut().zip(inputs) {
+            for (sum, weights) in sums.as_flattened_mut().iter_mut().zip(weights) {
+                *sum += dot::<u8, i8, 4>(cast(inputs[0]), cast(*weights));
+            }
         }
     }
 }
@@ -80,17 +82,31 @@ macro_rules! on_each_instruction_set {
             #[test]
             fn matches_the_reference() {
                 super::$check(Emulated);
-                Avx2::detect().map(super::$check).expect("x86-64 builds need AVX2");
-                Avx512::detect().map_or_else(|| skipped::<Avx512>(stringify!($check)), super::$check);
-                Avx512Vnni::detect().map_or_else(|| skipped::<Avx512Vnni>(stringify!($check)), super::$check);
+                #[cfg(target_arch = "x86_64")]
+                {
+                    arch::Avx2::detect().map(super::$check).expect("x86-64 builds need AVX2");
+                    if_present!($check: AvxVnni, Avx512, Avx512Vnni);
+                }
+                #[cfg(target_arch = "aarch64")]
+                if_present!($check: Dotprod, I8mm);
             }
         }
     )*};
 }
 
+macro_rules! if_present {
+    ($check:ident: $($set:ident),*) => {{$(
+        arch::$set::detect().map_or_else(|| skipped::<arch::$set>(stringify!($check)), super::$check);
+    )*}};
+}
+
 on_each_instruction_set!(
     linear,
+    long_rows,
     extreme_products,
+    aligned_products,
+    not_a_number,
+    lstm,
     norm,
     logits,
     cross_attention,
@@ -109,13 +125,20 @@ fn quantise<S: Simd>(simd: S, values: &[f32]) -> Vec<Block> {
     values.as_chunks().0.iter().map(|values| Block::quantise(simd, values)).collect()
 }
 
-fn restore(blocks: &[Block]) -> Vec<f32> {
-    blocks
-        .iter()
-        .flat_map(|block| {
-            cast::<_, [u8; BLOCK]>(block.bytes).map(|byte| block.base + block.step * f32::from(byte))
-        })
-        .collect()
+/// As `assert_near`. Bounded bytes have steps of up to a 176th of the block's norm, and may be off by half of that too.
+#[track_caller]
+fn assert_blocks_near<S: Simd>(blocks: &[Block], expected: &[f64], share: f64) {
+    assert_eq!(blocks.len() * BLOCK, expected.len());
+    let peak = expected.iter().fold(0.0, |peak, value| value.abs().max(peak));
+    for (block, expected) in blocks.iter().zip(expected.chunks(BLOCK)) {
+        let norm = expected.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let allowed = share * peak + if S::BYTES == Bytes::Bounded { norm / 176.0 / 2.0 } else { 0.0 };
+        for (byte, expected) in cast::<_, [u8; BLOCK]>(block.bytes).into_iter().zip(expected) {
+            let level = if S::BYTES == Bytes::Signed { f32::from(byte as i8) } else { f32::from(byte) };
+            let found = f64::from(block.base + block.step * level);
+            assert!((found - expected).abs() <= allowed, "{}: {found} is not {expected}", S::NAME);
+        }
+    }
 }
 
 /// No value may be off by more than `share` of the largest.
@@ -148,8 +171,10 @@ fn linear<S: Simd>(simd: S) {
     let bias = noise(2, outputs);
     let packed = pack(simd, &weights, inputs, Some(&bias));
     let gelu = |x: &f64| 0.5 * x * (1.0 + (0.797_884_56 * (x + 0.044_715 * x.powi(3))).tanh());
+    // On such noise, bounded bytes round about a tenth more coarsely.
+    let share = if S::BYTES == Bytes::Bounded { 0.023 } else { 0.02 };
     let mut first_rows = Vec::new();
-    for rows in [1, 2, 3, 4, 5, 6, 53] {
+    for rows in [1, 2, 3, 4, 5, 6, 53, 101] {
         let x = noise(3, rows * inputs);
         let input = quantise(simd, &x);
         let exact: Vec<f64> = x
@@ -160,24 +185,20 @@ fn linear<S: Simd>(simd: S) {
             .collect();
         let mut out = vec![9.0; rows * outputs];
         packed.multiply(&input, Output::Store(&mut out));
-        assert_near::<S>(&out, &exact, 0.02);
+        assert_near::<S>(&out, &exact, share);
         first_rows.push(out[..outputs].to_vec());
         packed.multiply(&input, Output::Add(&mut out));
-        assert_near::<S>(&out, &exact.iter().map(|x| 2.0 * x).collect::<Vec<_>>(), 0.02);
+        assert_near::<S>(&out, &exact.iter().map(|x| 2.0 * x).collect::<Vec<_>>(), share);
         out.fill(1.0);
         packed.multiply(&input, Output::AddGelu(&mut out));
-        assert_near::<S>(&out, &exact.iter().map(|x| 1.0 + gelu(x)).collect::<Vec<_>>(), 0.02);
+        assert_near::<S>(&out, &exact.iter().map(|x| 1.0 + gelu(x)).collect::<Vec<_>>(), share);
         let mut blocks = vec![Block::zeroed(); rows * outputs / BLOCK];
         packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Gelu));
-        assert_near::<S>(&restore(&blocks), &exact.iter().map(gelu).collect::<Vec<_>>(), 0.02);
+        assert_blocks_near::<S>(&blocks, &exact.iter().map(gelu).collect::<Vec<_>>(), share);
         packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Silu));
-        assert_near::<S>(
-            &restore(&blocks),
-            &exact.iter().map(|x| x * logistic(*x)).collect::<Vec<_>>(),
-            0.02,
-        );
+        assert_blocks_near::<S>(&blocks, &exact.iter().map(|x| x * logistic(*x)).collect::<Vec<_>>(), share);
         packed.multiply(&input, Output::Quantise(&mut blocks, Activation::Relu));
-        assert_near::<S>(&restore(&blocks), &exact.iter().map(|x| x.max(0.0)).collect::<Vec<_>>(), 0.02);
+        assert_blocks_near::<S>(&blocks, &exact.iter().map(|x| x.max(0.0)).collect::<Vec<_>>(), share);
     }
     assert!(first_rows.iter().all(|row| *row == first_rows[0]), "a row depends on its batch");
 }
@@ -200,6 +221,61 @@ fn extreme_products<S: Simd>(simd: S) {
     );
 }
 
+/// Rows of several slabs, whose sums meet in the output.
+fn long_rows<S: Simd>(simd: S) {
+    let inputs = 9 * BLOCK;
+    let weights = noise(1, inputs * 64);
+    let x = noise(2, 25 * inputs);
+    let mut out = vec![9.0; 25 * 64];
+    pack(simd, &weights, inputs, Some(&[30.0; 64])).multiply(&quantise(simd, &x), Output::Store(&mut out));
+    let exact = x.chunks(inputs).flat_map(|x| weights.chunks(inputs).map(|row| product(x, row) + 30.0));
+    assert_near::<S>(&out, &exact.collect::<Vec<_>>(), 0.02);
+}
+
+/// Each row of inputs times itself and its negative, which gives the largest sums that 16 bits must hold.
+fn aligned_products<S: Simd>(simd: S) {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut x = noise(seed as usize, BLOCK);
+        // From two values that stand out to none, and in turn of any size or all of one.
+        let kept = [2, 4, 16, 64, BLOCK][seed as usize % 5];
+        x[kept..].fill(0.0);
+        x.iter_mut().filter(|_| seed % 2 == 0).take(kept).for_each(|value| *value = value.signum());
+        if seed >= 20 {
+            random.shuffle(&mut x);
+        }
+        let weights: Vec<f32> = x.iter().copied().chain(x.iter().map(|value| -value)).collect();
+        let mut out = [9.0; 64];
+        pack(simd, &weights, BLOCK, None).multiply(&quantise(simd, &x), Output::Store(&mut out));
+        assert_near::<S>(&out[..2], &[product(&x, &x), -product(&x, &x)], 0.05);
+    }
+}
+
+/// The engines look for NaN only in their output.
+fn not_a_number<S: Simd>(simd: S) {
+    let mut out = [0.0; 64];
+    pack(simd, &noise(1, BLOCK), BLOCK, None)
+        .multiply(&quantise(simd, &[f32::NAN; BLOCK]), Output::Store(&mut out));
+    assert!(out[0].is_nan(), "{}", S::NAME);
+}
+
+fn lstm<S: Simd>(simd: S) {
+    let gates: Vec<f32> = noise(1, 4 * BLOCK).iter().map(|gate| 4.0 * gate).collect();
+    let mut cell = noise(2, BLOCK);
+    let gate = |gate: usize, at: usize| f64::from(gates[gate * BLOCK + at]);
+    let next =
+        |at: usize| logistic(gate(1, at)) * f64::from(cell[at]) + logistic(gate(0, at)) * gate(2, at).tanh();
+    let exact: Vec<f64> = (0..BLOCK).map(next).collect();
+    let mut hidden = [0.0; BLOCK];
+    lstm_cell(simd, &gates, &mut cell, &mut hidden);
+    assert_near::<S>(&cell, &exact, 1e-4);
+    assert_near::<S>(
+        &hidden,
+        &(0..BLOCK).map(|at| logistic(gate(3, at)) * exact[at].tanh()).collect::<Vec<_>>(),
+        1e-4,
+    );
+}
+
 fn norm<S: Simd>(simd: S) {
     let x: Vec<f32> = noise(1, 384).iter().map(|x| 30.0 + 5.0 * x).collect();
     let norm = Norm { gain: noise(2, 384), bias: noise(3, 384) };
@@ -210,7 +286,7 @@ fn norm<S: Simd>(simd: S) {
     });
     let mut out = [Block::zeroed(); 3];
     norm.apply(simd, &x, &mut out);
-    assert_near::<S>(&restore(&out), &exact.collect::<Vec<_>>(), 0.005);
+    assert_blocks_near::<S>(&out, &exact.collect::<Vec<_>>(), 0.005);
 }
 
 fn logits<S: Simd>(simd: S) {
@@ -338,7 +414,7 @@ fn conformer_convolution<S: Simd>(simd: S) {
             let sum = (0..9).filter_map(term).sum::<f64>() + f64::from(weights[9 * BLOCK + channel]);
             sum * logistic(sum)
         };
-        assert_near::<S>(&restore(&out), &(0..count * BLOCK).map(exact).collect::<Vec<_>>(), 0.005);
+        assert_blocks_near::<S>(&out, &(0..count * BLOCK).map(exact).collect::<Vec<_>>(), 0.005);
     }
 }
 
@@ -367,6 +443,6 @@ fn subsampling<S: Simd>(simd: S) {
         let mut blocks = [Block::zeroed(); 3];
         downsample(simd, image, filter, blocks.iter_mut());
         let rectified = exact(&|pixel, channel| pixels[pixel * BLOCK + channel].max(0.0));
-        assert_near::<S>(&restore(&blocks), &rectified, 0.005);
+        assert_blocks_near::<S>(&blocks, &rectified, 0.005);
     }
 }

@@ -38,7 +38,7 @@ pub fn attend_to_text<S: Simd>(
                 total = simd.add(total, weights);
                 simd.store(vector, weights);
             }
-            let mut mixed = [simd.splat(0.0); HEAD / 8];
+            let mut mixed = [simd.splat(0.0); HEAD / 4];
             for token in 0..count {
                 let value = &values[token * stride..][..HEAD];
                 for vector in 0..HEAD / S::LANES {
