@@ -22,6 +22,8 @@ ARG FEATURES=
 # For the cuda feature, as CMake takes them. docker-compose.gpu.yml says what these cover.
 ARG CUDA_ARCHITECTURES="75-virtual;80-real;90"
 ENV CMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}
+# whisper-rs links culibos, which only a static cuBLAS calls, and which CUDA 13 packages apart.
+RUN ar rc /usr/lib/libculibos.a
 # The dependencies, whisper.cpp among them, get a layer of their own.
 COPY .cargo .cargo
 COPY Cargo.toml Cargo.lock ./

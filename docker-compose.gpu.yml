@@ -1,14 +1,14 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 #
-# It needs the NVIDIA Container Toolkit on the host.
+# It needs the NVIDIA Container Toolkit on the host, and a driver for CUDA 13: version 580 or later.
 
 services:
   worker:
     image: whisperq:0.1.0-cuda
     build:
       args:
-        BUILD_IMAGE: ${CUDA_BUILD_IMAGE:-nvidia/cuda:12.6.3-devel-ubuntu24.04}
-        RUNTIME_IMAGE: ${CUDA_RUNTIME_IMAGE:-nvidia/cuda:12.6.3-runtime-ubuntu24.04}
+        BUILD_IMAGE: ${CUDA_BUILD_IMAGE:-nvidia/cuda:13.0.2-devel-ubuntu24.04}
+        RUNTIME_IMAGE: ${CUDA_RUNTIME_IMAGE:-nvidia/cuda:13.0.2-runtime-ubuntu24.04}
         FEATURES: cuda
         # Machine code for Ampere, Ada and Hopper. For Turing and for later cards, the driver compiles
         # the kernels at the first start. One entry, such as 89-real, builds faster.

@@ -1,13 +1,18 @@
-"""Calls that are made of clips, and what is measured of one that is played in real time."""
+"""Calls that are made of clips: making them, playing them in real time, and what is measured of that."""
 
+import asyncio
+import json
 import random
 import statistics
+import subprocess
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 from clips import Clip, word_error_rate
 from peers import RATE, samples
+from pool import Worker
 
 GAP_S = 1.0
 """The silence between clips."""
@@ -54,6 +59,53 @@ def call(clips: list[Clip], seconds: float, seed: int) -> Call:
         parts += [trimmed(clip), numpy.zeros(int(GAP_S * RATE), numpy.float32)]
         utterances.append(Utterance(start, start + len(parts[-2]) / RATE, clip.text))
     return Call(numpy.concatenate(parts), utterances)
+
+
+def pcm(audio: Any) -> bytes:
+    return bytes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())
+
+
+def listen(pool: Worker, language: str, partials: bool) -> list[str]:
+    flags = [*([f"--language={language}"] if language else []), *([] if partials else ["--no-partials"])]
+    return [*pool.command, "listen", "--json", "--encoding=s16le", *flags]
+
+
+async def play(command: list[str], played: Call, began: float) -> Heard:
+    pipe, heard = subprocess.PIPE, Heard()
+    caller = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
+    assert caller.stdin and caller.stdout and caller.stderr
+
+    async def speak(microphone: asyncio.StreamWriter) -> None:
+        audio, size = pcm(played.audio), int(FRAME_S * RATE) * 2
+        for at in range(0, len(audio), size):
+            await asyncio.sleep(began + (at + size) / 2 / RATE - time.monotonic())
+            microphone.write(audio[at : at + size])
+        microphone.close()
+
+    speaking = asyncio.create_task(speak(caller.stdin))
+    stopped = 0.0
+    async for line in caller.stdout:
+        event, now = json.loads(line), time.monotonic() - began
+        if event["type"] == "speech_stopped":
+            stopped = event["at"]
+        elif event["type"] == "final":
+            # A final's own end includes some of the pause.
+            end = min(stopped, event["end"]) if stopped > event["start"] else event["end"]
+            heard.finals.append((now, event["start"], end, event["text"]))
+        elif event["type"] == "partial":
+            heard.partials.append(now)
+    speaking.cancel()
+    if await caller.wait():
+        failure = (await caller.stderr.read()).decode()
+        if "busy" not in failure:
+            raise RuntimeError(failure)
+        heard.refused = True
+    return heard
+
+
+async def play_all(command: list[str], calls: list[Call]) -> list[Heard]:
+    began = time.monotonic() + 1
+    return await asyncio.gather(*(play(command, played, began) for played in calls))
 
 
 def quantile(values: list[float], share: float) -> float:

@@ -25,9 +25,13 @@ from peers import Replay
 OWN: dict[str, tuple[list[str], list[str]]] = {
     "whisperq": ([], []),
     "default-request": ([], ["--timestamps", "--detect"]),
+    "released": ([], ["--timestamps", "--detect"]),
     "unfolded": (["engine.fold_padding=false"], []),
     "one-at-a-time": (["batch.max_size=1"], []),
     "avx512": (["engine.kernels=avx512"], []),
+    "avx-vnni": (["engine.kernels=avx-vnni"], []),
+    "i8mm": (["engine.kernels=i8mm"], []),
+    "dotprod": (["engine.kernels=dotprod"], []),
     "avx2": (["engine.kernels=avx2"], []),
     "ggml": (["engine.kernels=ggml"], []),
     "whisper.cpp": (["engine.kind=whispercpp"], []),
@@ -36,6 +40,7 @@ MODULES = {
     "faster-whisper": "faster_whisper",
     "onnxruntime": "onnxruntime",
     "openvino": "openvino_genai",
+    "sherpa-onnx": "sherpa_onnx",
     "transformers": "transformers",
 }
 
@@ -53,7 +58,8 @@ class Contender:
 def own(name: str, model: str, options: argparse.Namespace, url: str, stack: ExitStack) -> Contender:
     settings, flags = OWN[name]
     common = [f"model.name={model}", "engine.kind=batched", f"engine.device={'gpu' if options.gpu else 'cpu'}"]
-    worker = stack.enter_context(pool.worker(options.binary, url, [pool.voice_model(), *common, *settings]))
+    binary = (options.released or pool.released_binary()) if name == "released" else options.binary
+    worker = stack.enter_context(pool.worker(binary, url, [pool.voice_model(), *common, *settings]))
     return Contender(
         name,
         partial(worker.replay, concurrency=options.concurrency, flags=flags),
@@ -99,6 +105,9 @@ def peer(name: str, model: str, options: argparse.Namespace, clips: list[Clip], 
 def common_arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--binary", type=Path, default=Path(__file__).parents[1] / "target/release/whisperq")
+    parser.add_argument(
+        "--released", type=Path, help="that contender's binary; default: the latest release, built here"
+    )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--clips", type=int, default=sys.maxsize, help="use only this many, evenly spread")
@@ -120,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def usual_contenders(model: str, gpu: bool) -> list[str]:
     if is_parakeet(model):
-        others = ["transformers"] if gpu else ["onnxruntime", "openvino", "transformers"]
+        others = ["transformers"] if gpu else ["onnxruntime", "sherpa-onnx", "openvino", "transformers"]
     else:
         others = ["whisper.cpp", "faster-whisper", "transformers" if gpu else "openvino"]
     return ["whisperq", *(name for name in others if name in OWN or importlib.util.find_spec(MODULES[name]))]

@@ -2,7 +2,9 @@
 
 import argparse
 import shutil
+import subprocess
 import wave
+from collections import Counter
 from pathlib import Path
 
 import kit_weights
@@ -15,6 +17,7 @@ MODEL = "openai/whisper-base"
 DESCRIPTIONS = ["config", "generation_config", "preprocessor_config", "tokenizer", "tokenizer_config"]
 CLIPS_PER_MANIFEST = 20
 WINDOW_S = 30
+RECORDINGS_S = (40, 600)
 
 
 def main() -> None:
@@ -39,6 +42,27 @@ def main() -> None:
     if not packed:
         parser.error(f"the manifests have no clip of at most {WINDOW_S} s")
     write_manifest(speech / "manifest.tsv", packed)
+
+    language, _ = Counter(clip.language for clip in packed).most_common(1)[0]
+    audio = numpy.concatenate([peers.samples(speech / clip.path) for clip in packed if clip.language == language])
+    for seconds in RECORDINGS_S:
+        command = [
+            "ffmpeg",
+            "-v",
+            "error",
+            "-f",
+            "f32le",
+            "-ar",
+            str(peers.RATE),
+            "-i",
+            "-",
+            "-ar",
+            "44100",
+            "-b:a",
+            "64k",
+        ]
+        looped = numpy.resize(audio, seconds * peers.RATE).tobytes()
+        subprocess.run([*command, speech / f"{seconds}.mp3"], input=looped, check=True)
 
     names = [f"{name}.json" for name in DESCRIPTIONS]
     snapshot = Path(snapshot_download(MODEL, allow_patterns=[*names, kit_weights.WEIGHTS]))

@@ -11,65 +11,16 @@ import argparse
 import asyncio
 import json
 import subprocess
-import time
 from pathlib import Path
-from typing import Any
 
 import live_peer
-from calls import FRAME_S, Call, Heard, call, summary
+from calls import Call, Heard, call, listen, pcm, play_all, summary
 from clips import Clip, read_manifest, word_error_rate
-from peers import RATE, samples
+from peers import samples
 from pool import Worker, nats_server, voice_model, worker
 from whisper_normalizer.english import EnglishTextNormalizer
 
 LIMIT_S = 2.0
-
-
-def pcm(audio: Any) -> bytes:
-    return bytes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())
-
-
-def listen(pool: Worker, language: str, partials: bool) -> list[str]:
-    flags = [*([f"--language={language}"] if language else []), *([] if partials else ["--no-partials"])]
-    return [*pool.command, "listen", "--json", "--encoding=s16le", *flags]
-
-
-async def play(command: list[str], played: Call, began: float) -> Heard:
-    pipe, heard = subprocess.PIPE, Heard()
-    caller = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
-    assert caller.stdin and caller.stdout and caller.stderr
-
-    async def speak(microphone: asyncio.StreamWriter) -> None:
-        audio, size = pcm(played.audio), int(FRAME_S * RATE) * 2
-        for at in range(0, len(audio), size):
-            await asyncio.sleep(began + (at + size) / 2 / RATE - time.monotonic())
-            microphone.write(audio[at : at + size])
-        microphone.close()
-
-    speaking = asyncio.create_task(speak(caller.stdin))
-    stopped = 0.0
-    async for line in caller.stdout:
-        event, now = json.loads(line), time.monotonic() - began
-        if event["type"] == "speech_stopped":
-            stopped = event["at"]
-        elif event["type"] == "final":
-            # A final's own end includes some of the pause.
-            end = min(stopped, event["end"]) if stopped > event["start"] else event["end"]
-            heard.finals.append((now, event["start"], end, event["text"]))
-        elif event["type"] == "partial":
-            heard.partials.append(now)
-    speaking.cancel()
-    if await caller.wait():
-        failure = (await caller.stderr.read()).decode()
-        if "busy" not in failure:
-            raise RuntimeError(failure)
-        heard.refused = True
-    return heard
-
-
-async def play_all(command: list[str], calls: list[Call]) -> list[Heard]:
-    began = time.monotonic() + 1
-    return await asyncio.gather(*(play(command, played, began) for played in calls))
 
 
 def report(name: str, calls: list[Call], heard: list[Heard], options: argparse.Namespace) -> int:

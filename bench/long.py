@@ -154,8 +154,20 @@ def beside_short_clips(options: argparse.Namespace, clips: list[Clip]) -> None:
         )
 
 
+def against_clips(options: argparse.Namespace, clips: list[Clip]) -> None:
+    """The short clips as one recording of an hour, between two passes of them with 32 in flight."""
+    short, flags = read_manifest(options.short), ["--timestamps", "--detect"]
+    with looped(short, 60) as path, worker(options) as own:
+        before, hour, after = (
+            own.replay(each, 32, flags).audio_s_per_s for each in (short, [Clip(path, "", "")], short)
+        )
+    print(
+        f"an hour: {hour:.1f} audio s/s; its clips {before:.1f} and {after:.1f}; {200 * hour / (before + after):.0f}%"
+    )
+
+
 def main() -> None:
-    parts = {"peers": beside_peers, "growth": growth, "short-clips": beside_short_clips}
+    parts = {"peers": beside_peers, "growth": growth, "short-clips": beside_short_clips, "hour": against_clips}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("long", type=Path, help="a manifest of long recordings")
     parser.add_argument("short", type=Path, help="a manifest of short clips")

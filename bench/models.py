@@ -30,8 +30,8 @@ MODELS = {
 }
 ONCE = ["whisperq:turbo", "transformers:parakeet"]
 SLOW = ["faster-whisper:turbo"]
-USUAL = [*(f"whisperq:{model}" for model in MODELS), "onnxruntime:parakeet", "openvino:parakeet"]
-USUAL += ["transformers:parakeet", "faster-whisper:turbo"]
+USUAL = [*(f"whisperq:{model}" for model in MODELS), "onnxruntime:parakeet", "sherpa-onnx:parakeet"]
+USUAL += ["openvino:parakeet", "transformers:parakeet", "faster-whisper:turbo"]
 
 
 @dataclass(frozen=True)

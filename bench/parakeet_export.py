@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Converts a Parakeet TDT checkpoint for ONNX Runtime and OpenVINO. parakeet_peers.py runs it when needed.
+"""Converts a Parakeet TDT checkpoint for ONNX Runtime, sherpa-onnx and OpenVINO. parakeet_peers.py runs it when needed.
 
 There are three graphs: the encoder, for one clip with no padding; one step of the decoder; and the joint network.
 """
@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import peers
+import sherpa_export
 import torch
 from parakeet_peers import GRAPHS, MAX_SECONDS, exported, features, pieces
 from torch.nn import functional
 
-FORMATS = ("onnx", "onnxruntime", "openvino", "openvino-static")
+FORMATS = ("onnx", "onnxruntime", "sherpa-onnx", "openvino", "openvino-static")
 MAX_FRAMES = MAX_SECONDS * 100 // 8 + 1
 
 
@@ -160,6 +161,8 @@ def main() -> None:
             to_onnx(options.model, options.folder)
     elif options.format == "onnxruntime":
         to_onnxruntime(exported("onnx", options.model), options.folder)
+    elif options.format == "sherpa-onnx":
+        sherpa_export.export(options.model, exported("onnxruntime", options.model), options.folder)
     elif options.format == "openvino":
         to_openvino(exported("onnx", options.model), options.folder)
     else:

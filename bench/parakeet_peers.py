@@ -102,6 +102,28 @@ def onnxruntime(model: str, workers: int, threads: int) -> list[Hear]:
     return [greedy(model, *map(load, GRAPHS)) for _ in range(workers)]
 
 
+def sherpa_onnx(model: str, workers: int, threads: int) -> list[Hear]:
+    """Runs ONNX Runtime's graphs, with its own features and search."""
+    from sherpa_onnx import OfflineRecognizer
+
+    folder = exported("sherpa-onnx", model)
+    files = [*(str(folder / f"{graph}.onnx") for graph in GRAPHS), str(folder / "tokens.txt")]
+
+    def hear(engine: Any, audio: Any, _language: str) -> str:
+        texts = []
+        for piece in pieces(audio):
+            stream = engine.create_stream()
+            stream.accept_waveform(RATE, piece)
+            engine.decode_stream(stream)
+            texts.append(stream.result.text)
+        return " ".join(texts)
+
+    def load() -> Hear:
+        return partial(hear, OfflineRecognizer.from_transducer(*files, threads, model_type="nemo_transducer"))
+
+    return [load()] * workers if threads == 1 else [load() for _ in range(workers)]
+
+
 def openvino(model: str, form: str, calibration: list[Clip], workers: int, threads: int) -> list[Hear]:
     from openvino import Core
 
@@ -179,6 +201,8 @@ def setups(name: str, model: str, gpu: bool, concurrency: int, calibration: list
         return {**peers.core_shares(partial(transformers, model, dtype), f"{dtype}, "), **batched}
     if name == "onnxruntime":
         return peers.core_shares(partial(onnxruntime, model), "dynamic int8, ")
+    if name == "sherpa-onnx":
+        return peers.core_shares(partial(sherpa_onnx, model), "dynamic int8, ")
     if name == "openvino":
         forms = (peers.core_shares(partial(openvino, model, form, calibration), f"{form}, ") for form in OPENVINO_FORMS)
         return {label: load for shares in forms for label, load in shares.items()}

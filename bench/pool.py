@@ -41,10 +41,17 @@ def process(command: list[str], ready: str) -> Iterator[tuple[subprocess.Popen[b
                 os.killpg(child.pid, signal.SIGKILL)
 
 
+def script_output(name: str) -> str:
+    return subprocess.check_output(Path(__file__).resolve().parent.parent / "scripts" / name, text=True).strip()
+
+
 def voice_model() -> str:
     """The setting for Silero VAD from its makers' package, so that a benchmark does not depend on the hub."""
-    script = Path(__file__).resolve().parent.parent / "scripts/voice-model"
-    return f"audio.voice_model={subprocess.check_output(script, text=True).strip()}"
+    return f"audio.voice_model={script_output('voice-model')}"
+
+
+def released_binary() -> Path:
+    return Path(script_output("released-binary"))
 
 
 @contextmanager
