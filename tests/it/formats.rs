@@ -124,7 +124,9 @@ fn refuses(reply: &Value, code: &str, cause: &str) -> bool {
 
 #[tokio::test]
 async fn common_files_need_no_ffmpeg_and_the_rest_say_that_they_do() {
-    let (_nats, _worker, client) = pool(&["audio.ffmpeg=/absent/ffmpeg"]).await;
+    // To whisper-tiny, a word of the telephone formats is an even call.
+    let (_nats, _worker, client) =
+        pool(&["model.name=openai/whisper-base", "audio.ffmpeg=/absent/ffmpeg"]).await;
     for (name, file, times) in in_process() {
         let reply = hear(&client, &file).await;
         assert!(

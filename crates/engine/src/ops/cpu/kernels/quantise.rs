@@ -117,9 +117,10 @@ pub fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
         }
         scale *= 1.005;
     }
-    // The scale that fits these levels best, by least squares.
-    let fit: f32 = by_place(|at| levels[at] * weights[at]).iter().sum();
-    let scale = fit / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
+    // Weights of like size all round the same way, which a scale fitted by least squares makes up for.
+    let products: f32 = by_place(|at| levels[at] * weights[at]).iter().sum();
+    let fitted = products / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
+    let scale = if (fitted - scale).abs() > 0.01 * scale { fitted } else { scale };
     let bytes = levels.map(|level| (level + ROUNDER).to_bits() as i8);
     let [a, b, c, d] = by_place(|at| levels[at]);
     let offset = match S::BYTES {
