@@ -1,7 +1,7 @@
 //! Packs a feed-forward module without its dead units.
 //!
-//! The norm before the module has a large bias, which gives each hidden unit a resting level. An eighth of the released
-//! model's units rest so far below zero that SiLU gives nothing for them, whatever the audio. They are found from the
+//! The norm before the module has a large bias, which gives each hidden unit a resting level. A ninth of the released
+//! model's units rest so far below zero that SiLU hardly ever gives anything for them. They are found from the
 //! weights alone.
 
 use rayon::prelude::*;
