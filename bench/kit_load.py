@@ -9,7 +9,20 @@ import calls
 import peers
 import pool
 from clips import Clip, word_error_rate
-from kit_parts import BINARY, DEVICE, EVERYTHING, FULL, KIT, LEAST_PERCENT_THE_SAME, Parts, agreement, cycle, output
+from kit_parts import (
+    BINARY,
+    DEVICE,
+    EVERYTHING,
+    FULL,
+    KIT,
+    KIT_FILES,
+    LEAST_PERCENT_THE_SAME,
+    Parts,
+    agreement,
+    cycle,
+    output,
+    start_up_lines,
+)
 
 DEFAULT_PAIR = ["model.name=auto", "batch.memory=0.8"]
 AS_BY_DEFAULT = ["--timestamps", "--detect"]
@@ -25,10 +38,9 @@ class Load:
     @cached_property
     def pull_error(self) -> str:
         """The default models are too large to carry. They come from the hub, or from a cache that was filled before."""
-        settings = [f"model.cache_dir={KIT / 'cache'}", f"audio.voice_model={KIT / 'voice.safetensors'}"]
         try:
             output(
-                [str(BINARY), *(f"--set={setting}" for setting in settings), "model", "pull"], {"HF_HUB_OFFLINE": "0"}
+                [str(BINARY), *(f"--set={setting}" for setting in KIT_FILES), "model", "pull"], {"HF_HUB_OFFLINE": "0"}
             )
         except RuntimeError as error:
             return str(error).splitlines()[-1]
@@ -65,7 +77,7 @@ class Load:
             return
         clips = self.parts.clips
         with self.parts.worker(*DEFAULT_PAIR, f"engine.device={DEVICE}") as worker:
-            yield from (line.split(maxsplit=2)[2] for line in worker.log if " loaded " in line or " WARN " in line)
+            yield from start_up_lines(worker)
             heard = worker.report(clips, len(clips), EVERYTHING)["transcripts"]
             errors = word_error_rate([clip.text for clip in clips], [each["text"] for each in heard])
             requests = cycle(self.parts.timed_clips, self.size.requests if DEVICE == "gpu" else len(clips))

@@ -24,6 +24,8 @@ KIT = Path(__file__).resolve().parent
 BINARY = KIT / "whisperq"
 MODEL = KIT / "model"
 DEVICE = "cpu" if (KIT / "cpu-only").exists() else "gpu"
+# The check's verdict is kept with the kit, so it is made once for each binary.
+KIT_FILES = [f"model.cache_dir={KIT / 'cache'}", f"audio.voice_model={KIT / 'voice.safetensors'}"]
 EVERYTHING = ["--timestamps", "--word-timestamps", "--detect"]
 LEAST_PERCENT_THE_SAME = 98
 LEAST_PERCENT_ON_TIME = 90
@@ -88,6 +90,10 @@ def output(command: list[str], variables: dict[str, str] | None = None) -> str:
     return result.stdout.strip()
 
 
+def start_up_lines(worker: pool.Worker) -> Iterator[str]:
+    return (line.split(maxsplit=2)[2] for line in worker.log if " loaded " in line or " WARN " in line)
+
+
 class Parts:
     """Each part yields lines of the report, and raises if it fails."""
 
@@ -103,9 +109,7 @@ class Parts:
 
     @contextmanager
     def worker(self, *settings: str) -> Iterator[pool.Worker]:
-        # The check's verdict is kept with the kit, so it is made once for each binary.
-        common = [f"model.name={MODEL}", f"model.cache_dir={KIT / 'cache'}", "engine.hang_s=3600"]
-        common.append(f"audio.voice_model={KIT / 'voice.safetensors'}")
+        common = [f"model.name={MODEL}", "engine.hang_s=3600", *KIT_FILES]
         with pool.nats_server() as url, pool.worker(BINARY, url, [*common, *self.size.settings, *settings]) as worker:
             yield worker
 
@@ -133,7 +137,7 @@ class Parts:
         faults = []
         with ExitStack() as stack:
             worker = stack.enter_context(self.worker("engine.device=gpu"))
-            yield from (line.split(maxsplit=2)[2] for line in worker.log if " loaded " in line or " WARN " in line)
+            yield from start_up_lines(worker)
             if not any('engine="batched"' in line for line in worker.log):
                 faults.append("the start-up check refused the batched engine")
                 stack.close()

@@ -49,7 +49,7 @@ pub async fn serve(
             threads = settings.runtime.engine.threads,
             batch_size = info.batch_size,
             rows = info.rows,
-            queue_bytes = pipeline.settings.schedule.max_bytes,
+            queue_bytes = pipeline.runner.queue_bytes(),
             fold_padding = info.model.capabilities().folds_padding,
             "loaded"
         );

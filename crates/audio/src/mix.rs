@@ -9,6 +9,8 @@ use crate::vad::{Activity, HOP, levels};
 const SEGMENT: usize = 10 * SAMPLE_RATE;
 /// The most samples held for each channel: those that wait for a segment, with the room that they have grown into.
 pub const MAX_HELD: usize = SEGMENT * 9 / 4;
+/// The allocator reuses blocks of this many samples. It maps larger ones anew, and their page faults cost more than mixing.
+const PIECE: usize = SAMPLE_RATE;
 /// A channel without a voice stays under this share of the voice's amplitude.
 const BACKGROUND: f32 = 0.05;
 const MAX_GAIN: f32 = 300.0;
@@ -22,9 +24,10 @@ pub struct Mixer {
 }
 
 impl Mixer {
-    pub fn push(&mut self, mut channels: Vec<Vec<f32>>, ended: bool) -> Vec<f32> {
+    /// Gives the mix in pieces.
+    pub fn push(&mut self, channels: Vec<Vec<f32>>, ended: bool) -> Vec<Vec<f32>> {
         if channels.len() <= 1 {
-            return channels.pop().unwrap_or_default();
+            return channels;
         }
         let held = self.pending.first().map_or(0, Vec::len);
         self.pending.resize_with(channels.len(), || vec![0.0; held]);
@@ -37,18 +40,24 @@ impl Mixer {
         };
         let segment: Vec<&[f32]> = self.pending.iter().map(|pending| &pending[..length]).collect();
         let weights = self.choose_weights(&segment);
-        let mut mono = vec![0.0; length];
-        let (ramp, rest) = mono.split_at_mut(length.min(HOP));
-        for (index, (samples, weight)) in segment.iter().zip(&weights).enumerate() {
-            let before = self.weights.get(index).unwrap_or(weight);
-            for (at, (sum, sample)) in ramp.iter_mut().zip(*samples).enumerate() {
-                *sum += sample * (before + (weight - before) * (at as f32 / HOP as f32));
+        let mix = |start: usize| {
+            let mut mono = vec![0.0; PIECE.min(length - start)];
+            let ramp = if start == 0 { length.min(HOP) } else { 0 };
+            let (ramp, rest) = mono.split_at_mut(ramp);
+            for (index, (samples, weight)) in segment.iter().zip(&weights).enumerate() {
+                let before = self.weights.get(index).unwrap_or(weight);
+                for (at, (sum, sample)) in ramp.iter_mut().zip(*samples).enumerate() {
+                    *sum += sample * (before + (weight - before) * (at as f32 / HOP as f32));
+                }
+                let samples = &samples[start + ramp.len()..];
+                rest.iter_mut().zip(samples).for_each(|(sum, sample)| *sum += sample * weight);
             }
-            rest.iter_mut().zip(&samples[ramp.len()..]).for_each(|(sum, sample)| *sum += sample * weight);
-        }
+            mono
+        };
+        let pieces = (0..length).step_by(PIECE).map(mix).collect();
         self.pending.iter_mut().for_each(|pending| drop(pending.drain(..length)));
         self.weights = weights;
-        mono
+        pieces
     }
 
     fn choose_weights(&self, channels: &[&[f32]]) -> Vec<f32> {
@@ -135,7 +144,7 @@ mod tests {
 
     /// The share of the mix's power that is `wanted`.
     fn share(channels: &[Vec<f32>], wanted: &[f32]) -> f32 {
-        let mono = Mixer::default().push(channels.to_vec(), true);
+        let mono = Mixer::default().push(channels.to_vec(), true).concat();
         let product = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         product(&mono, wanted).powi(2) / product(&mono, &mono) / product(wanted, wanted)
     }

@@ -7,9 +7,10 @@ use crate::decode::{Block, Blocks, Ffmpeg, Sound, Track};
 use crate::mix::{self, Mixer};
 use crate::resample::Channels;
 
-/// A `Stretch` ends once it has this many seconds or bytes.
-const STRETCH_S: usize = 4;
-const STRETCH_BYTES: usize = 512 << 10;
+/// A `Stretch` ends once it has this many seconds or bytes. Handing shorter ones from thread to thread takes a tenth of
+/// the time that decoding them does.
+const STRETCH_S: usize = 8;
+const STRETCH_BYTES: usize = 2 << 20;
 
 pub struct Recording {
     pub decoder: Decoder,
@@ -121,14 +122,16 @@ impl Decoder {
 }
 
 impl Converter {
-    /// `None` ends the audio. The result has the next samples of each channel, which may be none.
-    fn push(&mut self, block: Option<Block>) -> Result<Vec<Vec<f32>>, Error> {
+    /// `None` ends the audio. The result has the next pieces, which may be none.
+    fn push(&mut self, block: Option<Block>) -> Result<Vec<Vec<Vec<f32>>>, Error> {
         let ended = block.is_none();
-        let mut channels = self.resampled.push(block);
-        if let Some(mixer) = &mut self.mixer {
-            channels = vec![mixer.push(channels, ended)];
-        }
-        self.samples += channels.first().map_or(0, Vec::len);
+        let channels = self.resampled.push(block);
+        let mut pieces = match &mut self.mixer {
+            Some(mixer) => mixer.push(channels, ended).into_iter().map(|mono| vec![mono]).collect(),
+            None => vec![channels],
+        };
+        pieces.retain(|piece| !piece.iter().all(Vec::is_empty));
+        self.samples += pieces.iter().map(|piece| piece[0].len()).sum::<usize>();
 
         let duration = seconds(self.samples);
         check_length(duration, &self.limits)?;
@@ -141,14 +144,16 @@ impl Converter {
                 "the audio is {duration:.2} s long, and limits.min_audio_seconds is {minimum}"
             )));
         }
-        Ok(channels)
+        Ok(pieces)
     }
 
     /// The next pieces of audio, each with its channels.
     pub fn convert(&mut self, Stretch { blocks, is_last }: Stretch) -> Result<Vec<Vec<Vec<f32>>>, Error> {
-        let blocks = blocks.into_iter().map(Some).chain(is_last.then_some(None));
-        let pieces = blocks.map(|block| self.push(block));
-        pieces.filter(|piece| !piece.as_ref().is_ok_and(|piece| piece.iter().all(Vec::is_empty))).collect()
+        let mut pieces = Vec::new();
+        for block in blocks.into_iter().map(Some).chain(is_last.then_some(None)) {
+            pieces.extend(self.push(block)?);
+        }
+        Ok(pieces)
     }
 }
 
@@ -168,7 +173,7 @@ mod tests {
 
     #[test]
     fn a_stretch_has_one_rate_and_a_few_seconds() {
-        let file = [wav(1000, 9000), wav(8000, 800), wav(1000, 500)].concat();
+        let file = [wav(1000, 17_000), wav(8000, 800), wav(1000, 500)].concat();
         let sound = Sound::File(Source::Bytes(file.into()));
         let opened = Recording::open(&sound, Track::default(), false, &Limits::GENEROUS, None);
         let mut decoder = opened.map_err(Unopened::into_error).unwrap().decoder;
@@ -176,6 +181,6 @@ mod tests {
             let Stretch { blocks, is_last } = decoder.read(|| true).unwrap();
             (blocks.iter().map(Block::frames).sum::<usize>(), is_last)
         });
-        assert_eq!(stretches, [(4000, false), (4000, false), (1000, false), (800, false), (500, true)]);
+        assert_eq!(stretches, [(8000, false), (8000, false), (1000, false), (800, false), (500, true)]);
     }
 }

@@ -150,17 +150,21 @@ fn round(frames: &[f32], width: usize) -> Rounded {
 }
 
 /// Blocks are as large as the registers allow.
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512bw+avx512vnni", "x86_64+avx2+fma"))]
 fn multiply(layer: &Layer, layout: &Layout, input: &Rounded, output: &mut [f32]) {
-    const AVX2: bool = match_target! { "x86_64+avx2" => true, _ => false };
+    const BITS: usize = match_target! { "x86_64+avx512vnni" => 512, "x86_64+avx2" => 256, _ => 0 };
     let mut frames = 0..input.steps.len();
-    multiply_blocks::<4, 1, AVX2>(layer, layout, &mut frames, input, output);
-    multiply_blocks::<1, MAX_PANELS, AVX2>(layer, layout, &mut frames, input, output);
+    if BITS == 512 {
+        multiply_blocks::<4, MAX_PANELS, BITS>(layer, layout, &mut frames, input, output);
+    } else {
+        multiply_blocks::<4, 1, BITS>(layer, layout, &mut frames, input, output);
+    }
+    multiply_blocks::<1, MAX_PANELS, BITS>(layer, layout, &mut frames, input, output);
 }
 
 /// Takes `FRAMES` at a time from `frames`, and leaves the rest. A block's sums stay in registers.
 #[inline(always)]
-fn multiply_blocks<const FRAMES: usize, const PANELS: usize, const AVX2: bool>(
+fn multiply_blocks<const FRAMES: usize, const PANELS: usize, const BITS: usize>(
     layer: &Layer,
     layout: &Layout,
     frames: &mut Range<usize>,
@@ -186,7 +190,7 @@ fn multiply_blocks<const FRAMES: usize, const PANELS: usize, const AVX2: bool>(
                 for row in 0..FRAMES {
                     for panel in 0..PANELS {
                         sums[row][panel] =
-                            multiply_add::<AVX2>(panels[panel][at], rows[row][at], sums[row][panel]);
+                            multiply_add::<BITS>(panels[panel][at], rows[row][at], sums[row][panel]);
                     }
                 }
             }
@@ -204,10 +208,16 @@ fn multiply_blocks<const FRAMES: usize, const PANELS: usize, const AVX2: bool>(
     frames.start = end;
 }
 
+/// `BITS` is the width of the x86-64 vectors that the caller is compiled for, or 0.
 #[inline(always)]
-fn multiply_add<const AVX2: bool>(weights: Weights, pair: Pair, mut sums: [i32; LANES]) -> [i32; LANES] {
+fn multiply_add<const BITS: usize>(weights: Weights, pair: Pair, mut sums: [i32; LANES]) -> [i32; LANES] {
     #[cfg(target_arch = "x86_64")]
-    if AVX2 {
+    if BITS == 512 {
+        use bytemuck::cast;
+        use std::arch::x86_64::_mm512_dpwssd_epi32;
+        // SAFETY: as below, for the version with VNNI.
+        return cast(unsafe { _mm512_dpwssd_epi32(cast(sums), cast(weights.0), cast([pair; LANES])) });
+    } else if BITS == 256 {
         use std::arch::x86_64::{__m256i, _mm256_add_epi32, _mm256_madd_epi16, _mm256_set1_epi32};
         let weights: [__m256i; 2] = bytemuck::cast(weights.0);
         let sums: [__m256i; 2] = bytemuck::cast(sums);
@@ -248,7 +258,7 @@ mod tests {
             assert!((found - expected).abs() < 0.02, "{found} is not {expected} at {at}");
         }
         let mut portable = vec![0.0; frames * outputs];
-        multiply_blocks::<1, 1, false>(
+        multiply_blocks::<1, 1, 0>(
             &layer,
             &layer.dense(),
             &mut (0..frames),

@@ -92,10 +92,11 @@ impl Cutting {
             span.quiet_turns = raise_quiet_turns(muted, &span.voiced, loudness);
         }
         normalise(muted, loudness);
-        span.pauses =
-            pause::all(&voice.frames.levels[..frames], &span.voiced, span.evidence).map(time).collect();
+        let levels = &voice.frames.levels[..frames];
+        let loud = pause::speech_level(levels);
+        span.pauses = pause::all(levels, loud, &span.voiced, span.evidence).map(time).collect();
         if span.evidence == Evidence::Speech {
-            span.silences = pause::silences(voice, frames, &span.quiet_turns);
+            span.silences = pause::silences(voice, frames, loud, &span.quiet_turns);
         }
         span.overlaps = shared > 0 || offset < shared_until;
         span

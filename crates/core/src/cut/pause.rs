@@ -56,8 +56,17 @@ fn quietest(levels: &[f32], first: usize, length: usize) -> Option<(usize, f32)>
     Some((start + length / 2, power))
 }
 
-pub fn all(levels: &[f32], voiced: &[bool], evidence: Evidence) -> impl Iterator<Item = Range<usize>> {
-    let loud = quantile(levels.to_vec(), 0.9).unwrap_or(0.0);
+/// The power of the speech among these frames, which `all` and `silences` take as `loud`.
+pub fn speech_level(levels: &[f32]) -> f32 {
+    quantile(levels.to_vec(), 0.9).unwrap_or(0.0)
+}
+
+pub fn all(
+    levels: &[f32],
+    loud: f32,
+    voiced: &[bool],
+    evidence: Evidence,
+) -> impl Iterator<Item = Range<usize>> {
     // Only the trained detector can tell loud music from a voice.
     let unvoiced = if evidence == Evidence::Speech { f32::MAX } else { 10.0 * QUIET * loud };
     let is_quiet =
@@ -68,9 +77,13 @@ pub fn all(levels: &[f32], voiced: &[bool], evidence: Evidence) -> impl Iterator
 
 /// The samples of the first `frames` frames that are quiet and have no voice. The trained detector can miss a word
 /// that is loud or part of a quiet turn, so those stay whatever it says.
-pub fn silences(voice: &VoiceActivity, frames: usize, quiet_turns: &[Range<usize>]) -> Vec<Range<usize>> {
+pub fn silences(
+    voice: &VoiceActivity,
+    frames: usize,
+    loud: f32,
+    quiet_turns: &[Range<usize>],
+) -> Vec<Range<usize>> {
     let Activity { levels, voiced } = &voice.frames;
-    let loud = quantile(levels[..frames].to_vec(), 0.9).unwrap_or(0.0);
     let is_silent = |at: usize| {
         let is_quiet = !voiced[at] && voice.voiceless.get(at) == Some(&true) && levels[at] < SILENT * loud;
         (is_quiet || voice.echo.get(at) == Some(&true))

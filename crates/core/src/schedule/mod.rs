@@ -35,7 +35,6 @@ pub struct Settings {
     pub max_encode: Duration,
     pub starvation: Duration,
     pub max_depth: usize,
-    pub max_bytes: usize,
 }
 
 /// What one model's engine can hold.
@@ -80,11 +79,17 @@ struct Model {
 }
 
 impl<T> Scheduler<T> {
-    /// `took` and `cost` are those of a trial window, and start the estimates of time.
-    pub fn new(settings: Settings, capacities: Vec<Capacity>, took: Duration, cost: usize) -> Self {
+    /// The queue holds `max_bytes`. `took` and `cost` are those of a trial window, and start the estimates of time.
+    pub fn new(
+        settings: Settings,
+        max_bytes: usize,
+        capacities: Vec<Capacity>,
+        took: Duration,
+        cost: usize,
+    ) -> Self {
         let mut scheduler = Self {
             places: Quota::new(settings.max_depth),
-            bytes: Quota::new(settings.max_bytes),
+            bytes: Quota::new(max_bytes),
             settings,
             shares: Shares::default(),
             models: Vec::new(),

@@ -50,6 +50,14 @@ impl Workspace {
         let (program, handles) = Program::build(scratch, capacity, describe)?;
         Ok((self.program.insert(program), handles))
     }
+
+    pub fn program(&self) -> Option<&Program> {
+        self.program.as_ref()
+    }
+
+    pub fn program_mut(&mut self) -> Option<&mut Program> {
+        self.program.as_mut()
+    }
 }
 
 /// Ready to run any number of times, on the stream that its scratch memory was made for.

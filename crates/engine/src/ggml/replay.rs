@@ -4,16 +4,17 @@
 //! four in a row that it could capture and that all differed, it gives that up for good. So such graphs have
 //! a stream to themselves, and each new one comes after one that cannot be captured.
 
-use super::{Device, Error, Graph, Program, Resident, Scratch, Type};
+use super::{Device, Error, Graph, Program, Resident, Scratch, Type, Workspace};
 
 /// The side of the matrices in the graph that cannot be captured.
 const SIDE: usize = 64;
 
 /// `T` is the handles to the graph's inputs and outputs.
 pub struct Replay<T> {
-    stream: Device,
+    pub workspace: Workspace,
+    /// Those of the workspace's program.
+    pub handles: Option<T>,
     uncapturable: Program,
-    pub built: Option<(Program, T)>,
 }
 
 impl<T> Replay<T> {
@@ -29,26 +30,25 @@ impl<T> Replay<T> {
             // The product sets up cuBLAS for this stream, which is better done outside a capture.
             graph.compute(if stream.is_cuda() { rows.times_in_halves(matrix) } else { rows }.add(rows));
         })?;
-        Ok(Self { stream, uncapturable, built: None })
+        Ok(Self { workspace: Workspace::new(&stream), handles: None, uncapturable })
     }
 
-    /// The last graph if it still `serves`, and otherwise a new one from `Program::build`.
+    /// The last graph if it still `serves`, and otherwise a new one.
     pub fn keep_or_build(
         &mut self,
         serves: impl FnOnce(&T) -> bool,
         capacity: usize,
         describe: impl for<'g> FnOnce(Graph<'g>) -> T,
-    ) -> Result<&mut (Program, T), Error> {
-        let built = match self.built.take() {
-            Some(built) if serves(&built.1) => built,
-            old => {
+    ) -> Result<(&mut Program, &T), Error> {
+        let handles = match self.handles.take().filter(serves) {
+            Some(handles) => handles,
+            None => {
                 self.uncapturable.run()?;
-                let scratch =
-                    old.map_or_else(|| Scratch::new(&self.stream), |(program, _)| program.into_scratch());
-                Program::build(scratch, capacity, describe)?
+                self.workspace.build(capacity, describe)?.1
             }
         };
-        Ok(self.built.insert(built))
+        let program = self.workspace.program_mut().expect("handles are kept only with their program");
+        Ok((program, self.handles.insert(handles)))
     }
 }
 

@@ -33,12 +33,18 @@ pub struct Attempt {
     id: WindowId,
     window: Arc<Window>,
     excerpt: Excerpt,
-    is_retry: bool,
+    /// The excerpt's, if it came with the window.
+    spectrogram: Option<Arc<Spectrogram>>,
 }
 
 impl Attempt {
     pub fn first((id, window): &(WindowId, Arc<Window>)) -> Self {
-        Self { id: *id, window: window.clone(), excerpt: Excerpt::first(window), is_retry: false }
+        Self {
+            id: *id,
+            window: window.clone(),
+            excerpt: Excerpt::first(window),
+            spectrogram: window.spectrogram.clone(),
+        }
     }
 
     /// The retry, or `None` if it would be the same as the first attempt.
@@ -48,7 +54,7 @@ impl Attempt {
             id: self.id,
             window: self.window.clone(),
             excerpt,
-            is_retry: true,
+            spectrogram: None,
         })
     }
 
@@ -118,7 +124,7 @@ impl Parakeet {
     /// Takes the spectrograms that came with the windows, and computes the others.
     pub fn spectrograms(&self, attempts: &[Attempt]) -> Vec<Arc<Spectrogram>> {
         let mel = &self.mel;
-        let given = |attempt: &Attempt| attempt.window.spectrogram.clone().filter(|_| !attempt.is_retry);
+        let given = |attempt: &Attempt| attempt.spectrogram.clone();
         let of = |attempt: &Attempt| {
             given(attempt)
                 .unwrap_or_else(|| mel.spectrogram(&attempt.excerpt.samples(&attempt.window)).into())

@@ -6,6 +6,7 @@
 //!
 //! Longer speech has its pauses shortened, which spares the encoder their frames. A retry has them whole.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use whisperq_model::{HOP, Window};
@@ -40,9 +41,10 @@ pub struct Excerpt {
 impl Excerpt {
     /// Only whole frames are left out of longer speech, so its words keep the times that they would have had.
     pub fn first(window: &Window) -> Self {
-        let trimmed = trimmed(window);
-        if trimmed.len() <= BRIEF {
-            return Self { range: trimmed, cuts: Vec::new(), twice: false };
+        // A spectrogram that came with the window spares the inference thread a pass over long speech.
+        let may_be_brief = window.spectrogram.as_ref().is_none_or(|given| given.samples <= BRIEF);
+        if let Some(range) = may_be_brief.then(|| trimmed(window)).filter(|range| range.len() <= BRIEF) {
+            return Self { range, cuts: Vec::new(), twice: false };
         }
         let length = window.samples.len();
         let cut = |pause: &Range<usize>| {
@@ -62,8 +64,11 @@ impl Excerpt {
         self.range.len() <= BRIEF
     }
 
-    pub fn samples(&self, window: &Window) -> Vec<f32> {
+    pub fn samples<'a>(&self, window: &'a Window) -> Cow<'a, [f32]> {
         let whole = &window.samples[self.range.clone()];
+        if self.cuts.is_empty() && !self.twice {
+            return whole.into();
+        }
         let mut samples = Vec::with_capacity(whole.len());
         let mut from = 0;
         for cut in &self.cuts {
@@ -78,7 +83,7 @@ impl Excerpt {
             samples.resize_with(self.period(), || (random.f32() - 0.5) * level);
             samples.extend_from_within(..self.range.len());
         }
-        samples
+        samples.into()
     }
 
     /// Makes the frames of emissions count from the start of `range`, as if nothing had been left out or repeated.
@@ -151,7 +156,7 @@ mod tests {
         assert!(placed.iter().map(|emission| emission.frame).eq(kept));
         let split = vec![word(20), word(32), Emission { text: "b".into(), ..word(33) }];
         assert!(excerpt.place(split).iter().map(|emission| emission.frame).eq([28, 57, 58]));
-        assert_eq!(Excerpt::second(&window).samples(&window), *window.samples);
+        assert_eq!(*Excerpt::second(&window).samples(&window), *window.samples);
     }
 
     #[test]
@@ -159,7 +164,7 @@ mod tests {
         let brief = sound_between_silences(1);
         let long = sound_between_silences(5);
         assert_eq!(Excerpt::first(&brief).range, 8000 - SOUND_MARGIN..24_000 + SOUND_MARGIN);
-        assert_eq!(Excerpt::first(&long).samples(&long), *long.samples);
+        assert_eq!(*Excerpt::first(&long).samples(&long), *long.samples);
         assert_eq!(Excerpt::second(&long).samples(&long).len(), 80_000 + 2 * SOUND_MARGIN);
         let marked = Window { speech: Some(16_000..20_000), ..long };
         assert_eq!(
@@ -170,7 +175,7 @@ mod tests {
         let twice = Excerpt::second(&brief);
         let once = Excerpt::first(&brief).samples(&brief);
         let samples = twice.samples(&brief);
-        assert!(samples.starts_with(&once) && samples[twice.period()..] == once);
+        assert!(samples.starts_with(&once) && samples[twice.period()..] == *once);
         let word =
             |frame, probability| Emission { token: 0, text: " a".into(), frame, duration: 1, probability };
         let chosen = |emissions| twice.place(emissions).iter().map(|it| it.frame).collect::<Vec<_>>();

@@ -11,7 +11,7 @@ use crate::pipeline::Pipeline;
 
 /// The memory for those of a request's recordings that are read at the same time. A larger recording is read alone.
 pub fn reading_budget(pipeline: &Pipeline) -> usize {
-    pipeline.settings.schedule.max_bytes / 8
+    pipeline.runner.queue_bytes() / 8
 }
 
 pub fn estimate(

@@ -30,8 +30,6 @@ pub struct Driver<'a> {
 pub struct Summary {
     /// In seconds.
     pub duration: f64,
-    /// What was wrong with the audio.
-    pub warnings: Vec<String>,
     pub routes: Routes,
     pub language: Option<Language>,
     pub language_probability: Option<f64>,
@@ -64,8 +62,12 @@ impl<'a> Driver<'a> {
         Ok(routes)
     }
 
-    /// `emit` also gets the recording's duration, as far as that is known.
-    pub async fn run(&self, recording: Recording, emit: impl FnMut(Event, f64)) -> Result<Summary, Error> {
+    /// `emit` also gets the recording's duration, as far as that is known. Also returns what was wrong with the audio.
+    pub async fn run(
+        &self,
+        recording: Recording,
+        emit: impl FnMut(Event, f64),
+    ) -> Result<(Summary, Vec<String>), Error> {
         let needed =
             demand::reading_bytes(&recording, &self.settings).min(demand::reading_budget(self.pipeline));
         let _memory = self.memory.acquire_many(kibibytes(needed)).await;
@@ -77,7 +79,7 @@ impl<'a> Driver<'a> {
             reader::read(recording, self.decode_permits, sender).await
         };
         let (warnings, summary) = try_join(reading, transcribing).await?;
-        Ok(Summary { warnings, ..summary })
+        Ok((summary, warnings))
     }
 
     /// The reader starts with the first permit for a span, and a permit is kept until its span is cut. So the first items of a
@@ -105,7 +107,6 @@ impl<'a> Driver<'a> {
                 Some(Action::Done) => {
                     return Ok(Summary {
                         duration,
-                        warnings: Vec::new(),
                         routes: session.routes().clone(),
                         language: session.language(),
                         language_probability: session.language_probability(),

@@ -12,7 +12,7 @@ use crate::pipeline::Permits;
 /// A slice of decoding ends after about this long, so that costly audio neither holds up others nor outlives its request.
 const DECODING_SLICE: Duration = Duration::from_millis(25);
 /// The stretches that may wait for a session. Decoding them takes about as long as detecting the voice in a window.
-pub const READ_AHEAD: usize = 6;
+pub const READ_AHEAD: usize = 3;
 
 /// A stretch at 16 kHz: pieces of audio, each with its channels.
 #[derive(Default)]

@@ -32,10 +32,11 @@ impl<'a> Replier<'a> {
     ) -> Result<Reply, Error> {
         let mut transcript = Transcript::new(&self.call.options);
         self.report(item, 0.0, recording.duration(), Vec::new());
-        let summary = driver.run(recording, |event, duration| {
+        let running = driver.run(recording, |event, duration| {
             self.report(item, event.until, duration, transcript.add(event))
         });
-        Ok(self.reply(summary.await?, transcript))
+        let (summary, warnings) = running.await?;
+        Ok(self.reply(summary, warnings, transcript))
     }
 
     fn report(&self, item: Option<usize>, done_s: f64, duration: f64, chunks: Vec<Chunk>) {
@@ -51,7 +52,8 @@ impl<'a> Replier<'a> {
 
     fn reply(
         &self,
-        Summary { duration, warnings, routes, language, language_probability, entered }: Summary,
+        Summary { duration, routes, language, language_probability, entered }: Summary,
+        warnings: Vec<String>,
         transcript: Transcript,
     ) -> Reply {
         let Call { arrived, ref options, .. } = *self.call;

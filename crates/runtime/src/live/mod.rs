@@ -34,7 +34,7 @@ impl Pipeline {
         let max_ahead = format.bytes(MAX_AHEAD_S);
         // Audio that is not settled is held as it came, or as samples.
         let bytes = (max_ahead as usize).max(samples(MAX_AHEAD_S) * size_of::<f32>() * format.channels);
-        let limit = self.settings.schedule.max_bytes;
+        let limit = self.runner.queue_bytes();
         if bytes > limit {
             return Err(Error::too_large(format!(
                 "a minute of such audio takes {bytes} bytes and queue.max_bytes is {limit}"

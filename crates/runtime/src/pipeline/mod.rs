@@ -54,14 +54,9 @@ pub struct Pipeline {
 
 impl Pipeline {
     /// Fetches, converts and loads the models, and blocks meanwhile.
-    pub(crate) fn load(
-        mut settings: Settings,
-        loading: Loading,
-        check_program: PathBuf,
-    ) -> anyhow::Result<Self> {
+    pub(crate) fn load(settings: Settings, loading: Loading, check_program: PathBuf) -> anyhow::Result<Self> {
         let wait_for_voice = voice::start_loading(settings.audio.voice_model.clone());
         let (runner, deferred) = models::start(&settings, loading, check_program)?;
-        settings.schedule = settings.schedule_for(&runner.engines()[0]);
         let threads = settings.engine.threads;
         let pipeline = Self {
             runner,
@@ -119,7 +114,7 @@ impl Pipeline {
         let engines = self.runner.engines();
         let window = engines[0].model.capabilities().max_window_samples * size_of::<f32>();
         let batch = engines.iter().map(|info| info.batch_size).max().unwrap_or(0);
-        batch.min(MAX_WINDOWS_AHEAD).min(self.settings.schedule.max_bytes / 4 / window).max(2)
+        batch.min(MAX_WINDOWS_AHEAD).min(self.runner.queue_bytes() / 4 / window).max(2)
     }
 
     fn models(&self) -> Vec<Arc<dyn SpeechModel>> {

@@ -31,7 +31,12 @@ pub(super) fn start(
     let stage = Stage { loaded: 0, deferred: later.len() };
     let load = engines(first.clone(), stage, settings, check_program.clone());
     let own = settings.clone();
-    let runner = Runner::start(load, move |engine| own.schedule_for(engine), settings.engine_hang)?;
+    let runner = Runner::start(
+        load,
+        settings.schedule.clone(),
+        move |engine| own.queue_bytes(engine),
+        settings.engine_hang,
+    )?;
     let deferred = (!later.is_empty()).then(|| {
         let add = runner.adder();
         let settings = settings.clone();

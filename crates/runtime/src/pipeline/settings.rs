@@ -34,8 +34,8 @@ pub struct Settings {
     pub is_default_pair: bool,
     pub engine_hang: Duration,
     pub schedule: schedule::Settings,
-    /// `queue.max_bytes` is "auto", so `schedule_for` may raise it.
-    pub is_queue_auto: bool,
+    /// `None` is "auto", which `queue_bytes` resolves.
+    max_queue_bytes: Option<usize>,
     pub audio: Audio,
     pub audio_limits: whisperq_audio::Limits,
     pub request_timeout: Duration,
@@ -167,9 +167,8 @@ impl Settings {
                 max_encode: batch.max_encode_ms,
                 starvation: batch.starvation_s,
                 max_depth: queue.max_depth,
-                max_bytes: queue.max_bytes.unwrap_or(LEAST_AUTO_BYTES),
             },
-            is_queue_auto: queue.max_bytes.is_none(),
+            max_queue_bytes: queue.max_bytes,
             audio: layers.section("audio")?,
             audio_limits: whisperq_audio::Limits {
                 min_audio: min_audio_seconds,
@@ -189,16 +188,12 @@ impl Settings {
         Ok(settings)
     }
 
-    /// `schedule`, once the first model's engine is known.
-    pub fn schedule_for(&self, engine: &EngineInfo) -> schedule::Settings {
+    /// `queue.max_bytes`, once the first model's engine is known.
+    pub fn queue_bytes(&self, engine: &EngineInfo) -> usize {
         let samples = engine.model.capabilities().max_window_samples;
         let window = samples * size_of::<f32>() + engine.mel.as_ref().map_or(0, |mel| mel.bytes(samples));
-        let wanted = if self.is_queue_auto {
-            LONG_RECORDINGS * engine.batch_size.min(MAX_WINDOWS_AHEAD) * window
-        } else {
-            0
-        };
-        schedule::Settings { max_bytes: self.schedule.max_bytes.max(wanted), ..self.schedule.clone() }
+        let wanted = LONG_RECORDINGS * engine.batch_size.min(MAX_WINDOWS_AHEAD) * window;
+        self.max_queue_bytes.unwrap_or(wanted.max(LEAST_AUTO_BYTES))
     }
 
     fn choose_models(&mut self) -> Result<()> {

@@ -82,7 +82,8 @@ impl Models {
 impl InferenceLoop {
     pub fn new(
         mut engines: Vec<Box<dyn Engine>>,
-        settings: impl FnOnce(&EngineInfo) -> Settings,
+        settings: Settings,
+        queue_bytes: impl FnOnce(&EngineInfo) -> usize,
     ) -> anyhow::Result<Self> {
         let trials = trials(&mut engines)?;
         // The scheduler's unit is the quickest among the models' own.
@@ -92,13 +93,14 @@ impl InferenceLoop {
         let tried = engines.iter().zip(&trials);
         let capacities =
             tried.map(|(engine, trial)| models.push(engine.info(), trial.pace() / quickest.pace())).collect();
-        let scheduler =
-            Scheduler::new(settings(&models.engines[0]), capacities, quickest.took, quickest.cost);
+        let queue_bytes = queue_bytes(&models.engines[0]);
+        let scheduler = Scheduler::new(settings, queue_bytes, capacities, quickest.took, quickest.cost);
         let labels = models.engines.iter().map(model_label).collect();
         let shared = Shared {
             first_models: models,
             all_models: OnceLock::new(),
             trial_pace: quickest.pace(),
+            queue_bytes,
             state: Mutex::new(State {
                 scheduler,
                 busy_since: None,

@@ -34,15 +34,16 @@ pub struct Admission {
 }
 
 impl Runner {
-    /// Returns once each engine has run a trial window. `settings` is given the first engine.
+    /// Returns once each engine has run a trial window. `queue_bytes` is given the first engine.
     pub fn start(
         load: LoadEngines,
-        settings: impl FnOnce(&EngineInfo) -> Settings + Send + 'static,
+        settings: Settings,
+        queue_bytes: impl FnOnce(&EngineInfo) -> usize + Send + 'static,
         hang: Duration,
     ) -> anyhow::Result<Self> {
         let (loaded, ready) = mpsc::channel();
         let thread = std::thread::Builder::new().name("inference".into()).spawn(move || {
-            match load().and_then(|engines| InferenceLoop::new(engines, settings)) {
+            match load().and_then(|engines| InferenceLoop::new(engines, settings, queue_bytes)) {
                 Err(error) => drop(loaded.send(Err(error))),
                 Ok(mut inference) => {
                     let _ = loaded.send(Ok(inference.shared.clone()));
@@ -104,6 +105,11 @@ impl Runner {
     /// The seconds that a unit of cost took in the trial at start-up, which ran alone.
     pub fn trial_pace(&self) -> f64 {
         self.shared.trial_pace
+    }
+
+    /// `queue.max_bytes`, with "auto" resolved.
+    pub fn queue_bytes(&self) -> usize {
+        self.shared.queue_bytes
     }
 
     pub fn has_room(&self, priority: Priority, bytes: usize) -> bool {

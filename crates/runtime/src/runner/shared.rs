@@ -59,6 +59,7 @@ pub struct Shared {
     pub all_models: OnceLock<Models>,
     /// The seconds for one of the scheduler's units in the trial at start-up.
     pub trial_pace: f64,
+    pub queue_bytes: usize,
     pub state: Mutex<State>,
     pub changed: Condvar,
     pub depth_changed: Notify,

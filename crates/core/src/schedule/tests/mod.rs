@@ -28,9 +28,10 @@ struct Limits {
 impl Limits {
     fn scheduler<T>(self, took: Duration, cost: usize) -> Scheduler<T> {
         let Self { max_size, max_encode, starvation, rows, memory, max_depth, max_bytes } = self;
-        let settings = Settings { max_wait: 5 * MS, max_encode, starvation, max_depth, max_bytes };
+        let settings = Settings { max_wait: 5 * MS, max_encode, starvation, max_depth };
         Scheduler::new(
             settings,
+            max_bytes,
             vec![Capacity { batch_size: max_size, rows, memory, window_cost: 1500 }; 2],
             took,
             cost,

@@ -40,7 +40,7 @@ impl Stepper {
     }
 
     pub fn program(&self) -> Option<&Program> {
-        self.replay.built.as_ref().map(|(program, _)| program)
+        self.replay.workspace.program()
     }
 
     pub fn run(&mut self, net: &Net, feeds: &[Feed]) -> Result<Vec<Scores>, Error> {

@@ -53,7 +53,7 @@ impl Stepper {
     }
 
     pub fn program(&self) -> Option<&Program> {
-        self.replay.built.as_ref().map(|(program, _)| program)
+        self.replay.workspace.program()
     }
 
     /// Each feed has one token, and its sequence lies within `shape`.
@@ -137,7 +137,7 @@ impl Summary {
 mod test_support {
     impl super::Stepper {
         pub fn rows(&self) -> usize {
-            self.replay.built.as_ref().map_or(0, |(_, step)| step.shape.rows)
+            self.replay.handles.as_ref().map_or(0, |step| step.shape.rows)
         }
     }
 }

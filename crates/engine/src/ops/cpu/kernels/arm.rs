@@ -8,40 +8,17 @@ use std::arch::asm;
 use half::f16;
 
 use super::Kernels;
-use super::simd::{Bytes, Simd, Tile, WithSimd};
+use super::simd::{Bytes, Proof, Simd, Tile, WithSimd};
 
 pub fn check_processor() -> anyhow::Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy)]
-pub enum InstructionSet {
-    I8mm(I8mm),
-    Dotprod(Dotprod),
+instruction_sets! {
+    is_aarch64_feature_detected:
+    I8mm for I8mm with "neon", "i8mm";
+    Dotprod for Dotprod with "neon", "dotprod";
 }
-
-impl InstructionSet {
-    /// The fastest that the processor has and the setting allows.
-    pub fn choose(kernels: Kernels) -> Option<Self> {
-        let fastest_first = [
-            (Kernels::I8mm, I8mm::detect().map(Self::I8mm)),
-            (Kernels::Dotprod, Dotprod::detect().map(Self::Dotprod)),
-        ];
-        fastest_first
-            .into_iter()
-            .find_map(|(kind, set)| set.filter(|_| [Kernels::Auto, kind].contains(&kernels)))
-    }
-
-    pub fn dispatch<W: WithSimd>(self, work: W) -> W::Output {
-        match self {
-            Self::I8mm(simd) => work.with_simd(simd),
-            Self::Dotprod(simd) => work.with_simd(simd),
-        }
-    }
-}
-
-instruction_set!(Dotprod, is_aarch64_feature_detected: "neon", "dotprod");
-instruction_set!(I8mm, is_aarch64_feature_detected: "neon", "i8mm");
 
 /// What both kinds share: all but the products of bytes.
 macro_rules! neon {
@@ -54,12 +31,6 @@ macro_rules! neon {
 
         type F = float32x4_t;
         type I = int32x4_t;
-
-        #[inline(always)]
-        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-            // SAFETY: `self` proves that the instructions exist.
-            unsafe { Self::enter(kernel) }
-        }
 
         intrinsics! {
             fn splat(value: f32) -> float32x4_t = vdupq_n_f32(value);

@@ -18,8 +18,9 @@ const TASK_ROWS: usize = 96;
 const NARROWEST_TASK: usize = 64;
 /// Cores seldom run equally fast, and one that is done can take over only what is still divisible.
 const TASKS_PER_THREAD: usize = 8;
-/// Weights are taken 17 KB at a time, which is about half of the first-level cache.
-const SLAB_WORDS: usize = 2 * NARROWEST_TASK * WORDS;
+/// The blocks of inputs that are summed before results are stored. A narrow panel's weights for them fill half of the
+/// first-level cache. AVX-512's do not fit it, but storing sums more often than this takes an eighth of its speed.
+const SLAB_BLOCKS: usize = 8;
 
 thread_local! {
     /// A task's results, until they are activated.
@@ -181,11 +182,10 @@ impl<S: Simd> Packed<S> {
     /// Nothing else may use the task's width of `target` meanwhile.
     unsafe fn accumulate(&self, input: &[Block], Task { rows, columns }: &Task, target: Target) {
         let block_words = S::PANEL * WORDS;
-        let depth = SLAB_WORDS / block_words;
         for column in columns.clone().step_by(S::PANEL) {
             let panel = &self.words[column * self.blocks * WORDS..][..self.blocks * block_words];
-            for (index, weights) in panel.chunks(depth * block_words).enumerate() {
-                let input = &input[rows.start * self.blocks + index * depth..];
+            for (index, weights) in panel.chunks(SLAB_BLOCKS * block_words).enumerate() {
+                let input = &input[rows.start * self.blocks + index * SLAB_BLOCKS..];
                 let bias = if index == 0 { &self.bias[column..] } else { &[0.0; NARROWEST_TASK] };
                 let column = target.column + column - columns.start;
                 let target = Target { column, adds: target.adds || index > 0, ..target.clone() };

@@ -40,23 +40,53 @@ macro_rules! intrinsics {
     )*};
 }
 
-/// Defines a proof type, with `detect` and `enter` over the same list of features.
+/// Defines an architecture's proof types and `InstructionSet`. A row has a type, the value of `Kernels` that asks for it, and
+/// its features. The fastest comes first.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! instruction_set {
-    ($name:ident, $is_detected:ident: $($feature:tt),*) => {
+macro_rules! instruction_sets {
+    ($is_detected:ident: $($name:ident for $setting:ident with $($feature:tt),*;)*) => {
         #[derive(Clone, Copy)]
-        pub struct $name(());
+        pub enum InstructionSet {
+            $($name($name),)*
+        }
 
-        impl $name {
-            pub fn detect() -> Option<Self> {
-                ($(std::arch::$is_detected!($feature))&&*).then_some(Self(()))
+        impl InstructionSet {
+            /// The fastest that the processor has and the setting allows.
+            pub fn choose(kernels: Kernels) -> Option<Self> {
+                let allows = |setting: Kernels| kernels == Kernels::Auto || kernels == setting;
+                [$($name::detect().filter(|_| allows(Kernels::$setting)).map(Self::$name)),*].into_iter().flatten().next()
             }
 
-            $(#[target_feature(enable = $feature)])*
-            #[inline(never)]
-            fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-                kernel()
+            pub fn dispatch<W: WithSimd>(self, work: W) -> W::Output {
+                match self {
+                    $(Self::$name(simd) => work.with_simd(simd),)*
+                }
             }
         }
+
+        $(
+            #[derive(Clone, Copy)]
+            pub struct $name(());
+
+            impl $name {
+                pub fn detect() -> Option<Self> {
+                    ($(std::arch::$is_detected!($feature))&&*).then_some(Self(()))
+                }
+
+                $(#[target_feature(enable = $feature)])*
+                #[inline(never)]
+                fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+                    kernel()
+                }
+            }
+
+            impl Proof for $name {
+                #[inline(always)]
+                fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+                    // SAFETY: `self` proves that the instructions exist.
+                    unsafe { Self::enter(kernel) }
+                }
+            }
+        )*
     };
 }

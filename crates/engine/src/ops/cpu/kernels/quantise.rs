@@ -117,10 +117,11 @@ pub fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
         }
         scale *= 1.005;
     }
-    // Weights of like size all round the same way, which a scale fitted by least squares makes up for.
-    let products: f32 = by_place(|at| levels[at] * weights[at]).iter().sum();
-    let fitted = products / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
-    let scale = if (fitted - scale).abs() > 0.01 * scale { fitted } else { scale };
+    if S::BYTES == Bytes::Bounded {
+        // Weights of like size all round the same way to these few levels, which a scale fitted by least squares makes up for.
+        let products: f32 = by_place(|at| levels[at] * weights[at]).iter().sum();
+        scale = products / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
+    }
     let bytes = levels.map(|level| (level + ROUNDER).to_bits() as i8);
     let [a, b, c, d] = by_place(|at| levels[at]);
     let offset = match S::BYTES {

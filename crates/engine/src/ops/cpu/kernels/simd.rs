@@ -20,10 +20,14 @@ pub enum Bytes {
 }
 
 /// A value of this type proves that the processor has the instructions.
-///
+pub trait Proof: Copy + Send + Sync + 'static {
+    /// Compiles `kernel` with those instructions, and runs it.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+}
+
 /// The methods compile to single instructions only when inlined into `run`, so whatever calls them
 /// is `#[inline(always)]`. Loads and stores use the start of a slice and check its length.
-pub trait Simd: Copy + Send + Sync + 'static {
+pub trait Simd: Proof {
     const NAME: &'static str;
     /// 32-bit lanes in a vector.
     const LANES: usize;
@@ -41,8 +45,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     type F: Pod;
     type I: Pod;
-
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::F;
     fn add(self, a: Self::F, b: Self::F) -> Self::F;

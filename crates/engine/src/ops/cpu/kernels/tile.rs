@@ -50,7 +50,7 @@ struct Cursor<'a> {
     pace: usize,
 }
 
-/// The slab stays in the first-level cache for all the rows. Meanwhile the next one is fetched a little at a time, so
+/// The slab stays in the cache for all the rows. Meanwhile the next one is fetched a little at a time, so
 /// that waiting for memory overlaps with arithmetic.
 ///
 /// # Safety

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use half::f16;
 
 use super::Kernels;
-use super::simd::{Bytes, Simd, Tile, WithSimd};
+use super::simd::{Bytes, Proof, Simd, Tile, WithSimd};
 
 /// Fails on a processor that lacks what ggml was compiled for.
 pub fn check_processor() -> Result<()> {
@@ -15,42 +15,13 @@ pub fn check_processor() -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone, Copy)]
-pub enum InstructionSet {
-    Avx512Vnni(Avx512Vnni),
-    Avx512(Avx512),
-    AvxVnni(AvxVnni),
-    Avx2(Avx2),
+instruction_sets! {
+    is_x86_feature_detected:
+    Avx512Vnni for Avx512 with "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni";
+    Avx512 for Avx512 with "avx512f", "avx512bw", "avx512vl", "avx512dq";
+    AvxVnni for AvxVnni with "avx2", "fma", "f16c", "avxvnni";
+    Avx2 for Avx2 with "avx2", "fma", "f16c";
 }
-
-impl InstructionSet {
-    /// The fastest that the processor has and the setting allows.
-    pub fn choose(kernels: Kernels) -> Option<Self> {
-        let fastest_first = [
-            (Kernels::Avx512, Avx512Vnni::detect().map(Self::Avx512Vnni)),
-            (Kernels::Avx512, Avx512::detect().map(Self::Avx512)),
-            (Kernels::AvxVnni, AvxVnni::detect().map(Self::AvxVnni)),
-            (Kernels::Avx2, Avx2::detect().map(Self::Avx2)),
-        ];
-        fastest_first
-            .into_iter()
-            .find_map(|(kind, set)| set.filter(|_| [Kernels::Auto, kind].contains(&kernels)))
-    }
-
-    pub fn dispatch<W: WithSimd>(self, work: W) -> W::Output {
-        match self {
-            Self::Avx512Vnni(simd) => work.with_simd(simd),
-            Self::Avx512(simd) => work.with_simd(simd),
-            Self::AvxVnni(simd) => work.with_simd(simd),
-            Self::Avx2(simd) => work.with_simd(simd),
-        }
-    }
-}
-
-instruction_set!(Avx2, is_x86_feature_detected: "avx2", "fma", "f16c");
-instruction_set!(AvxVnni, is_x86_feature_detected: "avx2", "fma", "f16c", "avxvnni");
-instruction_set!(Avx512, is_x86_feature_detected: "avx512f", "avx512bw", "avx512vl", "avx512dq");
-instruction_set!(Avx512Vnni, is_x86_feature_detected: "avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni");
 
 /// What the two kinds with 256 bits share: all but the dot products.
 macro_rules! avx2 {
@@ -61,12 +32,6 @@ macro_rules! avx2 {
 
         type F = __m256;
         type I = __m256i;
-
-        #[inline(always)]
-        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-            // SAFETY: `self` proves that the instructions exist.
-            unsafe { Self::enter(kernel) }
-        }
 
         intrinsics! {
             fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
@@ -102,12 +67,6 @@ macro_rules! avx512 {
 
         type F = __m512;
         type I = __m512i;
-
-        #[inline(always)]
-        fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-            // SAFETY: `self` proves that the instructions exist.
-            unsafe { Self::enter(kernel) }
-        }
 
         intrinsics! {
             fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
