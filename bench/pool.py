@@ -50,6 +50,10 @@ def voice_model() -> str:
     return f"audio.voice_model={script_output('voice-model')}"
 
 
+def speaker_models() -> str:
+    return f"speakers.models={script_output('speaker-models')}"
+
+
 def released_binary() -> Path:
     return Path(script_output("released-binary"))
 

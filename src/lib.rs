@@ -27,8 +27,8 @@ pub mod client {
 /// What travels between callers and workers. `docs/protocol.md` describes the same on the wire.
 pub mod protocol {
     pub use whisperq_protocol::{
-        Channels, Chunk, Error, ErrorCode, LiveEvent, LiveEventKind, Priority, Progress, Reply,
-        SampleEncoding, SkipReason, Skipped, Statistics, SubtitleOptions, Subtitles, Task, Timings,
-        Utterance, Word,
+        Channels, Chunk, Error, ErrorCode, KnownSpeaker, LiveEvent, LiveEventKind, Paragraph, Priority,
+        Progress, Reply, SampleEncoding, SkipReason, Skipped, Speaker, SpeakerState, Speakers, Statistics,
+        SubtitleOptions, Subtitles, Task, Timings, Turn, Utterance, Word,
     };
 }

@@ -98,6 +98,9 @@ enum ModelCommand {
     Pull {
         /// The same as --model
         name: Option<String>,
+        /// Also download the speaker models
+        #[arg(long)]
+        speakers: bool,
     },
 }
 
@@ -158,7 +161,7 @@ impl Flags {
 
 /// Runs the `whisperq` command with this process's arguments.
 pub fn run() -> ExitCode {
-    match execute(Cli::parse()) {
+    match execute(Cli::parse_from(common::fields::with_counts_joined(std::env::args_os()))) {
         Ok(()) => ExitCode::SUCCESS,
         // As when the output goes to `head`.
         Err(error)
@@ -181,7 +184,7 @@ pub fn run() -> ExitCode {
 fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
     let mut service = None;
     match &command {
-        Command::Model(ModelCommand::Pull { name: Some(name) }) => flags.model = Some(name.clone()),
+        Command::Model(ModelCommand::Pull { name: Some(name), .. }) => flags.model = Some(name.clone()),
         Command::Serve => service = Some("whisperq"),
         Command::Gateway { listen } => {
             flags.set.extend(listen.iter().map(|address| format!("gateway.listen={address}")));
@@ -220,13 +223,13 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
             arguments.named_model = named_model;
             block_on(bench::run(arguments, &settings))
         }
-        Command::Model(ModelCommand::Pull { .. }) => pull_models(&settings.runtime),
+        Command::Model(ModelCommand::Pull { speakers, .. }) => pull_models(&settings.runtime, speakers),
         Command::TimeEngine(arguments) => timing::run(arguments, &settings.runtime.engine),
         Command::CheckEngines { free_memory } => check::run(&settings.runtime.engine, free_memory),
     }
 }
 
-fn pull_models(settings: &pipeline::Settings) -> Result<()> {
+fn pull_models(settings: &pipeline::Settings, speakers: bool) -> Result<()> {
     for (_, model) in models::prepare(settings.models(), settings, Freshness::Latest)? {
         println!("{}", model.path().display());
     }
@@ -234,6 +237,9 @@ fn pull_models(settings: &pipeline::Settings) -> Result<()> {
         settings.audio.voice_model.as_ref().map(|name| voice::load(name, Freshness::Latest))
     {
         eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
+    }
+    if speakers {
+        pipeline::speakers::files(settings)?;
     }
     Ok(())
 }

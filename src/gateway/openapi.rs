@@ -101,6 +101,11 @@ pub fn form(schemas: &mut SchemaGenerator) -> Schema {
     for &OptionSpec { name, .. } in FrontEnd::Form.options() {
         form["properties"][name] = options["properties"][name].clone();
     }
+    let texts =
+        |description: &str| json!({"type": "array", "items": {"type": "string"}, "description": description});
+    form["properties"][openai::known::NAMES] = texts("A name for each reference");
+    form["properties"][openai::known::REFERENCES] =
+        texts("2 to 30 s of each voice: a file, or one as a data URL");
     form["properties"]["file"] = file(schemas).to_value();
     json_schema!({"type": "object", "description": form["description"], "required": ["file"], "properties": form["properties"]})
 }

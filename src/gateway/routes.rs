@@ -13,7 +13,7 @@ use whisperq_runtime::pipeline::temporary;
 
 use super::common::{Failure, Gateway, json};
 use super::guard::Access;
-use super::openai::bodies::{Model, ModelList, StreamEvent, Transcription};
+use super::openai::bodies::{Model, ModelList, StreamEvent, Transcribed};
 use super::openapi::{Content, Route};
 use super::{hugging_face, openai, openapi, page, realtime};
 use crate::http;
@@ -26,7 +26,7 @@ pub fn all() -> Vec<Route> {
     const JSON: &str = "application/json";
     let form: [Content; 1] = [("multipart/form-data", openapi::form)];
     let transcripts =
-        [of::<Transcription>(JSON), TEXT, of::<String>("text/vtt"), of::<StreamEvent>("text/event-stream")];
+        [of::<Transcribed>(JSON), TEXT, of::<String>("text/vtt"), of::<StreamEvent>("text/event-stream")];
     let audio: [Content; 2] =
         [("application/octet-stream", openapi::file), of::<hugging_face::Payload>(JSON)];
     let recognition = [of::<hugging_face::Recognition>(JSON)];

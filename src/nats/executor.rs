@@ -72,7 +72,8 @@ impl Executor {
         let progress = subject.as_ref().map(|_| sender);
         let has_heartbeats = is_set(headers, names::HEARTBEAT);
         let work = async move {
-            let objects = self.objects.downloader(call, self.pipeline.priority(call.priority));
+            let objects =
+                self.objects.downloader(call.class, self.pipeline.priority(call.priority), &call.fetched);
             let answering = intake::answer(&self.pipeline, admission, call, &objects, warnings, progress)
                 .instrument(call.span.clone());
             AssertUnwindSafe(answering).catch_unwind().await

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tracing::{Instrument, info_span};
-use whisperq_audio::{Sound, Source};
 use whisperq_core::schedule::Class;
 use whisperq_protocol::request::{self, Audio, Envelope, Object};
 use whisperq_protocol::{Answer, Error, Priority, Progress, names};
@@ -64,11 +63,14 @@ pub async fn answer(
         request::Input::Items(items) => items,
     };
     let named: Vec<Option<Object>> = audios.iter().map(object).collect();
+    let references = request.options.known_speakers.iter().flatten();
+    let references: Vec<Option<Object>> = references.map(|known| object(&Ok(known.audio.clone()))).collect();
     let accept_object = request.options.accept_object == Some(true);
     let typed = files::Call {
         id: id.clone(),
-        inputs: audios.into_iter().map(|audio| Ok(input(audio?, store))).collect(),
+        inputs: audios.into_iter().map(|audio| Input::new(audio?, Some(store))).collect(),
         is_list,
+        store: Some(store),
         options: request.options,
         warnings: [request.warnings, warnings].concat(),
         arrived: call.arrived,
@@ -79,18 +81,13 @@ pub async fn answer(
     };
     let max_wait = pipeline.max_wait(&typed);
     match pipeline.answer(admission, typed).await {
-        Ok(answer) => {
-            Answered { objects: transcribed(call, named, &answer), answer, accept_object, max_wait: None }
-        }
+        Ok(answer) => Answered {
+            objects: transcribed(call, named, references, &answer),
+            answer,
+            accept_object,
+            max_wait: None,
+        },
         Err(error) => Answered { max_wait, ..Answered::failure(id, error) },
-    }
-}
-
-fn input(audio: Audio, store: &dyn ObjectStore) -> Input<'_> {
-    match audio {
-        Audio::File(bytes) => Input::Sound(Sound::File(Source::Bytes(bytes))),
-        Audio::Pcm(pcm) => Input::Sound(Sound::Raw(pcm)),
-        Audio::Object(object) => Input::Object { name: object.name, store },
     }
 }
 
@@ -98,8 +95,14 @@ fn object(audio: &Result<Audio, Error>) -> Option<Object> {
     if let Ok(Audio::Object(object)) = audio { Some(object.clone()) } else { None }
 }
 
-/// The uploads behind the items that got a transcript. `named` has each item's object.
-fn transcribed(call: &Call, named: Vec<Option<Object>>, answer: &Answer) -> Vec<UsedObject> {
+/// The uploads behind the items that got a transcript. `named` has each item's object. The known speakers' count
+/// once no item has failed.
+fn transcribed(
+    call: &Call,
+    named: Vec<Option<Object>>,
+    references: Vec<Option<Object>>,
+    answer: &Answer,
+) -> Vec<UsedObject> {
     let entries =
         if let Answer::Results(list) = answer { &list.results } else { std::slice::from_ref(answer) };
     let succeeded = named.into_iter().zip(entries).filter(|(_, entry)| entry.error().is_none());
@@ -107,5 +110,6 @@ fn transcribed(call: &Call, named: Vec<Option<Object>>, answer: &Answer) -> Vec<
     let upload = |Object { name, delete_after }| {
         Some(UsedObject { delete_after, ..fetched.iter().rfind(|upload| upload.name == name)?.clone() })
     };
-    succeeded.filter_map(|(object, _)| upload(object?)).collect()
+    let references = references.into_iter().filter(|_| entries.iter().all(|entry| entry.error().is_none()));
+    succeeded.map(|(object, _)| object).chain(references).filter_map(|object| upload(object?)).collect()
 }

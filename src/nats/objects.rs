@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
+use parking_lot::Mutex;
 use whisperq_client::nats::cleanup::Cleanup;
 use whisperq_client::nats::jetstream::JetStream;
 use whisperq_client::objects::{Entry, Fault, ObjectStores};
 use whisperq_core::schedule::Class;
-use whisperq_protocol::{Error, Priority};
+use whisperq_protocol::{Error, MAX_KNOWN_SPEAKERS, Priority};
 use whisperq_runtime::files::{ObjectStore, Reserve};
 use whisperq_runtime::pipeline::{PrioritySemaphore, temporary};
 
@@ -29,8 +30,9 @@ pub struct Stores {
 
 struct Downloader<'a> {
     stores: &'a Stores,
-    call: &'a Call,
+    class: Class,
     priority: Priority,
+    fetched: &'a Mutex<Vec<UsedObject>>,
 }
 
 impl UsedObject {
@@ -46,7 +48,7 @@ impl UsedObject {
 }
 
 impl Stores {
-    /// At most `max_items` of a request's objects are looked up.
+    /// At most `max_items` of a request's objects are looked up, besides its known speakers'.
     pub fn new(jetstream: &JetStream, settings: &Settings, max_items: usize) -> Self {
         Self {
             pool: ObjectStores::new(jetstream, &settings.pool, &Cleanup::default()),
@@ -55,8 +57,14 @@ impl Stores {
         }
     }
 
-    pub fn downloader<'a>(&'a self, call: &'a Call, priority: Priority) -> impl ObjectStore + 'a {
-        Downloader { stores: self, call, priority }
+    /// Each download is noted in `fetched`.
+    pub fn downloader<'a>(
+        &'a self,
+        class: Class,
+        priority: Priority,
+        fetched: &'a Mutex<Vec<UsedObject>>,
+    ) -> impl ObjectStore + 'a {
+        Downloader { stores: self, class, priority, fetched }
     }
 
     /// Returns the new object's name.
@@ -95,7 +103,7 @@ impl Stores {
         let read =
             tokio::task::spawn_blocking(move || message::objects_named(body, options_header.as_deref()));
         let mut named: HashMap<String, bool> = HashMap::new();
-        for object in read.await.into_iter().flatten().take(self.max_items) {
+        for object in read.await.into_iter().flatten().take(self.max_items + MAX_KNOWN_SPEAKERS) {
             *named.entry(object.name).or_default() |= object.delete_after;
         }
         let mut found = Vec::new();
@@ -137,14 +145,14 @@ impl ObjectStore for Downloader<'_> {
         let to_error = |fault: Fault| match fault {
             Fault::Io(error) => temporary::failed(Error::no_temporary_space(error)),
             // A job came from JetStream, which is only out of reach. `busy` gives it back without using an attempt.
-            Fault::Unreachable(_) | Fault::NoJetStream if self.call.class == Class::Job => {
+            Fault::Unreachable(_) | Fault::NoJetStream if self.class == Class::Job => {
                 tracing::warn!(cause = Error::from(fault).message, "cannot fetch a job's audio");
                 Error::busy("the object store did not answer", Duration::from_secs(1))
             }
             other => other.into(),
         };
         let note = |(file, object)| {
-            self.call.fetched.lock().push(object);
+            self.fetched.lock().push(object);
             file
         };
         let download = self.stores.download(name, self.priority, reserve);

@@ -30,6 +30,10 @@ def voice_model():
     return subprocess.check_output(ROOT / "scripts/voice-model", text=True).strip()
 
 
+def speaker_models():
+    return subprocess.check_output(ROOT / "scripts/speaker-models", text=True).strip()
+
+
 def eventually(attempt):
     deadline = time.monotonic() + 120
     while not (found := attempt()):
@@ -90,7 +94,7 @@ class Pool:
 
     def whisperq(self, command, settings, environment):
         usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "gateway.listen=127.0.0.1:0"]
-        usual.append(f"audio.voice_model={voice_model()}")
+        usual += [f"audio.voice_model={voice_model()}", f"speakers.models={speaker_models()}"]
         flags = [f"--set={setting}" for setting in [f"nats.url={self.url}", *usual, *settings]]
         return self.spawn([BINARY, command, *flags], environment)
 

@@ -144,7 +144,7 @@ def test_markup_stays_text_and_doubt_is_marked(pool, page):
         ],
         "skipped": [{"start": 6, "end": 9, "reason": "doubtful", "text": MARKUP}],
         "warnings": [MARKUP],
-        "srt": "",
+        "paragraphs": [{"start": 0, "end": 6, "text": text}],
         "vtt": "",
     }
     events = "".join(
@@ -160,3 +160,22 @@ def test_markup_stays_text_and_doubt_is_marked(pool, page):
     expect(page.locator("#name")).to_have_text("<i>a.wav")
     assert page.locator("main :is(img, b, i)").count() == 0 and page.evaluate("window.ran") is None
     assert download(page, "Text")[1] == text + "\n"
+
+
+def test_speakers_are_shown_and_names_and_corrections_reach_the_downloads(pool, page):
+    pool.worker()
+    page.goto(pool.gateway().url)
+    page.get_by_label("Tell the speakers apart").check()
+    choose(page, "dialogue.opus", (FIXTURES / "speakers/dialogue.opus").read_bytes())
+    expect(page.locator(".speaker")).to_have_text(["A", "B", "A", "B"])
+    colours = page.locator(".speaker").evaluate_all("(tags) => tags.map((tag) => getComputedStyle(tag).color)")
+    assert colours[0] == colours[2] != colours[1]
+    page.locator(".speaker").first.click()
+    page.keyboard.type("<i>Ann\n")
+    expect(page.locator(".speaker")).to_have_text(["<i>Ann", "B", "<i>Ann", "B"])
+    page.locator(".word", has_text="printed").dblclick()
+    page.keyboard.type("R&D's\n")
+    text, srt, vtt = (download(page, name)[1] for name in ("Text", "SRT", "WebVTT"))
+    assert text.startswith("<i>Ann: Good") and "\n\nB: " in text and "R&D's copies" in text
+    assert "\n<\u2060i>Ann: Good" in srt and "R&D's" in srt and "printed" not in srt
+    assert "\n<v &lt;i&gt;Ann>Good" in vtt and "R&amp;D's" in vtt

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import BINARY, FIXTURES, ROOT, WEATHER, voice_model, words
+from conftest import BINARY, FIXTURES, ROOT, WEATHER, speaker_models, voice_model, words
 
 TRAIN = FIXTURES / "train.opus"
 
@@ -48,6 +48,7 @@ def run(block, folder, pool=None, gateway=None):
         code = code.replace("nats://127.0.0.1:4222", pool.url).replace("http://127.0.0.1:8000", gateway.url)
     else:
         variables |= {"WHISPERQ_MODEL__NAME": "openai/whisper-tiny", "WHISPERQ_AUDIO__VOICE_MODEL": voice_model()}
+        variables["WHISPERQ_SPEAKERS__MODELS"] = speaker_models()
     program = [sys.executable] if language == "python" else ["bash", "-e", "-o", "pipefail"]
     done = subprocess.run(
         [*program, "-c", code], cwd=folder, env=variables, capture_output=True, text=True, check=False
@@ -59,8 +60,14 @@ def run(block, folder, pool=None, gateway=None):
 def test_without_a_server(folder):
     run(*recipe("Subtitles for a folder of videos"), folder)
     assert all("windy" in (folder / "videos" / name).read_text() for name in ("talk.srt", "talk.vtt"))
-    agent, caller = run(*recipe("Two-sided call recordings"), folder).splitlines()
+    agent, caller = run(*recipe("Two-sided call recordings"), folder).split("\n\n")
     assert words(agent) == "agent " + WEATHER and caller.startswith("Caller:") and "platform" in caller
+    for person, name in [("dialogue", "meeting"), ("ann", "ann"), ("john", "john")]:
+        shutil.copy(FIXTURES / f"speakers/{person}.opus", folder / f"{name}.ogg")
+    for block in recipe("From a meeting to minutes"):
+        run(block, folder)
+    minutes = (folder / "minutes.md").read_text()
+    assert re.search(r"- Ann, \d+%\n- John, \d+%", minutes) and "**John** (00:00:0" in minutes
 
 
 def test_with_a_pool(folder, pool):

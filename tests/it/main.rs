@@ -32,6 +32,7 @@ mod requests;
 mod reused_names;
 mod several_models;
 mod skipped;
+mod speakers;
 mod timeline;
 mod topology;
 mod transcript_files;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde_json::{Value, json};
 use whisperq_protocol::live::Format;
-use whisperq_protocol::{LiveEvent, LiveEventKind, names, rounded};
+use whisperq_protocol::{LiveEvent, LiveEventKind, SpeakerState, names, rounded};
 
 use crate::handles::{Input, LiveOptions};
 
@@ -21,6 +21,7 @@ pub struct ResumeState {
     pub commits: VecDeque<u64>,
     pub ended: bool,
     channels: Vec<Channel>,
+    speaker_state: Option<SpeakerState>,
     seq: u64,
 }
 
@@ -92,6 +93,9 @@ impl ResumeState {
         if last_language.iter().any(|language| language.is_some()) {
             opening["last_language"] = json!(last_language);
         }
+        if let Some(state) = &self.speaker_state {
+            opening["speaker_state"] = json!(state);
+        }
         opening
     }
 
@@ -118,6 +122,7 @@ impl ResumeState {
                 let channel = self.channels.get_mut(utterance.channel)?;
                 channel.final_until = utterance.end;
                 channel.language = Some(utterance.language.clone());
+                self.speaker_state = utterance.speaker_state.clone().or(self.speaker_state.take());
                 true
             }
             LiveEventKind::Alive => false,

@@ -25,16 +25,6 @@ pub use recording::Recording;
 /// All the samples of a short file that is decoded in process, in mono.
 pub fn samples(file: impl Into<bytes::Bytes>) -> Result<Vec<f32>, Error> {
     let sound = Sound::File(Source::Bytes(file.into()));
-    let Recording { mut decoder, mut converter } =
-        Recording::open(&sound, Track::default(), false, &Limits::GENEROUS, None)
-            .map_err(Unopened::into_error)?;
-    let mut samples = Vec::new();
-    loop {
-        let stretch = decoder.read(|| true)?;
-        let is_last = stretch.is_last;
-        samples.extend(converter.convert(stretch)?.into_iter().flatten().flatten());
-        if is_last {
-            return Ok(samples);
-        }
-    }
+    let opened = Recording::open(&sound, Track::default(), false, &Limits::GENEROUS, None);
+    opened.map_err(Unopened::into_error)?.samples_up_to(f64::MAX)
 }

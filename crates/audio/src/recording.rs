@@ -79,6 +79,19 @@ impl Recording {
         FILTER_BYTES + decoded + (channels * (mixed + BUFFERED) + converted) * size_of::<f32>()
     }
 
+    /// The samples of a recording whose channels are mixed. Reading stops soon after `max_s`.
+    pub fn samples_up_to(mut self, max_s: f64) -> Result<Vec<f32>, Error> {
+        let mut samples = Vec::new();
+        loop {
+            let stretch = self.decoder.read(|| true)?;
+            let is_last = stretch.is_last;
+            samples.extend(self.converter.convert(stretch)?.into_iter().flatten().flatten());
+            if is_last || seconds(samples.len()) > max_s {
+                return Ok(samples);
+            }
+        }
+    }
+
     /// Frees the decoder until the first read, for a recording that has to wait.
     pub fn set_aside(&mut self) {
         self.decoder.blocks.close();

@@ -86,17 +86,19 @@ impl Client {
     pub async fn submit(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Job, Error> {
         let id = options.id.clone().unwrap_or_else(names::new_id);
         let subject = names::jobs(&self.settings.nats.prefix) + checked(&id)?;
-        let Prepared { headers, body, object } = self.prepare(file, options, &[]).await?;
+        let Prepared { headers, body, objects } = self.prepare(file, options, &[]).await?;
         // Unless the server refuses the job it may be queued, and then it needs its audio.
-        let object = object.map(Upload::detach);
+        let objects: Vec<_> = objects.into_iter().map(Upload::detach).collect();
         let sent = async { self.jetstream.context.publish_with_headers(subject, headers, body).await?.await };
         let error = match sent.await {
             Ok(ack) => return Ok(Job { id, seq: ack.sequence }),
             Err(error) => error,
         };
         let has_no_stream = error.kind() == PublishErrorKind::StreamNotFound;
-        if let Some(object) = object.filter(|_| has_no_stream || refusal(&error).is_some()) {
-            object().discard().await;
+        if has_no_stream || refusal(&error).is_some() {
+            for object in objects {
+                object().discard().await;
+            }
         }
         Err(if has_no_stream {
             Error::unavailable(NO_JOBS)

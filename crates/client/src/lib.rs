@@ -21,6 +21,7 @@ mod live;
 pub mod nats;
 #[doc(hidden)]
 pub mod objects;
+mod references;
 mod request;
 mod service;
 #[doc(hidden)]

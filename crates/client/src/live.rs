@@ -52,8 +52,15 @@ impl Client {
     /// # }
     /// ```
     pub async fn live(&self, options: &LiveOptions) -> Result<(LiveAudio, LiveEvents), Error> {
-        let (audio, events, task) = open_stream(Pool(self.clone()), options, self.retry_for).await?;
-        self.cleanup.spawn(task);
+        let mut options = options.clone();
+        let uploads = self.upload_references(&mut options.options).await?;
+        let (audio, events, task) = open_stream(Pool(self.clone()), &options, self.retry_for).await?;
+        self.cleanup.spawn(async move {
+            task.await;
+            for upload in uploads {
+                upload.discard().await;
+            }
+        });
         Ok((audio, events))
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Prepared {
     pub headers: HeaderMap,
     pub body: Bytes,
     /// The uploaded audio, which the worker deletes after a success.
-    pub object: Option<Upload>,
+    pub objects: Vec<Upload>,
 }
 
 /// Cancels a request or stream that a worker may be running, unless it is disarmed first.
@@ -95,10 +95,12 @@ impl Client {
                 None => break outcome,
             }
         };
-        match prepared.object {
-            Some(object) if outcome.is_ok() => drop(object.keep()),
-            Some(object) if is_up(&self.nats) => object.discard().await,
-            _ => {}
+        for object in prepared.objects {
+            if outcome.is_ok() {
+                object.keep();
+            } else if is_up(&self.nats) {
+                object.discard().await;
+            }
         }
         outcome
     }
@@ -111,6 +113,8 @@ impl Client {
     ) -> Result<Prepared, Error> {
         self.check_connection()?;
         let headers = headers(options, own_headers)?;
+        let mut options = options.clone();
+        let mut objects = self.upload_references(&mut options).await?;
         let encode = |audio: Audio| {
             let mut request = wire::Request { input: Input::Audio { audio }, options: options.clone() };
             request.options.accept_object = Some(true);
@@ -128,24 +132,30 @@ impl Client {
         let mut start = Vec::new();
         (&mut file).take(room as u64 + 1).read_to_end(&mut start).await?;
         if start.len() <= room {
-            return Ok(Prepared { headers, body: encode(Audio::File(start.into())), object: None });
+            return Ok(Prepared { headers, body: encode(Audio::File(start.into())), objects });
         }
-        let object = match self.objects.audio.upload(start.as_slice().chain(file)).await {
-            Ok(object) => object,
+        let object = self.upload(start.as_slice().chain(file), "the file").await?;
+        let body = encode(Audio::Object { object: object.name.clone(), delete_after: Some(true) });
+        objects.push(object);
+        Ok(Prepared { headers, body, objects })
+    }
+
+    /// `what` names the audio in an error.
+    pub(super) async fn upload(&self, audio: impl AsyncRead + Unpin, what: &str) -> Result<Upload, Error> {
+        match self.objects.audio.upload(audio).await {
+            Ok(object) => Ok(object),
             Err(fault @ Fault::NoJetStream) => {
                 let error = protocol::Error::from(fault);
                 let message =
-                    format!("the file is larger than the server's max_payload, and {}", error.message);
-                return Err(protocol::Error::too_large(message).into());
+                    format!("{what} is larger than the server's max_payload, and {}", error.message);
+                Err(protocol::Error::too_large(message).into())
             }
             // Workers create the store.
             Err(Fault::Unreachable(_)) if self.workers().await?.is_empty() => {
-                return Err(no_worker(&self.transcribe_subject()));
+                Err(no_worker(&self.transcribe_subject()))
             }
-            Err(fault) => return Err(fault.into()),
-        };
-        let body = encode(Audio::Object { object: object.name.clone(), delete_after: Some(true) });
-        Ok(Prepared { headers, body, object: Some(object) })
+            Err(fault) => Err(fault.into()),
+        }
     }
 
     /// A worker that dies says nothing, so the wait ends soon after the request's deadline. That
@@ -170,7 +180,7 @@ impl Client {
         let mut reply =
             std::pin::pin!(self.nats.send_request(self.transcribe_subject(), request.timeout(None)));
         // Until the first report, the audio may be waiting for its turn to be fetched or converted.
-        let mut until = deadline(limits.ffmpeg_timeout * if prepared.object.is_some() { 6 } else { 1 });
+        let mut until = deadline(limits.ffmpeg_timeout * if prepared.objects.is_empty() { 1 } else { 6 });
         let mut next_heartbeat: Option<Instant> = None;
         let reply = loop {
             let give_up =

@@ -4,7 +4,7 @@
 //!
 //! - `load`, `check` and `timing`, which know no family;
 //! - `families`, the table that picks the family for a checkpoint;
-//! - `whisper` and `parakeet`, which never import each other;
+//! - `whisper`, `parakeet` and `speakers`, which never import each other;
 //! - `checkpoint` and `common`, which all families are built with;
 //! - `ops` and `ggml`, which do the arithmetic.
 
@@ -18,6 +18,7 @@ mod ggml;
 mod load;
 mod ops;
 mod parakeet;
+mod speakers;
 mod timing;
 mod whisper;
 
@@ -26,5 +27,6 @@ pub use common::{EngineKind, Memory, ModelSettings, Settings};
 pub use families::Prepared;
 pub use load::{Stage, load};
 pub use ops::cpu::kernels::Kernels;
+pub use speakers::{SpeakerFiles, load_speakers};
 pub use timing::{Workload, time};
 pub use whisperq_hub::Freshness;

@@ -8,10 +8,12 @@ mod blob;
 mod environment;
 pub mod https;
 pub mod lock;
+mod pinned;
 mod remote;
 mod snapshot;
 
 pub use blob::{check_blob, is_blob};
 pub use environment::{expanded, user_cache_dir, variable};
+pub use pinned::{Host, Pinned};
 pub use remote::is_id;
 pub use snapshot::{Download, Freshness, fetch_file, fetch_snapshot};

@@ -28,6 +28,10 @@ pub fn is_plain(part: &str) -> bool {
     !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
 }
 
+pub fn hub_endpoint() -> String {
+    variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into())
+}
+
 pub struct Repository {
     id: String,
     endpoint: Url,
@@ -37,7 +41,7 @@ pub struct Repository {
 
 /// A file in a repository.
 pub struct RemoteFile {
-    url: Url,
+    pub url: Url,
     pub commit: String,
     pub etag: String,
     pub size: Option<u64>,
@@ -48,17 +52,24 @@ impl Repository {
         let token_file = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
         let token = token.or_else(|| std::fs::read_to_string(token_file).ok());
+        Self::at(&hub_endpoint(), id, token).context("HF_ENDPOINT cannot be used")
+    }
+
+    pub fn at(endpoint: &str, id: &str, token: Option<String>) -> Result<Self> {
         let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         // The timeout applies to each read, and not to the whole of a file.
         let timeout = Duration::from_secs(timeout.unwrap_or(30).into());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = format!("{}/", endpoint.trim_end_matches('/'));
         Ok(Self {
             id: id.to_owned(),
-            endpoint: endpoint.parse().context("HF_ENDPOINT is no URL")?,
+            endpoint: endpoint.parse().context("the endpoint is no URL")?,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             client: crate::https::client(|builder| builder.redirect(Policy::none()).timeout(timeout))?,
         })
+    }
+
+    pub fn url(&self, path: &str) -> Result<Url> {
+        Ok(self.endpoint.join(path)?)
     }
 
     /// The hub's address, for messages.
@@ -68,8 +79,7 @@ impl Repository {
 
     /// `None` if there is no such file.
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Option<RemoteFile>> {
-        let url =
-            self.endpoint.join(&format!("{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F")))?;
+        let url = self.url(&format!("{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F")))?;
         // A large file redirects to a store that knows nothing of commits, and the redirect describes it.
         let mut commit = None;
         let response = self.follow(Method::HEAD, url.clone(), 0, |response, next| {

@@ -54,6 +54,10 @@ pub enum FlagForm {
     List(&'static str),
     /// `--flag=VALUE`, or `--flag` alone for true.
     Optional(&'static str),
+    /// `--flag 3`, `--flag=2-4`, or `--flag` alone for true.
+    Count(&'static str),
+    /// `--flag NAME=FILE`, which may be repeated, for a list of maps with `name` and `audio`.
+    NamedFile,
     /// `--flag 10m`, for an option in milliseconds.
     Time(&'static str),
     /// `--flag` alone, which stands for `value`.

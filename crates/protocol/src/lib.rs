@@ -22,6 +22,7 @@ pub mod peek;
 mod reply;
 #[doc(hidden)]
 pub mod request;
+mod speakers;
 #[cfg(test)]
 mod tests;
 #[doc(hidden)]
@@ -32,7 +33,7 @@ pub mod wire;
 pub use error::{Error, ErrorCode};
 #[doc(hidden)]
 pub use error::{header_line, quoted};
-pub use live::{LiveEvent, LiveEventKind, Utterance};
+pub use live::{LiveEvent, LiveEventKind, SpeakerState, Utterance};
 pub use option_types::{Channels, Priority, SubtitleOptions, Subtitles, Task};
 pub use options::Options;
 #[doc(hidden)]
@@ -40,7 +41,12 @@ pub use options::{MAX_KEYWORD_CHARS, MAX_KEYWORDS};
 pub use pcm::SampleEncoding;
 #[doc(hidden)]
 pub use reply::{Answer, Encoding, Heartbeat, Pointer, Results, rounded};
-pub use reply::{Chunk, Progress, Reply, SkipReason, Skipped, Statistics, Timings, Word};
+pub use reply::{
+    Chunk, Paragraph, Progress, Reply, SkipReason, Skipped, Speaker, Statistics, Timings, Turn, Word,
+};
+pub use speakers::{KnownSpeaker, Speakers};
+#[doc(hidden)]
+pub use speakers::{MAX_KNOWN_SPEAKERS, MAX_SPEAKERS};
 
 /// Every stage after decoding works on mono samples at this rate.
 #[doc(hidden)]

@@ -5,14 +5,16 @@
 //! `WHISPERQ_WRITE_SCHEMAS=1 scripts/test schema` rewrites the copies in `docs/schema`.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::Error;
 use crate::field::Field;
-use crate::front_end::FlagForm::{Entry, List, Optional, Switch, Text, Time};
+use crate::front_end::FlagForm::{Count, Entry, List, NamedFile, Optional, Switch, Text, Time};
 use crate::front_end::{Flag, FrontEnd, OptionSpec, flag};
 use crate::language::{Language, MIXED, Script};
 use crate::option_types::{Channels, Priority, SubtitleOptions, Subtitles, Task};
+use crate::speakers::{KnownSpeaker, MAX_SPEAKERS, Speakers};
 use crate::value::Value;
 
 /// The most keywords in a request.
@@ -183,6 +185,28 @@ options! {
     verbatim: bool = boolean()
         in [Live, Form, Transcribe, Listen, Defaults],
         flag(14, "verbatim", Optional("BOOL"), "Keep hesitation sounds, and numbers as the model writes them");
+    /// Adds paragraphs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    paragraphs: bool = boolean()
+        in [Form, Transcribe, Defaults],
+        flag(15, "paragraphs", Optional("BOOL"), "Divide the text into paragraphs");
+    /// True finds who spoke when. A number says how many speak, and `{min, max}` bounds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speakers: Speakers = speakers()
+        in [Live, Form, Transcribe, Listen, Defaults],
+        flag(13, "speakers", Count("COUNT"), "Find who speaks when. If you know how many do, say so, as in 3 or 2-4");
+    /// Names in place of the labels, in order of first speech. With split channels and no `speakers`, by channel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(length(max = 32)))]
+    speaker_names: Vec<String> = speaker_names()
+        in [Live, Form, Transcribe, Listen, Defaults],
+        flag(13, "speaker-names", List("NAMES"), "In order of first speech, or of split channels, with commas between them");
+    /// A speaker who has one of these voices gets its name. It implies `speakers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(length(max = 16)))]
+    known_speakers: Vec<KnownSpeaker> = known_speakers()
+        in [Live, Form, Transcribe, Listen],
+        flag(13, "known-speaker", NamedFile, "Name whoever has the voice in this file of 2 to 30 s. It may be repeated");
 }
 
 impl FrontEnd {
@@ -216,6 +240,9 @@ impl Options {
         let mut options = self.clone();
         // Asking to detect among some languages overrides a pool's fixed language.
         options.language.take_if(|_| has("languages") && !has("language"));
+        // A pool's names would imply the speakers that the caller has turned off.
+        let is_off = |(name, value): &(String, Value)| name == "speakers" && value.boolean() == Some(false);
+        options.speaker_names.take_if(|_| fields.iter().any(is_off));
         options
     }
 
@@ -255,6 +282,16 @@ impl Options {
 
     pub fn splits(&self) -> bool {
         self.channels == Some(Channels::Split)
+    }
+
+    /// How many speakers there may be, if they are to be found. Names imply that, unless they are those of `split` channels.
+    pub fn speaker_count(&self, split: bool) -> Option<RangeInclusive<usize>> {
+        let is_implied = self.known_speakers.as_ref().is_some_and(|known| !known.is_empty())
+            || self.speaker_names.as_ref().is_some_and(|names| !names.is_empty() && !split);
+        match self.speakers {
+            Some(Speakers::Between { min, max }) => Some(min..=max),
+            given => (given == Some(Speakers::Any) || is_implied).then_some(1..=MAX_SPEAKERS),
+        }
     }
 
     /// `None` leaves the deadline to the pool's limit.

@@ -30,6 +30,15 @@ pub struct Reply {
     /// With `subtitles`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub subtitles: Option<String>,
+    /// With `speakers`: who spoke when, in the order of the starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turns: Option<Vec<Turn>>,
+    /// With `speakers`: everyone who spoke, in order of first speech.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speakers: Option<Vec<Speaker>>,
+    /// With `paragraphs`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub paragraphs: Option<Vec<Paragraph>>,
     /// Sound that has no words in the transcript, in the order of its starts.
     #[serde(default)]
     pub skipped: Vec<Skipped>,
@@ -61,6 +70,9 @@ pub struct Chunk {
     /// From 0, if channels were split.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub channel: Option<usize>,
+    /// With `speakers` or `speaker_names`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaker: Option<String>,
     /// How sure the model was, from 0 to 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub confidence: Option<f64>,
@@ -143,6 +155,49 @@ pub struct Word {
     /// From 0, if channels were split.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub channel: Option<usize>,
+    /// With `speakers` or `speaker_names`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaker: Option<String>,
+}
+
+/// A stretch in which one person speaks. Turns overlap where people do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Turn {
+    /// A label or a name.
+    pub speaker: String,
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+}
+
+/// One of those who spoke.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Speaker {
+    /// A label or a name.
+    pub speaker: String,
+    /// The length of all their turns.
+    pub seconds: f64,
+}
+
+/// Sentences of one speaker that belong together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Paragraph {
+    /// What was said.
+    pub text: String,
+    /// When it starts.
+    pub start: f64,
+    /// When it ends.
+    pub end: f64,
+    /// With `speakers` or split channels.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaker: Option<String>,
 }
 
 /// News of a request that is still running.
@@ -201,6 +256,7 @@ impl Chunk {
             end,
             timestamp: [start, end],
             channel,
+            speaker: None,
             confidence: None,
             language: None,
             statistics: None,
@@ -220,7 +276,7 @@ impl Skipped {
 impl Word {
     pub fn new(text: &str, time: Range<f64>, probability: f64, channel: Option<usize>) -> Self {
         let [start, end, probability] = [time.start, time.end, probability].map(rounded);
-        Self { word: text.trim().to_owned(), start, end, probability, channel }
+        Self { word: text.trim().to_owned(), start, end, probability, channel, speaker: None }
     }
 }
 

@@ -25,7 +25,7 @@ pub enum Input {
     Items(Vec<Result<Audio, Error>>),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Audio {
     File(Bytes),
     Pcm(Pcm),
@@ -115,14 +115,14 @@ impl Request {
             Input::One(audio) => vec![audio],
             Input::Items(items) => items.iter().flatten().collect(),
         };
-        audios
-            .into_iter()
+        (self.options.known_speakers.iter().flatten().map(|known| &known.audio))
+            .chain(audios)
             .filter_map(|audio| if let Audio::Object(object) = audio { Some(object) } else { None })
             .collect()
     }
 }
 
-fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Audio, Error> {
+pub(crate) fn read_audio(name: &str, value: Value, unknown: &mut Vec<String>) -> Result<Audio, Error> {
     let mut fields = match value {
         Value::Bytes(_) | Value::Text(_) => return read_bytes(name, value).map(Audio::File),
         Value::Map(fields) => fields,

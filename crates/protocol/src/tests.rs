@@ -58,6 +58,10 @@ fn the_worker_reads_all_that_the_schema_describes() {
         keywords: Some(vec!["d".into()]),
         priority: Some(Priority::Low),
         verbatim: Some(true),
+        paragraphs: Some(true),
+        speakers: Some(crate::Speakers::Between { min: 2, max: 3 }),
+        speaker_names: Some(vec!["e".into()]),
+        known_speakers: Some(vec![crate::KnownSpeaker::new("f", "AA")]),
         accept_object: Some(true),
         ..Options::default()
     };

@@ -209,6 +209,7 @@ impl Transcriber {
             id: options.id.clone().filter(|id| !id.is_empty()).unwrap_or_else(names::new_id),
             inputs: vec![Ok(Input::Sound(audio.open()?))],
             is_list: false,
+            store: None,
             options,
             warnings,
             arrived: Instant::now(),

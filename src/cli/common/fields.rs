@@ -1,5 +1,9 @@
 //! The flags for a request's options, made from the protocol's table. The worker's own reader checks their values.
 
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::Path;
+
 use anyhow::{Result, anyhow};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use whisperq_protocol::front_end::{Flag, FlagForm, FrontEnd, OptionSpec};
@@ -51,6 +55,7 @@ impl<const IS_LIVE: bool> Fields<IS_LIVE> {
         match flag.form {
             FlagForm::Switch { value } => self.0.get_flag(flag.long).then(|| Value::Text(value.into())),
             FlagForm::Time(_) => Some(Value::Integer((*self.0.get_one::<u64>(flag.long)?).into())),
+            FlagForm::NamedFile => Some(Value::List(self.0.get_many(flag.long)?.cloned().collect())),
             FlagForm::List(_) => {
                 let texts = self.0.get_many::<String>(flag.long)?.map(|text| text.trim());
                 let values = Vec::from_iter(
@@ -100,8 +105,11 @@ fn argument(flag: &Flag) -> Arg {
     match flag.form {
         FlagForm::Text(name) | FlagForm::Entry { value_name: name, .. } => named.value_name(name),
         FlagForm::List(name) => named.value_name(name).value_delimiter(',').action(ArgAction::Append),
-        FlagForm::Optional(name) => {
+        FlagForm::Optional(name) | FlagForm::Count(name) => {
             named.value_name(name).num_args(0..=1).require_equals(true).default_missing_value("true")
+        }
+        FlagForm::NamedFile => {
+            named.value_name("NAME=FILE").value_parser(named_file).action(ArgAction::Append)
         }
         FlagForm::Time(name) => named.value_name(name).value_parser(milliseconds),
         FlagForm::Switch { .. } => named.action(ArgAction::SetTrue),
@@ -121,6 +129,50 @@ fn with_flag_name(spec: &OptionSpec, Error { message, .. }: Error) -> anyhow::Er
     anyhow!(renamed.unwrap_or(message))
 }
 
+/// A count may follow its flag after a space, as in `--speakers 3 call.mp3`. Clap would take any file there for the count
+/// too, so the two are joined with `=` first.
+pub fn with_counts_joined(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let flags = FrontEnd::Transcribe.options().flat_map(|spec| spec.flags);
+    let counted: Vec<OsString> = flags
+        .filter(|flag| matches!(flag.form, FlagForm::Count(_)))
+        .map(|flag| format!("--{}", flag.long).into())
+        .collect();
+    let is_count = |text: &str| {
+        let is_number = text.contains(|letter: char| letter.is_ascii_digit())
+            && text.chars().all(|letter| letter.is_ascii_digit() || letter == '-');
+        (is_number || ["true", "false"].contains(&text)) && !Path::new(text).exists()
+    };
+    let mut joined: Vec<OsString> = Vec::new();
+    for argument in arguments {
+        match joined
+            .last_mut()
+            .filter(|last| counted.contains(last))
+            .zip(argument.to_str().filter(|text| is_count(text)))
+        {
+            Some((flag, count)) => flag.push(format!("={count}")),
+            None => joined.push(argument),
+        }
+    }
+    joined
+}
+
+fn named_file(text: &str) -> Result<Value, String> {
+    /// Half a minute of any usual format takes less.
+    const MAX_BYTES: u64 = 64 << 20;
+    let (name, path) = text.split_once('=').ok_or("give a name and a file, such as Ann=ann.wav")?;
+    // A shell leaves a ~ after the = as it is.
+    let path = if path.starts_with("~/") { whisperq_hub::expanded(path) } else { path.into() };
+    let mut audio = Vec::new();
+    let read = std::fs::File::open(&path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut audio));
+    if read.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64 > MAX_BYTES {
+        return Err(format!("{} is too large for 30 s of a voice", path.display()));
+    }
+    Ok(Value::Map(vec![
+        ("name".into(), Value::Text(name.into())),
+        ("audio".into(), Value::Bytes(audio.into())),
+    ]))
+}
+
 fn milliseconds(text: &str) -> Result<u64, &'static str> {
     let units = [("ms", 1.0), ("s", 1e3), ("m", 60e3), ("min", 60e3), ("h", 3600e3), ("", 1e3)];
     let read =
@@ -135,7 +187,10 @@ mod tests {
 
     fn options(flags: &str) -> Result<Options> {
         let command = FileFields::augment_args(clap::Command::new("transcribe").no_binary_name(true));
-        FileFields::from_arg_matches(&command.try_get_matches_from(flags.split(' '))?)?.options()
+        FileFields::from_arg_matches(
+            &command.try_get_matches_from(with_counts_joined(flags.split(' ').map(Into::into)))?,
+        )?
+        .options()
     }
 
     #[test]
@@ -143,7 +198,8 @@ mod tests {
         let given = options(
             "-l auto --languages de,French --translate --prompt p --keywords a,b --words --return-timestamps no \
              --verbatim --statistics --split-channels --track 1 --detect-voice false --temperature 0.2 --chunk-length-s 9 \
-             --subtitles VTT --max-lines 1 --max-seconds 3 --priority LOW --timeout 1.5m --id a",
+             --subtitles VTT --max-lines 1 --max-seconds 3 --priority LOW --timeout 1.5m --id a \
+             --paragraphs --speakers 2-3 --speaker-names x,y --known-speaker z=/dev/null",
         );
         let given = serde_json::to_value(given.unwrap()).unwrap();
         let schema = schemars::schema_for!(Options);
@@ -157,7 +213,8 @@ mod tests {
             "word_timestamps": true, "return_timestamps": false, "verbatim": true, "statistics": true,
             "channels": "split", "track": 1, "detect_voice": false, "temperature": 0.2, "chunk_length_s": 9.0,
             "subtitles": "vtt", "subtitle_options": {"max_columns": 42, "max_lines": 1, "max_seconds": 3.0},
-            "priority": "low", "timeout_ms": 90_000, "id": "a", "parameters": null,
+            "priority": "low", "timeout_ms": 90_000, "id": "a", "parameters": null, "paragraphs": true,
+            "speakers": {"min": 2, "max": 3}, "speaker_names": ["x", "y"], "known_speakers": [{"name": "z", "audio": ""}],
         });
         assert_eq!(given, expected);
     }
@@ -168,6 +225,8 @@ mod tests {
             "--max-lines 0",
             "--chunk-length-s x",
             "--language klingon",
+            "--speakers 33",
+            "--known-speaker Ann",
             "--timeout nan",
             "--timeout 0",
             "--translate --task translate",

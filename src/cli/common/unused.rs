@@ -7,7 +7,7 @@ use crate::settings::Settings;
 
 /// The settings that decide what a worker writes and how fast, and that a caller may hope to change.
 const TRANSCRIBING_SECTIONS: &[&str] =
-    &["model.", "engine.", "audio.", "batch.", "queue.", "limits.", "defaults."];
+    &["model.", "engine.", "audio.", "speakers.", "batch.", "queue.", "limits.", "defaults."];
 
 /// What a command does, which decides the settings that it reads.
 #[derive(Clone, Copy, PartialEq)]

@@ -12,7 +12,7 @@ use crate::cli::common::terminal::report;
 /// In a folder, files with these extensions are sent whatever they hold, so that a damaged one is reported.
 const EXTENSIONS: &str = "3g2 3ga 3gp aac ac3 aif aifc aiff amr ape asf au avi awb caf dss flac flv m2ts m4a m4b m4v \
     mka mkv mov mp2 mp3 mp4 mpeg mpg mpga mts oga ogg ogv opus sph spx w64 wav wave weba webm wma wmv wv";
-pub const TRANSCRIPT_EXTENSIONS: [&str; 4] = [".txt", ".json", ".srt", ".vtt"];
+pub const TRANSCRIPT_EXTENSIONS: [&str; 5] = [".txt", ".json", ".srt", ".vtt", ".rttm"];
 
 pub struct Input {
     /// `-` is standard input.

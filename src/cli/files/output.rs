@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use whisperq_core::transcript::convert_subtitles;
-use whisperq_protocol::{Reply, Subtitles};
+use whisperq_core::transcript::{convert_subtitles, paragraphs_text, rttm};
+use whisperq_protocol::{Options, Reply, Speakers, Subtitles};
 
 use super::inputs::{Input, TRANSCRIPT_EXTENSIONS};
 use super::origin::identity;
@@ -27,12 +27,14 @@ enum Format {
     Srt,
     #[value(alias = "webvtt")]
     Vtt,
+    Rttm,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to write")]
 pub struct Output {
-    /// One or, with commas between them, several. JSON is the whole reply, one line for each file
+    /// One or, with commas between them, several. JSON is the whole reply, one line for each file. RTTM has who
+    /// spoke when
     #[arg(long, short, aliases = ["output-format", "output_format"], value_enum, ignore_case = true, value_delimiter = ',', default_value = "text")]
     format: Vec<Format>,
     /// Write a file for each input and format into this folder, instead of printing
@@ -75,8 +77,15 @@ impl Format {
             Ok(convert_subtitles(text, format))
         };
         match self {
-            Self::Text if labelled => Ok(format!("{}: {}\n", printable(name), reply.text)),
-            Self::Text => Ok(format!("{}\n", reply.text)),
+            Self::Text => Ok(match (paragraphs_text(reply), labelled) {
+                (None, true) => format!("{}: {}\n", printable(name), reply.text),
+                (Some(text), true) => format!("{}:\n{text}\n\n", printable(name)),
+                (text, false) => format!("{}\n", text.as_ref().unwrap_or(&reply.text)),
+            }),
+            Self::Rttm => {
+                let turns = reply.turns.as_ref().context("the job was submitted without --speakers")?;
+                Ok(rttm(turns, &Path::new(name).file_stem().unwrap_or_default().to_string_lossy()))
+            }
             Self::Json => {
                 let mut fields = serde_json::to_value(reply)?;
                 fields["file"] = name.into();
@@ -105,6 +114,20 @@ impl Output {
     pub fn subtitles(&self) -> Option<Subtitles> {
         let formats = [(Format::Vtt, Subtitles::Vtt), (Format::Srt, Subtitles::Srt)];
         formats.into_iter().find(|(format, _)| self.format.contains(format)).map(|(_, subtitles)| subtitles)
+    }
+
+    /// Adds what the formats need.
+    pub fn complete(&self, options: &mut Options) {
+        options.subtitles = options.subtitles.or(self.subtitles());
+        if self.format.contains(&Format::Rttm) && options.speakers.is_none_or(|given| given == Speakers::Off)
+        {
+            options.speakers = Some(Speakers::Any);
+        }
+        // Without chunks, only paragraphs show the turns.
+        let has_labels = options.splits() || options.speaker_count(false).is_some();
+        if has_labels && options.return_timestamps == Some(false) && self.format.contains(&Format::Text) {
+            options.paragraphs = Some(true);
+        }
     }
 
     pub fn has_json(&self) -> bool {

@@ -26,6 +26,7 @@ use crate::settings::Settings;
 #[command(after_help = "\
 Examples:
   whisperq transcribe --local note.ogg
+  whisperq transcribe --local --speakers meeting.mp3
   whisperq transcribe --format srt,text --output-dir subtitles --skip-existing videos/
   arecord -d 5 | whisperq transcribe -
   whisperq transcribe --submit archive/ > jobs.tsv")]
@@ -52,7 +53,7 @@ pub async fn run(mut arguments: Arguments, model: Option<String>, settings: &Set
     let mut options = arguments.fields.options()?;
     let output = &arguments.output;
     arguments.warn_of_flags(&options, settings);
-    options.subtitles = options.subtitles.or(output.subtitles());
+    output.complete(&mut options);
     options.model = model;
     let Found { mut inputs, failed_folders, .. } = inputs::find(&arguments.files)?;
     if output.has_folder() {

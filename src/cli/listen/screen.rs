@@ -28,7 +28,10 @@ impl Screen {
             LiveEventKind::Partial { text, channel, .. } => self.set_partial(*channel, text),
             LiveEventKind::Final(utterance) => {
                 self.set_partial(utterance.channel, "");
-                self.out.write_line(&self.line(utterance.channel, &utterance.text))?;
+                self.out.write_line(&match &utterance.speaker {
+                    Some(speaker) => printable(format!("{speaker}: {}", utterance.text)),
+                    None => self.line(utterance.channel, &utterance.text),
+                })?;
             }
             LiveEventKind::Skipped { channel, .. } => self.set_partial(*channel, ""),
             LiveEventKind::Done { warnings, .. } => {

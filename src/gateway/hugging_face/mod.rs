@@ -70,6 +70,10 @@ pub async fn recognise(
         let parsed = tokio::task::spawn_blocking(move || parse(body)).await;
         (file, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
     }
+    // The worker would read and delete any object that these name, and this answer has no place for speakers.
+    if names_known_speakers(&parameters) {
+        return Err(Failure::bad_request(None, "`known_speakers` needs /v1/audio/transcriptions"));
+    }
     let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
 
@@ -89,6 +93,11 @@ pub async fn recognise(
             .collect(),
     });
     Ok(annotated(json(&Recognition { text: &reply.text, chunks }), Some(&reply.id), &reply.warnings))
+}
+
+fn names_known_speakers(fields: &Map<String, Value>) -> bool {
+    fields.contains_key("known_speakers")
+        || fields.values().filter_map(Value::as_object).any(names_known_speakers)
 }
 
 /// Judged by the bytes, since clients label audio as JSON and JSON as a form.

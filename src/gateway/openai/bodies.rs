@@ -4,13 +4,20 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use whisperq_core::transcript::convert_subtitles;
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{Chunk, Reply, Skipped, Subtitles, Task, Word};
+use whisperq_protocol::{Chunk, Paragraph, Reply, Skipped, Speaker, Subtitles, Task, Turn, Word};
 
 use super::form::{Format, ResponseOptions};
 use crate::gateway::common::Failure;
 
 /// A word's probability is rounded to three places, and 0 has no logarithm.
 const LEAST_PROBABILITY: f64 = 0.0005;
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Transcribed {
+    Plain(Box<Transcription>),
+    Diarized(Diarized),
+}
 
 /// The `json` format, and with more fields `verbose_json`.
 #[derive(Serialize, JsonSchema)]
@@ -20,6 +27,9 @@ pub struct Transcription {
     /// With `include[]=logprobs`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<Logprob>>,
+    /// With `paragraphs`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paragraphs: Option<Vec<Paragraph>>,
     #[serde(flatten)]
     pub verbose: Option<Verbose>,
 }
@@ -50,6 +60,12 @@ pub struct Verbose {
     /// With `timestamp_granularities[]=word`.
     #[serde(skip_serializing_if = "Option::is_none")]
     words: Option<Vec<Word>>,
+    /// With `speakers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    turns: Option<Vec<Turn>>,
+    /// With `speakers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speakers: Option<Vec<Speaker>>,
     /// With `subtitles[]=srt`.
     #[serde(skip_serializing_if = "Option::is_none")]
     srt: Option<String>,
@@ -77,6 +93,19 @@ struct Segment {
     /// With `channels=split`, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     channel: Option<usize>,
+    /// With `speakers` or `speaker_names`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speaker: Option<String>,
+}
+
+/// The `diarized_json` format.
+#[derive(Serialize, JsonSchema)]
+pub struct Diarized {
+    task: Task,
+    duration: f64,
+    text: String,
+    pub segments: Vec<StreamEvent>,
+    usage: Usage,
 }
 
 /// The data of a server-sent event.
@@ -85,12 +114,17 @@ struct Segment {
 pub enum StreamEvent {
     #[serde(rename = "transcript.text.delta")]
     Delta { delta: String },
+    /// With `diarized_json`, whose `segments` are these too.
+    #[serde(rename = "transcript.text.segment")]
+    Segment { id: String, start: f64, end: f64, text: String, speaker: String },
     #[serde(rename = "transcript.text.done")]
     Done {
         text: String,
         warnings: Vec<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         logprobs: Option<Vec<Logprob>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        paragraphs: Option<Vec<Paragraph>>,
         #[serde(flatten)]
         verbose: Option<Box<Verbose>>,
     },
@@ -133,8 +167,28 @@ impl Transcription {
             text: reply.text.clone(),
             usage: Usage::Duration { seconds: reply.duration.ceil() as u64 },
             logprobs: response_options.has_logprobs().then(|| logprobs(reply)),
+            paragraphs: reply.paragraphs.clone(),
             verbose: (response_options.response_format == Format::VerboseJson)
                 .then(|| Verbose::new(reply, task, response_options)),
+        }
+    }
+}
+
+impl Diarized {
+    pub fn new(reply: &Reply, task: Task) -> Self {
+        let segment = |(index, chunk): (usize, &Chunk)| StreamEvent::Segment {
+            id: format!("seg_{index}"),
+            start: chunk.start,
+            end: chunk.end,
+            text: chunk.text.clone(),
+            speaker: chunk.speaker.clone().unwrap_or_default(),
+        };
+        Self {
+            task,
+            duration: reply.duration,
+            text: reply.text.clone(),
+            segments: reply.chunks.iter().enumerate().map(segment).collect(),
+            usage: Usage::Duration { seconds: reply.duration.ceil() as u64 },
         }
     }
 }
@@ -174,6 +228,8 @@ impl Verbose {
                 .words
                 .clone()
                 .filter(|_| response_options.has_words() || !response_options.has_logprobs()),
+            turns: reply.turns.clone(),
+            speakers: reply.speakers.clone(),
             srt: subtitles(Subtitles::Srt),
             vtt: subtitles(Subtitles::Vtt),
         }
@@ -197,6 +253,7 @@ impl Segment {
             no_speech_prob: statistics.no_speech_prob.unwrap_or(0.0),
             language: chunk.language.clone(),
             channel: chunk.channel,
+            speaker: chunk.speaker.clone(),
         }
     }
 }

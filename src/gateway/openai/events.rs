@@ -14,8 +14,8 @@ use tracing::Instrument;
 use whisperq_core::transcript::append;
 use whisperq_protocol::{Chunk, Progress, Reply, Task};
 
-use super::bodies::{StreamEvent, Transcription};
-use super::form::Form;
+use super::bodies::{Diarized, StreamEvent, Transcription};
+use super::form::{Form, Format};
 use crate::gateway::common::{Failure, Gateway, Permit, annotated};
 
 enum Update {
@@ -28,7 +28,8 @@ struct Deltas {
     form: Form,
     task: Task,
     text: String,
-    chunks: usize,
+    /// The characters of the chunks so far, without spaces. Speakers divide a reply's chunks further than its progress did.
+    letters: usize,
     /// The `seq` of the last progress message before any was lost.
     seq: u64,
 }
@@ -60,15 +61,27 @@ pub async fn stream(
     };
     let id = first.as_ref().and_then(Update::id);
     let warnings = form.warnings.clone();
-    let mut deltas = Deltas { form, task, text: String::new(), chunks: 0, seq: 0 };
-    let events =
-        stream::iter(first).chain(updates).flat_map(move |update| stream::iter(deltas.events(update)));
-    let events = events.map(|event| Ok::<_, Infallible>(Event::default().data(json!(event).to_string())));
+    let mut deltas = Deltas { form, task, text: String::new(), letters: 0, seq: 0 };
+    let events = stream::iter(first).chain(updates).flat_map(move |update| {
+        // A comment, which OpenAI's clients pass over.
+        let progress = update
+            .progress()
+            .map(|(done_s, duration)| Event::default().comment(format!("progress {done_s} {duration}")));
+        let events =
+            deltas.events(update).into_iter().map(|event| Event::default().data(json!(event).to_string()));
+        stream::iter(events.chain(progress).map(Ok::<_, Infallible>))
+    });
     let response = ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()));
     Ok(annotated(response.into_response(), id.as_deref(), &warnings))
 }
 
 impl Update {
+    /// The seconds that are done, and all of them.
+    fn progress(&self) -> Option<(f64, f64)> {
+        let Self::Progress(progress) = self else { return None };
+        Some((progress.done_s, progress.duration?))
+    }
+
     fn id(&self) -> Option<String> {
         match self {
             Self::Progress(progress) => Some(progress.id.clone()),
@@ -87,12 +100,27 @@ impl Deltas {
                 self.add(&progress.chunks)
             }
             Update::End(Ok(reply)) => {
-                let mut events = self.add(reply.chunks.get(self.chunks..).unwrap_or_default());
-                let Transcription { logprobs, verbose, .. } =
+                let mut passed = 0;
+                let is_sent = |chunk: &&Chunk| {
+                    passed += letters(chunk);
+                    passed <= self.letters
+                };
+                let sent = reply.chunks.iter().take_while(is_sent).count();
+                let mut events = self.add(&reply.chunks[sent..]);
+                if self.form.response.response_format == Format::DiarizedJson {
+                    events.extend(Diarized::new(&reply, self.task).segments);
+                }
+                let Transcription { logprobs, paragraphs, verbose, .. } =
                     Transcription::new(&reply, self.task, &self.form.response);
                 let text = self.text.clone();
                 let warnings = [&self.form.warnings[..], &reply.warnings].concat();
-                events.push(StreamEvent::Done { text, warnings, logprobs, verbose: verbose.map(Box::new) });
+                events.push(StreamEvent::Done {
+                    text,
+                    warnings,
+                    logprobs,
+                    paragraphs,
+                    verbose: verbose.map(Box::new),
+                });
                 events
             }
             Update::End(Err(failure)) => {
@@ -102,8 +130,12 @@ impl Deltas {
     }
 
     fn add(&mut self, chunks: &[Chunk]) -> Vec<StreamEvent> {
-        self.chunks += chunks.len();
+        self.letters += chunks.iter().map(letters).sum::<usize>();
         let delta = |chunk: &Chunk| StreamEvent::Delta { delta: append(&mut self.text, &chunk.text) };
         chunks.iter().map(delta).collect()
     }
+}
+
+fn letters(chunk: &Chunk) -> usize {
+    chunk.text.chars().filter(|letter| !letter.is_whitespace()).count()
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::extract::Request;
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,8 +13,9 @@ use tokio::fs::File;
 use whisperq_protocol::Options;
 use whisperq_protocol::front_end::{FrontEnd, OptionSpec};
 use whisperq_protocol::language::Language;
-use whisperq_protocol::{MAX_KEYWORDS, Subtitles, Task, quoted};
+use whisperq_protocol::{KnownSpeaker, MAX_KEYWORDS, Speakers, Subtitles, Task, quoted};
 
+use super::known::KnownFields;
 use crate::gateway::common::multipart::{Part, Parts};
 use crate::gateway::common::{Failure, Gateway};
 
@@ -21,6 +23,8 @@ const MAX_FIELD_BYTES: usize = 16 << 10;
 /// The limit for all fields but the file, together.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 const MAX_WARNINGS: usize = 16;
+/// OpenAI's model that finds speakers. It stands for the pool's own, with `speakers`.
+pub const DIARIZING_MODEL: &str = "gpt-4o-transcribe-diarize";
 
 /// The fields that the gateway itself acts on. A list comes as one field for each entry, with or without `[]`.
 #[derive(Default, JsonSchema)]
@@ -51,6 +55,7 @@ pub enum Format {
     Srt,
     Vtt,
     VerboseJson,
+    DiarizedJson,
 }
 
 #[derive(PartialEq, Deserialize, JsonSchema)]
@@ -75,6 +80,7 @@ pub struct Form {
     /// The options that are lists, and the others. The worker checks both.
     lists: BTreeMap<String, Vec<String>>,
     fields: Map<String, Value>,
+    known_speakers: Vec<KnownSpeaker>,
     text_bytes: usize,
 }
 
@@ -105,13 +111,16 @@ impl Form {
     pub async fn read(gateway: &Gateway, request: Request) -> Result<Self, Failure> {
         let mut parts = Parts::new(request, gateway.settings.max_upload_bytes).await?;
         let mut form = Self::default();
+        let mut known = KnownFields::default();
         while let Some(mut part) = parts.next().await? {
             // Lists come as `name`, `name[]` or `name[0]`.
             let name = part.name();
             let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
             let list = index.filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit()));
             let name = list.map_or(name, |(name, _)| name).to_owned();
-            if name != "file" {
+            if KnownFields::takes(&name) {
+                known.add(&name, read_up_to(&mut part, known.room()).await?)?;
+            } else if name != "file" {
                 let text = read_text(&mut part, &name).await?;
                 form.set(name, text)?;
                 part.skip().await?;
@@ -121,6 +130,7 @@ impl Form {
                 form.file = Some(gateway.spool(part.content()).await?);
             }
         }
+        form.known_speakers = known.finish()?;
         form.check()?;
         Ok(form)
     }
@@ -128,6 +138,12 @@ impl Form {
     /// An error in `text` counts only if the field is not ignored.
     fn set(&mut self, name: String, text: Result<String, Failure>) -> Result<(), Failure> {
         let own = ["response_format", "timestamp_granularities", "include", "subtitles", "stream"];
+        // OpenAI asks for this with speakers. Long audio is always cut at its pauses.
+        if name == "chunking_strategy"
+            && text.as_deref().is_ok_and(|text| text.trim_matches(['"', ' ']) == "auto")
+        {
+            return Ok(());
+        }
         let option = FrontEnd::Form.option(&name);
         if option.is_none() && !own.contains(&name.as_str()) {
             self.warn(format!("the field {} was ignored", quoted(&name)));
@@ -149,8 +165,9 @@ impl Form {
         match (name.as_str(), text.trim().to_ascii_lowercase().as_str()) {
             (_, "") => {}
             ("response_format", word) => {
-                response.response_format = choice(word)
-                    .ok_or_else(|| wrong("response_format", "json, text, srt, vtt or verbose_json"))?
+                response.response_format = choice(word).ok_or_else(|| {
+                    wrong("response_format", "json, text, srt, vtt, verbose_json or diarized_json")
+                })?
             }
             ("timestamp_granularities", word) => {
                 let granularity =
@@ -198,7 +215,7 @@ impl Form {
     fn check(&mut self) -> Result<(), Failure> {
         let response = &self.response;
         if response.stream && matches!(response.response_format, Format::Srt | Format::Vtt) {
-            let message = "`stream` needs the `response_format` json, text or verbose_json";
+            let message = "`stream` needs the `response_format` json, text, verbose_json or diarized_json";
             return Err(Failure::bad_request(Some("stream"), message));
         }
         let is_verbose = response.response_format == Format::VerboseJson;
@@ -238,11 +255,24 @@ impl Form {
         let mut options = Options::default();
         let is_verbose = response.response_format == Format::VerboseJson;
         options.task = Some(task);
-        options.return_timestamps = (is_verbose || response.stream).then_some(true);
+        let is_diarized = response.response_format == Format::DiarizedJson;
+        options.return_timestamps = (is_verbose || is_diarized || response.stream).then_some(true);
         options.statistics = is_verbose.then_some(true);
         options.word_timestamps = Some(response.has_words() || response.has_logprobs());
         options.subtitles = response.subtitles();
+        options.known_speakers = Some(self.known_speakers.clone()).filter(|known| !known.is_empty());
         let mut fields = self.fields.clone();
+        let names_diarizer =
+            fields.get("model").and_then(Value::as_str).is_some_and(|name| name.trim() == DIARIZING_MODEL);
+        if names_diarizer {
+            fields.remove("model");
+        }
+        // A count is left for the worker to read.
+        let is_off =
+            |given: &Value| given.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("false"));
+        if (is_diarized || names_diarizer) && fields.get("speakers").is_none_or(is_off) {
+            options.speakers = Some(Speakers::Any);
+        }
         for (name, entries) in &self.lists {
             let value = match &entries[..] {
                 // One field may hold the whole list, in JSON or with commas.
@@ -271,14 +301,22 @@ async fn read_text(part: &mut Part<'_>, name: &str) -> Result<Result<String, Fai
     let wrong = |problem: &str| {
         Failure::bad_request(None, format!("the field {} {problem}; audio goes in `file`", quoted(name)))
     };
+    let Some(bytes) = read_up_to(part, MAX_FIELD_BYTES).await? else {
+        return Ok(Err(wrong(&format!("has over {MAX_FIELD_BYTES} bytes"))));
+    };
+    let text = str::from_utf8(&bytes).map_err(|_| wrong("is not UTF-8"));
+    Ok(text.map(|text| text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// `None` if the part has more.
+async fn read_up_to(part: &mut Part<'_>, limit: usize) -> Result<Option<Bytes>, Failure> {
     let mut bytes = Vec::new();
     let mut content = part.content();
     while let Some(chunk) = content.try_next().await? {
-        if bytes.len() + chunk.len() > MAX_FIELD_BYTES {
-            return Ok(Err(wrong(&format!("has over {MAX_FIELD_BYTES} bytes"))));
+        if bytes.len() + chunk.len() > limit {
+            return Ok(None);
         }
         bytes.extend(chunk);
     }
-    let text = str::from_utf8(&bytes).map_err(|_| wrong("is not UTF-8"));
-    Ok(text.map(|text| text.trim_start_matches('\u{feff}').to_owned()))
+    Ok(Some(bytes.into()))
 }

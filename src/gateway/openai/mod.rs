@@ -3,6 +3,7 @@
 pub mod bodies;
 mod events;
 pub mod form;
+pub mod known;
 
 use std::sync::Arc;
 
@@ -10,12 +11,13 @@ use axum::extract::{Extension, Path, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use whisperq_core::transcript::paragraphs_text;
 use whisperq_protocol::names::ANY_MODEL;
 use whisperq_protocol::{Task, quoted};
 
 use crate::gateway::common::{Failure, Gateway, Permit, annotated, json};
-use bodies::{ErrorBody, Model, ModelList, Transcription};
-use form::{Form, Format};
+use bodies::{Diarized, ErrorBody, Model, ModelList, Transcribed, Transcription};
+use form::{DIARIZING_MODEL, Form, Format};
 
 pub async fn transcribe(
     State(gateway): State<Arc<Gateway>>,
@@ -53,8 +55,16 @@ async fn answer(
     reply.warnings.splice(..0, form.warnings);
     let subtitles = || reply.subtitles.clone().unwrap_or_default();
     let response = match form.response.response_format {
-        Format::Json | Format::VerboseJson => json(&Transcription::new(&reply, task, &form.response)),
-        Format::Text => format!("{}\n", reply.text).into_response(),
+        Format::Json | Format::VerboseJson => {
+            json(&Transcribed::Plain(Transcription::new(&reply, task, &form.response).into()))
+        }
+        Format::DiarizedJson => json(&Transcribed::Diarized(Diarized::new(&reply, task))),
+        Format::Text => {
+            // Split channels alone leave this format as OpenAI's is.
+            let text =
+                paragraphs_text(&reply).filter(|_| reply.paragraphs.is_some() || reply.turns.is_some());
+            format!("{}\n", text.as_ref().unwrap_or(&reply.text)).into_response()
+        }
         Format::Vtt => ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles()).into_response(),
         Format::Srt => subtitles().into_response(),
     };
@@ -70,7 +80,7 @@ pub async fn model(
     Path(name): Path<String>,
 ) -> Result<Response, Failure> {
     let is_named = |model: &&Model| model.id == name || model.id.ends_with(&format!("/{name}"));
-    let found = list(&gateway).await?.iter().find(is_named).map(json);
+    let found = list(&gateway).await?.iter().chain([&Model::new(DIARIZING_MODEL)]).find(is_named).map(json);
     found.ok_or_else(|| {
         Failure::new(StatusCode::NOT_FOUND, "model_not_found", format!("no worker has {}", quoted(&name)))
     })

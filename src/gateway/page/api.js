@@ -44,18 +44,19 @@ export async function workers() {
  * @param {Object<string, string>} fields More fields of the form.
  * @param {AbortSignal} signal
  * @param {(text: string) => void} onText Gets all the text so far, from when a worker has the file.
+ * @param {(done: number, all: number) => void} onProgress Gets seconds of audio.
  * @returns {Promise<object>} The transcript as `verbose_json`, with words and subtitles.
  */
-export async function transcribe(file, fields, signal, onText) {
+export async function transcribe(file, fields, signal, onText, onProgress) {
   const form = new FormData();
   const usual = { response_format: "verbose_json", stream: "true", "timestamp_granularities[]": "word" };
   for (const [name, value] of Object.entries({ ...usual, ...fields })) form.append(name, value);
-  for (const format of ["srt", "vtt"]) form.append("subtitles[]", format);
+  form.append("subtitles[]", "vtt");
   form.append("file", file);
   const response = await call("v1/audio/transcriptions", { method: "POST", body: form, signal });
   let text = "";
   onText(text);
-  for await (const event of events(response)) {
+  for await (const event of events(response, onProgress)) {
     if (event.type === "error") throw new Error(event.error.message);
     if (event.type === "transcript.text.done") return event;
     text += event.delta;
@@ -64,8 +65,12 @@ export async function transcribe(file, fields, signal, onText) {
   throw new Error("the connection to the gateway broke");
 }
 
-/** The gateway writes each server-sent event's data on one line. @param {Response} response */
-async function* events(response) {
+/**
+ * The gateway writes each server-sent event's data on one line, and its progress in comments.
+ * @param {Response} response
+ * @param {(done: number, all: number) => void} onProgress
+ */
+async function* events(response, onProgress) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -73,6 +78,8 @@ async function* events(response) {
     if (done) return;
     const lines = (rest + value).split("\n");
     rest = lines.pop();
+    const progress = lines.filter((line) => line.startsWith(": progress ")).pop();
+    if (progress) onProgress(...progress.split(" ").slice(2).map(Number));
     yield* lines.filter((line) => line.startsWith("data:")).map((line) => JSON.parse(line.slice("data:".length)));
   }
 }

@@ -1,10 +1,13 @@
 // The page: its controls, and one transcription at a time.
 
 import * as api from "./api.js";
+import { downloads } from "./downloads.js";
 import { openMicrophone } from "./microphone.js";
-import { clock, draft, element, lines, plain } from "./transcript.js";
+import { clock, draft, element, lines } from "./transcript.js";
 
 const POLL_MS = 3000;
+/** A file of so many seconds shows its progress. */
+const LONG_S = 60;
 const MEDIA_TYPES = { txt: "text/plain", srt: "application/x-subrip", vtt: "text/vtt", wav: "audio/wav" };
 
 /** @param {string} id @returns {HTMLElement} */
@@ -39,7 +42,7 @@ function begin(name, status) {
   current = new AbortController();
   [awaitsKey, words] = [false, []];
   for (const id of ["error", "transcript", "warnings"]) part(id).replaceChildren();
-  for (const id of ["player", "legend", "cancel", "again"]) part(id).hidden = true;
+  for (const id of ["player", "legend", "cancel", "again", "progress"]) part(id).hidden = true;
   for (const extension in MEDIA_TYPES) part(`save-${extension}`).hidden = true;
   player.pause();
   part("name").textContent = name;
@@ -84,8 +87,10 @@ async function transcribe(file, liveText = "") {
   part("cancel").hidden = false;
   part("again").onclick = () => transcribe(file, liveText);
   try {
-    const fields = { ...options(), channels: part("split").checked ? "split" : "" };
-    const transcript = await api.transcribe(file, fields, signal, onText);
+    const speakers = part("speakers").checked ? part("speaker-count").value.trim() || "true" : "false";
+    const fields = { ...options(), channels: part("split").checked ? "split" : "", speakers, paragraphs: "true" };
+    const onProgress = (value, max) => Object.assign(part("progress"), { max, value, hidden: max < LONG_S });
+    const transcript = await api.transcribe(file, fields, signal, onText, onProgress);
     showTranscript(file, transcript, (performance.now() - began) / 1000);
   } catch (error) {
     if (signal !== current.signal) return;
@@ -94,21 +99,23 @@ async function transcribe(file, liveText = "") {
     awaitsKey = error.status === 401;
     if (text) offer(file.name, "txt", `${text}\n`);
   }
-  part("cancel").hidden = true;
+  part("cancel").hidden = part("progress").hidden = true;
   part("again").hidden = false;
 }
 
 /** @param {File} file @param {object} transcript @param {number} seconds */
 function showTranscript(file, transcript, seconds) {
-  const { text, language, duration, srt, vtt } = transcript;
+  const { text, language, duration } = transcript;
+  const names = new Map();
+  const offerAll = () => Object.entries(downloads(transcript, names)).forEach((download) => offer(file.name, ...download));
   const what = text && language ? sentence(language).slice(0, -1) : "audio";
   const summary = `${clock(duration)} of ${what}, transcribed in ${seconds.toFixed(1)} s.`;
   part("status").textContent = text ? summary : `No speech was found in ${clock(duration)} of audio.`;
-  part("transcript").replaceChildren(lines(transcript));
+  part("transcript").replaceChildren(lines(transcript, names, offerAll));
   part("transcript").scrollTop = 0;
   words = [...part("transcript").querySelectorAll(".word")];
   transcript.warnings.forEach(warn);
-  if (text) Object.entries({ txt: plain(transcript), srt, vtt }).forEach((download) => offer(file.name, ...download));
+  if (text) offerAll();
   URL.revokeObjectURL(player.src);
   player.src = URL.createObjectURL(file);
   player.hidden = false;
@@ -242,7 +249,7 @@ document.ondrop = (event) => {
 };
 
 part("transcript").onclick = ({ target }) => {
-  if (target.dataset.start === undefined || player.hidden) return;
+  if (target.dataset.start === undefined || player.hidden || target.isContentEditable) return;
   player.currentTime = Number(target.dataset.start);
   // It is refused when a pause overtakes it, which is no fault.
   player.play().catch(() => {});

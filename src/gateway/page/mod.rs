@@ -20,6 +20,7 @@ pub async fn file(Path(name): Path<String>) -> Response {
         "microphone.js" => served(SCRIPT, include_str!("microphone.js")),
         "capture.js" => served(SCRIPT, include_str!("capture.js")),
         "transcript.js" => served(SCRIPT, include_str!("transcript.js")),
+        "downloads.js" => served(SCRIPT, include_str!("downloads.js")),
         "style.css" => served("text/css; charset=utf-8", include_str!("style.css")),
         "icon.svg" => served("image/svg+xml", include_str!("icon.svg")),
         _ => StatusCode::NOT_FOUND.into_response(),

@@ -13,6 +13,8 @@ use futures_util::{FutureExt, StreamExt, future};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout_at;
 use whisperq_client::nats::connections_made;
+use whisperq_core::schedule::Class;
+use whisperq_protocol::Priority;
 use whisperq_protocol::live::{Frame, Open, Opened};
 use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
 use whisperq_runtime::live::Live;
@@ -142,9 +144,17 @@ async fn serve(executor: Arc<Executor>, live: Live, caller: Caller) {
 
     let (sender, mut events) = mpsc::unbounded_channel();
     let tell = move |kind, offset| drop(sender.send((kind, offset)));
-    let running =
-        AssertUnwindSafe(live.run(pipeline, messages.map(|message| Frame::read(&message.payload)), tell))
-            .catch_unwind();
+    // A stream that resumes needs its known speakers again, so their objects are left for the caller to delete.
+    let fetched = Default::default();
+    let store = executor.objects.downloader(Class::Stream, Priority::High, &fetched);
+    let running = AssertUnwindSafe(live.run(
+        pipeline,
+        &open,
+        Some(&store),
+        messages.map(|message| Frame::read(&message.payload)),
+        tell,
+    ))
+    .catch_unwind();
     let work = async {
         match shutdown.stop.run_until_cancelled(cancellable.run(running)).await {
             None => Err(stopping()),

@@ -1,8 +1,9 @@
 //! Timed text. Times are seconds from the start of the audio.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use whisperq_model::TokenId;
+use whisperq_model::{Piece, TokenId};
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{Skipped, Statistics};
 
@@ -11,6 +12,8 @@ use whisperq_protocol::{Skipped, Statistics};
 pub struct Event {
     /// In the order of their starts.
     pub phrases: Vec<Phrase>,
+    /// With speakers, the span's voices. Their times count from the start of the audio.
+    pub pieces: Vec<Piece>,
     pub skipped: Vec<Skipped>,
     pub other_languages: Vec<OtherLanguage>,
     pub warnings: Vec<String>,
@@ -35,6 +38,8 @@ pub struct OtherLanguage {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Phrase {
     pub channel: usize,
+    /// A label or a name, once the speakers are known.
+    pub speaker: Option<Arc<str>>,
     pub start: f64,
     pub end: f64,
     pub words: Vec<Word>,
@@ -81,7 +86,12 @@ impl Phrase {
 
     /// The words from `at` on, as a phrase of their own.
     pub fn split_off(&mut self, at: usize) -> Self {
-        let mut rest = Self { words: self.words.split_off(at), window: self.window.clone(), ..*self };
+        let mut rest = Self {
+            words: self.words.split_off(at),
+            window: self.window.clone(),
+            speaker: self.speaker.clone(),
+            ..*self
+        };
         self.fit();
         rest.fit();
         rest
@@ -172,7 +182,16 @@ mod tests {
             let words: Vec<Word> = text.split(' ').zip(0..).map(word).collect();
             let end = words[words.len() - 1].end;
             let window = Statistics::default();
-            Self { channel, start, end, words, segment_start: start, language: Language::ENGLISH, window }
+            Self {
+                channel,
+                speaker: None,
+                start,
+                end,
+                words,
+                segment_start: start,
+                language: Language::ENGLISH,
+                window,
+            }
         }
     }
 

@@ -71,6 +71,7 @@ pub fn phrase(segment: &Segment, pass: &Pass, span: &Span) -> Phrase {
     window.temperature = pass.hypothesis.decode.map(|decode| decode.temperature);
     let mut phrase = Phrase {
         channel: span.channel,
+        speaker: None,
         start: offset + extent.start,
         end: offset + extent.end,
         words: ranges.iter().enumerate().map(word).collect(),

@@ -19,6 +19,8 @@ pub struct Settings {
     /// Each stretch of speech is transcribed in its own language.
     pub mixed: bool,
     pub style: Style,
+    /// Each span also goes to the speaker models.
+    pub finds_voices: bool,
     /// How many spans may wait for the engine at once.
     pub ahead: usize,
 }
@@ -33,8 +35,10 @@ impl Settings {
         ahead: usize,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
-        // The turns of a call are put in order by the times of their words.
-        let align = options.word_timestamps == Some(true) || options.subtitles.is_some() || options.splits();
+        // The turns of a call are put in order by the times of their words, which speakers and paragraphs need too.
+        let finds_voices = options.speaker_count(options.splits()).is_some();
+        let is_timed = [options.word_timestamps, options.paragraphs].contains(&Some(true));
+        let align = is_timed || finds_voices || options.subtitles.is_some() || options.splits();
         let template = Window {
             task: options.task.unwrap_or_default(),
             decoder: DecoderOptions {
@@ -59,6 +63,7 @@ impl Settings {
             cutting,
             mixed: options.mixes_languages(),
             style: Style::new(options),
+            finds_voices,
             ahead,
         })
     }

@@ -38,8 +38,8 @@ struct Measured<'a> {
     cost: f64,
 }
 
-/// Each cue's words, by line.
-pub fn divide<'a>(words: &[&'a Word], options: SubtitleOptions) -> Vec<Vec<Vec<&'a Word>>> {
+/// Each cue's words, by line. A cue's first line leaves room for `indent` columns.
+pub fn divide<'a>(words: &[&'a Word], indent: usize, options: SubtitleOptions) -> Vec<Vec<Vec<&'a Word>>> {
     let measured: Vec<Measured> =
         (0..words.len()).map(|at| measure(words[at], words.get(at + 1).copied())).collect();
     let cost = |first: usize, end: usize| {
@@ -47,7 +47,7 @@ pub fn divide<'a>(words: &[&'a Word], options: SubtitleOptions) -> Vec<Vec<Vec<&
         let last = &measured[end - 1];
         let fits = last.word.end - cue[0].word.start <= options.max_seconds
             && cue.windows(2).all(|pair| pair[1].word.start - pair[0].word.end < PAUSE_S)
-            && min_lines(cue, options.max_columns) <= options.max_lines;
+            && min_lines(cue, indent, options.max_columns) <= options.max_lines;
         let opens_sentence = first == 0 || measured[first - 1].ends_sentence;
         let orphans = usize::from(cue[0].ends_sentence && !opens_sentence)
             + usize::from(!last.ends_sentence && (cue.len() == 1 || cue[cue.len() - 2].ends_sentence));
@@ -58,16 +58,16 @@ pub fn divide<'a>(words: &[&'a Word], options: SubtitleOptions) -> Vec<Vec<Vec<&
         let total = CUE + last.cost + RUN_ON * run_ons as f64 + ORPHAN * orphans as f64 + 2.0 * excess_speed;
         (fits || cue.len() == 1).then_some(total)
     };
-    cheapest(words.len(), cost).into_iter().map(|cue| lines(&measured[cue], options)).collect()
+    cheapest(words.len(), cost).into_iter().map(|cue| lines(&measured[cue], indent, options)).collect()
 }
 
 /// As few lines as hold the cue, of like width.
-fn lines<'a>(cue: &[Measured<'a>], options: SubtitleOptions) -> Vec<Vec<&'a Word>> {
+fn lines<'a>(cue: &[Measured<'a>], indent: usize, options: SubtitleOptions) -> Vec<Vec<&'a Word>> {
     const LINE: f64 = 1e6;
-    let even = line_width(cue) as f64 / min_lines(cue, options.max_columns) as f64;
+    let even = (indent + line_width(cue)) as f64 / min_lines(cue, indent, options.max_columns) as f64;
     let cost = |first: usize, end: usize| {
         let line = &cue[first..end];
-        let width = line_width(line);
+        let width = line_width(line) + if first == 0 { indent } else { 0 };
         let alone = if line.len() == 1 { ORPHAN } else { 0.0 };
         (width <= options.max_columns || line.len() == 1)
             .then(|| LINE + cue[end - 1].cost + alone + (width as f64 - even).powi(2) / 16.0)
@@ -116,13 +116,17 @@ fn measure<'a>(word: &'a Word, next: Option<&Word>) -> Measured<'a> {
     Measured { word, width: bare + usize::from(word.text.starts_with(is_blank)), bare, ends_sentence, cost }
 }
 
-fn min_lines(words: &[Measured], columns: usize) -> usize {
+fn min_lines(words: &[Measured], indent: usize, columns: usize) -> usize {
     let mut lines = 0;
     let mut used = 0;
     for word in words {
         let fits = lines > 0 && used + word.width <= columns;
+        used = match (fits, lines) {
+            (true, _) => used + word.width,
+            (false, 0) => indent + word.bare,
+            (false, _) => word.bare,
+        };
         lines += usize::from(!fits);
-        used = if fits { used + word.width } else { word.bare };
     }
     lines
 }

@@ -1,17 +1,25 @@
-//! A session's final phrases, gathered as text, chunks, words and subtitles.
+//! A session's final phrases, gathered as text, chunks, words, paragraphs and subtitles.
 
 mod cues;
+mod paragraphs;
+mod plain;
 mod subtitles;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use whisperq_model::Piece;
 use whisperq_protocol::language::Language;
 use whisperq_protocol::{
-    self as protocol, Chunk, Options, SkipReason, Skipped, SubtitleOptions, Subtitles, rounded,
+    self as protocol, Chunk, Options, Paragraph, SkipReason, Skipped, Speaker, SubtitleOptions, Subtitles,
+    rounded,
 };
 
 pub use crate::data::is_unspaced;
 use crate::data::{Event, OtherLanguage, Phrase, Word};
+use crate::speakers::{self, Turn, channel_name};
+pub use plain::{paragraphs_text, rttm};
 pub use subtitles::convert_subtitles;
 
 const MAX_WARNINGS: usize = 20;
@@ -50,6 +58,9 @@ pub struct Transcript {
     mixed: bool,
     statistics: bool,
     phrases: Vec<Phrase>,
+    /// By channel, until `find_speakers` makes `turns` of them.
+    pieces: BTreeMap<usize, Vec<Piece>>,
+    turns: Vec<Turn>,
     skipped: Vec<Skipped>,
     other_languages: Vec<OtherLanguage>,
     warnings: Vec<String>,
@@ -69,6 +80,7 @@ impl Transcript {
     pub fn add(&mut self, event: Event) -> Vec<Chunk> {
         let chunks = event.phrases.iter().map(|phrase| self.chunk(phrase)).collect();
         self.phrases.extend(event.phrases);
+        self.pieces.entry(event.channel).or_default().extend(event.pieces);
         for new in event.skipped {
             let mut recent = self.skipped.iter_mut().rev().take(64);
             let last = recent.find(|last| last.channel == new.channel && last.reason == new.reason);
@@ -87,6 +99,54 @@ impl Transcript {
         self.warnings.extend(event.warnings);
         self.warnings.truncate(MAX_WARNINGS);
         chunks
+    }
+
+    /// Call this, or `name_channels`, after the last event. It takes about a second for an hour of speech.
+    pub fn find_speakers(&mut self, settings: &speakers::Settings) {
+        self.turns = speakers::diarize(&mut self.phrases, &std::mem::take(&mut self.pieces), settings);
+    }
+
+    pub fn name_channels(&mut self, names: &[String]) {
+        self.phrases.iter_mut().for_each(|phrase| phrase.speaker = Some(channel_name(names, phrase.channel)));
+    }
+
+    pub fn turns(&self) -> Vec<protocol::Turn> {
+        let on_the_wire = |Turn { speaker, time }: &Turn| {
+            let mut turn = protocol::Turn::default();
+            turn.speaker = speaker.to_string();
+            turn.start = rounded(time.start);
+            turn.end = rounded(time.end);
+            turn
+        };
+        self.turns.iter().map(on_the_wire).collect()
+    }
+
+    /// In order of first speech.
+    pub fn speakers(&self) -> Vec<Speaker> {
+        let mut speakers: Vec<Speaker> = Vec::new();
+        for turn in self.turns() {
+            let index = speakers.iter().position(|it| it.speaker == turn.speaker).unwrap_or(speakers.len());
+            speakers.resize_with(speakers.len().max(index + 1), Speaker::default);
+            speakers[index].seconds = rounded(speakers[index].seconds + turn.end - turn.start);
+            speakers[index].speaker = turn.speaker;
+        }
+        speakers
+    }
+
+    /// For each phrase, the speaker or split channel that a reader is shown.
+    fn labels(&self) -> Vec<Option<Arc<str>>> {
+        let label = |phrase: &Phrase| {
+            phrase.speaker.clone().or_else(|| self.split.then(|| channel_name(&[], phrase.channel)))
+        };
+        self.phrases.iter().map(label).collect()
+    }
+
+    pub fn paragraphs(&self) -> Vec<Paragraph> {
+        let labels = self.labels();
+        let phrases = self.phrases.iter().zip(&labels);
+        paragraphs::divide(
+            phrases.flat_map(|(phrase, label)| phrase.words.iter().map(|word| (word, label.as_deref()))),
+        )
     }
 
     /// Each phrase's language.
@@ -131,8 +191,12 @@ impl Transcript {
         let mut words = Vec::new();
         for phrase in &self.phrases {
             let channel = self.split.then_some(phrase.channel);
-            let word =
-                |it: &Word| protocol::Word::new(&it.text, it.start..it.end, it.probability.into(), channel);
+            let word = |it: &Word| {
+                let mut word =
+                    protocol::Word::new(&it.text, it.start..it.end, it.probability.into(), channel);
+                word.speaker = phrase.speaker.as_deref().map(str::to_owned);
+                word
+            };
             words.extend(phrase.words.iter().map(word));
         }
         words.sort_by(|a, b| a.start.total_cmp(&b.start));
@@ -140,13 +204,14 @@ impl Transcript {
     }
 
     pub fn subtitles(&self, format: Subtitles, options: SubtitleOptions, duration: f64) -> String {
-        subtitles::write(&subtitles::cues(&self.phrases, options, duration), format, self.split)
+        subtitles::write(&subtitles::cues(&self.phrases, &self.labels(), options, duration), format)
     }
 
     fn chunk(&self, phrase: &Phrase) -> Chunk {
         let mut chunk =
             Chunk::new(&phrase.text(), phrase.start..phrase.end, self.split.then_some(phrase.channel));
         let statistics = phrase.statistics();
+        chunk.speaker = phrase.speaker.as_deref().map(str::to_owned);
         chunk.confidence = Some(rounded(statistics.avg_logprob.exp().into()));
         chunk.language = self.mixed.then(|| phrase.language.code().to_owned());
         chunk.statistics = self.statistics.then_some(statistics);

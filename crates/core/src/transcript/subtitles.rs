@@ -1,6 +1,7 @@
 //! SRT and WebVTT: when each cue is shown, and how it is written.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use whisperq_protocol::{SubtitleOptions, Subtitles};
 
@@ -12,10 +13,12 @@ const SHORTEST_S: f64 = 1.0;
 /// Two frames of film, so that a viewer sees the change.
 const GAP_MS: u64 = 84;
 const VTT_HEADER: &str = "WEBVTT\n\n";
+const LABEL_END: &str = ": ";
 const JOINER: &str = "\u{2060}";
 
 pub struct Cue {
-    channel: usize,
+    /// The speaker or the channel.
+    label: Option<Arc<str>>,
     /// In milliseconds, as is `end`.
     start: u64,
     end: u64,
@@ -24,13 +27,28 @@ pub struct Cue {
 
 /// One channel's cues. Each stays up into the silence after it, until it can have been read or
 /// another channel's phrase begins.
-fn timed(phrases: &[Phrase], channel: usize, options: SubtitleOptions, duration: f64) -> Vec<Cue> {
-    let own = phrases.iter().filter(|phrase| phrase.channel == channel);
-    let words: Vec<&Word> = own.flat_map(|phrase| &phrase.words).collect();
+fn timed(
+    phrases: &[Phrase],
+    labels: &[Option<Arc<str>>],
+    channel: usize,
+    options: SubtitleOptions,
+    duration: f64,
+) -> Vec<Cue> {
+    let own: Vec<_> = phrases.iter().zip(labels).filter(|(phrase, _)| phrase.channel == channel).collect();
+    let mut divided = Vec::new();
+    for turn in own.chunk_by(|a, b| a.1 == b.1) {
+        let label = turn[0].1;
+        let words: Vec<&Word> = turn.iter().flat_map(|(phrase, _)| &phrase.words).collect();
+        // SRT has the label in the first line. A long name does not take all of that.
+        let indent = label
+            .as_deref()
+            .map_or(0, |label| cues::width(label) + LABEL_END.len())
+            .min(options.max_columns / 2);
+        divided.extend(cues::divide(&words, indent, options).into_iter().map(|lines| (label, lines)));
+    }
     let ms = |time: f64| (time * 1000.0 + 1e-6) as u64;
-    let divided = cues::divide(&words, options);
     let mut cues = Vec::<Cue>::new();
-    for (index, by_line) in divided.iter().enumerate() {
+    for (index, (label, by_line)) in divided.iter().enumerate() {
         let words = by_line.concat();
         let lines: Vec<String> = by_line.iter().map(|line| cues::line_text(line)).collect();
         let start = ms(words[0].start).max(cues.last().map_or(0, |last| last.end));
@@ -38,35 +56,43 @@ fn timed(phrases: &[Phrase], channel: usize, options: SubtitleOptions, duration:
         let later = &phrases[phrases.partition_point(|phrase| phrase.start < words[words.len() - 1].end)..];
         let other = later.first().filter(|next| next.channel != channel);
         let turn = other.map_or(u64::MAX, |next| ms(next.start).saturating_sub(GAP_MS));
-        let room =
-            divided.get(index + 1).map_or(ms(duration), |next| ms(next[0][0].start).saturating_sub(GAP_MS));
+        let room = divided
+            .get(index + 1)
+            .map_or(ms(duration), |(_, next)| ms(next[0][0].start).saturating_sub(GAP_MS));
         let end = ms(words[words.len() - 1].end)
             .max((start + ms(reading)).min(turn))
             .min(start + ms(options.max_seconds))
             .min(room);
         // Readers drop a cue that has no length.
-        cues.push(Cue { channel, start, end: end.max(start + 1), lines });
+        cues.push(Cue { label: (*label).clone(), start, end: end.max(start + 1), lines });
     }
     cues
 }
 
-pub fn cues(phrases: &[Phrase], options: SubtitleOptions, duration: f64) -> Vec<Cue> {
+/// `labels` has one for each phrase.
+pub fn cues(
+    phrases: &[Phrase],
+    labels: &[Option<Arc<str>>],
+    options: SubtitleOptions,
+    duration: f64,
+) -> Vec<Cue> {
     let channels: BTreeSet<usize> = phrases.iter().map(|phrase| phrase.channel).collect();
-    let mut cues: Vec<Cue> = channels.iter().flat_map(|it| timed(phrases, *it, options, duration)).collect();
+    let mut cues: Vec<Cue> =
+        channels.iter().flat_map(|it| timed(phrases, labels, *it, options, duration)).collect();
     cues.sort_by_key(|cue| cue.start);
     cues
 }
 
-pub fn write(cues: &[Cue], format: Subtitles, split: bool) -> String {
+pub fn write(cues: &[Cue], format: Subtitles) -> String {
     let mut out = String::from(if format == Subtitles::Vtt { VTT_HEADER } else { "" });
     for (cue, number) in cues.iter().zip(1..) {
         let times = format!("{} --> {}", clock(cue.start), clock(cue.end));
-        out += &block(format, number, &times, split.then_some(cue.channel), &cue.lines.join("\n"));
+        out += &block(format, number, &times, cue.label.as_deref(), &cue.lines.join("\n"));
     }
     out
 }
 
-/// Converts to either format from the other as `write` gives it. SRT has no names for channels.
+/// Converts to either format from the other as `write` gives it. From SRT, a label stays part of the text.
 pub fn convert_subtitles(text: &str, to: Subtitles) -> String {
     let vtt = text.strip_prefix(VTT_HEADER);
     if vtt.is_some() == (to == Subtitles::Vtt) {
@@ -76,24 +102,26 @@ pub fn convert_subtitles(text: &str, to: Subtitles) -> String {
     for (cue, number) in vtt.unwrap_or(text).split_terminator("\n\n").zip(1..) {
         let cue = if vtt.is_some() { cue } else { cue.split_once('\n').map_or("", |(_, rest)| rest) };
         let (times, text) = cue.split_once('\n').unwrap_or((cue, ""));
-        let text = if vtt.is_some() {
-            let text = text.split_once('>').map_or(text, |(_voice, text)| text);
-            text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
-        } else {
-            text.replace(JOINER, "")
+        let plain = |text: &str| match vtt {
+            Some(_) => text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&"),
+            None => text.replace(JOINER, ""),
         };
-        out += &block(to, number, times, None, &text);
+        let voiced = text.strip_prefix("<v ").and_then(|rest| rest.split_once('>'));
+        let label = voiced.map(|(label, _)| plain(label));
+        out += &block(to, number, times, label.as_deref(), &plain(voiced.map_or(text, |(_, text)| text)));
     }
     out
 }
 
 /// One cue as a file has it. `times` may have either format's decimal mark.
-fn block(format: Subtitles, number: usize, times: &str, channel: Option<usize>, text: &str) -> String {
+fn block(format: Subtitles, number: usize, times: &str, label: Option<&str>, text: &str) -> String {
     if format != Subtitles::Vtt {
-        return format!("{number}\n{}\n{}\n\n", times.replace('.', ","), without_tags(text));
+        let labelled = label.map_or_else(|| text.to_owned(), |label| format!("{label}{LABEL_END}{text}"));
+        return format!("{number}\n{}\n{}\n\n", times.replace('.', ","), without_tags(&labelled));
     }
-    let voice = channel.map(|channel| format!("<v Channel {channel}>")).unwrap_or_default();
-    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let voice = label.map(|label| format!("<v {}>", escaped(label))).unwrap_or_default();
+    let text = escaped(text);
     format!("{}\n{voice}{text}\n\n", times.replace(',', "."))
 }
 

@@ -35,6 +35,11 @@ impl Filterbank {
 
     /// Fills each row with its frame's energies.
     pub fn fill(&self, signal: &[f32], energies: &mut [f32]) {
+        self.fill_prepared(signal, energies, |_| {});
+    }
+
+    /// As `fill`. `prepare` may change each frame before it is weighted.
+    pub fn fill_prepared(&self, signal: &[f32], energies: &mut [f32], prepare: impl Fn(&mut [f32]) + Sync) {
         energies.par_chunks_mut(FRAMES_PER_TASK * self.bins()).enumerate().for_each(|(task, energies)| {
             let mut input = self.fft.make_input_vec();
             let mut spectrum = self.fft.make_output_vec();
@@ -42,8 +47,9 @@ impl Filterbank {
             let mut power = vec![0.0; spectrum.len()];
             let frames = signal[task * FRAMES_PER_TASK * HOP..].windows(FRAME).step_by(HOP);
             for (frame, energies) in frames.zip(energies.chunks_mut(self.bins())) {
-                let weighted = frame.iter().zip(&self.window).map(|(sample, weight)| sample * weight);
-                input.iter_mut().zip(weighted).for_each(|(out, sample)| *out = sample);
+                input[..FRAME].copy_from_slice(frame);
+                prepare(&mut input[..FRAME]);
+                input.iter_mut().zip(&self.window).for_each(|(sample, weight)| *sample *= weight);
                 input[FRAME..].fill(0.0);
                 self.fft
                     .process_with_scratch(&mut input, &mut spectrum, &mut scratch)

@@ -140,6 +140,47 @@ impl<'g> Tensor<'g> {
         operation!(ggml_tanh(self))
     }
 
+    pub fn leaky_relu(self, slope: f32) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_leaky_relu(self, slope, false))
+    }
+
+    pub fn abs(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_abs(self))
+    }
+
+    pub fn sqrt(self) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_sqrt(self))
+    }
+
+    pub fn scale(self, factor: f32) -> Self {
+        self.expect_contiguous();
+        operation!(ggml_scale(self, factor))
+    }
+
+    /// The highest of each `count` rows, column by column.
+    pub fn max_of_rows(self, count: usize) -> Self {
+        self.expect_contiguous();
+        let count = count as i32;
+        operation!(ggml_pool_2d(self, sys::ggml_op_pool_GGML_OP_POOL_MAX, 1, count, 1, count, 0.0, 0.0))
+    }
+
+    /// The patches of `[width, height, channels, images]` that `filter`, `[width, height, channels, outputs]`, covers. The
+    /// result is `[a patch, width, height, images]`. Each pair is for the width and the height.
+    pub fn patches(
+        self,
+        filter: Self,
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+    ) -> Self {
+        self.expect_contiguous();
+        let [s, p, d] = [stride, padding, dilation].map(|pair| pair.map(|size| size as i32));
+        operation!(ggml_im2col(filter, self.raw, s[0], s[1], p[0], p[1], d[0], d[1], true, Type::F32.0))
+    }
+
     /// Each row's sum.
     pub fn sum_rows(self) -> Self {
         self.expect_contiguous();
@@ -220,7 +261,11 @@ impl<'g> Tensor<'g> {
 
     /// The rows of `self` and then those of `other`.
     pub fn concat(self, other: Self) -> Self {
-        operation!(ggml_concat(self, other.raw, 1))
+        self.join(other, 1)
+    }
+
+    pub fn join(self, other: Self, dimension: usize) -> Self {
+        operation!(ggml_concat(self, other.raw, dimension as i32))
     }
 
     pub fn with_zero_row(self) -> Self {
@@ -266,6 +311,11 @@ impl<'g> Tensor<'g> {
     pub fn swap(self, dimension: usize) -> Self {
         let mut order = [0, 1, 2, 3];
         order.swap(dimension, dimension + 1);
+        self.permute(order)
+    }
+
+    /// Moves each dimension to the place that `order` has for it, in a copy.
+    pub fn permute(self, order: [i32; 4]) -> Self {
         operation!(ggml_permute(self, order[0], order[1], order[2], order[3])).contiguous()
     }
 

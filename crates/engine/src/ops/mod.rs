@@ -2,11 +2,13 @@
 //!
 //! `cpu` runs them eagerly on the tuned kernels, and `graph` describes them to ggml.
 
+mod convolution;
 pub mod cpu;
 pub mod graph;
 mod matrix;
 pub mod tensor;
 
+pub use convolution::{Convolution, Taps};
 pub use matrix::{Affine, Matrix, Role};
 pub use tensor::{Tensor, TensorFile};
 

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::SpeakerState;
 use crate::{Error, SkipReason, Word};
 
 /// The reply to an opening.
@@ -85,4 +86,10 @@ pub struct Utterance {
     /// With `word_timestamps`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub words: Option<Vec<Word>>,
+    /// With `speakers` or `speaker_names`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaker: Option<String>,
+    /// With `speakers`: what an opening needs to go on with the same labels. It holds voice prints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub speaker_state: Option<SpeakerState>,
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::Format;
+use super::{Format, SpeakerState};
 use crate::body::{fields_of, flatten, read_body, read_bytes, read_header, take, unknown_field_warnings};
 use crate::field::Field;
 use crate::front_end::FrontEnd;
@@ -27,6 +27,8 @@ pub struct Open {
     pub final_until: Vec<f64>,
     /// The language of each channel's last final. Later channels may be missing.
     pub last_language: Vec<Option<Language>>,
+    /// That of the latest final, for a stream that is resumed.
+    pub speaker_state: Option<SpeakerState>,
     pub partials: bool,
     pub silence_ms: u64,
     pub options: Options,
@@ -55,6 +57,7 @@ impl Open {
             offset: 0,
             final_until: Vec::new(),
             last_language: Vec::new(),
+            speaker_state: None,
             partials: true,
             silence_ms: SILENCE_MS,
             options: defaults.defaults_for(fields),
@@ -70,6 +73,7 @@ impl Open {
                 "offset" => open.offset = field.whole(0..=MAX_OFFSET)? as u64,
                 "final_until" => open.final_until = times(&field)?,
                 "last_language" => open.last_language = languages(&field)?,
+                "speaker_state" => open.speaker_state = Some(SpeakerState(read_bytes(name, value.clone())?)),
                 "partials" => open.partials = field.boolean()?,
                 "silence_ms" => open.silence_ms = field.whole(0..=10_000)? as u64,
                 name if FrontEnd::Live.option(name).is_some() => drop(open.options.set(name, value)?),

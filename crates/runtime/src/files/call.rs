@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
-use whisperq_audio::Sound;
+use whisperq_audio::{Sound, Source};
 use whisperq_core::schedule::Class;
+use whisperq_protocol::request::Audio;
 use whisperq_protocol::{Error, Options, Priority, Progress};
 
 pub struct Call<'a> {
@@ -14,6 +15,8 @@ pub struct Call<'a> {
     /// One recording, unless `is_list`. An item that could not be read fails alone.
     pub inputs: Vec<Result<Input<'a>, Error>>,
     pub is_list: bool,
+    /// For known speakers whose audio is an object.
+    pub store: Option<&'a dyn ObjectStore>,
     /// Checked, and with the defaults filled in.
     pub options: Options,
     /// What the front end has to tell the caller.
@@ -33,6 +36,17 @@ pub enum Input<'a> {
         name: String,
         store: &'a dyn ObjectStore,
     },
+}
+
+impl<'a> Input<'a> {
+    pub fn new(audio: Audio, store: Option<&'a dyn ObjectStore>) -> Result<Self, Error> {
+        let no_store = || Error::bad_request("only a pool's workers can read an `object`");
+        Ok(match audio {
+            Audio::File(bytes) => Self::Sound(Sound::File(Source::Bytes(bytes))),
+            Audio::Pcm(pcm) => Self::Sound(Sound::Raw(pcm)),
+            Audio::Object(object) => Self::Object { name: object.name, store: store.ok_or_else(no_store)? },
+        })
+    }
 }
 
 pub trait ObjectStore: Sync {

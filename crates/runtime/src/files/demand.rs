@@ -9,6 +9,9 @@ use super::reader;
 use super::timeout::Timeout;
 use crate::pipeline::Pipeline;
 
+/// About what the voice prints of a second take, which are held until their recording ends.
+const PRINT_BYTES_PER_SECOND: usize = 700;
+
 /// The memory for those of a request's recordings that are read at the same time. A larger recording is read alone.
 pub fn reading_budget(pipeline: &Pipeline) -> usize {
     pipeline.runner.queue_bytes() / 8
@@ -35,9 +38,11 @@ pub fn estimate(
     let waiting = samples(audio_s).min(session.ahead * info.model.capabilities().max_window_samples);
     // The samples of a short recording move into its window, and are held only once.
     let beyond = (samples(audio_s) * size_of::<f32>()).saturating_sub(reading);
+    let diarized = if session.finds_voices { audio_s } else { 0.0 };
     Demand {
-        cost: recordings.iter().map(cost).sum(),
+        cost: recordings.iter().map(cost).sum::<usize>() + pipeline.runner.voices_cost(samples(diarized)),
         bytes: reading
+            + diarized as usize * PRINT_BYTES_PER_SECOND
             + beyond.min(waiting * size_of::<f32>())
             + info.mel.as_ref().map_or(0, |mel| mel.bytes(waiting)),
         deadline: timeout.deadline(Some(audio_s)),

@@ -94,6 +94,7 @@ impl<'a> Driver<'a> {
         let mut session = Session::new(self.settings.clone());
         let mut duration = estimate;
         let (sender, mut results) = mpsc::unbounded_channel();
+        let (voices_sender, mut voices) = mpsc::unbounded_channel();
         let mut permits = Vec::new();
         let mut entered = None;
         let mut is_filling = false;
@@ -101,6 +102,9 @@ impl<'a> Driver<'a> {
             match session.poll() {
                 Some(Action::Submit(id, window)) => {
                     self.admission.submit(id, window, estimate, sender.clone())
+                }
+                Some(Action::FindVoices(id, samples)) => {
+                    self.admission.find_voices(id, samples, estimate, voices_sender.clone())
                 }
                 Some(Action::Emit(event)) => emit(event, duration),
                 Some(Action::NeedModels) => session.set_routes(self.all_routes().await?),
@@ -121,9 +125,9 @@ impl<'a> Driver<'a> {
                         biased;
                         Some(outcome) = results.recv() => {
                             entered = entered.or((outcome.id == 0).then_some(outcome.entered));
-                            let hypothesis = outcome.result.map_err(|fault| Error::internal(fault.to_string()))?;
-                            session.on_result(outcome.id, hypothesis);
+                            session.on_result(outcome.id, outcome.into_result()?);
                         }
+                        Some(outcome) = voices.recv() => session.on_pieces(outcome.id, outcome.into_result()?),
                         permit = permit, if idle.is_some() => {
                             permits.extend(permit);
                             may_read.notify_one();

@@ -1,13 +1,14 @@
 //! One request from admission to answer.
 //!
 //! `open` makes recordings of its audio and `demand` estimates their cost. `reader` decodes each recording, `driver` runs
-//! its session against the engine, and `reply` writes the result.
+//! its session against the engine, and `reply` writes the result. `references` reads the known speakers.
 
 mod call;
 mod demand;
 mod driver;
 mod open;
 mod reader;
+mod references;
 mod reply;
 mod timeout;
 
@@ -66,9 +67,17 @@ impl Pipeline {
         }
         self.load_models_for(&call.options).await?;
         let session = self.session_settings(&call.options, &mut warnings)?;
+        let speakers = self.speaker_settings(
+            &call.options,
+            call.options.splits(),
+            call.priority,
+            &admission,
+            call.store,
+        );
+        let speakers = timeout.limit(None, speakers).await??;
 
         let permits = &self.decode_permits.for_request(call.priority);
-        let opener = Opener::new(self, call, permits);
+        let opener = Opener::new(self, &call.options, call.priority, call.is_list, permits);
         let opening = join_all(inputs.into_iter().map(|input| opener.open(input)));
         let opened = timeout.limit(None, opening.instrument(info_span!("open"))).await?;
         // An item must not fail for good where another try would serve it.
@@ -86,7 +95,7 @@ impl Pipeline {
         };
 
         let driver = &Driver::new(self, &call.options, session, &admission, permits);
-        let replier = &Replier::new(call);
+        let replier = &Replier::new(call, speakers, permits);
         let transcribe = |(index, recording): (usize, Result<Recording, Error>)| async move {
             let reply = replier.transcribe(driver, call.is_list.then_some(index), recording?);
             timeout.limit(Some(audio_s), reply).await?

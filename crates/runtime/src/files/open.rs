@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 use tracing::{Instrument, info_span};
 use whisperq_audio::{Ffmpeg, Limits, Recording, Sound, Source, Track, Unopened};
-use whisperq_protocol::{Error, ErrorCode};
+use whisperq_protocol::{Error, ErrorCode, Options, Priority};
 
-use super::call::{Call, Input, ObjectStore};
+use super::call::{Input, ObjectStore};
 use crate::pipeline::temporary::{self, Lease};
 use crate::pipeline::{Permits, Pipeline};
 
@@ -33,8 +33,13 @@ pub struct Opener<'a> {
 }
 
 impl<'a> Opener<'a> {
-    pub fn new(pipeline: &'a Pipeline, call: &Call, decode_permits: &'a Permits) -> Self {
-        let Call { ref options, priority, is_list, .. } = *call;
+    pub fn new(
+        pipeline: &'a Pipeline,
+        options: &Options,
+        priority: Priority,
+        is_list: bool,
+        decode_permits: &'a Permits,
+    ) -> Self {
         let settings = &pipeline.settings;
         let waiter = Arc::new(());
         let ffmpeg = |program| Ffmpeg::new(program, settings.ffmpeg_timeout, Arc::downgrade(&waiter));

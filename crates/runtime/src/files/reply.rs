@@ -5,23 +5,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use whisperq_audio::Recording;
+use whisperq_core::speakers;
 use whisperq_core::transcript::Transcript;
 use whisperq_protocol::{Chunk, Error, Progress, Reply, rounded};
 
 use super::call::Call;
 use super::driver::{Driver, Summary};
-use crate::pipeline::INSTANCE;
+use crate::pipeline::{INSTANCE, Permits};
 
 /// Serves all the recordings of one request.
 pub struct Replier<'a> {
     call: &'a Call<'a>,
+    speakers: Option<speakers::Settings>,
+    permits: &'a Permits,
     /// How many progress messages have been sent.
     reports: AtomicU64,
 }
 
 impl<'a> Replier<'a> {
-    pub fn new(call: &'a Call) -> Self {
-        Self { call, reports: 0.into() }
+    pub fn new(call: &'a Call, speakers: Option<speakers::Settings>, permits: &'a Permits) -> Self {
+        Self { call, speakers, permits, reports: 0.into() }
     }
 
     pub async fn transcribe(
@@ -36,6 +39,15 @@ impl<'a> Replier<'a> {
             self.report(item, event.until, duration, transcript.add(event))
         });
         let (summary, warnings) = running.await?;
+        if let Some(settings) = self.speakers.clone() {
+            let finding = self.permits.run(move || {
+                transcript.find_speakers(&settings);
+                Ok(transcript)
+            });
+            transcript = finding.await?;
+        } else if let Some(names @ [_, ..]) = self.call.options.speaker_names.as_deref() {
+            transcript.name_channels(names);
+        }
         Ok(self.reply(summary, warnings, transcript))
     }
 
@@ -73,6 +85,9 @@ impl<'a> Replier<'a> {
         reply.duration = rounded(duration);
         reply.chunks = self.if_wanted(transcript.chunks());
         reply.words = (options.word_timestamps == Some(true)).then(|| transcript.words());
+        reply.turns = self.speakers.is_some().then(|| transcript.turns());
+        reply.speakers = self.speakers.is_some().then(|| transcript.speakers());
+        reply.paragraphs = (options.paragraphs == Some(true)).then(|| transcript.paragraphs());
         reply.subtitles = options.subtitles.map(|format| {
             transcript.subtitles(format, options.subtitle_options.unwrap_or_default(), duration)
         });

@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 use whisperq_core::session::live::{Output, Piece, Stream};
+use whisperq_core::speakers::live::Tracker;
 use whisperq_core::streams::{PendingFinal, RETRY_AFTER};
 use whisperq_model::{Hypothesis, Window};
-use whisperq_protocol::live::Frame;
+use whisperq_protocol::live::{Frame, Open};
 use whisperq_protocol::{Error, ErrorCode, LiveEventKind, Priority};
 
 use super::inbox::Inbox;
+use crate::files::ObjectStore;
 use crate::pipeline::{Pipeline, StreamSlot};
 use crate::runner::{Admission, Outcome};
 
@@ -26,7 +28,6 @@ pub struct Live {
     pub(super) slot: StreamSlot,
     pub(super) stream: Stream,
     pub(super) inbox: Inbox,
-    pub(super) partials: bool,
     /// The bytes that the caller may send past the latest event's offset.
     pub max_ahead: u64,
 }
@@ -47,27 +48,61 @@ struct Partial {
 }
 
 impl Live {
-    /// Gives each event and its offset to `emit`, up to `done`.
+    /// Gives each event and its offset to `emit`, up to `done`. `open` is what the stream was admitted with, and `store`
+    /// has any objects that it names.
     pub async fn run(
         self,
         pipeline: &Pipeline,
+        open: &Open,
+        store: Option<&dyn ObjectStore>,
         frames: impl futures_util::Stream<Item = Result<Frame, Error>>,
-        emit: impl FnMut(LiveEventKind, u64),
+        mut emit: impl FnMut(LiveEventKind, u64),
     ) -> Result<(), Error> {
-        let Self { admission, slot, stream, inbox, partials, .. } = self;
-        let driver = Driver { pipeline, admission, slot: &slot, inbox: &inbox, partials };
+        let Self { admission, slot, mut stream, inbox, .. } = self;
+        let driver = Driver { pipeline, admission, slot: &slot, inbox: &inbox, partials: open.partials };
+        let work = async {
+            stream.speakers = driver.speakers(open, store, &mut emit).await?;
+            driver.run(stream, emit).await
+        };
         tokio::select! {
             biased;
             error = inbox.fill(frames) => Err(error),
             () = slot.evicted.cancelled() => {
                 Err(Error::busy("the worker has fallen behind with its streams; resume", RETRY_AFTER))
             }
-            outcome = driver.run(stream, emit) => outcome,
+            outcome = work => outcome,
         }
     }
 }
 
 impl Driver<'_> {
+    /// The caller hears that the stream is alive while the speaker models are fetched.
+    async fn speakers(
+        &self,
+        open: &Open,
+        store: Option<&dyn ObjectStore>,
+        emit: &mut impl FnMut(LiveEventKind, u64),
+    ) -> Result<Option<Tracker>, Error> {
+        let split = open.format.channels > 1;
+        let mut settings = std::pin::pin!(self.pipeline.speaker_settings(
+            &open.options,
+            split,
+            Priority::High,
+            &self.admission,
+            store
+        ));
+        loop {
+            match tokio::time::timeout(KEEP_ALIVE, &mut settings).await {
+                Ok(settings) => {
+                    return settings?
+                        .map(|settings| Tracker::new(settings, open.speaker_state.as_ref()))
+                        .transpose();
+                }
+                Err(_) => emit(LiveEventKind::Alive, open.offset),
+            }
+        }
+    }
+
     fn note_final(&self, window: &Window) -> PendingFinal {
         let cost = |samples| self.pipeline.runner.cost(window, samples);
         let ahead_s = self.inbox.ahead_s();
@@ -78,10 +113,13 @@ impl Driver<'_> {
         let Self { pipeline, inbox, .. } = *self;
         let permits = pipeline.decode_permits.for_request(Priority::High);
         let (sender, mut results) = mpsc::unbounded_channel();
+        let (voices_sender, mut voices) = mpsc::unbounded_channel();
         let mut last_event = Instant::now();
         // A caller may have been waiting for the window, so its idle time counts from the last result too.
         let mut last_result = last_event;
         let mut pending = HashMap::new();
+        // The speaker models' time counts with the next final, towards how many streams are admitted.
+        let mut voices_took = Duration::ZERO;
         let mut partial = None::<Partial>;
         let mut has_ended = false;
         let mut has_timed_out = false;
@@ -93,6 +131,9 @@ impl Driver<'_> {
                     Output::Submit(id, window) => {
                         pending.insert(id, self.note_final(&window));
                         self.admission.submit(id, window, inbox.ahead_s(), sender.clone());
+                    }
+                    Output::FindVoices(id, samples) => {
+                        self.admission.find_voices(id, samples, inbox.ahead_s(), voices_sender.clone())
                     }
                     Output::Event(kind, offset) => {
                         if let LiveEventKind::Final(utterance) = &kind
@@ -140,12 +181,17 @@ impl Driver<'_> {
                 inbox.arrivals.lock().due.zip(stream.open_pause()).map(|(due, pause)| due + pause);
             tokio::select! {
                 biased;
-                Some(Outcome { id, result, took, .. }) = results.recv() => {
+                Some(outcome) = results.recv() => {
                     last_result = Instant::now();
-                    if let Some(pending) = pending.remove(&id) {
-                        pipeline.streams.finish(pending, took);
+                    if let Some(pending) = pending.remove(&outcome.id) {
+                        pipeline.streams.finish(pending, outcome.took + std::mem::take(&mut voices_took));
                     }
-                    stream.on_result(id, result.map_err(|fault| Error::internal(fault.to_string()))?);
+                    stream.on_result(outcome.id, outcome.into_result()?);
+                }
+                Some(outcome) = voices.recv() => {
+                    last_result = Instant::now();
+                    voices_took += outcome.took;
+                    stream.on_pieces(outcome.id, outcome.into_result()?);
                 }
                 hypothesis = Partial::outcome(&mut partial) => {
                     partial = None;

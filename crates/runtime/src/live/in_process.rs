@@ -40,12 +40,12 @@ impl Transport for InProcess {
         let (frames, mut received) = mpsc::unbounded_channel();
         let (sender, events) = mpsc::unbounded_channel();
         let task = tokio::spawn(async move {
-            let id = open.options.id.unwrap_or_default();
+            let id = open.options.id.clone().unwrap_or_default();
             // The caller's side numbers the events.
             let emit = |kind, offset| drop(sender.send(Ok(LiveEvent::new(&id, 0, offset, kind))));
             let received = stream::poll_fn(move |context| received.poll_recv(context)).map(Ok);
             let outcome = tokio::select! {
-                outcome = live.run(&pipeline, received, emit) => outcome.map_err(Error::from),
+                outcome = live.run(&pipeline, &open, None, received, emit) => outcome.map_err(Error::from),
                 fault = pipeline.runner.broken() => Err(broken(fault)),
             };
             outcome.unwrap_or_else(|error| drop(sender.send(Err(error))));

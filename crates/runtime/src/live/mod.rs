@@ -24,11 +24,15 @@ impl Pipeline {
         defaults.return_timestamps = Some(false);
         defaults.subtitles = None;
         defaults.channels = None;
+        defaults.paragraphs = None;
         defaults
     }
 
     pub fn admit_stream(&self, open: &Open) -> Result<Live, Error> {
         let format = open.format;
+        if open.options.speaker_count(format.channels > 1).is_some() {
+            self.check_speakers()?;
+        }
         let mut warnings = open.warnings.clone();
         let settings = self.session_settings(&open.options, &mut warnings)?;
         let max_ahead = format.bytes(MAX_AHEAD_S);
@@ -47,7 +51,7 @@ impl Pipeline {
         let mut stream = Stream::new(settings, open);
         stream.warnings = warnings;
         let inbox = Inbox::new(format, Intake::new(format, open.offset, max_ahead));
-        Ok(Live { admission, slot, stream, inbox, partials: open.partials, max_ahead })
+        Ok(Live { admission, slot, stream, inbox, max_ahead })
     }
 
     /// Each channel counts.

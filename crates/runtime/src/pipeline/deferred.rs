@@ -3,6 +3,7 @@
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 
 /// All who need the models wait for one attempt, and its outcome stands.
+#[derive(Clone)]
 pub struct Deferred(Shared<BoxFuture<'static, Result<(), String>>>);
 
 impl Deferred {
@@ -17,6 +18,10 @@ impl Deferred {
 
     pub fn is_pending(&self) -> bool {
         self.0.peek().is_none()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.0.peek().is_some_and(Result::is_err)
     }
 
     pub async fn load(&self) -> Result<(), String> {

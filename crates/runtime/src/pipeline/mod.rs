@@ -5,6 +5,7 @@ mod deferred;
 pub mod models;
 mod semaphore;
 pub mod settings;
+pub mod speakers;
 mod status;
 mod streams;
 pub mod temporary;
@@ -49,6 +50,7 @@ pub struct Pipeline {
     pub(crate) temporary: temporary::Budget,
     pub(crate) streams: StreamTable,
     deferred: Option<Deferred>,
+    speaker_models: Mutex<Option<speakers::Attempt>>,
     totals: Mutex<Totals>,
 }
 
@@ -67,6 +69,7 @@ impl Pipeline {
             temporary: temporary::Budget::new(settings.max_temp_bytes),
             streams: StreamTable::default(),
             deferred,
+            speaker_models: Mutex::default(),
             totals: Mutex::default(),
             settings,
         };

@@ -8,7 +8,7 @@ use whisperq_engine::{Freshness, ModelSettings, Prepared, Stage};
 use super::check;
 use super::deferred::Deferred;
 use super::settings::{PARAKEET, Settings, WHISPER};
-use crate::runner::{LoadEngines, Runner};
+use crate::runner::{Addition, LoadEngines, Runner};
 
 /// When the default pair's Whisper, and any models after it, are fetched and loaded.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ pub(super) fn start(
         Deferred::new(move || {
             let stage = Stage { loaded: first.len(), deferred: 0 };
             let all = [first, prepare(later, &settings, Freshness::Cached)?].concat();
-            add(engines(all, stage, &settings, check_program))
+            add(Addition::Engines(engines(all, stage, &settings, check_program)))
         })
     });
     Ok((runner, deferred))

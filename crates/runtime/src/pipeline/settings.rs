@@ -1,6 +1,7 @@
 //! The settings that a process needs to transcribe, with or without NATS.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -36,6 +37,7 @@ pub struct Settings {
     pub schedule: schedule::Settings,
     /// `None` is "auto", which `queue_bytes` resolves.
     max_queue_bytes: Option<usize>,
+    pub speaker_models: SpeakerModels,
     pub audio: Audio,
     pub audio_limits: whisperq_audio::Limits,
     pub request_timeout: Duration,
@@ -44,6 +46,19 @@ pub struct Settings {
     pub max_items: usize,
     pub live: Live,
     pub defaults: Options,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum SpeakerModels {
+    Auto,
+    Folder(PathBuf),
+    Off,
+}
+
+#[derive(Deserialize)]
+struct Speakers {
+    #[serde(deserialize_with = "speaker_models")]
+    models: SpeakerModels,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -169,6 +184,7 @@ impl Settings {
                 max_depth: queue.max_depth,
             },
             max_queue_bytes: queue.max_bytes,
+            speaker_models: layers.section::<Speakers>("speakers")?.models,
             audio: layers.section("audio")?,
             audio_limits: whisperq_audio::Limits {
                 min_audio: min_audio_seconds,
@@ -276,6 +292,16 @@ fn memory<'de, D: Deserializer<'de>>(input: D) -> Result<Memory, D::Error> {
 
 fn voice_model<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     parse::with(input, |field| name_or_off(&field, "ggml-org/whisper-vad"))
+}
+
+fn speaker_models<'de, D: Deserializer<'de>>(input: D) -> Result<SpeakerModels, D::Error> {
+    parse::with(input, |field| {
+        Ok(match name_or_off(&field, "auto")? {
+            None => SpeakerModels::Off,
+            Some(name) if name.eq_ignore_ascii_case("auto") => SpeakerModels::Auto,
+            Some(folder) => SpeakerModels::Folder(expanded(&folder)),
+        })
+    })
 }
 
 fn ffmpeg<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {

@@ -13,12 +13,17 @@ use whisperq_core::schedule::{Batch, Capacity, Reason, Scheduler, Settings};
 use whisperq_model::{DecoderOptions, Engine, EngineInfo, Fault, Finished, StepScope, Window, WindowId};
 use whisperq_protocol::SAMPLE_RATE;
 
-use super::shared::{Entered, LoadEngines, Models, Outcome, Shared, State, Submission, THROUGHPUT_PERIOD};
+use super::shared::{
+    Addition, Entered, FIRST_SPEECH_MODEL, Job, LoadEngines, LoadVoices, Models, Outcome, Shared, State,
+    Submission, THROUGHPUT_PERIOD, VOICES,
+};
+use super::voices::{self, VoiceQueue};
 use crate::telemetry::{METRICS, label, trace};
 
 pub(super) struct InferenceLoop {
     engines: Vec<Box<dyn Engine>>,
-    /// Each engine's label for metrics.
+    voices: VoiceQueue,
+    /// The labels for metrics, by the scheduler's index.
     labels: Vec<[KeyValue; 1]>,
     pub shared: Arc<Shared>,
     running: HashMap<WindowId, (Submission, Entered)>,
@@ -91,30 +96,45 @@ impl InferenceLoop {
             *trials.iter().min_by(|a, b| a.pace().total_cmp(&b.pace())).context("there is no model")?;
         let mut models = Models::default();
         let tried = engines.iter().zip(&trials);
-        let capacities =
-            tried.map(|(engine, trial)| models.push(engine.info(), trial.pace() / quickest.pace())).collect();
+        let mut capacities = vec![voices::CAPACITY];
+        capacities
+            .extend(tried.map(|(engine, trial)| models.push(engine.info(), trial.pace() / quickest.pace())));
         let queue_bytes = queue_bytes(&models.engines[0]);
         let scheduler = Scheduler::new(settings, queue_bytes, capacities, quickest.took, quickest.cost);
-        let labels = models.engines.iter().map(model_label).collect();
+        let mut labels = vec![[KeyValue::new("model", "speakers")]];
+        labels.extend(models.engines.iter().map(model_label));
         let shared = Shared {
             first_models: models,
             all_models: OnceLock::new(),
             trial_pace: quickest.pace(),
             queue_bytes,
+            voices_scale: OnceLock::new(),
             state: Mutex::new(State {
                 scheduler,
                 busy_since: None,
                 stopping: false,
-                addition: None,
+                additions: Vec::new(),
                 finished: VecDeque::new(),
             }),
             changed: Condvar::new(),
             depth_changed: Notify::new(),
         };
-        Ok(Self { engines, labels, shared: shared.into(), running: HashMap::new() })
+        Ok(Self {
+            engines,
+            voices: VoiceQueue::default(),
+            labels,
+            shared: shared.into(),
+            running: HashMap::new(),
+        })
     }
 
-    fn add(&mut self, load: LoadEngines) -> anyhow::Result<()> {
+    fn add_voices(&mut self, load: LoadVoices) -> anyhow::Result<()> {
+        let pace = self.voices.load(load()?).context("the speaker models failed their trial")?;
+        self.shared.voices_scale.get_or_init(|| pace / self.shared.trial_pace);
+        Ok(())
+    }
+
+    fn add_engines(&mut self, load: LoadEngines) -> anyhow::Result<()> {
         let mut engines = load()?;
         let trials = trials(&mut engines)?;
         let mut models = self.shared.first_models.clone();
@@ -130,35 +150,62 @@ impl InferenceLoop {
     /// Takes in at most one batch between steps, so that the running decode keeps moving.
     pub fn run(&mut self) {
         while let Some((model, batch, scope)) = self.wait_for_work() {
-            let began = Instant::now();
-            let mut finished =
-                batch.map_or_else(Vec::new, |batch| self.start(model, batch.windows, batch.reason));
-            let encoded = Instant::now();
-            finished.extend(self.engines[model].step(scope));
-            METRICS.inference_time.add(began.elapsed().as_secs_f64(), &[]);
-            METRICS.model_time.add(began.elapsed().as_secs_f64(), &self.labels[model]);
+            if model == VOICES {
+                self.run_voices(batch, scope);
+            } else {
+                self.run_engine(model, batch, scope);
+            }
+        }
+    }
 
-            let mut state = self.shared.state.lock();
-            state.busy_since = None;
-            state.scheduler.record(encoded - began, encoded.elapsed());
-            for (id, result) in finished {
-                let took = state.scheduler.finish(id);
-                if let Some((submission, entered)) = self.running.remove(&id) {
-                    let decode = result.as_ref().ok().and_then(|hypothesis| hypothesis.decode);
-                    let fallbacks = decode.map_or(0, |decode| decode.fallbacks);
-                    METRICS.fallbacks.add(fallbacks as u64, &[]);
-                    trace::note(&submission.stage, "whisperq.fallbacks", fallbacks as i64);
-                    if result.is_err() {
-                        trace::fail(&submission.stage, "internal");
-                    }
-                    let stale = state.finished.partition_point(|(at, _)| at.elapsed() > THROUGHPUT_PERIOD);
-                    state.finished.drain(..stale);
-                    if !submission.window.detect_only {
-                        state.finished.push_back((began, submission.window.seconds()));
-                        METRICS.model_audio.add(submission.window.seconds(), &self.labels[model]);
-                    }
-                    let _ = submission.results.send(Outcome { id: submission.id, result, entered, took });
+    fn run_engine(&mut self, model: usize, batch: Option<Batch<Submission>>, scope: StepScope) {
+        let began = Instant::now();
+        let mut finished =
+            batch.map_or_else(Vec::new, |batch| self.start(model, batch.windows, batch.reason));
+        let encoded = Instant::now();
+        finished.extend(self.engines[model - FIRST_SPEECH_MODEL].step(scope));
+        let mut state = end_step(&self.shared, &self.labels[model], began, encoded);
+        for (id, result) in finished {
+            let took = state.scheduler.finish(id);
+            if let Some((Submission { id, job: Job::Transcribe { window, results }, stage, .. }, entered)) =
+                self.running.remove(&id)
+            {
+                let decode = result.as_ref().ok().and_then(|hypothesis| hypothesis.decode);
+                let fallbacks = decode.map_or(0, |decode| decode.fallbacks);
+                METRICS.fallbacks.add(fallbacks as u64, &[]);
+                trace::note(&stage, "whisperq.fallbacks", fallbacks as i64);
+                if result.is_err() {
+                    trace::fail(&stage, "internal");
                 }
+                let stale = state.finished.partition_point(|(at, _)| at.elapsed() > THROUGHPUT_PERIOD);
+                state.finished.drain(..stale);
+                if !window.detect_only {
+                    state.finished.push_back((began, window.seconds()));
+                    METRICS.model_audio.add(window.seconds(), &self.labels[model]);
+                }
+                let _ = results.send(Outcome { id, result, entered, took });
+            }
+        }
+    }
+
+    fn run_voices(&mut self, batch: Option<Batch<Submission>>, scope: StepScope) {
+        let began = Instant::now();
+        if let Some(Batch { mut windows, reason }) = batch {
+            let _span = trace_batch(&mut windows, reason);
+            self.enter(windows, began);
+        }
+        let finished = self.voices.step(scope);
+        let mut state = end_step(&self.shared, &self.labels[VOICES], began, began);
+        for (id, result) in finished {
+            let took = state.scheduler.finish(id);
+            if let Some((Submission { id, job: Job::FindVoices { samples, results }, stage, .. }, entered)) =
+                self.running.remove(&id)
+            {
+                METRICS.model_audio.add(whisperq_protocol::seconds(samples.len()), &self.labels[VOICES]);
+                if result.is_err() {
+                    trace::fail(&stage, "internal");
+                }
+                let _ = results.send(Outcome { id, result, entered, took });
             }
         }
     }
@@ -168,14 +215,18 @@ impl InferenceLoop {
         let shared = self.shared.clone();
         let mut state = shared.state.lock();
         while !state.stopping {
-            if let Some((load, loaded)) = state.addition.take() {
-                let _ = loaded.send(MutexGuard::unlocked(&mut state, || self.add(load)));
+            if let Some((addition, loaded)) = state.additions.pop() {
+                let _ = loaded.send(MutexGuard::unlocked(&mut state, || match addition {
+                    Addition::Engines(load) => self.add_engines(load),
+                    Addition::Voices(load) => self.add_voices(load),
+                }));
                 continue;
             }
             let now = Instant::now();
             for id in state.scheduler.expire(now) {
-                if let Some((submission, _)) = self.running.remove(&id) {
-                    self.engines[submission.window.model].cancel(id);
+                match self.running.remove(&id).map(|(submission, _)| submission.job) {
+                    Some(Job::Transcribe { window, .. }) => self.engines[window.model].cancel(id),
+                    _ => self.voices.cancel(id),
                 }
             }
             let mut batch = state
@@ -183,7 +234,11 @@ impl InferenceLoop {
                 .poll(now)
                 .inspect(|batch| METRICS.batches.add(1, &label("reason", batch.reason.name())));
             for (id, submission) in batch.iter_mut().flat_map(|batch| &mut batch.windows) {
-                Arc::make_mut(&mut submission.window).background = state.scheduler.is_background(*id);
+                let is_background = state.scheduler.is_background(*id);
+                match &mut submission.job {
+                    Job::Transcribe { window, .. } => Arc::make_mut(window).background = is_background,
+                    Job::FindVoices { samples, .. } => self.voices.push(*id, samples.clone(), is_background),
+                }
             }
             if batch.is_some() || !self.running.is_empty() {
                 state.busy_since = Some(now);
@@ -205,23 +260,47 @@ impl InferenceLoop {
         reason: Reason,
     ) -> Vec<Finished> {
         let _span = trace_batch(&mut batch, reason);
-        let windows: Vec<_> = batch.iter().map(|(id, submission)| (*id, submission.window.clone())).collect();
+        let window = |(id, submission): &(WindowId, Submission)| match &submission.job {
+            Job::Transcribe { window, .. } => Some((*id, window.clone())),
+            Job::FindVoices { .. } => None,
+        };
+        let windows: Vec<_> = batch.iter().filter_map(window).collect();
         let started = Instant::now();
         let size = batch.len();
-        let fault = self.engines[model].start(&windows).err();
+        let fault = self.engines[model - FIRST_SPEECH_MODEL].start(&windows).err();
         if let Some(fault) = fault.as_ref().filter(|_| size > 1) {
             tracing::warn!(%fault, size, "halving a batch");
             METRICS.oom_retries.add((*fault == Fault::OutOfMemory).into(), &[]);
             let second = batch.split_off(size / 2);
             return [batch, second].into_iter().flat_map(|half| self.start(model, half, reason)).collect();
         }
-        METRICS.batch_size.record(size as u64, &[]);
-        for (id, submission) in batch {
-            METRICS.queue_wait.record((started - submission.queued).as_secs_f64(), &[]);
-            self.running.insert(id, (submission, Entered { at: started, batch_size: size }));
-        }
+        self.enter(batch, started);
         fault.map_or_else(Vec::new, |fault| vec![(windows[0].0, Err(fault))])
     }
+
+    fn enter(&mut self, batch: Vec<(WindowId, Submission)>, at: Instant) {
+        let batch_size = batch.len();
+        METRICS.batch_size.record(batch_size as u64, &[]);
+        for (id, submission) in batch {
+            METRICS.queue_wait.record((at - submission.queued).as_secs_f64(), &[]);
+            self.running.insert(id, (submission, Entered { at, batch_size }));
+        }
+    }
+}
+
+/// Accounts for a batch from `began` and a step from `encoded`, and gives the state for the jobs that have finished.
+fn end_step<'a>(
+    shared: &'a Shared,
+    label: &[KeyValue],
+    began: Instant,
+    encoded: Instant,
+) -> MutexGuard<'a, State> {
+    METRICS.inference_time.add(began.elapsed().as_secs_f64(), &[]);
+    METRICS.model_time.add(began.elapsed().as_secs_f64(), label);
+    let mut state = shared.state.lock();
+    state.busy_since = None;
+    state.scheduler.record(encoded - began, encoded.elapsed());
+    state
 }
 
 /// A batch belongs to several traces, so its span has a trace of its own and links.
@@ -233,8 +312,8 @@ fn trace_batch(batch: &mut [(WindowId, Submission)], reason: Reason) -> Span {
         Span::none()
     };
     batch.iter().for_each(|(_, submission)| trace::link(&span, &submission.request));
-    for (_, Submission { window, request, stage, .. }) in batch {
-        let audio_s = window.seconds();
+    for (_, Submission { job, request, stage, .. }) in batch {
+        let audio_s = job.seconds();
         *stage = info_span!(parent: &*request, "inference", whisperq.batch.size = size, whisperq.audio_s = audio_s);
         trace::link(stage, &span);
     }

@@ -2,6 +2,7 @@
 
 mod inference;
 mod shared;
+mod voices;
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -11,12 +12,12 @@ use anyhow::Context;
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
 use whisperq_core::schedule::{Busy, Class, Demand, Lane, Limit, Settings, Ticket, Work};
-use whisperq_model::{EngineInfo, Window, WindowId};
-use whisperq_protocol::{Error, Priority};
+use whisperq_model::{EngineInfo, Piece, Window, WindowId};
+use whisperq_protocol::{Error, Priority, Task};
 
 use inference::InferenceLoop;
-pub use shared::{Entered, LoadEngines, Outcome};
-use shared::{Shared, Submission, THROUGHPUT_PERIOD};
+pub use shared::{Addition, Entered, LoadEngines, Outcome};
+use shared::{FIRST_SPEECH_MODEL, Job, Shared, Submission, THROUGHPUT_PERIOD, VOICES};
 
 pub struct Runner {
     shared: Arc<Shared>,
@@ -59,13 +60,13 @@ impl Runner {
         })
     }
 
-    /// Gives a function that loads more models, and blocks until they have run their trials. Only one call can succeed.
-    pub fn adder(&self) -> impl FnOnce(LoadEngines) -> anyhow::Result<()> + use<> {
+    /// Gives a function that loads more models, and blocks until they have run their trials. Engines can be added only once.
+    pub fn adder(&self) -> impl FnOnce(Addition) -> anyhow::Result<()> + use<> {
         let shared = self.shared.clone();
-        move |load| {
+        move |addition| {
             let (loaded, ready) = mpsc::channel();
             // Once the thread is stopping, the sender is dropped, which ends the wait.
-            shared.update(|state| state.addition = Some((load, loaded)).filter(|_| !state.stopping));
+            shared.update(|state| state.additions.extend((!state.stopping).then_some((addition, loaded))));
             ready.recv().context("the engine died while loading")?
         }
     }
@@ -78,6 +79,11 @@ impl Runner {
     /// The cost of a window like `template` with so many samples.
     pub fn cost(&self, template: &Window, samples: usize) -> usize {
         self.shared.cost(template, samples)
+    }
+
+    /// The cost of finding the voices in so many samples, once the speaker models are loaded.
+    pub fn voices_cost(&self, samples: usize) -> usize {
+        self.shared.voices_cost(samples)
     }
 
     pub fn admit(&self, priority: Priority, class: Class, bytes: usize) -> Result<Admission, Error> {
@@ -161,7 +167,7 @@ impl Drop for Runner {
     fn drop(&mut self) {
         self.shared.update(|state| {
             state.stopping = true;
-            state.addition = None;
+            state.additions.clear();
         });
         // A GPU's driver wants its memory back before the process ends, but the engine may be stuck.
         let deadline = Instant::now() + Duration::from_secs(2);
@@ -192,15 +198,44 @@ impl Admission {
             let info = &shared.models().engines[window.model];
             let stage = info_span!(parent: &request, "queue");
             window.spectrogram = info.mel.as_ref().map(|mel| mel.of_window(&window).into());
-            let lane = Lane { model: window.model, language: window.language(), task: window.task };
+            let lane = Lane {
+                model: FIRST_SPEECH_MODEL + window.model,
+                language: window.language(),
+                task: window.task,
+            };
             let bytes = info.bytes(info.model.cost(window.samples.len(), lane.language));
             let cost = shared.cost(&window, window.samples.len());
             let now = Instant::now();
-            let payload = Submission { id, window: window.into(), queued: now, request, stage, results };
+            let payload = Submission {
+                id,
+                job: Job::Transcribe { window: window.into(), results },
+                queued: now,
+                request,
+                stage,
+            };
             let work = Work { lane, cost, bytes, recording_s, payload };
             shared.update(|state| state.scheduler.push(now, ticket, work));
         };
         if needs_spectrogram { rayon::spawn(push) } else { push() }
+    }
+
+    /// As `submit`, for the speaker models, which must have been loaded.
+    pub fn find_voices(
+        &self,
+        id: WindowId,
+        samples: Arc<[f32]>,
+        recording_s: f64,
+        results: UnboundedSender<Outcome<Vec<Piece>>>,
+    ) {
+        let request = Span::current();
+        let stage = info_span!(parent: &request, "queue");
+        let lane = Lane { model: VOICES, language: None, task: Task::Transcribe };
+        let cost = self.shared.voices_cost(samples.len());
+        let now = Instant::now();
+        let payload =
+            Submission { id, job: Job::FindVoices { samples, results }, queued: now, request, stage };
+        let work = Work { lane, cost, bytes: 0, recording_s, payload };
+        self.shared.update(|state| state.scheduler.push(now, self.ticket, work));
     }
 }
 

@@ -10,6 +10,7 @@ mod partial;
 use std::collections::VecDeque;
 use std::mem::take;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use whisperq_audio::live::Decoder;
@@ -22,6 +23,8 @@ use whisperq_protocol::{
 use super::{Action, Session, Settings};
 use crate::cut::{Endpointing, STRIDE, Speech};
 use crate::data::{Event, OtherLanguage, Phrase, Word};
+use crate::speakers::channel_name;
+use crate::speakers::live::Tracker;
 use crate::transcript::language_warning;
 pub use intake::{Intake, Piece};
 use partial::Partials;
@@ -35,6 +38,8 @@ const MAX_WARNINGS: usize = 20;
 pub enum Output {
     /// Run this window, and give its hypothesis to `on_result`.
     Submit(WindowId, Window),
+    /// Run the speaker models on these samples, and give their pieces to `on_pieces`.
+    FindVoices(WindowId, Arc<[f32]>),
     /// An event, and the offset that is settled with it.
     Event(LiveEventKind, u64),
     /// All is final, and the stream has this many seconds.
@@ -52,6 +57,10 @@ pub struct Stream {
     fed: u64,
     channels: Vec<Channel>,
     word_timestamps: bool,
+    /// With speakers. Set it before the first audio.
+    pub speakers: Option<Tracker>,
+    /// Without speakers, the names of the channels, if they have any.
+    channel_names: Vec<String>,
     /// The channel whose partial is running.
     partial_channel: Option<usize>,
     /// The latest event's offset.
@@ -84,6 +93,7 @@ impl Stream {
         let pause_ms = if open.silence_ms == 0 { SILENCE_MS } else { open.silence_ms };
         let endpointing = Endpointing { pause: samples(pause_ms as f64 / 1000.0), cuts: open.silence_ms > 0 };
         settings.cutting.split = open.format.channels > 1;
+        settings.finds_voices = open.options.speaker_count(settings.cutting.split).is_some();
         let channel = |index: usize| {
             let given = open.final_until.get(index).copied().unwrap_or(0.0);
             Channel { final_until: (given - open.format.seconds(open.offset)).max(0.0), ..Channel::default() }
@@ -102,6 +112,8 @@ impl Stream {
             fed: open.offset,
             channels,
             word_timestamps: open.options.word_timestamps == Some(true),
+            speakers: None,
+            channel_names: open.options.speaker_names.clone().unwrap_or_default(),
             partial_channel: None,
             reported: open.offset,
             awaited: Vec::new(),
@@ -126,7 +138,7 @@ impl Stream {
         while let Some(span) = self.session.channels.next() {
             // The audio that the channel's partials were made of has changed.
             self.channels[span.channel].partials = Partials::default();
-            self.session.planner.push(span);
+            self.session.begin(span);
         }
         let found: Vec<_> = self.session.channels.endpointers().map(|it| take(&mut it.found)).collect();
         for (channel, found) in found.into_iter().enumerate() {
@@ -171,11 +183,16 @@ impl Stream {
         self.session.on_result(id, hypothesis);
     }
 
+    pub fn on_pieces(&mut self, id: WindowId, pieces: Vec<whisperq_model::Piece>) {
+        self.session.on_pieces(id, pieces);
+    }
+
     /// `None` until something is fed or a result comes.
     pub fn poll(&mut self) -> Option<Output> {
         while self.outputs.is_empty() {
             match self.session.poll() {
                 Some(Action::Submit(id, window)) => return Some(Output::Submit(id, window)),
+                Some(Action::FindVoices(id, samples)) => return Some(Output::FindVoices(id, samples)),
                 Some(Action::Emit(event)) => self.settle(event),
                 // A worker has all its models before it takes a stream.
                 Some(Action::NeedModels) => self.session.planner.routes.has_more = false,
@@ -198,7 +215,7 @@ impl Stream {
 
     /// Whether a final is waiting for the engine.
     pub fn is_waiting(&self) -> bool {
-        !self.session.planner.is_empty()
+        !self.session.is_idle()
     }
 
     /// The channel that most needs a partial, if one does and none is running.
@@ -247,7 +264,14 @@ impl Stream {
     fn settle(&mut self, event: Event) {
         self.warn(&event);
         let skipped = self.channels[event.channel].skipped(&event);
-        let Event { phrases, until, channel, voice_end, .. } = event;
+        let Event { mut phrases, pieces, until, channel, voice_end, .. } = event;
+        if let Some(speakers) = &mut self.speakers {
+            phrases = speakers.label(channel, pieces, phrases);
+        } else if !self.channel_names.is_empty() {
+            phrases
+                .iter_mut()
+                .for_each(|phrase| phrase.speaker = Some(channel_name(&self.channel_names, channel)));
+        }
         // A faint voice is announced once it has given words, unless later speech has been.
         if let Some((first, last)) = phrases.first().zip(phrases.last())
             && first.start >= self.channels[channel].announced_until
@@ -260,7 +284,7 @@ impl Stream {
         if is_answer && take(&mut self.channels[channel].shows_partial) && phrases.is_empty() {
             self.emit_partial(String::new(), until, channel);
         }
-        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language);
+        let mut utterances = phrases.chunk_by(|a, b| a.language == b.language && a.speaker == b.speaker);
         let last = utterances.next_back();
         utterances.for_each(|phrases| self.emit_final(phrases, channel, None));
         // The offset passes audio only with its last final, so that a caller that misses one still has its audio.
@@ -292,9 +316,12 @@ impl Stream {
         let start = phrases[0].start.max(self.channels[channel].final_until);
         let end = phrases.iter().map(|phrase| phrase.end).chain(voice_end).fold(start, f64::max);
         self.channels[channel].final_until = end;
+        let speaker = phrases[0].speaker.as_deref().map(str::to_owned);
         let word = |word: &Word| {
             let [from, to] = [word.start, word.end].map(|time| self.time(time.clamp(start, end)));
-            whisperq_protocol::Word::new(&word.text, from..to, word.probability.into(), None)
+            let mut word = whisperq_protocol::Word::new(&word.text, from..to, word.probability.into(), None);
+            word.speaker.clone_from(&speaker);
+            word
         };
         let mut utterance = Utterance::default();
         utterance.text = text(phrases);
@@ -306,6 +333,8 @@ impl Stream {
         utterance.channel = channel;
         utterance.words =
             self.word_timestamps.then(|| phrases.iter().flat_map(|it| &it.words).map(word).collect());
+        utterance.speaker = speaker;
+        utterance.speaker_state = self.speakers.as_ref().map(Tracker::state);
         self.emit(LiveEventKind::Final(utterance));
     }
 

@@ -18,6 +18,7 @@ fn open(channels: usize, silence_ms: u64) -> Open {
         offset: 0,
         final_until,
         last_language,
+        speaker_state: None,
         partials: true,
         silence_ms,
         options: Options::default(),
@@ -70,6 +71,7 @@ fn stream_to(
                 intake.settled = offset;
                 events.push((kind, offset, intake.received()));
             }
+            Some(Output::FindVoices(..)) => unreachable!("no speakers were asked for"),
             Some(Output::Done(_)) => break,
             None => match (intake.take(1, 99_999), stream.due_partial()) {
                 (Some(piece), _) => stream.feed(piece).unwrap(),

@@ -56,6 +56,7 @@ fn settings(cutting: Cutting, languages: &[Language], ahead: usize) -> Settings 
         cutting,
         mixed: false,
         style: Style::default(),
+        finds_voices: false,
         ahead,
     }
 }
@@ -204,7 +205,7 @@ fn endless_input_takes_bounded_memory() {
                     session.push(&[if talks || pushes == 0 { voice.clone() } else { vec![0.0; 80_000] }]);
                     pushes += 1;
                 }
-                Action::Emit(_) | Action::NeedModels | Action::Done => {}
+                Action::FindVoices(..) | Action::Emit(_) | Action::NeedModels | Action::Done => {}
             }
             let held: Vec<usize> = session.planner.held().map(|span| span.samples.len()).collect();
             assert!(
@@ -289,4 +290,36 @@ fn most_of_the_speech_decides_the_language_and_the_rest_is_named() {
         );
         assert_eq!(named, Vec::from_iter((!mixed).then_some((true, "en"))));
     }
+}
+
+#[test]
+fn text_waits_for_its_voices_in_any_order_and_reading_waits_for_both() {
+    let voice = speech();
+    let ahead = 3;
+    let mut session =
+        Session::new(Settings { finds_voices: true, ..settings(CUTTING, &[Language::ENGLISH], ahead) });
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut waiting = Vec::new();
+    let mut starts = Vec::new();
+    loop {
+        match session.poll() {
+            Some(Action::Submit(id, window)) => {
+                session.on_result(id, words(Language::ENGLISH, 30, window.seconds(), &mut random))
+            }
+            Some(Action::FindVoices(id, _)) => waiting.push(id),
+            Some(Action::Emit(event)) => starts.extend(event.pieces.iter().map(|piece| piece.time.start)),
+            Some(Action::NeedAudio) if session.cut() => {}
+            Some(Action::NeedAudio) if session.pushed() < 300 * SAMPLE_RATE => {
+                session.push(std::slice::from_ref(&voice))
+            }
+            Some(Action::NeedAudio) => session.end(),
+            Some(Action::NeedModels | Action::Done) => break,
+            None => {
+                let piece = whisperq_model::Piece { time: 0.0..6.0, ..Default::default() };
+                session.on_pieces(waiting.swap_remove(random.usize(..waiting.len())), vec![piece]);
+            }
+        }
+        assert!(waiting.len() <= ahead);
+    }
+    assert!(waiting.is_empty() && starts.len() >= 10 && starts.is_sorted_by(|a, b| a < b), "{starts:?}");
 }

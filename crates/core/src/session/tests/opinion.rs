@@ -61,7 +61,7 @@ fn hear(models: &[&'static str], request: &str, scripts: [Script; 2], length: us
             }
             Action::NeedModels => session.set_routes(asked(models, request).unwrap().0.routes),
             Action::Emit(event) => drop(transcript.add(event)),
-            Action::NeedAudio | Action::Done => break,
+            Action::FindVoices(..) | Action::NeedAudio | Action::Done => break,
         }
     }
     Heard {

@@ -6,6 +6,7 @@ use std::io::Write;
 use bytemuck::{Zeroable, cast};
 use half::f16;
 
+use super::simd::Proof;
 use super::simd::{Bytes, Tile};
 use super::*;
 use crate::ops::Activation;
@@ -28,6 +29,12 @@ fn dot<A: Copy + Into<i32>, B: Copy + Into<i32>, const N: usize>(a: [A; N], b: [
     (0..N).map(|at| a[at].into() * b[at].into()).sum()
 }
 
+impl Proof for Emulated {
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+}
+
 impl Simd for Emulated {
     const NAME: &'static str = "emulated";
     const LANES: usize = 16;
@@ -35,10 +42,6 @@ impl Simd for Emulated {
     const ROWS: usize = 6;
     type F = F;
     type I = I;
-
-    fn run<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
-    }
 
     by_lane! {
         fn splat(value: f32) -> F = |_i| value;
