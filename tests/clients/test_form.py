@@ -48,8 +48,8 @@ def test_lists_logprobs_and_ignored_fields(pool):
 
     assert warnings(extra_body={"keywords": ["windy", "cold"]}, temperature=0, stream=False) == []
     for named, options in [
-        ("known_speaker_references", {"known_speaker_references": ["data:audio/wav;base64," + "A" * 50_000]}),
-        ("chunking_strategy", {"chunking_strategy": "auto", "stream": True}),
+        ("unheard_of", {"extra_body": {"unheard_of": "A" * 50_000}}),
+        ("chunking_strategy", {"chunking_strategy": {"type": "server_vad"}, "stream": True}),
         ("languages", {"language": "en", "extra_body": {"languages": ["de"]}}),
         ("timestamp_granularities", {"timestamp_granularities": ["word"]}),
         ("include", {"include": ["logprobs"], "response_format": "srt"}),

@@ -240,9 +240,8 @@ impl Options {
         let mut options = self.clone();
         // Asking to detect among some languages overrides a pool's fixed language.
         options.language.take_if(|_| has("languages") && !has("language"));
-        // A pool's names would imply the speakers that the caller has turned off.
-        let is_off = |(name, value): &(String, Value)| name == "speakers" && value.boolean() == Some(false);
-        options.speaker_names.take_if(|_| fields.iter().any(is_off));
+        // A caller's names imply speakers, also where the pool's default is to find none.
+        options.speakers.take_if(|it| *it == Speakers::Off && has("speaker_names"));
         options
     }
 
@@ -284,10 +283,12 @@ impl Options {
         self.channels == Some(Channels::Split)
     }
 
-    /// How many speakers there may be, if they are to be found. Names imply that, unless they are those of `split` channels.
+    /// How many speakers there may be, if they are to be found. Names imply that, unless they are those of `split` channels or
+    /// speakers are turned off.
     pub fn speaker_count(&self, split: bool) -> Option<RangeInclusive<usize>> {
+        let has_names = self.speaker_names.as_ref().is_some_and(|names| !names.is_empty());
         let is_implied = self.known_speakers.as_ref().is_some_and(|known| !known.is_empty())
-            || self.speaker_names.as_ref().is_some_and(|names| !names.is_empty() && !split);
+            || (has_names && !split && self.speakers.is_none());
         match self.speakers {
             Some(Speakers::Between { min, max }) => Some(min..=max),
             given => (given == Some(Speakers::Any) || is_implied).then_some(1..=MAX_SPEAKERS),

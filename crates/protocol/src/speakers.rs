@@ -244,6 +244,17 @@ mod tests {
     }
 
     #[test]
+    fn only_a_callers_own_names_imply_speakers() {
+        let pool = read(json!({"speakers": false, "speaker_names": "Agent, Caller"})).unwrap();
+        let finds = |fields: serde_json::Value| {
+            let given = Options { parameters: Some(fields), ..Options::default() };
+            given.checked(&pool).unwrap().0.speaker_count(false).is_some()
+        };
+        assert!(finds(json!({"speaker_names": "Ann"})));
+        assert!(!finds(json!({})) && !finds(json!({"speaker_names": "Ann", "speakers": false})));
+    }
+
+    #[test]
     fn names_are_one_line_and_references_are_checked() {
         let pcm = json!({"pcm": "AAAA", "encoding": "alaw", "sampling_rate": 8000});
         let known = json!([{"name": " Ann\r\nLee", "audio": "AAAA"}, {"name": "Bo", "audio": pcm}]);

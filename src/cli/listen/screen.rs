@@ -21,7 +21,12 @@ impl Screen {
 
     pub fn show(&mut self, event: &LiveEvent) -> io::Result<()> {
         if self.json {
-            return writeln!(io::stdout(), "{}", serde_json::to_string(event)?);
+            let mut event = event.clone();
+            // Voice prints must not end up in a saved transcript.
+            if let LiveEventKind::Final(utterance) = &mut event.kind {
+                utterance.speaker_state = None;
+            }
+            return writeln!(io::stdout(), "{}", serde_json::to_string(&event)?);
         }
         self.clear()?;
         match &event.kind {

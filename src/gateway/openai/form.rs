@@ -268,8 +268,10 @@ impl Form {
             fields.remove("model");
         }
         // A count is left for the worker to read.
-        let is_off =
-            |given: &Value| given.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case("false"));
+        let is_off = |given: &Value| {
+            let text = given.as_str().unwrap_or_default().trim();
+            ["false", "no", "off"].iter().any(|word| text.eq_ignore_ascii_case(word))
+        };
         if (is_diarized || names_diarizer) && fields.get("speakers").is_none_or(is_off) {
             options.speakers = Some(Speakers::Any);
         }

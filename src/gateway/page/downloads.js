@@ -31,9 +31,11 @@ export function byLabel(words) {
 export function parts(text, unplaced = []) {
   const found = [];
   let rest = text;
-  while (unplaced.length && rest.trimStart().startsWith(unplaced[unplaced.length - 1].word)) {
+  // A cue has plain spaces where its word may have no-break ones.
+  const spaced = (own) => own.replace(/\s/g, " ");
+  while (unplaced.length && spaced(rest).trimStart().startsWith(spaced(unplaced[unplaced.length - 1].word))) {
     const word = unplaced.pop();
-    const at = rest.indexOf(word.word);
+    const at = spaced(rest).indexOf(spaced(word.word));
     found.push(rest.slice(0, at), word);
     rest = rest.slice(at + word.word.length);
   }
@@ -59,11 +61,11 @@ export function downloads({ paragraphs, words = [], vtt }, names) {
   unplaced = byLabel(words);
   const read = (block) => {
     const [, times, voice = "", text] = block.match(/^(.*)\n(?:<v ([^>]*)>)?([^]*)$/);
-    const own = unescaped(voice);
+    const own = unescaped(voice.trimEnd());
     return { times, own, text: corrected(unescaped(text), unplaced.get(own)) };
   };
   const cues = vtt.trim().split("\n\n").slice(1).map(read).filter(({ text }) => text);
   const srtCue = ({ times, own, text }, at) => `${at + 1}\n${times.replace(/\./g, ",")}\n${withoutTags(prefix(own) + text)}\n\n`;
-  const vttCue = ({ times, own, text }) => `${times}\n${own && `<v ${escaped(named(own))}>`}${escaped(text)}\n\n`;
+  const vttCue = ({ times, own, text }) => `${times}\n${own && `<v ${escaped(named(own))}>`.replace("-->", "-- >")}${escaped(text)}\n\n`;
   return { txt: `${texts.join("\n\n")}\n`, srt: cues.map(srtCue).join(""), vtt: `WEBVTT\n\n${cues.map(vttCue).join("")}` };
 }

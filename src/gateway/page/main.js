@@ -87,7 +87,7 @@ async function transcribe(file, liveText = "") {
   part("cancel").hidden = false;
   part("again").onclick = () => transcribe(file, liveText);
   try {
-    const speakers = part("speakers").checked ? part("speaker-count").value.trim() || "true" : "false";
+    const speakers = part("speaker-count").value.trim() || String(part("speakers").checked);
     const fields = { ...options(), channels: part("split").checked ? "split" : "", speakers, paragraphs: "true" };
     const onProgress = (value, max) => Object.assign(part("progress"), { max, value, hidden: max < LONG_S });
     const transcript = await api.transcribe(file, fields, signal, onText, onProgress);

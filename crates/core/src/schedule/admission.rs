@@ -127,7 +127,9 @@ impl<T> Scheduler<T> {
         let mut costs: Vec<usize> =
             self.requests.values().filter(|request| !request.class.is_live()).map(cost).collect();
         costs.sort_unstable();
-        let rows = self.models.iter().map(|model| model.capacity.rows).sum();
+        // The speaker models' rows hold no request of their own.
+        let capacities = self.models.iter().map(|model| &model.capacity).filter(|it| it.window_cost > 0);
+        let rows = capacities.map(|it| it.rows).sum();
         let shared = costs.iter().take(rows).map(|cost| (*cost).min(costs[0].max(self.window_cost())));
         Busy { limit, retry_after: self.pace.time(shared.sum()) }
     }

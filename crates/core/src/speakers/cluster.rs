@@ -13,9 +13,11 @@ use super::voice::Voice;
 pub const SAME: f32 = 0.74;
 /// A voice that is at most `DISTINCT` like every speaker is another once it has spoken for `LEAST_S`. One that is nearly the
 /// same as a speaker needs `DOUBT_S` more, since a laugh or a raised voice looks like that. Monologues would notice less.
-const DISTINCT: f32 = 0.4;
+const DISTINCT: f32 = 0.3;
 const LEAST_S: f32 = 1.5;
 const DOUBT_S: f32 = 6.0;
+/// It also needs up to this share of that speaker's time, since people who talk for longer laugh and exclaim more often.
+const DOUBT_SHARE: f32 = 0.1;
 /// A shorter print begins no voice.
 const SEED_S: f32 = 0.5;
 /// Whenever a recording has twice this many voices, those that are surely the same are merged, and the briefest dropped.
@@ -26,6 +28,7 @@ const SURELY_SAME: f32 = 0.85;
 struct Candidate {
     voice: Voice,
     nearest: f32,
+    is_speaker: bool,
 }
 
 impl Candidate {
@@ -39,9 +42,10 @@ pub fn seeds(pieces: &[Piece], channel: usize) -> impl Iterator<Item = Voice> {
     pieces.iter().filter(|piece| piece.alone_s >= SEED_S).map(move |piece| Voice::of(piece, channel))
 }
 
-/// Whether a voice that is so like its nearest speaker is another speaker.
-pub fn is_speaker(voice: &Voice, nearest: f32) -> bool {
-    voice.seconds >= LEAST_S + DOUBT_S * (nearest - DISTINCT).max(0.0) / (SAME - DISTINCT)
+/// Whether a voice is another speaker, beside one who is so `alike` and has spoken for `seconds`.
+pub fn stands_apart(voice: &Voice, alike: f32, seconds: f32) -> bool {
+    let doubt = (alike - DISTINCT).max(0.0) / (SAME - DISTINCT);
+    voice.seconds >= LEAST_S + doubt * (DOUBT_S + doubt * DOUBT_SHARE * seconds)
 }
 
 /// Each channel that has a print gets a speaker, whatever the count.
@@ -55,7 +59,7 @@ pub fn speakers(pieces: &BTreeMap<usize, Vec<Piece>>, count: &RangeInclusive<usi
         all
     };
     let mut chosen = candidates_at(SAME);
-    chosen.retain(|it| is_speaker(&it.voice, it.nearest) || it.nearest.is_infinite());
+    chosen.retain(|it| it.is_speaker);
     if chosen.len() < *count.start() {
         // Voices that are merged less eagerly may give the missing speakers.
         let weakest = |all: &Vec<Candidate>| {
@@ -88,14 +92,16 @@ pub fn longest_first(mut voices: Vec<Voice>) -> Vec<Voice> {
 
 /// The longest voice is a speaker, and has no nearest.
 fn candidates(voices: Vec<Voice>) -> Vec<Candidate> {
-    let mut speakers: Vec<Array1<f32>> = Vec::new();
+    let mut speakers: Vec<(Array1<f32>, f32)> = Vec::new();
     let candidate = |voice: Voice| {
         let direction = voice.direction();
-        let nearest = speakers.iter().map(|other| other.dot(&direction)).fold(f32::NEG_INFINITY, f32::max);
-        if speakers.is_empty() || is_speaker(&voice, nearest) {
-            speakers.push(direction);
+        let others = || speakers.iter().map(|(other, seconds)| (other.dot(&direction), *seconds));
+        let nearest = others().map(|(alike, _)| alike).fold(f32::NEG_INFINITY, f32::max);
+        let is_speaker = others().all(|(alike, seconds)| stands_apart(&voice, alike, seconds));
+        if is_speaker {
+            speakers.push((direction, voice.seconds));
         }
-        Candidate { voice, nearest }
+        Candidate { voice, nearest, is_speaker }
     };
     longest_first(voices).into_iter().map(candidate).collect()
 }

@@ -28,6 +28,10 @@ impl Reference {
         let voice = voices.into_iter().next().filter(|voice| voice.seconds >= LEAST_VOICE_S)?;
         Some(Self { name: name.into(), voice })
     }
+
+    pub(super) fn matches(&self, voice: &Voice) -> bool {
+        voice.likeness(&self.voice) >= KNOWN
+    }
 }
 
 /// A speaker keeps the first label that it is given.
@@ -66,7 +70,8 @@ impl Labels {
 
     /// A speaker without a label gets the next.
     pub fn of(&mut self, speaker: usize, Settings { names, references, .. }: &Settings) -> Arc<str> {
-        let next = self.0.values().filter(|label| matches!(label, Label::Numbered(_))).count();
+        let after = |label: &Label| if let Label::Numbered(place) = label { place + 1 } else { 0 };
+        let next = self.0.values().map(after).max().unwrap_or(0);
         let place = match *self.0.entry(speaker).or_insert(Label::Numbered(next)) {
             Label::Known(index) => return references[index].name.clone(),
             Label::Numbered(place) => place,

@@ -75,7 +75,7 @@ impl Tracker {
     }
 
     fn learn(&mut self, channel: usize, pieces: &[Piece]) {
-        let Voices { speakers, unsure, .. } = &mut self.voices;
+        let Voices { speakers, unsure, labels } = &mut self.voices;
         let mut own: Vec<usize> =
             (0..speakers.len()).filter(|index| speakers[*index].channel == channel).collect();
         let known = own.iter().map(|index| speakers[*index].clone());
@@ -86,14 +86,22 @@ impl Tracker {
         own.iter().zip(voices).for_each(|(index, voice)| speakers[*index] = voice);
         let mut room = 0..MAX_UNSURE;
         for voice in others {
-            let nearest = own.iter().map(|index| speakers[*index].likeness(&voice)).fold(0.0, f32::max);
             // With too few speakers for the given count, an unlike voice needs no more than a clearly new one does.
-            let is_wanted = speakers.len() < *self.settings.count.start() && nearest < cluster::SAME;
-            let is_new =
-                cluster::is_speaker(&voice, if is_wanted { 0.0 } else { nearest }) && nearest < cluster::SAME;
+            let is_wanted = speakers.len() < *self.settings.count.start();
+            let is_new = own.iter().map(|index| &speakers[*index]).all(|other| {
+                let alike = other.likeness(&voice);
+                alike < cluster::SAME
+                    && cluster::stands_apart(&voice, if is_wanted { 0.0 } else { alike }, other.seconds)
+            });
             match own[..] {
                 // Whoever said the first word or two is taken to go on.
-                [only] if !speakers[only].is_heard() => speakers[only] = voice,
+                [only] if !speakers[only].is_heard() => {
+                    // The letter that those words got must not keep a known speaker from their name.
+                    if self.settings.references.iter().any(|known| known.matches(&voice)) {
+                        labels.0.remove(&only);
+                    }
+                    speakers[only] = voice;
+                }
                 _ if own.is_empty() || (is_new && speakers.len() < *self.settings.count.end()) => {
                     own.push(speakers.len());
                     speakers.push(voice);

@@ -116,6 +116,17 @@ fn the_speaker_changes_at_the_end_of_a_sentence_and_a_lone_word_keeps_its_own() 
 }
 
 #[test]
+fn a_known_speaker_who_begins_a_stream_with_a_word_still_gets_the_name() {
+    let mut people = People::new(3, 1, 0.0);
+    let mut settings = settings(Speakers::Any, &[]);
+    settings.references.extend(Reference::new("Ann", people.say(0, 0.0).0));
+    let mut tracker = Tracker::new(settings, None).unwrap();
+    assert_eq!(speakers_of(&tracker.label(0, Vec::new(), vec![people.say(0, 0.0).1])), ["A"]);
+    let (pieces, phrase) = people.say(0, 60.0);
+    assert_eq!(speakers_of(&tracker.label(0, pieces, vec![phrase])), ["Ann"]);
+}
+
+#[test]
 fn a_stream_keeps_its_labels_through_a_resume_after_every_utterance() {
     let mut people = People::new(4, 4, 0.2);
     let settings = settings(Speakers::Any, &[]);

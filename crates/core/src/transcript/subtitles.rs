@@ -107,7 +107,7 @@ pub fn convert_subtitles(text: &str, to: Subtitles) -> String {
             None => text.replace(JOINER, ""),
         };
         let voiced = text.strip_prefix("<v ").and_then(|rest| rest.split_once('>'));
-        let label = voiced.map(|(label, _)| plain(label));
+        let label = voiced.map(|(label, _)| plain(label.trim_end()));
         out += &block(to, number, times, label.as_deref(), &plain(voiced.map_or(text, |(_, text)| text)));
     }
     out
@@ -120,7 +120,9 @@ fn block(format: Subtitles, number: usize, times: &str, label: Option<&str>, tex
         return format!("{number}\n{}\n{}\n\n", times.replace('.', ","), without_tags(&labelled));
     }
     let escaped = |text: &str| text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let voice = label.map(|label| format!("<v {}>", escaped(label))).unwrap_or_default();
+    // A line with an arrow would end the cue.
+    let voice =
+        label.map(|label| format!("<v {}>", escaped(label)).replace("-->", "-- >")).unwrap_or_default();
     let text = escaped(text);
     format!("{}\n{voice}{text}\n\n", times.replace(',', "."))
 }
