@@ -103,7 +103,8 @@ impl Stores {
         let read =
             tokio::task::spawn_blocking(move || message::objects_named(body, options_header.as_deref()));
         let mut named: HashMap<String, bool> = HashMap::new();
-        for object in read.await.into_iter().flatten().take(self.max_items + MAX_KNOWN_SPEAKERS) {
+        for object in read.await.into_iter().flatten().take(self.max_items.saturating_add(MAX_KNOWN_SPEAKERS))
+        {
             *named.entry(object.name).or_default() |= object.delete_after;
         }
         let mut found = Vec::new();

@@ -32,8 +32,19 @@ pub fn pack(value: &Value) -> Vec<u8> {
     rmp_serde::to_vec(&convert(value)).unwrap()
 }
 
+/// Gives bin as `bin` marks it.
 pub fn unpack(bytes: &[u8]) -> Value {
-    rmp_serde::from_slice(bytes).unwrap()
+    fn convert(value: &rmpv::Value) -> Value {
+        match value {
+            rmpv::Value::Binary(bytes) => bin(bytes),
+            rmpv::Value::Map(map) => {
+                map.iter().map(|(key, value)| (key.as_str().unwrap(), convert(value))).collect()
+            }
+            rmpv::Value::Array(list) => list.iter().map(convert).collect(),
+            other => serde_json::to_value(other).unwrap(),
+        }
+    }
+    convert(&rmp_serde::from_slice(bytes).unwrap())
 }
 
 /// Audio that the fake engine hears as `samples`.

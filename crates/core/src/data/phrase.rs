@@ -171,7 +171,7 @@ mod tests {
     impl Phrase {
         /// English, with half a second for each word.
         pub(crate) fn spoken(text: &str, channel: usize, start: f64) -> Self {
-            let word = |(text, index): (&str, u8)| Word {
+            let word = |(text, index): (&str, u16)| Word {
                 text: format!(" {text}"),
                 start: start + 0.5 * f64::from(index),
                 end: start + 0.5 * f64::from(index + 1),

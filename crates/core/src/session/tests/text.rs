@@ -148,7 +148,10 @@ fn either_format_of_subtitles_gives_the_other() {
         }
     }
     let voiced = "WEBVTT\n\n00:00:05.000 --> 00:00:06.000\n<v Channel 0>好\n\n";
-    assert_eq!(convert_subtitles(voiced, Subtitles::Srt), "1\n00:00:05,000 --> 00:00:06,000\n好\n\n");
+    assert_eq!(
+        convert_subtitles(voiced, Subtitles::Srt),
+        "1\n00:00:05,000 --> 00:00:06,000\nChannel 0: 好\n\n"
+    );
 }
 
 #[test]

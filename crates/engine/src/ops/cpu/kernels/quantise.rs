@@ -120,7 +120,8 @@ pub fn quantise_weights<S: Simd>(weights: &[f32; BLOCK]) -> [u32; WORDS] {
     if S::BYTES == Bytes::Bounded {
         // Weights of like size all round the same way to these few levels, which a scale fitted by least squares makes up for.
         let products: f32 = by_place(|at| levels[at] * weights[at]).iter().sum();
-        scale = products / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
+        let fitted = products / by_place(|at| levels[at] * levels[at]).iter().sum::<f32>().max(1.0);
+        scale = if (fitted - scale).abs() > 0.01 * scale { fitted } else { scale };
     }
     let bytes = levels.map(|level| (level + ROUNDER).to_bits() as i8);
     let [a, b, c, d] = by_place(|at| levels[at]);
