@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use ndarray::{Array1, Array2};
+use ndarray::{Array1, Array2, ArrayView1};
 use whisperq_model::Piece;
 
 use super::voice::Voice;
@@ -23,6 +23,10 @@ const SEED_S: f32 = 0.5;
 /// Whenever a recording has twice this many voices, those that are surely the same are merged, and the briefest dropped.
 const HELD: usize = 256;
 const SURELY_SAME: f32 = 0.85;
+/// Prints with this cosine are of one sound, such as an announcement that is played again, and only the first is evidence.
+/// Each is compared with the last `REMEMBERED`, about two hours of speech.
+const REPLAYED: f32 = 0.9;
+const REMEMBERED: usize = 4096;
 
 /// A voice, with its greatest likeness to those that were chosen before it.
 struct Candidate {
@@ -38,8 +42,16 @@ impl Candidate {
     }
 }
 
-pub fn seeds(pieces: &[Piece], channel: usize) -> impl Iterator<Item = Voice> {
-    pieces.iter().filter(|piece| piece.alone_s >= SEED_S).map(move |piece| Voice::of(piece, channel))
+pub fn seeds<'a>(pieces: &'a [Piece], channel: usize) -> impl Iterator<Item = Voice> {
+    let mut heard: Vec<ArrayView1<f32>> = Vec::new();
+    let is_new = move |piece: &&'a Piece| {
+        let print = ArrayView1::from(&piece.print);
+        let is_new = heard.iter().rev().take(REMEMBERED).all(|earlier| earlier.dot(&print) < REPLAYED);
+        heard.extend(is_new.then_some(print));
+        is_new
+    };
+    let long = pieces.iter().filter(|piece| piece.alone_s >= SEED_S);
+    long.filter(is_new).map(move |piece| Voice::of(piece, channel))
 }
 
 /// Whether a voice is another speaker, beside one who is so `alike` and has spoken for `seconds`.

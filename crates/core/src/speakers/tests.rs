@@ -82,6 +82,14 @@ fn a_person_who_speaks_once_early_in_a_long_recording_is_kept() {
 }
 
 #[test]
+fn speech_that_is_played_again_and_again_adds_no_speaker() {
+    let mut people = People::new(5, 2, 0.2);
+    let once: Vec<Piece> = (0..6).flat_map(|turn| people.say(turn % 2, 0.0).0).collect();
+    let pieces = once.iter().cycle().take(30 * once.len()).cloned().collect();
+    assert_eq!(cluster::speakers(&[(0, pieces)].into(), &(1..=32)).len(), 2);
+}
+
+#[test]
 fn a_given_count_holds_against_the_voices() {
     let order = [0, 1, 2].repeat(8);
     for (likeness, min, max, expected) in

@@ -14,6 +14,8 @@ const HALF_CLEAR_S: f32 = 0.55;
 const PRIOR: f32 = 8.0;
 /// No voice is taken to be noisier than this, against the usual.
 const LEAST_CLARITY: f32 = 0.3;
+/// Nor clearer than this. Prints that agree more are of a sound that is played again, and share their noise.
+const MOST_CLARITY: f32 = 1.25;
 
 /// A piece's weight is how much it says of the voice, against its noise.
 #[derive(Clone, PartialEq)]
@@ -71,7 +73,7 @@ impl Voice {
     pub fn direction(&self) -> Array1<f32> {
         let between_pieces = self.sum.dot(&self.sum) - self.squares;
         let usual = self.usual_length.powi(2) - self.usual_squares;
-        let clarity = ((between_pieces + PRIOR) / (usual + PRIOR)).max(LEAST_CLARITY);
+        let clarity = ((between_pieces + PRIOR) / (usual + PRIOR)).clamp(LEAST_CLARITY, MOST_CLARITY);
         &self.sum / (self.usual_length * clarity.sqrt())
     }
 
