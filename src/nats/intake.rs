@@ -62,9 +62,9 @@ pub async fn answer(
         request::Input::One(audio) => vec![Ok(audio)],
         request::Input::Items(items) => items,
     };
-    let named: Vec<Option<Object>> = audios.iter().map(object).collect();
+    let named: Vec<Option<Object>> = audios.iter().map(|audio| object(audio.as_ref().ok()?)).collect();
     let references = request.options.known_speakers.iter().flatten();
-    let references: Vec<Option<Object>> = references.map(|known| object(&Ok(known.audio.clone()))).collect();
+    let references: Vec<Option<Object>> = references.map(|known| object(&known.audio)).collect();
     let accept_object = request.options.accept_object == Some(true);
     let typed = files::Call {
         id: id.clone(),
@@ -91,8 +91,8 @@ pub async fn answer(
     }
 }
 
-fn object(audio: &Result<Audio, Error>) -> Option<Object> {
-    if let Ok(Audio::Object(object)) = audio { Some(object.clone()) } else { None }
+fn object(audio: &Audio) -> Option<Object> {
+    if let Audio::Object(object) = audio { Some(object.clone()) } else { None }
 }
 
 /// The uploads behind the items that got a transcript. `named` has each item's object. The known speakers' count

@@ -1,10 +1,12 @@
 """Speakers through OpenAI's client."""
 
 import base64
+import json
+import subprocess
 
 import openai
 import pytest
-from conftest import FIXTURES, words
+from conftest import BINARY, FIXTURES, words
 
 DIALOGUE = ("dialogue.opus", (FIXTURES / "speakers/dialogue.opus").read_bytes())
 MODEL = "gpt-4o-transcribe-diarize"
@@ -35,6 +37,13 @@ def test_diarized_json_its_events_and_known_speakers(pool):
     deltas = "".join(event.delta for event in events if event.type == "transcript.text.delta")
     assert deltas == events[-1].text and words(deltas) == words(reply.text)
 
+    # Samples that do not fit a message.
+    decode = ["ffmpeg", "-v", "error", "-i", FIXTURES / "speakers/john.opus", "-ar", "48000", "-f", "f32le", "-"]
+    samples = {"pcm": base64.b64encode(subprocess.check_output(decode)).decode(), "encoding": "f32le"}
+    listed = json.dumps([{"name": "john", "audio": samples | {"sampling_rate": 48000}}])
+    named = client.audio.transcriptions.create(**asked, extra_body={"known_speakers": listed})
+    assert len(listed) > 400_000 and runs([segment.speaker for segment in named.segments]) == ["A", "john"] * 2
+
     text = client.audio.transcriptions.create(model=MODEL, file=DIALOGUE, response_format="text")
     assert [paragraph[:3] for paragraph in text.split("\n\n")] == ["A: ", "B: "] * 2
     for wrong, cause in [
@@ -45,3 +54,11 @@ def test_diarized_json_its_events_and_known_speakers(pool):
     ]:
         with pytest.raises(openai.APIStatusError, match=cause):
             client.audio.transcriptions.create(**asked, **wrong)
+
+
+def test_listen_prints_speakers_and_no_voice_prints(pool):
+    pool.worker()
+    command = [BINARY, "listen", "--nats-url", pool.url, "--speakers", "--json"]
+    events = [json.loads(line) for line in subprocess.check_output(command, input=DIALOGUE[1]).splitlines()]
+    assert {event["speaker"] for event in events if event["type"] == "final"} == {"A", "B"}
+    assert not any("speaker_state" in event for event in events)

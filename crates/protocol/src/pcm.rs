@@ -26,6 +26,29 @@ pub enum PcmEncoding {
 }
 
 impl PcmEncoding {
+    /// What makes such samples a WAV file. Its sizes say that the samples go on to the file's end.
+    pub fn wav_header(self, rate: usize, channels: usize) -> Vec<u8> {
+        let tag = match self {
+            Self::U8 | Self::S16Le | Self::S24Le | Self::S32Le => 1,
+            Self::F32Le | Self::F64Le => 3,
+            Self::ALaw => 6,
+            Self::MuLaw => 7,
+        };
+        let frame = self.width() * channels;
+        let fields = [
+            (16, 4),
+            (tag, 2),
+            (channels, 2),
+            (rate, 4),
+            (rate * frame, 4),
+            (frame, 2),
+            (8 * self.width(), 2),
+        ];
+        let format =
+            fields.into_iter().flat_map(|(value, bytes)| value.to_le_bytes().into_iter().take(bytes));
+        [b"RIFF\xff\xff\xff\xffWAVEfmt ", &Vec::from_iter(format)[..], b"data\xff\xff\xff\xff"].concat()
+    }
+
     /// The bytes in one sample.
     pub fn width(self) -> usize {
         match self {

@@ -270,7 +270,7 @@ impl Form {
         // A count is left for the worker to read.
         let is_off = |given: &Value| {
             let text = given.as_str().unwrap_or_default().trim();
-            ["false", "no", "off"].iter().any(|word| text.eq_ignore_ascii_case(word))
+            text != "0" && whisperq_protocol::value::Value::Text(text.into()).boolean() == Some(false)
         };
         if (is_diarized || names_diarizer) && fields.get("speakers").is_none_or(is_off) {
             options.speakers = Some(Speakers::Any);

@@ -45,7 +45,7 @@ pub struct Capacity {
     pub rows: usize,
     /// The bytes that running windows may take together.
     pub memory: usize,
-    /// The cost of the model's longest window.
+    /// The cost of the model's longest window. It is 0 for a model that only adds to other models' windows.
     pub window_cost: usize,
 }
 

@@ -28,19 +28,15 @@ impl Reference {
         let voice = voices.into_iter().next().filter(|voice| voice.seconds >= LEAST_VOICE_S)?;
         Some(Self { name: name.into(), voice })
     }
-
-    pub(super) fn matches(&self, voice: &Voice) -> bool {
-        voice.likeness(&self.voice) >= KNOWN
-    }
 }
 
-/// A speaker keeps the first label that it is given.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Label {
+/// A speaker keeps its place, and then its name, once it has one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Label {
     /// An index into the references.
-    Known(usize),
-    /// The place in the order of first speech, among those who are not known.
-    Numbered(usize),
+    pub known: Option<usize>,
+    /// The place in the order of first speech, among those who were not known when they first spoke.
+    pub place: Option<usize>,
 }
 
 /// By the speakers' indices.
@@ -48,8 +44,7 @@ pub enum Label {
 pub struct Labels(pub BTreeMap<usize, Label>);
 
 impl Labels {
-    /// Names the speakers without a label who match a reference, the best matches first. A name goes to one speaker of a
-    /// channel at most.
+    /// Names the speakers who match a reference, the best matches first. A name goes to one speaker of a channel at most.
     pub fn recognise(&mut self, voices: &[Voice], references: &[Reference]) {
         let pairs =
             (0..voices.len()).flat_map(|speaker| (0..references.len()).map(move |known| (speaker, known)));
@@ -59,23 +54,23 @@ impl Labels {
         matches.sort_by(|a, b| b.0.total_cmp(&a.0));
         for (_, speaker, known) in matches {
             let has_name = |(other, label): (&usize, &Label)| {
-                matches!(label, Label::Known(theirs) if references[*theirs].name == references[known].name)
+                label.known.is_some_and(|theirs| references[theirs].name == references[known].name)
                     && voices[*other].channel == voices[speaker].channel
             };
             if !self.0.iter().any(has_name) {
-                self.0.entry(speaker).or_insert(Label::Known(known));
+                self.0.entry(speaker).or_default().known.get_or_insert(known);
             }
         }
     }
 
     /// A speaker without a label gets the next.
     pub fn of(&mut self, speaker: usize, Settings { names, references, .. }: &Settings) -> Arc<str> {
-        let after = |label: &Label| if let Label::Numbered(place) = label { place + 1 } else { 0 };
-        let next = self.0.values().map(after).max().unwrap_or(0);
-        let place = match *self.0.entry(speaker).or_insert(Label::Numbered(next)) {
-            Label::Known(index) => return references[index].name.clone(),
-            Label::Numbered(place) => place,
-        };
+        let next = self.0.values().filter_map(|label| label.place).max().map_or(0, |last| last + 1);
+        let label = self.0.entry(speaker).or_default();
+        if let Some(index) = label.known {
+            return references[index].name.clone();
+        }
+        let place = *label.place.get_or_insert(next);
         // A letter that is somebody's name is passed over.
         let is_free =
             |label: &String| !names.contains(label) && references.iter().all(|known| *known.name != **label);

@@ -1,4 +1,4 @@
-//! The speakers of a stream, found an utterance at a time. A label never changes, so speakers are never merged.
+//! The speakers of a stream, found an utterance at a time. A label changes only to a known name, so speakers are never merged.
 //!
 //! A voice that may be new is kept apart, and its words go to the nearest speaker until it has said enough. So a second
 //! person with a similar voice does not blur the first one's print.
@@ -75,7 +75,7 @@ impl Tracker {
     }
 
     fn learn(&mut self, channel: usize, pieces: &[Piece]) {
-        let Voices { speakers, unsure, labels } = &mut self.voices;
+        let Voices { speakers, unsure, .. } = &mut self.voices;
         let mut own: Vec<usize> =
             (0..speakers.len()).filter(|index| speakers[*index].channel == channel).collect();
         let known = own.iter().map(|index| speakers[*index].clone());
@@ -95,13 +95,7 @@ impl Tracker {
             });
             match own[..] {
                 // Whoever said the first word or two is taken to go on.
-                [only] if !speakers[only].is_heard() => {
-                    // The letter that those words got must not keep a known speaker from their name.
-                    if self.settings.references.iter().any(|known| known.matches(&voice)) {
-                        labels.0.remove(&only);
-                    }
-                    speakers[only] = voice;
-                }
+                [only] if !speakers[only].is_heard() => speakers[only] = voice,
                 _ if own.is_empty() || (is_new && speakers.len() < *self.settings.count.end()) => {
                     own.push(speakers.len());
                     speakers.push(voice);

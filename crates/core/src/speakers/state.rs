@@ -14,18 +14,14 @@ const PRINT: usize = 192;
 const MAX_CHANNELS: usize = 8;
 const MAX_RECORDS: usize = MAX_SPEAKERS + MAX_CHANNELS * (1 + MAX_UNSURE);
 
-// The kinds of voice.
-const UNSURE: u8 = 0;
-const UNLABELLED: u8 = 1;
-const KNOWN: u8 = 2;
-const NUMBERED: u8 = 3;
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Record {
     channel: u8,
-    kind: u8,
-    label: u8,
+    is_speaker: u8,
+    /// The label's two numbers, from 1. 0 stands for none.
+    known: u8,
+    place: u8,
     /// What one level of `print` stands for, and then the voice's other numbers, little-endian.
     numbers: [[u8; 4]; 5],
     print: [[i8; PRINT / 6]; 6],
@@ -33,16 +29,20 @@ struct Record {
 
 pub fn write(Voices { speakers, labels, unsure }: &Voices) -> Vec<u8> {
     let record = |(index, voice): (usize, &Voice)| {
-        let (kind, label) = match labels.0.get(&index) {
-            _ if index >= speakers.len() => (UNSURE, 0),
-            None => (UNLABELLED, 0),
-            Some(Label::Known(reference)) => (KNOWN, *reference as u8),
-            Some(Label::Numbered(place)) => (NUMBERED, *place as u8),
-        };
+        let label = labels.0.get(&index).copied().unwrap_or_default();
+        let [known, place] =
+            [label.known, label.place].map(|number| number.map_or(0, |number| (number + 1) as u8));
         let step = voice.sum.iter().fold(0.0, |peak, value| value.abs().max(peak)) / 127.0;
         let numbers = [step, voice.usual_length, voice.squares, voice.usual_squares, voice.seconds]
             .map(f32::to_le_bytes);
-        let mut record = Record { channel: voice.channel as u8, kind, label, numbers, ..Record::zeroed() };
+        let mut record = Record {
+            channel: voice.channel as u8,
+            is_speaker: (index < speakers.len()).into(),
+            known,
+            place,
+            numbers,
+            ..Record::zeroed()
+        };
         record
             .print
             .as_flattened_mut()
@@ -59,7 +59,7 @@ pub fn write(Voices { speakers, labels, unsure }: &Voices) -> Vec<u8> {
 pub fn read(bytes: &[u8], references: usize) -> Option<Voices> {
     let records: &[Record] = bytemuck::try_cast_slice(bytes.strip_prefix(&[VERSION])?).ok()?;
     let mut voices = Voices::default();
-    for &Record { channel, kind, label, numbers, print } in
+    for &Record { channel, is_speaker, known, place, numbers, print } in
         Some(records).filter(|all| all.len() <= MAX_RECORDS)?
     {
         let numbers = Some(numbers.map(f32::from_le_bytes))
@@ -69,18 +69,15 @@ pub fn read(bytes: &[u8], references: usize) -> Option<Voices> {
         let sum = print.as_flattened().iter().map(|level| f32::from(*level) * step).collect();
         let heard = Voice { channel, sum, usual_length, squares, usual_squares, seconds };
         let voice = if step > 0.0 && usual_length > 0.0 { heard } else { Voice::unheard(channel) };
-        let label = match (kind, usize::from(label)) {
-            (UNSURE, _) if voice.is_heard() => {
-                voices.unsure.push(voice);
-                continue;
+        let [known, place] = [known, place].map(|number| usize::from(number).checked_sub(1));
+        match is_speaker {
+            0 if voice.is_heard() => voices.unsure.push(voice),
+            1 if known.is_none_or(|known| known < references) => {
+                voices.labels.0.insert(voices.speakers.len(), Label { known, place });
+                voices.speakers.push(voice);
             }
-            (UNLABELLED, _) => None,
-            (KNOWN, reference) if reference < references => Some(Label::Known(reference)),
-            (NUMBERED, place) => Some(Label::Numbered(place)),
             _ => return None,
-        };
-        voices.labels.0.extend(label.map(|label| (voices.speakers.len(), label)));
-        voices.speakers.push(voice);
+        }
     }
     Some(voices)
 }

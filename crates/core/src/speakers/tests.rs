@@ -124,14 +124,27 @@ fn the_speaker_changes_at_the_end_of_a_sentence_and_a_lone_word_keeps_its_own() 
 }
 
 #[test]
-fn a_known_speaker_who_begins_a_stream_with_a_word_still_gets_the_name() {
-    let mut people = People::new(3, 1, 0.0);
-    let mut settings = settings(Speakers::Any, &[]);
-    settings.references.extend(Reference::new("Ann", people.say(0, 0.0).0));
-    let mut tracker = Tracker::new(settings, None).unwrap();
-    assert_eq!(speakers_of(&tracker.label(0, Vec::new(), vec![people.say(0, 0.0).1])), ["A"]);
-    let (pieces, phrase) = people.say(0, 60.0);
-    assert_eq!(speakers_of(&tracker.label(0, pieces, vec![phrase])), ["Ann"]);
+fn a_known_speaker_who_begins_a_stream_unclearly_gets_the_name_and_nobody_gets_their_letter() {
+    for has_print in [false, true] {
+        let mut people = People::new(3, 3, 0.0);
+        let mut settings = settings(Speakers::Any, &[]);
+        settings.references.extend(Reference::new("Ann", people.say(0, 0.0).0));
+        let mut tracker = Tracker::new(settings.clone(), None).unwrap();
+        let (mut pieces, phrase) = people.say(0, 0.0);
+        pieces.truncate(has_print.into());
+        for piece in &mut pieces {
+            // As from a word that another sound half covers.
+            let other = people.say(2, 0.0).0.remove(0).print;
+            piece.print.iter_mut().zip(other).for_each(|(own, other)| *own = 0.4 * *own + 0.9 * other);
+            piece.alone_s = 0.4;
+        }
+        assert_eq!(speakers_of(&tracker.label(0, pieces, vec![phrase])), ["A"]);
+        for (person, start, expected) in [(0, 60.0, "Ann"), (1, 120.0, "B"), (0, 180.0, "Ann")] {
+            tracker = Tracker::new(settings.clone(), Some(&tracker.state())).unwrap();
+            let (pieces, phrase) = people.say(person, start);
+            assert_eq!(speakers_of(&tracker.label(0, pieces, vec![phrase])), [expected], "{has_print}");
+        }
+    }
 }
 
 #[test]

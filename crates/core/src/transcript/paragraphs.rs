@@ -21,10 +21,10 @@ pub fn divide<'a>(words: impl Iterator<Item = (&'a Word, Option<&'a str>)>) -> V
             let Some(previous) = previous else { return false };
             let pressure =
                 (word.start - previous.end).max(0.0) / PAUSE_S + (columns as f64 / LONG as f64).powi(2);
-            let has_punctuation = last.text.contains(['.', '?', '!', '。', '？', '！']);
+            let has_punctuation = || last.text.contains(['.', '?', '!', '。', '？', '！']);
             let limit = match previous.ends_sentence() {
                 true => 1.0,
-                false if has_punctuation && columns < 2 * LONG => f64::MAX,
+                false if pressure >= ENDLESS && columns < 2 * LONG && has_punctuation() => f64::MAX,
                 false => ENDLESS,
             };
             last.speaker.as_deref() == speaker && pressure < limit

@@ -28,6 +28,7 @@ struct Entry<'a> {
 }
 
 impl Archive {
+    /// Shapes and types are trusted, so `file` must have been checked against its checksum.
     pub fn read(file: &[u8]) -> Result<Self> {
         let mut zip = ZipArchive::new(Cursor::new(file))?;
         let mut files = HashMap::new();

@@ -122,12 +122,17 @@ fn noise(samples: usize) -> Vec<f32> {
 
 impl Speakers {
     fn move_to(&mut self, device: &Device, source: Source) -> Result<()> {
-        let mut embedding = source.as_graphs(device)?.embedding;
-        let inputs = [self.banks.of(&noise(SAMPLE_RATE))];
-        let expected = unit(self.networks.embedding.run(&inputs)?.concat())?;
-        let found = unit(embedding.run(&inputs)?.concat())?;
-        ensure!(dot(&expected, &found) > 0.99, "the device's voice print is not the CPU's");
-        self.networks.embedding = embedding;
+        let mut embedding =
+            Graphs { workspace: Workspace::new(device), network: Embedding::load(source.embedding, device)? };
+        // Two inputs of one length share a graph.
+        let inputs =
+            Vec::from_iter(noise(2 * SAMPLE_RATE).chunks(SAMPLE_RATE).map(|piece| self.banks.of(piece)));
+        for (expected, found) in
+            self.networks.embedding.run(&inputs)?.into_iter().zip(embedding.run(&inputs)?)
+        {
+            ensure!(dot(&unit(expected)?, &unit(found)?) > 0.99, "the device's voice print is not the CPU's");
+        }
+        self.networks.embedding = Box::new(embedding);
         self.device = device.description();
         self.step_s = GPU_STEP_S;
         Ok(())

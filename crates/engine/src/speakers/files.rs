@@ -1,5 +1,7 @@
 //! Where the two models' files come from.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -36,7 +38,11 @@ impl SpeakerFiles {
     pub fn read(folder: &Path) -> Result<Self> {
         let read = |file: Pinned| {
             let path = folder.join(file.name());
-            let bytes = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            // Far larger models have a file of the same name.
+            let mut bytes = Vec::new();
+            let read =
+                File::open(&path).and_then(|opened| opened.take(file.size + 1).read_to_end(&mut bytes));
+            read.with_context(|| format!("cannot read {}", path.display()))?;
             ensure!(
                 format!("{:x}", Sha256::digest(&bytes)) == file.sha256,
                 "{} is damaged or another model: its SHA-256 must be {}",

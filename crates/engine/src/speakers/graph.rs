@@ -124,7 +124,11 @@ impl<'g> Layers<Device> for Graph<'g> {
     }
 
     fn concat(&self, first: &Tensor<'g>, second: &Tensor<'g>) -> Tensor<'g> {
-        first.join(*second, 0)
+        // CUDA launches a kernel for each entry of the last dimension.
+        let [_, _, times, count] = first.shape();
+        let rows = |x: &Tensor<'g>| x.reshape([x.shape()[0], times * count, 1, 1]);
+        let joined = rows(first).join(rows(second), 0);
+        joined.reshape([joined.shape()[0], 1, times, count])
     }
 
     fn flatten(&self, x: Tensor<'g>) -> Tensor<'g> {

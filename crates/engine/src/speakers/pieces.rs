@@ -142,8 +142,10 @@ fn runs_of(frames: Range<usize>, holds: impl Fn(usize) -> bool) -> Vec<Range<usi
 }
 
 pub fn softmax(logits: &[f32; 7]) -> [f32; 7] {
-    let odds = logits.map(|logit| (logit - logits[highest(logits)]).exp());
-    odds.map(|own| own / odds.iter().sum::<f32>())
+    let top = logits[highest(logits)];
+    let odds = logits.map(|logit| (logit - top).exp());
+    let sum: f32 = odds.iter().sum();
+    odds.map(|own| own / sum)
 }
 
 fn by_voice(classes: &[f32; 7]) -> [f32; VOICES] {

@@ -27,8 +27,10 @@ pub fn files(settings: &Settings) -> anyhow::Result<SpeakerFiles> {
         SpeakerModels::Folder(folder) => SpeakerFiles::read(folder).context("speakers.models cannot be used"),
         SpeakerModels::Auto => {
             let folder = settings.engine.model.cache_dir.join("speakers");
-            let files = SpeakerFiles::download(&folder).and_then(|()| SpeakerFiles::read(&folder));
-            files.context("the speaker models are missing; speakers.models can name a folder that has them")
+            SpeakerFiles::download(&folder)
+                .context("the speaker models are missing; speakers.models can name a folder that has them")?;
+            SpeakerFiles::read(&folder)
+                .context("a speaker model cannot be used; delete it to download it again")
         }
     }
 }

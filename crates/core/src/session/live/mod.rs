@@ -17,7 +17,8 @@ use whisperq_audio::live::Decoder;
 use whisperq_model::{Hypothesis, Window, WindowId};
 use whisperq_protocol::live::{Format, Open, SILENCE_MS};
 use whisperq_protocol::{
-    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, Utterance, rounded, samples, seconds,
+    Error, LiveEventKind, SAMPLE_RATE, SkipReason, Skipped, SpeakerState, Utterance, rounded, samples,
+    seconds,
 };
 
 use super::{Action, Session, Settings};
@@ -286,11 +287,12 @@ impl Stream {
         }
         let mut utterances = phrases.chunk_by(|a, b| a.language == b.language && a.speaker == b.speaker);
         let last = utterances.next_back();
-        utterances.for_each(|phrases| self.emit_final(phrases, channel, None));
+        let state = last.and(self.speakers.as_ref()).map(Tracker::state);
+        utterances.for_each(|phrases| self.emit_final(phrases, channel, None, state.clone()));
         // The offset passes audio only with its last final, so that a caller that misses one still has its audio.
         self.channels[channel].settled = self.channels[channel].settled.max(until);
         if let Some(phrases) = last {
-            self.emit_final(phrases, channel, voice_end);
+            self.emit_final(phrases, channel, voice_end, state);
         } else if let Some(Skipped { start, end, reason, .. }) = skipped {
             let [start, end] = [start, end].map(|time| rounded(self.time(time)));
             self.emit(LiveEventKind::Skipped { start, end, reason, channel });
@@ -312,7 +314,13 @@ impl Stream {
     }
 
     /// A final reaches to the end of the voice, because a stream that is resumed is muted up to the final's end.
-    fn emit_final(&mut self, phrases: &[Phrase], channel: usize, voice_end: Option<f64>) {
+    fn emit_final(
+        &mut self,
+        phrases: &[Phrase],
+        channel: usize,
+        voice_end: Option<f64>,
+        state: Option<SpeakerState>,
+    ) {
         let start = phrases[0].start.max(self.channels[channel].final_until);
         let end = phrases.iter().map(|phrase| phrase.end).chain(voice_end).fold(start, f64::max);
         self.channels[channel].final_until = end;
@@ -334,7 +342,7 @@ impl Stream {
         utterance.words =
             self.word_timestamps.then(|| phrases.iter().flat_map(|it| &it.words).map(word).collect());
         utterance.speaker = speaker;
-        utterance.speaker_state = self.speakers.as_ref().map(Tracker::state);
+        utterance.speaker_state = state;
         self.emit(LiveEventKind::Final(utterance));
     }
 

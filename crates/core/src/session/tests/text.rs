@@ -152,6 +152,11 @@ fn either_format_of_subtitles_gives_the_other() {
         convert_subtitles(voiced, Subtitles::Srt),
         "1\n00:00:05,000 --> 00:00:06,000\nChannel 0: 好\n\n"
     );
+    let mut dashed = transcript(" Hello.", 0.1);
+    dashed.name_channels(&["Ann --".into()]);
+    let vtt = dashed.subtitles(Subtitles::Vtt, Default::default(), 9.0);
+    assert_eq!(vtt.matches("-->").count(), 1);
+    assert!(convert_subtitles(&vtt, Subtitles::Srt).contains("\nAnn --: Hello."));
 }
 
 #[test]

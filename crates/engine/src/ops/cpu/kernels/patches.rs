@@ -38,8 +38,8 @@ impl Frames {
 
 pub struct PatchFilter<S> {
     simd: S,
-    pub taps: Taps,
-    pub outputs: usize,
+    taps: Taps,
+    outputs: usize,
     /// By panel, pair of inputs and output.
     pairs: Buffer<u32>,
     /// What one level of each output's weights stands for. Like `bias`, it fills whole panels.
