@@ -68,6 +68,8 @@ services:
     environment:
       <<: *environment
       WHISPERQ_GATEWAY__KEY:
+      WHISPERQ_GATEWAY__ALLOW_URLS:
+      WHISPERQ_GATEWAY__CALLBACK_SECRET:
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
     healthcheck:
       test: [CMD, curl, -fsS, "http://127.0.0.1:8000/readyz"]
@@ -86,7 +88,9 @@ services:
   prometheus:
     profiles: [observe]
     image: prom/prometheus:v2.53.4
-    volumes: ["./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro"]
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:

@@ -1,6 +1,8 @@
 global:
   scrape_interval: 5s
 
+rule_files: [alerts.yml]
+
 scrape_configs:
   # The service's name has an address for each replica.
   - job_name: whisperq

@@ -6,6 +6,7 @@ mod common;
 mod files;
 mod health;
 mod jobs;
+mod keys;
 mod listen;
 mod score;
 mod serve;
@@ -19,10 +20,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use crate::gateway::Server;
 use crate::settings::Settings;
-use crate::{gateway, telemetry};
+use crate::telemetry;
 use common::unused::Role;
-use common::{process, signals, terminal};
+use common::{signals, terminal};
 use files::{backlog, transcribe};
 use whisperq_client::Client;
 use whisperq_engine::Freshness;
@@ -71,7 +73,12 @@ enum Command {
         /// The setting gateway.listen
         #[arg(long, value_name = "ADDRESS")]
         listen: Option<String>,
+        /// Run the models in this process, without NATS. There are then no jobs
+        #[arg(long)]
+        local: bool,
     },
+    /// Add, list or remove the gateway's keys, or show their usage
+    Keys(keys::Arguments),
     /// Replay a manifest of clips through NATS, and report speed and word error rate
     Bench(bench::Arguments),
     /// Manage the model
@@ -126,7 +133,8 @@ impl Command {
         match self {
             // Models are pulled with the flags of the worker that will use them.
             Self::Serve | Self::Model(_) => Role::Worker,
-            Self::Gateway { .. } => Role::Gateway,
+            Self::Gateway { local: true, .. } => Role::LocalGateway,
+            Self::Gateway { .. } | Self::Keys(_) => Role::Gateway,
             Self::Transcribe(arguments) if arguments.local => Role::Local,
             Self::Transcribe(_) => Role::Caller,
             Self::Listen(_) => Role::Listener,
@@ -186,7 +194,7 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
     match &command {
         Command::Model(ModelCommand::Pull { name: Some(name), .. }) => flags.model = Some(name.clone()),
         Command::Serve => service = Some("whisperq"),
-        Command::Gateway { listen } => {
+        Command::Gateway { listen, .. } => {
             flags.set.extend(listen.iter().map(|address| format!("gateway.listen={address}")));
             service = Some("whisperq-gateway");
         }
@@ -199,13 +207,19 @@ fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
     match command {
         Command::Serve => block_on(async {
             let (stop, abandon) = signals::stop_and_abandon()?;
-            process::keep_audio_off_the_heap();
             serve::serve(settings, stop, abandon, || {}).await
         }),
+        Command::Gateway { local: true, .. } => block_on(async {
+            let (stop, abandon) = signals::stop_and_abandon()?;
+            serve::local_gateway(&settings, stop, abandon).await
+        }),
+        Command::Keys(arguments) => block_on(keys::run(arguments, &settings)),
         Command::Gateway { .. } => block_on(async {
             let (stop, abandon) = signals::stop_and_abandon()?;
             let client = Client::with_settings(&settings.pool, true).await?;
-            let outcome = gateway::serve(&client, &settings, stop, abandon).await;
+            let outcome =
+                async { Server::bind(&settings).await?.serve(&client, Some(&client), stop, abandon).await }
+                    .await;
             client.finish().await;
             outcome
         }),

@@ -1,4 +1,4 @@
-//! `whisperq serve`: load, connect, answer, drain.
+//! `whisperq serve` and `whisperq gateway --local`: load, connect, answer, drain.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,11 +8,12 @@ use tokio_util::sync::CancellationToken;
 use whisperq_runtime::Transcriber;
 use whisperq_runtime::pipeline::{INSTANCE, Loading, temporary};
 
-use super::common::process::check_program;
+use super::common::process::{check_program, keep_audio_off_the_heap};
 use super::health::{self, Health};
+use crate::gateway::Server;
 use crate::nats::{self, Connection, Shutdown};
 use crate::settings::Settings;
-use crate::telemetry::METRICS;
+use crate::telemetry::{METRICS, observe_backlog};
 
 /// Time for a probe to see why this worker is about to exit.
 const LINGER: Duration = Duration::from_secs(5);
@@ -34,26 +35,8 @@ pub async fn serve(
         tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
     }
 
-    let Some(loaded) = stop
-        .run_until_cancelled(Transcriber::start(settings.runtime.clone(), Loading::AtStart, check_program()))
-        .await
-    else {
-        return Ok(());
-    };
+    let Some(loaded) = stop.run_until_cancelled(load(&settings)).await else { return Ok(()) };
     let pipeline = loaded?.pipeline().clone();
-    for info in pipeline.runner.engines() {
-        tracing::info!(
-            model = %info.model.name(),
-            engine = info.name,
-            device = info.device,
-            threads = settings.runtime.engine.threads,
-            batch_size = info.batch_size,
-            rows = info.rows,
-            queue_bytes = pipeline.runner.queue_bytes(),
-            fold_padding = info.model.capabilities().folds_padding,
-            "loaded"
-        );
-    }
 
     let shutdown = Shutdown::new(stop.clone(), abandon.clone());
     let mut serving = std::pin::pin!(nats::serve(connection, pipeline.clone(), &settings, shutdown, || {
@@ -74,4 +57,41 @@ pub async fn serve(
         tokio::time::sleep(LINGER).await;
     }
     bail!(fault)
+}
+
+/// The address is taken first, so that a wrong setting is found before the models are downloaded.
+pub async fn local_gateway(
+    settings: &Settings,
+    stop: CancellationToken,
+    abandon: CancellationToken,
+) -> Result<()> {
+    let server = Server::bind(settings).await?;
+    let Some(loaded) = stop.run_until_cancelled(load(settings)).await else { return Ok(()) };
+    let transcriber = loaded?;
+    tokio::select! {
+        outcome = server.serve(&transcriber, None, stop, abandon) => outcome,
+        fault = transcriber.pipeline().runner.broken() => bail!(fault),
+    }
+}
+
+async fn load(settings: &Settings) -> Result<Transcriber> {
+    keep_audio_off_the_heap();
+    let transcriber = Transcriber::start(settings.runtime.clone(), Loading::AtStart, check_program()).await?;
+    let pipeline = transcriber.pipeline();
+    for info in pipeline.runner.engines() {
+        tracing::info!(
+            model = %info.model.name(),
+            engine = info.name,
+            device = info.device,
+            threads = settings.runtime.engine.threads,
+            batch_size = info.batch_size,
+            rows = info.rows,
+            queue_bytes = pipeline.runner.queue_bytes(),
+            fold_padding = info.model.capabilities().folds_padding,
+            "loaded"
+        );
+    }
+    let observed = Arc::downgrade(pipeline);
+    observe_backlog(move || Some(observed.upgrade()?.runner.backlog()));
+    Ok(transcriber)
 }

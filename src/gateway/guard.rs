@@ -3,17 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{MatchedPath, Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::extract::{Extension, Request, State};
+use axum::http::{HeaderMap, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use sha2::{Digest, Sha256};
+use base64::prelude::*;
+use tokio::time::Instant;
 use tracing::Instrument;
 use whisperq_protocol as protocol;
 
-use super::common::{Failure, Gateway, Permit, json};
+use super::common::access_log::AccessLine;
+use super::common::slots::{Claim, Full, Slot};
+use super::common::{Call, Failure, Gateway, Upload, UploadLimits, json};
 use super::observe::Observation;
-use super::{hugging_face, openai, realtime, sites};
+use super::{asr, hugging_face, openai, realtime, sites};
+use crate::settings::keys::Key;
+use crate::telemetry::trace;
+
+/// A key at its own limit waits only for what its caller has just closed.
+const OWN_LIMIT_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -21,87 +29,142 @@ pub enum Access {
     Probe,
     /// Needs no key.
     Open,
-    /// Needs the key.
+    /// Needs a key.
     Key,
-    /// Needs the key, and one of `gateway.max_requests`.
-    Permit,
-    /// Needs the key, and one of `gateway.max_streams`.
+    /// Needs a key, and one of `gateway.max_requests`.
+    Request,
+    /// The same, and needs audio to be left for today.
+    Audio,
+    /// The same, for a file of up to `limits.max_object_bytes`.
+    LargeAudio,
+    /// As `LargeAudio`, except that the route checks the audio that is left, since a job that is sent again needs none.
+    Job,
+    /// Needs a key with audio left, and one of `gateway.max_streams`.
     Stream,
 }
 
-/// For routes that need no key. A refusal is plain text, since a person will most often see it in place of the page.
-pub async fn guard_open(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    match sites::check(&gateway.settings, request.headers()) {
-        Ok(()) => next.run(request).await,
-        Err(failure) => (failure.status, failure.message + "\n").into_response(),
+impl Access {
+    pub fn is_large(self) -> bool {
+        matches!(self, Self::LargeAudio | Self::Job)
     }
 }
 
-/// For all routes that need the key.
-pub async fn guard(
+/// For routes that need no key. A refusal is plain text, since a person will most often see it in place of the page.
+pub async fn guard_open(
     State((gateway, access)): State<(Arc<Gateway>, Access)>,
+    Extension(line): Extension<Arc<AccessLine>>,
     request: Request,
     next: Next,
 ) -> Response {
-    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str).to_owned();
-    let mut observation = Observation::begin(&request, &route);
-    let mut request = gateway.lingering(request);
+    line.facts.lock().is_probe = access == Access::Probe;
+    match sites::check(&gateway.settings, request.headers()) {
+        Err(failure) if access != Access::Probe => (failure.status, failure.message + "\n").into_response(),
+        _ => next.run(request).await,
+    }
+}
+
+/// For all routes that need a key.
+pub async fn guard(
+    State((gateway, access, limits)): State<(Arc<Gateway>, Access, UploadLimits)>,
+    Extension(line): Extension<Arc<AccessLine>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let route = &line.route;
+    let mut observation = Observation::begin(&request, route);
+    let (upload, request) = Upload::begin(limits, request);
     let answer = async {
-        gateway.check(request.headers())?;
-        let permit = gateway.permit(access).await?;
-        permit.iter().for_each(|permit| drop(request.extensions_mut().insert(permit.clone())));
-        Ok::<_, Failure>(next.run(request).await)
+        let (mut head, body) = request.into_parts();
+        let call = admit(gateway, access, upload, line.clone(), &head.headers).await?;
+        head.extensions.insert(call);
+        Ok::<_, Failure>(next.run(Request::from_parts(head, body)).await)
     };
     let mut response = answer.instrument(observation.span.clone()).await.into_response();
     observation.status = response.status().as_u16();
     let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
+    line.facts.lock().code = Some(failure.code);
     if response.status().is_server_error() {
         observation.error = Some(failure.code);
-        tracing::warn!(route, code = failure.code, cause = failure.message, "failed");
+        tracing::warn!(
+            id = line.facts.lock().id,
+            route,
+            code = failure.code,
+            cause = failure.message,
+            "failed"
+        );
     }
-    let body =
-        if hugging_face::has_route(&route) { hugging_face::error(&failure) } else { openai::error(&failure) };
+    let body = match route {
+        route if route == asr::ROUTE => return asr::error(response, &failure),
+        route if hugging_face::has_route(route) => hugging_face::error(&failure),
+        _ => openai::error(&failure),
+    };
     (response.into_parts().0, json(&body)).into_response()
 }
 
-impl Gateway {
-    fn check(&self, headers: &HeaderMap) -> Result<(), Failure> {
-        sites::check(&self.settings, headers)?;
-        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-        let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-        let given = bearer
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map(|(_, key)| key.trim())
-            .or_else(|| realtime::key(headers))
-            .unwrap_or_default();
-        // Digests are compared, so that the time taken tells nothing of the key.
-        if self.settings.key.as_ref().is_some_and(|key| Sha256::digest(key) != Sha256::digest(given)) {
-            let message = "send the gateway's key as `Authorization: Bearer KEY`";
-            return Err(Failure::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
-        }
-        match text(header::CONTENT_LENGTH).and_then(|length| length.parse::<usize>().ok()) {
-            Some(length) if length > self.settings.max_upload_bytes => {
-                Err(Failure::too_large(Some(length), self.settings.max_upload_bytes))
-            }
-            _ => Ok(()),
-        }
+async fn admit(
+    gateway: Arc<Gateway>,
+    access: Access,
+    upload: Upload,
+    line: Arc<AccessLine>,
+    headers: &HeaderMap,
+) -> Result<Call, Failure> {
+    sites::check(&gateway.settings, headers)?;
+    let key = gateway.keys.find(&secret(headers).unwrap_or_default()).ok_or_else(Failure::unknown_key)?;
+    line.facts.lock().key = Some(key.name.clone());
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let length = text("content-length").and_then(|length| length.parse::<u64>().ok());
+    if length > Some(upload.limits.max_body_bytes() as u64) {
+        return Err(upload.limits.too_large(length));
     }
+    let trace_headers = trace::HEADERS
+        .into_iter()
+        .filter_map(|name| Some((name.to_owned(), text(name)?.to_owned())))
+        .collect();
+    let call = Call { gateway, key, line, upload, trace_headers, _slot: None };
+    if matches!(access, Access::Audio | Access::LargeAudio | Access::Stream) {
+        call.check_allowance().await?;
+    }
+    let slot =
+        if access == Access::Key { None } else { Some(slot(&call.gateway, &call.key, access).await?.into()) };
+    Ok(Call { _slot: slot, ..call })
+}
 
-    /// Many front ends do not retry, so a request waits a moment for its permit.
-    async fn permit(&self, access: Access) -> Result<Option<Permit>, Failure> {
-        let (permits, limit, what, setting) = match access {
-            Access::Permit => {
-                (&self.requests, self.settings.max_requests, "requests", "gateway.max_requests")
-            }
-            Access::Stream => (&self.streams, self.settings.max_streams, "WebSockets", "gateway.max_streams"),
-            _ => return Ok(None),
-        };
-        match tokio::time::timeout(self.settings.busy_wait, permits.clone().acquire_owned()).await {
-            Ok(Ok(permit)) => Ok(Some(permit.into())),
-            _ => {
-                let message = format!("there would be {} {what} and {setting} is {limit}", limit + 1);
-                Err(protocol::Error::busy(message, Duration::from_secs(1)).into())
-            }
+fn secret(headers: &HeaderMap) -> Option<String> {
+    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let password = |encoded: &str| {
+        Some(String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?.split_once(':')?.1.to_owned())
+    };
+    // A browser behind a proxy with a password of its own sends that with a WebSocket too.
+    let in_subprotocol = || realtime::key(headers).map(str::to_owned);
+    match given {
+        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => Some(key.trim().to_owned()),
+        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
+            in_subprotocol().or_else(|| password(pair.trim()))
         }
+        _ => in_subprotocol(),
     }
+}
+
+/// Many front ends do not retry, so a request waits a moment for its slot.
+async fn slot(gateway: &Gateway, key: &Key, access: Access) -> Result<Slot, Failure> {
+    let settings = &gateway.settings;
+    let (slots, total, limit, what, setting) = match access {
+        Access::Stream => {
+            (&gateway.streams, settings.max_streams, key.limits.max_streams, "WebSockets", "max_streams")
+        }
+        _ => (&gateway.requests, settings.max_requests, key.limits.max_requests, "requests", "max_requests"),
+    };
+    let began = Instant::now();
+    let until = |full| began + if full == Full::OwnLimit { OWN_LIMIT_WAIT } else { settings.busy_wait };
+    let taken = slots.take(&key.name, Claim { limit, shares: gateway.keys.has_several() }, until).await;
+    taken.map_err(|full| {
+        let message = match (full, limit) {
+            (Full::OwnLimit, Some(limit)) => {
+                format!("this key would have {} {what} and its {setting} is {limit}", limit + 1)
+            }
+            (Full::Share, _) => format!("this key has its share of gateway.{setting}, which is {total}"),
+            _ => format!("there would be {} {what} and gateway.{setting} is {total}", total + 1),
+        };
+        protocol::Error::busy(message, Duration::from_secs(1)).into()
+    })
 }

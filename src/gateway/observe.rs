@@ -6,10 +6,10 @@ use axum::extract::Request;
 use opentelemetry::KeyValue;
 use tracing::{Span, info_span};
 
+use super::common::access_log::CALLER_LEFT;
 use crate::telemetry::{METRICS, trace};
 
 const METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
-const CALLER_LEFT: u16 = 499;
 
 /// A request is recorded when this is dropped, which is all that happens if the caller disconnects.
 pub struct Observation {

@@ -14,7 +14,7 @@ use crate::settings;
 const PRIVATE: [&str; 4] = [".localhost", ".local", ".internal", ".svc"];
 
 pub fn check(settings: &settings::Gateway, headers: &HeaderMap) -> Result<(), Failure> {
-    if settings.key.is_some() {
+    if settings.has_keys() {
         return Ok(());
     }
     let text =

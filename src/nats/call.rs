@@ -26,7 +26,18 @@ pub struct Call {
     pub warnings: Vec<String>,
     /// The objects that have been fetched for the call. Its clones share them.
     pub fetched: Arc<Mutex<Vec<UsedObject>>>,
+    /// Its clones share this too.
+    pub advance: Arc<Mutex<Advance>>,
     pub span: Span,
+}
+
+/// How far a running job is, as of its latest progress.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Advance {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub done_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration: Option<f64>,
 }
 
 /// One upload of an audio object. Results store this.

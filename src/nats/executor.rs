@@ -18,7 +18,7 @@ use super::cancellable::Cancellable;
 use super::headers::{encoding, is_set};
 use super::objects::Stores;
 use super::{Bus, Shutdown, intake, message};
-use crate::nats::call::{Answered, Call};
+use crate::nats::call::{Advance, Answered, Call};
 use crate::settings::Settings;
 use crate::telemetry::{METRICS, label, trace};
 
@@ -69,7 +69,7 @@ impl Executor {
         let mut warnings = call.warnings.clone();
         let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut warnings);
-        let progress = subject.as_ref().map(|_| sender);
+        let progress = (subject.is_some() || call.class == Class::Job).then_some(sender);
         let has_heartbeats = is_set(headers, names::HEARTBEAT);
         let work = async move {
             let objects =
@@ -80,11 +80,15 @@ impl Executor {
         };
         // Reporting ends with the call, so all progress is out before the reply.
         let report = async {
-            let Some(subject) = &subject else { return };
             let encoding = encoding(headers);
+            let publish = async |body: Vec<u8>| {
+                if let Some(subject) = &subject {
+                    self.bus.publish(subject, body, None, encoding).await;
+                }
+            };
             // The first heartbeat goes before any progress.
             if has_heartbeats {
-                self.bus.publish(subject, encoding.encode(&self.heartbeat), None, encoding).await;
+                publish(encoding.encode(&self.heartbeat)).await;
             }
             let mut beats = tokio::time::interval_at(
                 tokio::time::Instant::now() + HEARTBEAT_INTERVAL,
@@ -94,12 +98,17 @@ impl Executor {
             loop {
                 let body = tokio::select! {
                     progress = updates.recv() => match progress {
-                        Some(progress) => encoding.encode(&progress),
+                        Some(progress) => {
+                            if progress.item.is_none() {
+                                *call.advance.lock() = Advance { done_s: Some(progress.done_s), duration: progress.duration };
+                            }
+                            encoding.encode(&progress)
+                        }
                         None => break,
                     },
                     _ = beats.tick(), if has_heartbeats => encoding.encode(&self.heartbeat),
                 };
-                self.bus.publish(subject, body, None, encoding).await;
+                publish(body).await;
             }
         };
         match self.shutdown.abandon.run_until_cancelled(async { tokio::join!(work, report).0 }).await {

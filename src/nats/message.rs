@@ -55,6 +55,7 @@ pub fn call(bus: &Bus, message: &async_nats::Message, job: Option<&str>, arrived
         keep_alive: is_set(headers, names::KEEP_ALIVE),
         warnings: Vec::new(),
         fetched: Default::default(),
+        advance: Default::default(),
         span: trace::resume_message(span, |name| header(headers, name)),
     }
 }

@@ -20,5 +20,7 @@ use bus::Bus;
 pub use connection::Connection;
 use executor::{Executor, Interrupted};
 pub use jobs::admin;
+pub use jobs::bucket::Bucket;
+pub use jobs::storage::{bucket_config, ensure_consumer, ensure_stream};
 pub use shutdown::Shutdown;
 pub use worker::serve;

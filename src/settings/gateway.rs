@@ -1,11 +1,15 @@
 //! The `[gateway]` settings.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use base64::prelude::*;
 use serde::{Deserialize, Deserializer};
 use whisperq_settings::{Layers, parse, secret};
+
+use super::UrlRule;
 
 #[derive(Clone, Deserialize)]
 pub struct Gateway {
@@ -16,6 +20,15 @@ pub struct Gateway {
     pub key: Option<String>,
     #[serde(deserialize_with = "secret::content")]
     key_file: Option<String>,
+    #[serde(deserialize_with = "path")]
+    pub keys_file: Option<PathBuf>,
+    #[serde(deserialize_with = "url_rules")]
+    pub allow_urls: Vec<UrlRule>,
+    /// From `callback_secret` or `callback_secret_file`.
+    #[serde(deserialize_with = "secret::text")]
+    callback_secret: Option<String>,
+    #[serde(deserialize_with = "secret::content")]
+    callback_secret_file: Option<String>,
     #[serde(deserialize_with = "parse::size")]
     pub max_upload_bytes: usize,
     #[serde(deserialize_with = "origins")]
@@ -40,7 +53,30 @@ impl Gateway {
     pub(super) fn read(layers: &Layers) -> Result<Self> {
         let gateway: Self = layers.section("gateway")?;
         let key = secret::either("gateway.key", gateway.key, gateway.key_file)?;
-        Ok(Self { key: key.map(|key| key.trim().to_owned()), key_file: None, ..gateway })
+        let callback_secret =
+            secret::either("gateway.callback_secret", gateway.callback_secret, gateway.callback_secret_file)?;
+        Ok(Self {
+            key: key.map(|key| key.trim().to_owned()),
+            key_file: None,
+            callback_secret,
+            callback_secret_file: None,
+            ..gateway
+        })
+    }
+
+    /// Whether callers need a key.
+    pub fn has_keys(&self) -> bool {
+        self.key.is_some() || self.keys_file.is_some()
+    }
+
+    /// The bytes that callbacks are signed with.
+    pub fn signing_key(&self) -> Result<Option<Vec<u8>>> {
+        let Some(secret) = &self.callback_secret else { return Ok(None) };
+        let encoded = secret.trim().strip_prefix("whsec_").map(|text| text.trim_end_matches('='));
+        let key =
+            encoded.and_then(|text| BASE64_STANDARD_NO_PAD.decode(text).ok()).filter(|key| !key.is_empty());
+        let wrong = "`gateway.callback_secret` must be whsec_ and then base64; make one with: echo whsec_$(openssl rand -base64 32)";
+        key.map(Some).context(wrong)
     }
 
     /// An empty key would let everybody in, and one that no header can carry nobody.
@@ -53,6 +89,22 @@ impl Gateway {
         );
         Ok(())
     }
+}
+
+fn path<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    Ok(Some(parse::text(input)?).filter(|path| !path.is_empty()).map(|path| whisperq_hub::expanded(&path)))
+}
+
+fn url_rules<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<UrlRule>, D::Error> {
+    parse::with(input, |field| {
+        let rules = field.value.texts().and_then(|texts| texts.into_iter().map(UrlRule::parse).collect());
+        // The value is not quoted, since a URL may hold a secret.
+        rules.ok_or_else(|| {
+            let expected =
+                "\"*\" or a list of URLs such as \"https://*.example.com/calls/\", without a user or a query";
+            whisperq_protocol::Error::bad_request(format!("`{}` must be {expected}", field.name))
+        })
+    })
 }
 
 /// Only `*`, or origins as a browser sends them: without a path or the scheme's default port.

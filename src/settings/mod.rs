@@ -1,6 +1,8 @@
 //! Typed settings. `config/whisperq.toml` holds the defaults and says what each one means.
 
 mod gateway;
+pub mod keys;
+mod url_rule;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,6 +13,7 @@ use whisperq_runtime::pipeline as runtime;
 use whisperq_settings::{Layers, parse};
 
 pub use gateway::Gateway;
+pub use url_rule::UrlRule;
 
 #[derive(Clone)]
 pub struct Settings {

@@ -1,13 +1,16 @@
 //! The metrics of the worker and the gateway, and the readers of all metrics. Labels come from fixed sets, never from callers.
 
 use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
 
-use opentelemetry::metrics::{Counter, Histogram, UpDownCounter};
+use opentelemetry::metrics::{Counter, Gauge, Histogram, UpDownCounter};
 use opentelemetry_otlp::MetricExporter;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use prometheus::{Registry, TextEncoder};
-use whisperq_runtime::telemetry::{self as runtime, counter, gauge, histogram, label, seconds_counter};
+use whisperq_runtime::telemetry::{
+    self as runtime, counter, gauge, histogram, label, meter, seconds_counter,
+};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -23,6 +26,9 @@ pub struct Metrics {
     pub handoffs: Counter<u64>,
     pub naks: Counter<u64>,
     pub redeliveries: Counter<u64>,
+    pub jobs_waiting: Gauge<u64>,
+    pub job_backlog: Gauge<f64>,
+    pub callbacks: Counter<u64>,
     pub live_ended: Counter<u64>,
     pub http_duration: Histogram<f64>,
     pub http_active: UpDownCounter<i64>,
@@ -41,6 +47,18 @@ pub(super) fn start(resource: Resource, otlp: Option<MetricExporter>) {
     let provider = otlp.into_iter().fold(provider, |provider, otlp| provider.with_periodic_exporter(otlp));
     let (provider, _) = READERS.get_or_init(|| (provider.build(), registry));
     opentelemetry::global::set_meter_provider(provider.clone());
+}
+
+/// `backlog` is asked whenever the metrics are read.
+pub fn observe_backlog(backlog: impl Fn() -> Option<Duration> + Send + Sync + 'static) {
+    let meter = meter();
+    let gauge = meter.f64_observable_gauge("whisperq.backlog").with_unit("s");
+    let gauge = gauge.with_description("The engine's time for the requests and jobs that this worker holds");
+    gauge
+        .with_callback(move |gauge| {
+            backlog().into_iter().for_each(|time| gauge.observe(time.as_secs_f64(), &[]))
+        })
+        .build();
 }
 
 pub(super) fn finish() {
@@ -69,6 +87,16 @@ impl Metrics {
             ),
             naks: counter("whisperq.naks", "Jobs given back to the stream"),
             redeliveries: counter("whisperq.redeliveries", "Jobs that had been delivered before"),
+            jobs_waiting: meter()
+                .u64_gauge("whisperq.jobs.waiting")
+                .with_description("The pool's jobs that no worker has yet")
+                .build(),
+            job_backlog: meter()
+                .f64_gauge("whisperq.jobs.backlog")
+                .with_unit("s")
+                .with_description("This worker's time for the pool's waiting jobs")
+                .build(),
+            callbacks: counter("whisperq.callbacks", "Attempts to send a callback, by outcome"),
             live_ended: counter("whisperq.live.ended", "Live streams that ended or were refused, by outcome"),
             http_duration: durations("http.server.request.duration"),
             http_active: gauge("http.server.active_requests", "The gateway's requests in progress"),

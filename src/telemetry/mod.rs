@@ -15,7 +15,7 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
 use crate::settings::Log;
-pub use metrics::METRICS;
+pub use metrics::{METRICS, observe_backlog};
 use whisperq_hub::variable;
 pub use whisperq_runtime::telemetry::label;
 

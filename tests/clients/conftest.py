@@ -72,6 +72,10 @@ class Process:
         lines = urllib.request.urlopen(self.url + "/metrics").read().decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith("whisperq_" + name))
 
+    def kill(self):
+        self.child.kill()
+        self.child.wait()
+
     def stop(self):
         self.child.terminate()
         assert self.child.wait(120) == 0
@@ -81,10 +85,14 @@ class Pool:
     def __init__(self, folder):
         self.folder, self.processes = folder, []
         (folder / "nats.conf").write_text("max_payload: 200000\n")
-        program = shutil.which("nats-server") or "/usr/sbin/nats-server"
-        self.server = self.spawn(
-            [program, "-a", "127.0.0.1", "-p", "-1", "-js", "-sd", folder, "-c", folder / "nats.conf"]
-        )
+        self.url = "nats://127.0.0.1:-1"
+        self.start_server("-js")
+
+    def start_server(self, *flags, config=None, **environment):
+        """Again, it has the same port and store."""
+        program = os.environ.get("NATS_SERVER") or shutil.which("nats-server") or "/usr/sbin/nats-server"
+        place = ["-a", "127.0.0.1", "-p", self.url.rsplit(":", 1)[1], "-sd", self.folder]
+        self.server = self.spawn([program, *place, "-c", config or self.folder / "nats.conf", *flags], environment)
         self.server.logs("Server is ready")
         self.url = "nats://" + self.server.logs("client connections on ")
 
@@ -115,6 +123,15 @@ class Pool:
         eventually(is_ready)
         return gateway
 
+    def run(self, *arguments):
+        flags = [f"--nats-url={self.url}", f"--set=gateway.keys_file={self.folder}/keys.toml"]
+        return subprocess.check_output([BINARY, *arguments, *flags[: 1 + (arguments[0] == "keys")]], text=True)
+
+    def keys(self, **limits):
+        """Returns the setting that names the file, and each key."""
+        made = [self.run("keys", "add", name, *flags.split()).strip() for name, flags in limits.items()]
+        return f"gateway.keys_file={self.folder}/keys.toml", *made
+
     def request(self, subject, body, headers=None):
         async def send():
             async with await nats.connect(self.url) as nc:
@@ -141,5 +158,4 @@ def pool(tmp_path):
     pool = Pool(tmp_path)
     yield pool
     for process in pool.processes:
-        process.child.kill()
-        process.child.wait()
+        process.kill()

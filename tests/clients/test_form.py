@@ -3,6 +3,8 @@
 import asyncio
 import json
 import math
+import re
+import typing
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +58,20 @@ def test_lists_logprobs_and_ignored_fields(pool):
     ]:
         (warning,) = warnings(**options)
         assert named in warning and "ignored" in warning
+
+
+def test_every_model_that_openai_names_is_taken_and_the_current_ones_list_languages(pool):
+    pool.worker()
+    api = client(pool.gateway())
+    realtime = openai.types.realtime.AudioTranscription.__annotations__["model"]
+    names = {*typing.get_args(openai.types.AudioModel), *typing.get_args(typing.get_args(realtime)[1])}
+    assert {"gpt-transcribe", "gpt-realtime-whisper"} < names
+    for name in names:
+        raw = api.audio.transcriptions.with_raw_response.create(model=name, file=SMALL)
+        assert "whisperq-warning" not in raw.headers and api.models.retrieve(name).id == name
+        assert json.loads(raw.text).get("languages") == (None if re.match("whisper|gpt-4o", name) else [{"code": "en"}])
+    *_, done = api.audio.transcriptions.create(model="gpt-transcribe", file=FIXTURES / "german.opus", stream=True)
+    assert [language.code for language in done.languages] == ["de"]
 
 
 def test_a_refusal_reaches_a_caller_who_is_still_sending(pool):
@@ -116,16 +132,17 @@ def test_the_description_is_valid_and_true(pool):
         schema = document["paths"][path][method]["responses"][status]["content"][media_type]["schema"]
         jsonschema.validate(body, schema | {"components": document["components"]})
 
-    assert len(document["paths"]) == 13
+    assert len(document["paths"]) == 20
     for path, methods in document["paths"].items():
         url = gateway.url + path.replace("{name}", "main.js" if "page" in path else "whisper-tiny")
         for method, operation in methods.items():
             keyless = fetch(url, method.upper())
             assert keyless.status == (401 if "security" in operation else 200), path
-            if "security" in operation:
+            # Its errors have no body.
+            if "security" in operation and path != "/asr":
                 check(json.load(keyless), path, method, "default")
                 answer = fetch(url, method.upper(), key, SMALL.read_bytes() if method == "post" else None)
-                assert answer.status in (200, 400, 426), path
+                assert answer.status in ((404,) if "{id}" in path else (200, 400, 426)), path
                 check(json.load(answer), path, method, "200" if answer.status == 200 else "default")
 
     api, path = client(gateway, "sesame"), "/v1/audio/transcriptions"

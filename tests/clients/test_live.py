@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import sys
+import time
 
 import openai
 import pytest
@@ -86,11 +87,14 @@ def test_realtime_finds_turns_and_outlives_its_worker(pool):
         assert [event.previous_item_id for event in committed] == [None, *(event.item_id for event in committed[:2])]
         for turn, item in enumerate(event.item_id for event in committed):
             own = [event for event in events if item in (getattr(event, "item_id", None) or event.item.id)]
+            deltas = "".join(event.delta for event in own if event.type.endswith("delta"))
+            assert own[0].type.endswith("started") and deltas == own[-1].transcript
+            own = [event for event in own if not event.type.endswith("delta")]
             kinds = [event.type.rsplit(".", 1)[1] for event in own]
-            assert kinds == ["speech_started", "speech_stopped", "committed", "added", "delta", "completed"]
+            assert kinds == ["speech_started", "speech_stopped", "committed", "added", "completed"]
             length_ms = len(audio) / 48
             assert abs(own[0].audio_start_ms - turn * length_ms) < 400
-            assert abs(own[1].audio_end_ms - (turn + 1) * length_ms + 1000) < 400 and own[4].delta == own[5].transcript
+            assert abs(own[1].audio_end_ms - (turn + 1) * length_ms + 1000) < 400
         append(call, weather(pause=0))
         until(call, "speech_started")
         gateway.child.terminate()
@@ -124,6 +128,27 @@ def test_realtime_takes_commits_clears_and_new_settings_and_survives_wrong_event
         append(call, weather(8000, "mulaw", 0))
         call.input_audio_buffer.commit()
         assert transcripts(until(call, "completed", 2)) == [WEATHER] * 2
+
+
+def test_deltas_come_before_the_commit_and_the_live_models_detect_no_turns(pool):
+    pool.worker(BASE)
+    with client(pool.gateway()).realtime.connect(model="whisper-1") as call:
+        update(call, transcription={"language": "de"})
+        update(call, transcription={"model": "gpt-live-transcribe", "languages": ["en", "fr"]})
+        settings = until(call, "updated", 2)[-1].session.audio.input
+        assert settings.turn_detection is None and settings.transcription.language is None
+        audio = weather(pause=0)
+        for at in range(0, len(audio), 4800):
+            append(call, audio[at : at + 4800])
+            time.sleep(0.2)
+        events = until(call, "delta")
+        call.input_audio_buffer.commit()
+        events += until(call, "completed")
+        done = events[-1]
+        assert "".join(event.delta for event in events if event.type.endswith("delta")) == done.transcript
+        assert (
+            words(done.transcript) == WEATHER and done.item_id == events[0].item_id and done.languages[0].code == "en"
+        )
 
 
 def test_the_beta_protocol_a_key_as_a_subprotocol_and_a_full_pool(pool):

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import FIXTURES, WEATHER, words
+from conftest import FIXTURES, WEATHER, eventually, words
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=120_000)
@@ -179,3 +179,22 @@ def test_speakers_are_shown_and_names_and_corrections_reach_the_downloads(pool, 
     assert text.startswith("<i>Ann: Good") and "\n\nB: " in text and "R&D's copies" in text
     assert "\n<\u2060i>Ann: Good" in srt and "R&D's" in srt and "printed" not in srt
     assert "\n<v &lt;i&gt;Ann>Good" in vtt and "R&amp;D's" in vtt
+
+
+def test_a_long_file_goes_as_a_job_that_outlasts_a_reload(pool, page):
+    pool.worker().stop()
+    page.goto(pool.gateway("gateway.max_upload_bytes=1MB").url)
+    choose(
+        page,
+        "long.wav",
+        SPEECH[: SPEECH.index(b"data") + 4] + b"\xff" * 4 + SPEECH[SPEECH.index(b"data") + 8 :] + bytes(21_000_000),
+    )
+    expect(page.locator("#status")).to_contain_text("Waiting for a worker")
+    page.reload()
+    expect(page.locator("#status")).to_contain_text("Waiting for a worker")
+    pool.worker()
+    expect(page.locator(".word", has_text="windy")).to_be_visible()
+    assert download(page, "SRT")[0] == "long.srt" and len(json.loads(pool.run("jobs", "list", "--json"))) == 1
+    choose(page, "weather.wav", SPEECH)
+    assert spoken(page) == WEATHER
+    eventually(lambda: pool.run("jobs", "list", "--json") == "[]\n")

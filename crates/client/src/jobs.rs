@@ -60,6 +60,13 @@ impl JobState {
     }
 }
 
+/// A job whose audio is uploaded, and that is not queued yet.
+#[doc(hidden)]
+pub struct Staged {
+    id: String,
+    prepared: Prepared,
+}
+
 /// When `wait` last asked for a job's status, and the revision that the job's key had then.
 struct Check {
     at: Instant,
@@ -84,14 +91,32 @@ impl Client {
     /// Queues a file as a durable job. Once this returns, no crash of a worker loses it, and dropping
     /// [`wait`](Self::wait) does not cancel it.
     pub async fn submit(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Job, Error> {
+        self.publish(self.stage(file, options).await?).await
+    }
+
+    /// The slow half of `submit`. Dropping what it returns removes the uploads.
+    #[doc(hidden)]
+    pub async fn stage(&self, file: impl AsyncRead + Unpin, options: &Options) -> Result<Staged, Error> {
         let id = options.id.clone().unwrap_or_else(names::new_id);
-        let subject = names::jobs(&self.settings.nats.prefix) + checked(&id)?;
-        let Prepared { headers, body, objects } = self.prepare(file, options, &[]).await?;
+        checked(&id)?;
+        Ok(Staged { id, prepared: self.prepare(file, options, &[]).await? })
+    }
+
+    /// The other half.
+    #[doc(hidden)]
+    pub async fn publish(&self, Staged { id, prepared }: Staged) -> Result<Job, Error> {
+        let subject = names::jobs(&self.settings.nats.prefix) + &id;
+        let Prepared { headers, body, objects } = prepared;
         // Unless the server refuses the job it may be queued, and then it needs its audio.
         let objects: Vec<_> = objects.into_iter().map(Upload::detach).collect();
         let sent = async { self.jetstream.context.publish_with_headers(subject, headers, body).await?.await };
         let error = match sent.await {
-            Ok(ack) => return Ok(Job { id, seq: ack.sequence }),
+            Ok(ack) => {
+                for object in objects.into_iter().filter(|_| ack.duplicate) {
+                    object().discard().await;
+                }
+                return Ok(Job { id, seq: ack.sequence });
+            }
             Err(error) => error,
         };
         let has_no_stream = error.kind() == PublishErrorKind::StreamNotFound;

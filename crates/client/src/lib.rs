@@ -40,7 +40,7 @@ use whisperq_settings::{Layers, environment};
 
 pub use jobs::Job;
 #[doc(hidden)]
-pub use jobs::{JobState, NO_JOBS};
+pub use jobs::{JobState, NO_JOBS, Staged};
 use nats::cleanup::Cleanup;
 use nats::jetstream::JetStream;
 use objects::ObjectStores;

@@ -1,7 +1,7 @@
 //! Whisper's languages and the ways in which people spell them.
 
 /// The `language` that asks for one to be detected for each stretch of speech.
-pub(crate) const MIXED: &str = "mixed";
+pub const MIXED: &str = "mixed";
 
 /// Codes and English names, in the order of their tokens.
 #[rustfmt::skip]

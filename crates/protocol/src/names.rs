@@ -16,6 +16,7 @@ pub const PROGRESS_TO: &str = "Whisperq-Progress-To";
 pub const CANCEL_TOKEN: &str = "Whisperq-Cancel-Token";
 pub const HEARTBEAT: &str = "Whisperq-Heartbeat";
 pub const KEEP_ALIVE: &str = "Whisperq-Keep-Alive";
+pub const EXPEDITE: &str = "Whisperq-Expedite";
 pub const VERSION: &str = "Whisperq-Version";
 pub const ERROR: &str = "Nats-Service-Error";
 pub const ERROR_CODE: &str = "Nats-Service-Error-Code";
@@ -58,6 +59,15 @@ pub fn results_bucket(prefix: &str) -> String {
 
 pub fn attempts_bucket(prefix: &str) -> String {
     format!("{prefix}-attempts")
+}
+
+/// What gateways know of the jobs that came over HTTP.
+pub fn gateway_bucket(prefix: &str) -> String {
+    format!("{prefix}-gateway")
+}
+
+pub fn usage_bucket(prefix: &str) -> String {
+    format!("{prefix}-usage")
 }
 
 pub fn audio_bucket(prefix: &str) -> String {

@@ -14,6 +14,8 @@ const TRANSCRIBING_SECTIONS: &[&str] =
 pub enum Role {
     Worker,
     Gateway,
+    /// A gateway with the models in its own process.
+    LocalGateway,
     /// Has the pool transcribe files.
     Caller,
     /// Has the pool transcribe a live stream.
@@ -36,11 +38,14 @@ impl Role {
                     "nats.",
                     "gateway.",
                     "shutdown.",
+                    "jobs.replicas",
+                    "jobs.results_",
                     "limits.request_timeout_s",
                     "limits.max_audio_seconds",
                     "limits.max_object_bytes",
                     "audio.ffmpeg_timeout_s",
                 ]),
+                Self::LocalGateway => Self::Local.reads(key) || is_among(&["gateway.", "live.", "shutdown."]),
                 Self::Caller | Self::Observer => is_among(&["nats."]),
                 Self::Listener => is_among(&["nats."]) || key == "audio.ffmpeg",
                 Self::Local => {
@@ -71,7 +76,7 @@ impl Role {
                 "here, because the workers have their own settings; --local would use this process's"
             }
             Self::Listener | Self::Gateway => "here, because the workers have their own settings",
-            Self::Local => "with --local",
+            Self::Local | Self::LocalGateway => "with --local",
             _ => "on this command",
         };
         match &Vec::from_iter(unread)[..] {

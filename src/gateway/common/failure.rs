@@ -28,13 +28,23 @@ impl Failure {
         Self { field, ..protocol::Error::bad_request(message).into() }
     }
 
-    /// `size` is `None` if the request did not say it.
-    pub fn too_large(size: Option<usize>, limit: usize) -> Self {
-        let size = size.map_or(format!("over {limit}"), |size| size.to_string());
-        protocol::Error::too_large(format!(
-            "the request has {size} bytes and gateway.max_upload_bytes is {limit}"
-        ))
-        .into()
+    pub fn unavailable(cause: impl std::fmt::Display) -> Self {
+        Self {
+            retry_after_ms: Some(1000),
+            ..Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", format!("{cause:#}"))
+        }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code, ..self }
+    }
+
+    pub fn unknown_key() -> Self {
+        Self::new(
+            StatusCode::UNAUTHORIZED,
+            "invalid_api_key",
+            "send the gateway's key as `Authorization: Bearer KEY`",
+        )
     }
 }
 
@@ -53,11 +63,15 @@ impl From<api::Error> for Failure {
             api::Error::Refused(error) => error.into(),
             api::Error::Invalid(message) => Self::bad_request(None, message),
             api::Error::Io(error) => error.into(),
-            unavailable => Self {
-                retry_after_ms: Some(1000),
-                ..Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", unavailable.to_string())
-            },
+            other => Self::unavailable(other),
         }
+    }
+}
+
+/// The store's errors are those of JetStream.
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::unavailable(error)
     }
 }
 

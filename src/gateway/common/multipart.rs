@@ -12,7 +12,7 @@ use axum::http::StatusCode;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::Failure;
+use super::{Failure, UploadLimits};
 
 /// Far more than a preamble or a part's headers have.
 const MAX_UNPARSED_BYTES: usize = 64 << 10;
@@ -30,16 +30,17 @@ pub struct Part<'a> {
 struct Progress {
     /// The bytes that the parser has taken since it last gave anything.
     unparsed: Arc<AtomicUsize>,
-    max_upload_bytes: usize,
+    limits: UploadLimits,
 }
 
 impl Parts {
-    pub async fn new(request: Request, max_upload_bytes: usize) -> Result<Self, Failure> {
-        let progress = Progress { unparsed: Arc::default(), max_upload_bytes };
+    pub async fn new(request: Request, limits: UploadLimits, file_field: &str) -> Result<Self, Failure> {
+        let progress = Progress { unparsed: Arc::default(), limits };
         let request = request.map(|body| metered(body, progress.unparsed.clone()));
         let form = Multipart::from_request(request, &()).await;
-        let form = form
-            .map_err(|_| Failure::bad_request(None, "send multipart/form-data with the audio as `file`"))?;
+        let form = form.map_err(|_| {
+            Failure::bad_request(None, format!("send multipart/form-data with the audio as `{file_field}`"))
+        })?;
         Ok(Self { form, progress })
     }
 
@@ -69,7 +70,7 @@ impl Progress {
     fn note<T>(&self, outcome: Result<T, MultipartError>) -> Result<T, Failure> {
         self.unparsed.store(0, Ordering::Relaxed);
         outcome.map_err(|error| match error.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => Failure::too_large(None, self.max_upload_bytes),
+            StatusCode::PAYLOAD_TOO_LARGE => self.limits.too_large(None),
             _ => Failure::bad_request(
                 None,
                 "the form is cut off or is not valid multipart/form-data with the boundary that Content-Type names",

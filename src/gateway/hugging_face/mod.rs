@@ -3,11 +3,9 @@
 mod inputs;
 
 use std::io::{BufReader, Seek};
-use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{Path, State};
-use axum::http::HeaderMap;
+use axum::extract::{Extension, Path};
 use axum::response::Response;
 use futures_util::TryStreamExt;
 use schemars::JsonSchema;
@@ -17,8 +15,9 @@ use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio::sync::Semaphore;
 
-use crate::gateway::common::{Failure, Gateway, annotated, json, json_limit};
+use crate::gateway::common::{Call, Failure, annotated, json, json_limit};
 use whisperq_protocol::Options;
+use whisperq_protocol::field::Field;
 use whisperq_protocol::{self as protocol, request, value};
 
 /// Decoding base64 takes a thread, so few bodies are read at a time.
@@ -56,13 +55,12 @@ pub struct ErrorBody {
 }
 
 pub async fn recognise(
-    State(gateway): State<Arc<Gateway>>,
+    Extension(call): Extension<Call>,
     model: Option<Path<String>>,
-    headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Failure> {
     let content = body.into_data_stream().map_err(|_| Failure::bad_request(None, "the upload was cut off"));
-    let mut file = gateway.in_time(gateway.spool(content)).await?;
+    let mut file = call.upload.in_time(call.upload.spool(content)).await?;
     let mut parameters = Map::new();
     if is_json(&mut file).await? {
         let _permit = PARSERS.acquire().await;
@@ -77,10 +75,13 @@ pub async fn recognise(
     let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
 
+    if let Some(id) = parameters.get("id").and_then(Value::as_str).filter(|_| !call.line.has_callers_id) {
+        call.line.facts.lock().id = Field { name: "id", value: &value::Value::Text(id.into()) }.id()?;
+    }
     let mut options = Options::default();
     options.model = model.map(|Path(name)| name);
     options.parameters = Some(parameters.into());
-    let reply = gateway.transcribe(file, options, &headers, drop).await?;
+    let reply = call.transcribe(file, options, drop).await?;
     let chunks = timed.then(|| match &reply.words {
         Some(words) => words
             .iter()
@@ -92,7 +93,7 @@ pub async fn recognise(
             .map(|chunk| TimedText { text: &chunk.text, timestamp: chunk.timestamp })
             .collect(),
     });
-    Ok(annotated(json(&Recognition { text: &reply.text, chunks }), Some(&reply.id), &reply.warnings))
+    Ok(annotated(json(&Recognition { text: &reply.text, chunks }), &reply.warnings))
 }
 
 fn names_known_speakers(fields: &Map<String, Value>) -> bool {

@@ -24,6 +24,12 @@ pub enum Transcribed {
 pub struct Transcription {
     pub text: String,
     usage: Usage,
+    /// With `gpt-transcribe` and the other current models.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub languages: Option<Vec<SpokenLanguage>>,
+    /// In `verbose_json`, if there are any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
     /// With `include[]=logprobs`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logprobs: Option<Vec<Logprob>>,
@@ -32,6 +38,11 @@ pub struct Transcription {
     pub paragraphs: Option<Vec<Paragraph>>,
     #[serde(flatten)]
     pub verbose: Option<Verbose>,
+}
+
+#[derive(PartialEq, Serialize, JsonSchema)]
+pub struct SpokenLanguage {
+    code: String,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -122,6 +133,8 @@ pub enum StreamEvent {
         text: String,
         warnings: Vec<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
+        languages: Option<Vec<SpokenLanguage>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         logprobs: Option<Vec<Logprob>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         paragraphs: Option<Vec<Paragraph>>,
@@ -163,14 +176,27 @@ pub struct ErrorDetails {
 
 impl Transcription {
     pub fn new(reply: &Reply, task: Task, response_options: &ResponseOptions) -> Self {
+        let is_verbose = response_options.response_format == Format::VerboseJson;
+        let spoken = reply.language.iter().chain(reply.chunks.iter().flat_map(|chunk| &chunk.language));
         Self {
             text: reply.text.clone(),
+            languages: response_options
+                .lists_languages
+                .then(|| SpokenLanguage::list(spoken.filter(|_| !reply.text.is_empty()))),
+            warnings: if is_verbose { reply.warnings.clone() } else { Vec::new() },
             usage: Usage::Duration { seconds: reply.duration.ceil() as u64 },
             logprobs: response_options.has_logprobs().then(|| logprobs(reply)),
             paragraphs: reply.paragraphs.clone(),
-            verbose: (response_options.response_format == Format::VerboseJson)
-                .then(|| Verbose::new(reply, task, response_options)),
+            verbose: is_verbose.then(|| Verbose::new(reply, task, response_options)),
         }
+    }
+}
+
+impl SpokenLanguage {
+    /// Each once.
+    pub fn list<'a>(codes: impl IntoIterator<Item = &'a String>) -> Vec<Self> {
+        let mut seen = std::collections::HashSet::new();
+        codes.into_iter().filter(|code| seen.insert(*code)).map(|code| Self { code: code.clone() }).collect()
     }
 }
 

@@ -1,9 +1,7 @@
 //! OpenAI's `stream=true`: server-sent events as a file's chunks finish.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
-use axum::http::HeaderMap;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, future, stream};
@@ -16,7 +14,7 @@ use whisperq_protocol::{Chunk, Progress, Reply, Task};
 
 use super::bodies::{Diarized, StreamEvent, Transcription};
 use super::form::{Form, Format};
-use crate::gateway::common::{Failure, Gateway, Permit, annotated};
+use crate::gateway::common::{Call, Failure, annotated};
 
 enum Update {
     Progress(Progress),
@@ -35,22 +33,14 @@ struct Deltas {
 }
 
 /// A refusal still has its status, because the response begins with the worker's first update.
-pub async fn stream(
-    gateway: Arc<Gateway>,
-    permit: Permit,
-    file: File,
-    form: Form,
-    task: Task,
-    headers: HeaderMap,
-) -> Result<Response, Failure> {
+pub async fn stream(call: Call, file: File, form: Form, task: Task) -> Result<Response, Failure> {
     let options = form.options(task);
     let (sender, mut received) = mpsc::unbounded_channel();
     // The request runs as part of the response, so that it is cancelled if the caller leaves.
     let request = async move {
-        let reply = gateway
-            .transcribe(file, options, &headers, |progress| drop(sender.send(Update::Progress(progress))))
-            .await;
-        drop((sender.send(Update::End(reply.map(Box::new))), permit));
+        let reply =
+            call.transcribe(file, options, |progress| drop(sender.send(Update::Progress(progress)))).await;
+        drop((call, sender.send(Update::End(reply.map(Box::new)))));
     };
     let request = stream::once(request.in_current_span()).filter_map(|()| future::ready(None));
     let mut updates =
@@ -59,7 +49,6 @@ pub async fn stream(
         Some(Update::End(Err(failure))) => return Err(failure),
         first => first,
     };
-    let id = first.as_ref().and_then(Update::id);
     let warnings = form.warnings.clone();
     let mut deltas = Deltas { form, task, text: String::new(), letters: 0, seq: 0 };
     let events = stream::iter(first).chain(updates).flat_map(move |update| {
@@ -72,7 +61,7 @@ pub async fn stream(
         stream::iter(events.chain(progress).map(Ok::<_, Infallible>))
     });
     let response = ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()));
-    Ok(annotated(response.into_response(), id.as_deref(), &warnings))
+    Ok(annotated(response.into_response(), &warnings))
 }
 
 impl Update {
@@ -80,13 +69,6 @@ impl Update {
     fn progress(&self) -> Option<(f64, f64)> {
         let Self::Progress(progress) = self else { return None };
         Some((progress.done_s, progress.duration?))
-    }
-
-    fn id(&self) -> Option<String> {
-        match self {
-            Self::Progress(progress) => Some(progress.id.clone()),
-            Self::End(reply) => reply.as_ref().ok().map(|reply| reply.id.clone()),
-        }
     }
 }
 
@@ -110,13 +92,14 @@ impl Deltas {
                 if self.form.response.response_format == Format::DiarizedJson {
                     events.extend(Diarized::new(&reply, self.task).segments);
                 }
-                let Transcription { logprobs, paragraphs, verbose, .. } =
+                let Transcription { languages, logprobs, paragraphs, verbose, .. } =
                     Transcription::new(&reply, self.task, &self.form.response);
                 let text = self.text.clone();
                 let warnings = [&self.form.warnings[..], &reply.warnings].concat();
                 events.push(StreamEvent::Done {
                     text,
                     warnings,
+                    languages,
                     logprobs,
                     paragraphs,
                     verbose: verbose.map(Box::new),

@@ -16,15 +16,14 @@ use whisperq_protocol::language::Language;
 use whisperq_protocol::{KnownSpeaker, MAX_KEYWORDS, Speakers, Subtitles, Task, quoted};
 
 use super::known::KnownFields;
+use super::models::Alias;
 use crate::gateway::common::multipart::{Part, Parts};
-use crate::gateway::common::{Failure, Gateway};
+use crate::gateway::common::{Failure, Upload};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
 /// The limit for all fields but the file, together.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 const MAX_WARNINGS: usize = 16;
-/// OpenAI's model that finds speakers. It stands for the pool's own, with `speakers`.
-pub const DIARIZING_MODEL: &str = "gpt-4o-transcribe-diarize";
 
 /// The fields that the gateway itself acts on. A list comes as one field for each entry, with or without `[]`.
 #[derive(Default, JsonSchema)]
@@ -43,6 +42,8 @@ pub struct ResponseOptions {
     /// Answer with server-sent events, as the text is written. Not with `srt` or `vtt`.
     #[schemars(default)]
     pub stream: bool,
+    #[schemars(skip)]
+    pub lists_languages: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
@@ -77,6 +78,8 @@ pub struct Form {
     pub response: ResponseOptions,
     /// One for each field or value that is ignored.
     pub warnings: Vec<String>,
+    /// The route's own fields, each with its text if it came.
+    pub extra: BTreeMap<&'static str, Option<String>>,
     /// The options that are lists, and the others. The worker checks both.
     lists: BTreeMap<String, Vec<String>>,
     fields: Map<String, Value>,
@@ -108,31 +111,67 @@ impl ResponseOptions {
 }
 
 impl Form {
-    pub async fn read(gateway: &Gateway, request: Request) -> Result<Self, Failure> {
-        let mut parts = Parts::new(request, gateway.settings.max_upload_bytes).await?;
-        let mut form = Self::default();
+    pub fn with_extra(names: &[&'static str]) -> Self {
+        Self { extra: names.iter().map(|name| (*name, None)).collect(), ..Self::default() }
+    }
+
+    pub async fn read(&mut self, upload: &Upload, request: Request) -> Result<(), Failure> {
+        let mut parts = Parts::new(request, upload.limits, "file").await?;
         let mut known = KnownFields::default();
         while let Some(mut part) = parts.next().await? {
-            // Lists come as `name`, `name[]` or `name[0]`.
-            let name = part.name();
-            let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
-            let list = index.filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit()));
-            let name = list.map_or(name, |(name, _)| name).to_owned();
+            let name = without_index(part.name()).to_owned();
             if KnownFields::takes(&name) {
                 known.add(&name, read_up_to(&mut part, known.room()).await?)?;
             } else if name != "file" {
                 let text = read_text(&mut part, &name).await?;
-                form.set(name, text)?;
+                self.set(name, text)?;
                 part.skip().await?;
-            } else if form.file.is_some() {
+            } else if self.file.is_some() {
                 return Err(Failure::bad_request(Some("file"), "send one `file` in each request"));
             } else {
-                form.file = Some(gateway.spool(part.content()).await?);
+                self.file = Some(upload.spool(part.content()).await?);
             }
         }
-        form.known_speakers = known.finish()?;
-        form.check()?;
-        Ok(form)
+        self.finish(known)
+    }
+
+    /// The same fields from JSON or a query. A value that is not text stands for its JSON.
+    pub fn read_fields(&mut self, fields: impl IntoIterator<Item = (String, Value)>) -> Result<(), Failure> {
+        let mut known = KnownFields::default();
+        for (name, value) in fields {
+            let name = without_index(&name);
+            let entries = match value {
+                Value::Null => Vec::new(),
+                // As one field, a list of one entry is not divided at its commas.
+                Value::Array(entries) if entries.is_empty() || FrontEnd::Form.option(name).is_none() => {
+                    entries
+                }
+                value => vec![value],
+            };
+            for entry in entries {
+                let text = if let Value::String(text) = entry { text } else { entry.to_string() };
+                if KnownFields::takes(name) {
+                    known.add(name, (text.len() <= known.room()).then(|| text.into()))?;
+                } else {
+                    self.set(name.to_owned(), Ok(text))?;
+                }
+            }
+        }
+        self.finish(known)
+    }
+
+    fn finish(&mut self, known: KnownFields) -> Result<(), Failure> {
+        self.known_speakers = known.finish()?;
+        self.response.lists_languages = self.alias().is_some_and(Alias::lists_languages);
+        let language = self.fields.get("language").and_then(Value::as_str).and_then(Language::parse);
+        if language.is_some() && self.lists.contains_key("languages") {
+            self.warn("`languages` was ignored, because `language` was given".into());
+        }
+        Ok(())
+    }
+
+    fn alias(&self) -> Option<Alias> {
+        Alias::of(self.fields.get("model")?.as_str()?)
     }
 
     /// An error in `text` counts only if the field is not ignored.
@@ -145,7 +184,7 @@ impl Form {
             return Ok(());
         }
         let option = FrontEnd::Form.option(&name);
-        if option.is_none() && !own.contains(&name.as_str()) {
+        if option.is_none() && !own.contains(&name.as_str()) && !self.extra.contains_key(name.as_str()) {
             self.warn(format!("the field {} was ignored", quoted(&name)));
             return Ok(());
         }
@@ -158,6 +197,10 @@ impl Form {
                 self.text_bytes
             );
             return Err(whisperq_protocol::Error::too_large(message).into());
+        }
+        if let Some(extra) = self.extra.get_mut(name.as_str()) {
+            *extra = Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+            return Ok(());
         }
         let wrong = |field: &'static str, expected: &str| {
             Failure::bad_request(Some(field), format!("`{field}` must be {expected}, not {}", quoted(&text)))
@@ -212,7 +255,8 @@ impl Form {
         Ok(())
     }
 
-    fn check(&mut self) -> Result<(), Failure> {
+    /// Refuses or warns of what the format has no place for.
+    pub fn check_response(&mut self) -> Result<(), Failure> {
         let response = &self.response;
         if response.stream && matches!(response.response_format, Format::Srt | Format::Vtt) {
             let message = "`stream` needs the `response_format` json, text, verbose_json or diarized_json";
@@ -237,14 +281,10 @@ impl Form {
                 self.warn(format!("`{name}` was ignored, because it needs the `response_format` {formats}"));
             }
         }
-        let language = self.fields.get("language").and_then(Value::as_str).and_then(Language::parse);
-        if language.is_some() && self.lists.contains_key("languages") {
-            self.warn("`languages` was ignored, because `language` was given".into());
-        }
         Ok(())
     }
 
-    fn warn(&mut self, warning: String) {
+    pub fn warn(&mut self, warning: String) {
         if self.warnings.len() < MAX_WARNINGS {
             add(&mut self.warnings, warning);
         }
@@ -262,9 +302,7 @@ impl Form {
         options.subtitles = response.subtitles();
         options.known_speakers = Some(self.known_speakers.clone()).filter(|known| !known.is_empty());
         let mut fields = self.fields.clone();
-        let names_diarizer =
-            fields.get("model").and_then(Value::as_str).is_some_and(|name| name.trim() == DIARIZING_MODEL);
-        if names_diarizer {
+        if self.alias().is_some() {
             fields.remove("model");
         }
         // A count is left for the worker to read.
@@ -272,7 +310,9 @@ impl Form {
             let text = given.as_str().unwrap_or_default().trim();
             text != "0" && whisperq_protocol::value::Value::Text(text.into()).boolean() == Some(false)
         };
-        if (is_diarized || names_diarizer) && fields.get("speakers").is_none_or(is_off) {
+        if (is_diarized || self.alias() == Some(Alias::Diarizing))
+            && fields.get("speakers").is_none_or(is_off)
+        {
             options.speakers = Some(Speakers::Any);
         }
         for (name, entries) in &self.lists {
@@ -286,6 +326,12 @@ impl Form {
         options.parameters = Some(fields.into());
         options
     }
+}
+
+/// Lists come as `name`, `name[]` or `name[0]`.
+fn without_index(name: &str) -> &str {
+    let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
+    index.filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit())).map_or(name, |(name, _)| name)
 }
 
 fn choice<T: DeserializeOwned>(word: &str) -> Option<T> {

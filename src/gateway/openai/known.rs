@@ -12,7 +12,7 @@ pub const NAMES: &str = "known_speaker_names";
 pub const REFERENCES: &str = "known_speaker_references";
 const LIST: &str = "known_speakers";
 /// For all of them together, since they are held in memory. Sixteen of 30 s fit, as 16 kHz WAV in base64.
-const MAX_BYTES: usize = 24 << 20;
+pub const MAX_BYTES: usize = 24 << 20;
 
 #[derive(Default)]
 pub struct KnownFields {

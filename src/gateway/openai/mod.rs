@@ -4,93 +4,61 @@ pub mod bodies;
 mod events;
 pub mod form;
 pub mod known;
+pub mod models;
 
-use std::sync::Arc;
-
-use axum::extract::{Extension, Path, Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::extract::{Extension, Request};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use whisperq_core::transcript::paragraphs_text;
-use whisperq_protocol::names::ANY_MODEL;
-use whisperq_protocol::{Task, quoted};
+use whisperq_core::transcript::{convert_subtitles, paragraphs_text};
+use whisperq_protocol::{Reply, Subtitles, Task};
 
-use crate::gateway::common::{Failure, Gateway, Permit, annotated, json};
-use bodies::{Diarized, ErrorBody, Model, ModelList, Transcribed, Transcription};
-use form::{DIARIZING_MODEL, Form, Format};
+use crate::gateway::common::{Call, Failure, annotated, json};
+use bodies::{Diarized, ErrorBody, Transcribed, Transcription};
+use form::{Form, Format, ResponseOptions};
 
-pub async fn transcribe(
-    State(gateway): State<Arc<Gateway>>,
-    Extension(permit): Extension<Permit>,
-    headers: HeaderMap,
-    upload: Request,
-) -> Result<Response, Failure> {
-    answer(gateway, permit, Task::Transcribe, headers, upload).await
+pub async fn transcribe(Extension(call): Extension<Call>, request: Request) -> Result<Response, Failure> {
+    answer(call, Task::Transcribe, request).await
 }
 
-pub async fn translate(
-    State(gateway): State<Arc<Gateway>>,
-    Extension(permit): Extension<Permit>,
-    headers: HeaderMap,
-    upload: Request,
-) -> Result<Response, Failure> {
-    answer(gateway, permit, Task::Translate, headers, upload).await
+pub async fn translate(Extension(call): Extension<Call>, request: Request) -> Result<Response, Failure> {
+    answer(call, Task::Translate, request).await
 }
 
-async fn answer(
-    gateway: Arc<Gateway>,
-    permit: Permit,
-    task: Task,
-    headers: HeaderMap,
-    upload: Request,
-) -> Result<Response, Failure> {
-    let mut form = gateway.in_time(Form::read(&gateway, upload)).await?;
+async fn answer(call: Call, task: Task, request: Request) -> Result<Response, Failure> {
+    let mut form = Form::default();
+    call.upload.in_time(form.read(&call.upload, request)).await?;
+    form.check_response()?;
     let file = form.file.take();
     let file = file
         .ok_or_else(|| Failure::bad_request(Some("file"), "the form has no `file`; audio goes in `file`"))?;
     if form.response.stream {
-        return events::stream(gateway, permit, file, form, task, headers).await;
+        return events::stream(call, file, form, task).await;
     }
-    let mut reply = gateway.transcribe(file, form.options(task), &headers, drop).await?;
+    let mut reply = call.transcribe(file, form.options(task), drop).await?;
     reply.warnings.splice(..0, form.warnings);
-    let subtitles = || reply.subtitles.clone().unwrap_or_default();
-    let response = match form.response.response_format {
+    Ok(transcript(&reply, task, &form.response))
+}
+
+/// A reply in the format that was asked for.
+pub fn transcript(reply: &Reply, task: Task, wanted: &ResponseOptions) -> Response {
+    let subtitles = |format| convert_subtitles(reply.subtitles.as_deref().unwrap_or_default(), format);
+    let response = match wanted.response_format {
         Format::Json | Format::VerboseJson => {
-            json(&Transcribed::Plain(Transcription::new(&reply, task, &form.response).into()))
+            json(&Transcribed::Plain(Transcription::new(reply, task, wanted).into()))
         }
-        Format::DiarizedJson => json(&Transcribed::Diarized(Diarized::new(&reply, task))),
+        Format::DiarizedJson => json(&Transcribed::Diarized(Diarized::new(reply, task))),
         Format::Text => {
             // Split channels alone leave this format as OpenAI's is.
-            let text =
-                paragraphs_text(&reply).filter(|_| reply.paragraphs.is_some() || reply.turns.is_some());
+            let text = paragraphs_text(reply).filter(|_| reply.paragraphs.is_some() || reply.turns.is_some());
             format!("{}\n", text.as_ref().unwrap_or(&reply.text)).into_response()
         }
-        Format::Vtt => ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles()).into_response(),
-        Format::Srt => subtitles().into_response(),
+        Format::Vtt => {
+            ([(header::CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles(Subtitles::Vtt)).into_response()
+        }
+        Format::Srt => subtitles(Subtitles::Srt).into_response(),
     };
-    Ok(annotated(response, Some(&reply.id), &reply.warnings))
-}
-
-pub async fn models(State(gateway): State<Arc<Gateway>>) -> Result<Response, Failure> {
-    Ok(json(&ModelList { object: "list", data: list(&gateway).await? }))
-}
-
-pub async fn model(
-    State(gateway): State<Arc<Gateway>>,
-    Path(name): Path<String>,
-) -> Result<Response, Failure> {
-    let is_named = |model: &&Model| model.id == name || model.id.ends_with(&format!("/{name}"));
-    let found = list(&gateway).await?.iter().chain([&Model::new(DIARIZING_MODEL)]).find(is_named).map(json);
-    found.ok_or_else(|| {
-        Failure::new(StatusCode::NOT_FOUND, "model_not_found", format!("no worker has {}", quoted(&name)))
-    })
-}
-
-async fn list(gateway: &Gateway) -> Result<Vec<Model>, Failure> {
-    let mut names = gateway.backend.list_models().await?;
-    let mut seen = std::collections::HashSet::new();
-    names.retain(|name| seen.insert(name.clone()));
-    Ok(names.iter().map(String::as_str).chain([ANY_MODEL]).map(Model::new).collect())
+    annotated(response, &reply.warnings)
 }
 
 pub fn error(failure: &Failure) -> Value {

@@ -4,10 +4,11 @@ const KEY = "whisperq-key";
 
 /** The gateway's answer to a request that it did not serve. */
 export class Refusal extends Error {
-  /** @param {string} message @param {number} status */
-  constructor(message, status) {
+  /** @param {string} message @param {number} status @param {string} [code] */
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -22,7 +23,7 @@ export function setKey(text) {
 }
 
 /** @param {string} path @param {RequestInit} [init] @returns {Promise<Response>} */
-async function call(path, init) {
+export async function call(path, init) {
   // No header can carry such a key, so it cannot be the right one.
   const isSendable = /^[ -~]+$/.test(key());
   const headers = isSendable ? { Authorization: `Bearer ${key()}` } : {};
@@ -30,13 +31,20 @@ async function call(path, init) {
     throw new Error("the gateway cannot be reached");
   });
   if (response.ok) return response;
-  const body = await response.json().catch(() => ({}));
-  throw new Refusal(body.error ? body.error.message : `the answer was HTTP ${response.status}`, response.status);
+  const { error = { message: `the answer was HTTP ${response.status}` } } = await response.json().catch(() => ({}));
+  throw new Refusal(error.message, response.status, error.code);
 }
 
 /** @returns {Promise<object[]>} */
 export async function workers() {
   return (await call("workers")).json();
+}
+
+/** @param {File} file @param {Object<string, string>} fields @returns {FormData} */
+export function form(file, fields) {
+  const data = new FormData();
+  for (const [name, value] of Object.entries({ ...fields, file })) data.append(name, value);
+  return data;
 }
 
 /**
@@ -48,12 +56,9 @@ export async function workers() {
  * @returns {Promise<object>} The transcript as `verbose_json`, with words and subtitles.
  */
 export async function transcribe(file, fields, signal, onText, onProgress) {
-  const form = new FormData();
-  const usual = { response_format: "verbose_json", stream: "true", "timestamp_granularities[]": "word" };
-  for (const [name, value] of Object.entries({ ...usual, ...fields })) form.append(name, value);
-  form.append("subtitles[]", "vtt");
-  form.append("file", file);
-  const response = await call("v1/audio/transcriptions", { method: "POST", body: form, signal });
+  const usual = { response_format: "verbose_json", stream: "true", "timestamp_granularities[]": "word", "subtitles[]": "vtt" };
+  const body = form(file, { ...usual, ...fields });
+  const response = await call("v1/audio/transcriptions", { method: "POST", body, signal });
   let text = "";
   onText(text);
   for await (const event of events(response, onProgress)) {

@@ -2,6 +2,7 @@
 
 import * as api from "./api.js";
 import { downloads } from "./downloads.js";
+import * as jobs from "./jobs.js";
 import { openMicrophone } from "./microphone.js";
 import { clock, draft, element, lines } from "./transcript.js";
 
@@ -73,8 +74,35 @@ function offer(name, extension, content) {
   link.hidden = false;
 }
 
+/** @param {number} value @param {number} max Both are seconds of audio. */
+function showProgress(value, max) {
+  Object.assign(part("progress"), { max, value, hidden: max < LONG_S });
+}
+
+/** @param {{state: string, done_s: number, duration: ?number}} job */
+function showJob({ state, done_s, duration }) {
+  part("status").textContent = `${state === "queued" ? "Waiting for a worker" : "Transcribing"}… You can reload this page.`;
+  if (duration) showProgress(done_s, duration);
+}
+
+/** Shows the buttons around `work`, and any error. @param {AbortSignal} signal @param {() => Promise<void>} work */
+async function attend(signal, work) {
+  part("cancel").hidden = false;
+  try {
+    await work();
+  } catch (error) {
+    if (signal !== current.signal) return;
+    part("status").textContent = signal.aborted ? "Cancelled." : "";
+    part("error").textContent = signal.aborted ? "" : explain(error);
+    awaitsKey = error.status === 401;
+  }
+  part("cancel").hidden = part("progress").hidden = true;
+  part("again").hidden = false;
+}
+
 /** @param {File} file @param {string} [liveText] It stays until the file has its own, and if that fails. */
-async function transcribe(file, liveText = "") {
+function transcribe(file, liveText = "") {
+  jobs.discard();
   const signal = begin(file.name, "Sending…");
   const began = performance.now();
   let text = liveText;
@@ -84,38 +112,47 @@ async function transcribe(file, liveText = "") {
   };
   if (liveText) showDraft(liveText);
   if (file === recording) offer(file.name, "wav", file);
-  part("cancel").hidden = false;
   part("again").onclick = () => transcribe(file, liveText);
-  try {
-    const speakers = part("speaker-count").value.trim() || String(part("speakers").checked);
-    const fields = { ...options(), channels: part("split").checked ? "split" : "", speakers, paragraphs: "true" };
-    const onProgress = (value, max) => Object.assign(part("progress"), { max, value, hidden: max < LONG_S });
-    const transcript = await api.transcribe(file, fields, signal, onText, onProgress);
-    showTranscript(file, transcript, (performance.now() - began) / 1000);
-  } catch (error) {
-    if (signal !== current.signal) return;
-    part("status").textContent = signal.aborted ? "Cancelled." : "";
-    part("error").textContent = signal.aborted ? "" : explain(error);
-    awaitsKey = error.status === 401;
-    if (text) offer(file.name, "txt", `${text}\n`);
-  }
-  part("cancel").hidden = part("progress").hidden = true;
-  part("again").hidden = false;
+  const speakers = part("speaker-count").value.trim() || String(part("speakers").checked);
+  const fields = { ...options(), channels: part("split").checked ? "split" : "", speakers, paragraphs: "true" };
+  attend(signal, async () => {
+    try {
+      const job = await jobs.submit(file, fields, signal);
+      const transcript = await (job ? jobs.follow(job, signal, showJob) : api.transcribe(file, fields, signal, onText, showProgress));
+      showTranscript(file.name, transcript, `, transcribed in ${((performance.now() - began) / 1000).toFixed(1)} s`);
+      showPlayer(file, transcript);
+    } catch (error) {
+      if (text && signal === current.signal) offer(file.name, "txt", `${text}\n`);
+      throw error;
+    }
+  });
 }
 
-/** @param {File} file @param {object} transcript @param {number} seconds */
-function showTranscript(file, transcript, seconds) {
-  const { text, language, duration } = transcript;
+/** After a reload the page has no file, and so nothing to play or to send again. @param {jobs.Job} job */
+async function resume(job) {
+  const signal = begin(job.name, "Looking for its job…");
+  part("again").onclick = () => resume(job);
+  await attend(signal, async () => showTranscript(job.name, await jobs.follow(job, signal, showJob), ""));
+  if (signal === current.signal) part("again").hidden = true;
+}
+
+/** @param {string} name That of the file. @param {object} transcript @param {string} took */
+function showTranscript(name, transcript, took) {
+  const { text, language, duration, warnings = [] } = transcript;
   const names = new Map();
-  const offerAll = () => Object.entries(downloads(transcript, names)).forEach((download) => offer(file.name, ...download));
+  const offerAll = () => Object.entries(downloads(transcript, names)).forEach((download) => offer(name, ...download));
   const what = text && language ? sentence(language).slice(0, -1) : "audio";
-  const summary = `${clock(duration)} of ${what}, transcribed in ${seconds.toFixed(1)} s.`;
+  const summary = `${clock(duration)} of ${what}${took}.`;
   part("status").textContent = text ? summary : `No speech was found in ${clock(duration)} of audio.`;
   part("transcript").replaceChildren(lines(transcript, names, offerAll));
   part("transcript").scrollTop = 0;
   words = [...part("transcript").querySelectorAll(".word")];
-  transcript.warnings.forEach(warn);
+  warnings.forEach(warn);
   if (text) offerAll();
+}
+
+/** @param {File} file @param {{text: string}} transcript */
+function showPlayer(file, { text }) {
   URL.revokeObjectURL(player.src);
   player.src = URL.createObjectURL(file);
   player.hidden = false;
@@ -124,7 +161,7 @@ function showTranscript(file, transcript, seconds) {
 
 /** Asks for the key if that is what is missing. @param {Error} error @returns {string} */
 function explain(error) {
-  if (error.status === 429) return "The workers are busy. Try again in a moment.";
+  if (error.code === "busy") return "The workers are busy. Try again in a moment.";
   if (error.status !== 401) return sentence(error.message);
   if (part("key-form").hidden) {
     part("key-form").hidden = false;
@@ -135,6 +172,7 @@ function explain(error) {
 }
 
 async function record() {
+  jobs.discard();
   const signal = begin("Microphone", "Waiting for the microphone…");
   part("record").disabled = true;
   try {
@@ -155,7 +193,7 @@ async function record() {
     };
     microphone.start(live.send, stopRecording);
     showRecording(true);
-    part("status").textContent = "Listening. Text comes at each pause.";
+    part("status").textContent = "Listening…";
   } catch (error) {
     if (signal.aborted) return;
     part("status").textContent = "";
@@ -225,7 +263,10 @@ part("file").onchange = ({ target }) => {
   target.value = "";
 };
 part("record").onclick = () => (stopRecording || record)();
-part("cancel").onclick = () => current.abort();
+part("cancel").onclick = () => {
+  current.abort();
+  jobs.discard();
+};
 
 document.ondragover = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
@@ -265,4 +306,5 @@ player.onerror = () => {
   warn("this browser cannot play the file");
 };
 
+if (jobs.saved()) resume(jobs.saved());
 watchPool();

@@ -17,6 +17,7 @@ pub async fn file(Path(name): Path<String>) -> Response {
     match name.as_str() {
         "main.js" => served(SCRIPT, include_str!("main.js")),
         "api.js" => served(SCRIPT, include_str!("api.js")),
+        "jobs.js" => served(SCRIPT, include_str!("jobs.js")),
         "microphone.js" => served(SCRIPT, include_str!("microphone.js")),
         "capture.js" => served(SCRIPT, include_str!("capture.js")),
         "transcript.js" => served(SCRIPT, include_str!("transcript.js")),

@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
-use whisperq_core::transcript::append;
+use whisperq_core::transcript::Settler;
 use whisperq_protocol::{LiveEvent, LiveEventKind};
 
 use super::session::Session;
 use super::wire::new_id;
 use crate::gateway::common::Failure;
+use crate::gateway::openai::bodies::SpokenLanguage;
+use crate::gateway::openai::models::Alias;
 
 const TRANSCRIPTION: &str = "conversation.item.input_audio_transcription";
 /// An event's times are rounded.
@@ -37,8 +39,10 @@ struct Item {
     id: String,
     start: f64,
     end: f64,
-    text: String,
-    /// How much of `text` has gone out in deltas.
+    words: Settler,
+    /// Those of its finals.
+    languages: Vec<String>,
+    /// How much of the text has gone out in deltas.
     sent: usize,
     is_cleared: bool,
 }
@@ -49,7 +53,8 @@ impl Default for Item {
             id: new_id("item"),
             start: 0.0,
             end: f64::MAX,
-            text: String::new(),
+            words: Settler::default(),
+            languages: Vec::new(),
             sent: 0,
             is_cleared: false,
         }
@@ -111,9 +116,12 @@ impl Items {
                 }
             }
             LiveEventKind::Final(utterance) => {
-                drop(append(&mut self.item_at(utterance.start).text, &utterance.text))
+                let item = self.item_at(utterance.start);
+                item.words.add_final(&utterance.text);
+                item.languages.push(utterance.language);
             }
-            LiveEventKind::Done { .. } if !self.open.text.is_empty() => {
+            LiveEventKind::Partial { text, start, .. } => self.item_at(start).words.add_partial(&text),
+            LiveEventKind::Done { .. } if !self.open.words.text().is_empty() => {
                 events.extend(self.commit_at(self.seconds(self.bytes)))
             }
             _ => {}
@@ -149,17 +157,24 @@ impl Items {
         self.ended.push_back(Item { end, ..item });
     }
 
-    /// New text goes out once the caller knows its item's id, and an item is complete once its audio is settled.
+    /// An item is complete once its audio is settled. With voice detection, its text waits for `speech_started`.
     fn progress(&mut self) -> Vec<Value> {
-        let open = (self.speaking.as_ref() == Some(&self.open.id)).then_some(&mut self.open);
+        let lists_languages =
+            self.session.as_ref().and_then(Session::alias).is_some_and(Alias::lists_languages);
+        let open =
+            (!self.detects() || self.speaking.as_ref() == Some(&self.open.id)).then_some(&mut self.open);
         let mut events = Vec::new();
         for item in self.ended.iter_mut().chain(open).filter(|item| !item.is_cleared) {
-            if item.sent < item.text.len() {
-                events.push(item.event("delta", "delta", item.text[item.sent..].into()));
-                item.sent = item.text.len();
+            let text = item.words.text();
+            if item.sent < text.len() {
+                events.push(item.event("delta", "delta", text[item.sent..].into()));
+                item.sent = text.len();
             }
             if item.end <= self.settled_s {
-                let mut event = item.event("completed", "transcript", item.text.as_str().into());
+                let mut event = item.event("completed", "transcript", text.into());
+                if lists_languages {
+                    event["languages"] = json!(SpokenLanguage::list(&item.languages));
+                }
                 event["usage"] =
                     json!({"type": "duration", "seconds": whisperq_protocol::rounded(item.end - item.start)});
                 events.push(event);

@@ -6,12 +6,11 @@ mod items;
 mod session;
 mod wire;
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use axum::extract::Extension;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{WebSocketUpgrade, close_code};
-use axum::extract::{Extension, State};
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::Response;
 use base64::prelude::*;
@@ -20,8 +19,9 @@ use serde_json::{Value, json};
 use whisperq_api::{LiveAudio, LiveEvents};
 use whisperq_protocol::{Error, LiveEvent, quoted};
 
-use crate::gateway::common::{Failure, Gateway, Permit, json_limit};
+use crate::gateway::common::{Call, Failure, json_limit, parameter};
 use crate::gateway::openai;
+use crate::gateway::store::Count;
 use caller::{Caller, MAX_EVENT_BYTES};
 use items::Items;
 use session::Session;
@@ -48,8 +48,7 @@ fn subprotocols(headers: &HeaderMap) -> impl Iterator<Item = &str> {
 }
 
 pub async fn connect(
-    State(gateway): State<Arc<Gateway>>,
-    Extension(permit): Extension<Permit>,
+    Extension(call): Extension<Call>,
     headers: HeaderMap,
     uri: Uri,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
@@ -59,36 +58,35 @@ pub async fn connect(
     })?;
     let is_beta = headers.get("openai-beta").is_some_and(|value| value.as_bytes().starts_with(b"realtime"))
         || subprotocols(&headers).any(|name| name.starts_with("openai-beta.realtime"));
-    let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let session =
-        Session::new(is_beta, query.find(|(name, _)| name == "model").map(|(_, model)| model.into_owned()));
+    let session = Session::new(is_beta, parameter(&uri, "model"));
     let upgrade = upgrade
         .protocols(["realtime"])
         .max_message_size(MAX_EVENT_BYTES)
         .max_frame_size(MAX_EVENT_BYTES)
         .read_buffer_size(READ_BUFFER_BYTES);
-    let sockets = gateway.sockets.clone();
+    let tasks = call.gateway.tasks.clone();
     Ok(upgrade.on_upgrade(move |socket| {
         let connection = Connection {
-            gateway,
+            call,
             caller: Caller::new(socket),
             session,
             items: Items::default(),
             stream: None,
-            _permit: permit,
+            is_counted: false,
         };
-        sockets.track_future(connection.run())
+        tasks.track_future(connection.run())
     }))
 }
 
 struct Connection {
-    gateway: Arc<Gateway>,
+    call: Call,
     caller: Caller,
     session: Session,
     items: Items,
     /// The stream is opened when it is needed, and anew when the settings change.
     stream: Option<(LiveAudio, LiveEvents)>,
-    _permit: Permit,
+    /// A session counts as one request, from its first audio.
+    is_counted: bool,
 }
 
 impl Connection {
@@ -104,8 +102,10 @@ impl Connection {
                 let code = match failure.status {
                     StatusCode::TOO_MANY_REQUESTS => close_code::AGAIN,
                     StatusCode::PAYLOAD_TOO_LARGE => close_code::SIZE,
+                    StatusCode::UNAUTHORIZED => close_code::POLICY,
                     _ => close_code::ERROR,
                 };
+                self.call.line.facts.lock().code = Some(failure.code);
                 (code, failure.code)
             }
         };
@@ -115,7 +115,11 @@ impl Connection {
             drop(audio);
             while events.next().await.is_some() {}
         };
-        let _ = tokio::join!(tokio::time::timeout(LAST_EVENTS, end_stream), self.caller.close(code, reason));
+        let _ = tokio::join!(
+            tokio::time::timeout(LAST_EVENTS, end_stream),
+            self.caller.close(code, reason),
+            self.call.gateway.meter.add_and_store(&self.call.key.name, Count::default())
+        );
     }
 
     /// Runs until the gateway stops.
@@ -124,7 +128,7 @@ impl Connection {
         loop {
             tokio::select! {
                 biased;
-                () = self.gateway.stop.cancelled() => return self.finish_stream().await,
+                () = self.call.gateway.stop.cancelled() => return self.finish_stream().await,
                 event = next_event(&mut self.stream) => self.pass_on(event).await?,
                 message = self.caller.next() => self.answer(message?).await?,
             }
@@ -157,12 +161,18 @@ impl Connection {
                     Failure::bad_request(Some("audio"), "`audio` must be samples in base64")
                 })?;
                 check_size("the event's audio", samples.len(), MAX_AUDIO_BYTES)?;
+                if let Err(failure) = self.caller.listen_during(self.call.check_allowance()).await? {
+                    self.finish_stream().await?;
+                    return Err(Fault::Fatal(failure));
+                }
                 if self.stream.is_none() {
                     self.stream = Some(self.open(self.session.clone()).await?.map_err(opening_fault)?);
                     self.items.begin(&self.session);
                 }
                 self.items.append(samples.len());
-                self.send_audio(&samples).await
+                self.send_audio(&samples).await?;
+                self.count(self.session.format.seconds(samples.len() as u64));
+                Ok(())
             }
             Some(kind @ ("input_audio_buffer.commit" | "input_audio_buffer.clear")) => {
                 let events =
@@ -178,6 +188,12 @@ impl Connection {
             }
             None => Err(Failure::bad_request(Some("type"), "an event is a JSON object with a `type`").into()),
         }
+    }
+
+    fn count(&mut self, audio_seconds: f64) {
+        let requests = (!std::mem::replace(&mut self.is_counted, true)).into();
+        self.call.gateway.meter.add(&self.call.key.name, Count { requests, audio_seconds });
+        self.call.line.facts.lock().audio_s += audio_seconds;
     }
 
     /// Events go on while the audio waits for room. If the stream is over, they say why.
@@ -220,8 +236,9 @@ impl Connection {
 
     /// The inner error is the pool's.
     async fn open(&mut self, session: Session) -> Result<Result<(LiveAudio, LiveEvents), Failure>, Fault> {
-        let opened =
-            self.caller.listen_during(self.gateway.backend.open_stream(&session.live_options())).await?;
+        let mut live = session.live_options();
+        live.options.id = Some(self.call.line.facts.lock().id.clone());
+        let opened = self.caller.listen_during(self.call.gateway.backend.open_stream(&live)).await?;
         Ok(opened.map_err(Failure::from))
     }
 

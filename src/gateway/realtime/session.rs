@@ -9,6 +9,7 @@ use whisperq_protocol::names::ANY_MODEL;
 
 use super::wire::{check_size, new_id};
 use crate::gateway::common::Failure;
+use crate::gateway::openai::models::Alias;
 
 /// An audio format as Realtime names it.
 struct NamedFormat {
@@ -60,7 +61,8 @@ impl Session {
             is_beta,
             format: Format { encoding: PCM.encoding, rate: PCM.default_rate as usize, channels: 1 },
             transcription: Map::from_iter([("model".into(), model.as_deref().unwrap_or(ANY_MODEL).into())]),
-            silence_ms: Some(SILENCE_MS),
+            silence_ms: Some(SILENCE_MS)
+                .filter(|_| model.as_deref().and_then(Alias::of) != Some(Alias::Live)),
             prefix_padding_ms: 300,
         }
     }
@@ -89,6 +91,13 @@ impl Session {
             let given = FrontEnd::Realtime
                 .options()
                 .filter_map(|spec| Some((spec.name.to_owned(), transcription.get(spec.name)?.clone())));
+            // A `language` would win over later `languages`.
+            if transcription["languages"].as_array().is_some_and(|languages| !languages.is_empty()) {
+                session.transcription.remove("language");
+            }
+            if transcription["model"].as_str().and_then(Alias::of) == Some(Alias::Live) {
+                session.silence_ms = None;
+            }
             session.transcription.extend(given);
             session.transcription.retain(|_, value| !value.is_null() && value != "");
             let size = json!(session.transcription).to_string().len();
@@ -119,12 +128,16 @@ impl Session {
         let mut live = LiveOptions::default();
         live.encoding = self.format.encoding;
         live.sampling_rate = self.format.rate as u32;
-        // Deltas can only add text, and a partial may be wrong.
-        live.partials = false;
         live.silence_ms = self.silence_ms.unwrap_or(0);
         live.options.word_timestamps = Some(false);
-        live.options.parameters = Some(self.transcription.clone().into());
+        let mut parameters = self.transcription.clone();
+        parameters.retain(|name, _| name != "model" || self.alias().is_none());
+        live.options.parameters = Some(parameters.into());
         live
+    }
+
+    pub fn alias(&self) -> Option<Alias> {
+        Alias::of(self.transcription.get("model")?.as_str()?)
     }
 
     /// `change` is `created` or `updated`.

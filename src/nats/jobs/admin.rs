@@ -1,4 +1,4 @@
-//! Lists, withdraws and deletes jobs for an operator. It works on what is stored, so no worker need be running.
+//! Lists, withdraws and deletes jobs for an operator or a gateway. It works on what is stored, so no worker need be running.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use whisperq_protocol::{Error, names};
 use super::ledger::{Ledger, Lookup};
 use super::needed::NeededAudio;
 use super::records::{Mark, StoredResult};
+use crate::nats::call::Advance;
 use crate::nats::headers::header;
 use crate::nats::objects::Stores;
 use crate::settings::Settings;
@@ -31,7 +32,8 @@ const JUST_FINISHED: &str = "no worker stopped it; it may just have finished";
 pub struct Admin {
     nats: async_nats::Client,
     ledger: Ledger,
-    needed: Mutex<NeededAudio>,
+    /// `None` if no job shares its audio with another.
+    needed: Option<Mutex<NeededAudio>>,
     may_delete_results: OnceCell<()>,
 }
 
@@ -41,6 +43,8 @@ pub struct Summary {
     pub state: JobState,
     pub seq: u64,
     pub queued_at: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub done_s: Option<f64>,
     pub duration: Option<f64>,
     pub error: Option<Error>,
 }
@@ -49,6 +53,8 @@ pub struct Summary {
 #[derive(Deserialize)]
 struct WorkerReply {
     state: Option<JobState>,
+    #[serde(flatten)]
+    advance: Advance,
     cancelled: Option<bool>,
     error: Option<Error>,
 }
@@ -58,7 +64,7 @@ impl Summary {
         let time = DateTime::from_unix_timestamp((mark.queued_at_us / 1_000_000) as i64).ok();
         let queued_at =
             time.and_then(|time| time.format(&time::format_description::well_known::Rfc3339).ok());
-        Self { id: id.to_owned(), state, seq: mark.seq, queued_at, duration: None, error: None }
+        Self { id: id.to_owned(), state, seq: mark.seq, queued_at, done_s: None, duration: None, error: None }
     }
 
     fn finished(key: &str, result: &StoredResult) -> Self {
@@ -78,9 +84,14 @@ impl Admin {
         Self {
             nats: nats.clone(),
             ledger: Ledger::new(jetstream, &settings.pool.nats.prefix, objects.into()),
-            needed: Mutex::default(),
+            needed: Some(Mutex::default()),
             may_delete_results: OnceCell::new(),
         }
+    }
+
+    /// For jobs whose audio is theirs alone, so that it can be deleted without reading the queued ones.
+    pub fn for_private_audio(self) -> Self {
+        Self { needed: None, ..self }
     }
 
     /// Finished jobs in the order in which they were queued, and then the running and the queued ones.
@@ -105,11 +116,7 @@ impl Admin {
             }
             !is_finished
         });
-        let unfinished = stream::iter(&queued).map(async |(id, job)| {
-            let has_begun = self.ledger.attempts.has(&names::job_key(id)).await?;
-            let state = if has_begun { self.unfinished_state(id).await.ok() } else { None };
-            anyhow::Ok(Summary::new(id, state.unwrap_or(JobState::Queued), *job))
-        });
+        let unfinished = stream::iter(&queued).map(|(id, job)| self.unfinished(id, *job));
         let mut jobs: Vec<Summary> = unfinished.buffer_unordered(READS_AT_ONCE).try_collect().await?;
         jobs.extend(finished.into_values().map(|(_, summary)| summary));
         jobs.sort_by_key(|job| (job.state == JobState::Queued, job.state == JobState::Running, job.seq));
@@ -129,21 +136,37 @@ impl Admin {
                 );
             }
         };
-        self.ledger.results.walk(visit).await.map(|()| finished)
+        self.ledger.results.walk(">", self.ledger.results.revisions().await?, visit).await.map(|()| finished)
     }
 
     /// A job's summary, and its whole answer if it has finished.
     pub async fn show(&self, id: &str) -> Result<(Summary, Option<Value>)> {
-        match self.find(id).await? {
+        self.look_up(id).await?.context(UNKNOWN)
+    }
+
+    /// As `show`. `None` if there is no such job.
+    pub async fn look_up(&self, id: &str) -> Result<Option<(Summary, Option<Value>)>> {
+        Ok(match self.find(id).await? {
             Lookup::Finished { result, .. } => {
                 let whole = self.ledger.whole(&result).await?;
-                Ok((Summary::finished(id, &whole), Some(whole.answer.into())))
+                Some((Summary::finished(id, &whole), Some(whole.answer.into())))
             }
-            Lookup::Unfinished { mark, .. } => {
-                Ok((Summary::new(id, self.unfinished_state(id).await?, mark), None))
-            }
-            Lookup::Unknown => bail!(UNKNOWN),
-        }
+            Lookup::Unfinished { mark, .. } => Some((self.unfinished(id, mark).await?, None)),
+            Lookup::Unknown => None,
+        })
+    }
+
+    /// Asks a worker to begin a queued job ahead of its turn. It may decline.
+    pub async fn expedite(&self, id: &str) {
+        let mut headers = async_nats::HeaderMap::new();
+        headers.insert(names::EXPEDITE, "true");
+        let _ =
+            self.nats.request_with_headers(names::status(&self.ledger.prefix) + id, headers, "".into()).await;
+    }
+
+    /// Reads far less than `look_up`.
+    pub async fn has_result(&self, id: &str) -> Result<bool> {
+        self.ledger.results.has(&names::job_key(id)).await
     }
 
     pub async fn cancel(&self, id: &str) -> Result<()> {
@@ -197,12 +220,9 @@ impl Admin {
         for object in objects {
             let info = stores.audio.info(&object.name).await.map_err(Error::from)?;
             let Some(info) = info.filter(|info| object.is(info)) else { continue };
-            let mut needed = self.needed.lock().await;
-            needed.refresh(&self.ledger.jetstream, &self.ledger.prefix).await?;
-            if needed.has(&object.name) {
+            if self.is_needed(&object.name).await? {
                 note = Some("its audio stays, because a queued job needs it".to_owned());
             } else {
-                drop(needed);
                 stores.audio.delete(info).await.map_err(Error::from)?;
             }
         }
@@ -210,6 +230,13 @@ impl Admin {
             stores.replies.delete(info).await.map_err(Error::from)?;
         }
         self.ledger.results.purge(&names::job_key(id), revision).await.map(|()| note)
+    }
+
+    async fn is_needed(&self, audio: &str) -> Result<bool> {
+        let Some(needed) = &self.needed else { return Ok(false) };
+        let mut needed = needed.lock().await;
+        needed.refresh(&self.ledger.jetstream, &self.ledger.prefix).await?;
+        Ok(needed.has(audio))
     }
 
     async fn find(&self, id: &str) -> Result<Lookup> {
@@ -228,9 +255,22 @@ impl Admin {
     }
 
     /// Only a worker can tell that a job is running.
-    async fn unfinished_state(&self, id: &str) -> Result<JobState> {
-        let state = self.ask(names::status(&self.ledger.prefix) + id).await?.and_then(|reply| reply.state);
-        Ok(state.filter(|state| *state == JobState::Running).unwrap_or(JobState::Queued))
+    async fn unfinished(&self, id: &str, job: Mark) -> Result<Summary> {
+        let has_begun = self.ledger.attempts.has(&names::job_key(id)).await?;
+        let reply = if has_begun {
+            self.ask(names::status(&self.ledger.prefix) + id).await.ok().flatten()
+        } else {
+            None
+        };
+        Ok(match reply {
+            // A job that has ended meanwhile must not seem to have gone back to the queue.
+            Some(WorkerReply {
+                state: Some(JobState::Running | JobState::Done | JobState::Failed),
+                advance: Advance { done_s, duration },
+                ..
+            }) => Summary { done_s, duration, ..Summary::new(id, JobState::Running, job) },
+            _ => Summary::new(id, JobState::Queued, job),
+        })
     }
 
     /// `None` if no worker is there.

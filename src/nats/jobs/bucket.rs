@@ -1,13 +1,20 @@
 //! A key-value bucket of MessagePack values, in which every write names the revision that it replaces.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
 use async_nats::HeaderMap;
+use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::message::PublishMessage;
 use futures_util::TryStreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use whisperq_client::nats::jetstream::{JetStream, Size};
+use whisperq_client::nats::jetstream::{JetStream, Size, refusal};
 use whisperq_protocol::Encoding;
+
+/// A cluster gives the second while another write to the key is on its way.
+const CONFLICTS: [ErrorCode; 2] =
+    [ErrorCode::STREAM_WRONG_LAST_SEQUENCE, ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT];
 
 pub struct Bucket {
     jetstream: JetStream,
@@ -44,18 +51,50 @@ impl Bucket {
         Ok(self.jetstream.count(&self.stream(), &self.subject(key)).await? > 0)
     }
 
-    /// Gives `visit` each key with a revision and that revision's value, as `get` would, in no order.
-    pub async fn walk<T: DeserializeOwned>(&self, mut visit: impl FnMut(&str, u64, Option<T>)) -> Result<()> {
+    /// The revisions that the bucket's values lie between.
+    pub async fn revisions(&self) -> Result<RangeInclusive<u64>> {
+        let state = self.jetstream.state(&self.stream()).await?;
+        Ok(state.first_sequence..=state.last_sequence)
+    }
+
+    /// Gives `visit` each key that matches `filter`, with one of these revisions and its value as `get` would, in no order.
+    pub async fn walk<T: DeserializeOwned>(
+        &self,
+        filter: &str,
+        revisions: RangeInclusive<u64>,
+        mut visit: impl FnMut(&str, u64, Option<T>),
+    ) -> Result<()> {
         let stream = self.stream();
-        let state = self.jetstream.state(&stream).await?;
-        let sequences = state.first_sequence..=state.last_sequence;
-        let mut messages = self.jetstream.walk(&stream, ">", sequences, Size::Any);
+        let filter = self.subject(filter);
+        let mut messages = self.jetstream.walk(&stream, &filter, revisions, self.value_size);
         while let Some(message) = messages.try_next().await? {
             if let Some(key) = message.subject.strip_prefix(&self.subject("")) {
                 visit(key, message.sequence, rmp_serde::from_slice(&message.payload).ok());
             }
         }
         Ok(())
+    }
+
+    /// The first key that matches `filter` from a revision on, with its revision and value.
+    pub async fn next<T: DeserializeOwned>(
+        &self,
+        filter: &str,
+        from: u64,
+    ) -> Result<Option<(String, u64, Option<T>)>> {
+        let message =
+            self.jetstream.next(&self.stream(), &self.subject(filter), from, self.value_size).await?;
+        Ok(message.map(|message| {
+            let key = message.subject.strip_prefix(&self.subject("")).unwrap_or_default();
+            (key.to_owned(), message.sequence, rmp_serde::from_slice(&message.payload).ok())
+        }))
+    }
+
+    /// As `put`. `None` if the key has another revision by now.
+    pub async fn try_put(&self, key: &str, value: &impl Serialize, revision: u64) -> Result<Option<u64>> {
+        match self.put(key, value, revision).await {
+            Err(error) if refusal(&*error).is_some_and(|code| CONFLICTS.contains(&code)) => Ok(None),
+            outcome => outcome.map(Some),
+        }
     }
 
     /// Leaves nothing of the key, unless it has been written again since that revision.

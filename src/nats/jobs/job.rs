@@ -36,8 +36,8 @@ impl Job {
         Some(job)
     }
 
-    /// A job that was read from the stream without being delivered. Its result will be small.
-    pub fn queued(stored: StreamMessage, bus: &Bus) -> Self {
+    /// A job that was read from the stream without being delivered.
+    pub fn queued(stored: StreamMessage, bus: &Bus, result_limit: usize) -> Self {
         let message = Message {
             subject: stored.subject,
             reply: None,
@@ -47,7 +47,7 @@ impl Job {
             status: None,
             description: None,
         };
-        Self::read(&message, stored.sequence, stored.time, bus, usize::MAX)
+        Self::read(&message, stored.sequence, stored.time, bus, result_limit)
     }
 
     fn read(message: &Message, seq: u64, time: DateTime, bus: &Bus, result_limit: usize) -> Self {

@@ -3,7 +3,8 @@
 //! `policy` decides what a delivery does next, and `run` carries that out. `ledger` reads and writes the `records`.
 
 pub mod admin;
-mod bucket;
+pub mod bucket;
+mod expedite;
 mod job;
 mod ledger;
 mod needed;
@@ -11,12 +12,13 @@ mod policy;
 mod questions;
 mod records;
 mod run;
-mod storage;
+pub mod storage;
 mod supervisor;
 mod sweep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -28,6 +30,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Executor;
 use super::connection::ROUND_TRIP_TIMEOUT;
+use crate::nats::call::Advance;
 use crate::nats::intake;
 use crate::settings;
 use crate::telemetry::METRICS;
@@ -48,9 +51,16 @@ pub struct Jobs {
     settings: settings::Jobs,
     max_depth: usize,
     ledger: Ledger,
+    /// How many jobs the worker takes from the stream at once, and a permit for each.
+    capacity: usize,
     permits: Arc<Semaphore>,
-    /// The jobs that this worker holds, and whether each has begun to run.
-    has_begun: Mutex<HashMap<Mark, bool>>,
+    expedited: Arc<Semaphore>,
+    /// Whether other jobs were waiting behind the latest one that was delivered.
+    has_backlog: AtomicBool,
+    /// That of the latest `Queue`.
+    result_limit: Mutex<usize>,
+    /// The jobs that this worker holds, and how far each is once it has begun to run.
+    held: Mutex<HashMap<Mark, Option<Arc<Mutex<Advance>>>>>,
     /// The next job is assumed to have the latest one's priority, and so to find the room that is kept for `low`.
     latest_priority: Mutex<Priority>,
     /// Permits for reading a whole job from the stream, as a status or a cancellation does.
@@ -67,13 +77,18 @@ impl Jobs {
     ) -> Result<Arc<Self>> {
         // Enough permits to keep the engine full, while requests keep half of the queue.
         let rows: usize = executor.pipeline.runner.engines().iter().map(|info| info.rows).sum();
+        let capacity = (rows + 1).min(max_depth.div_ceil(2));
         let jobs = Arc::new(Self {
             ledger: Ledger::new(&executor.jetstream, &executor.bus.prefix, executor.objects.clone()),
             executor,
             settings: settings.clone(),
             max_depth,
-            permits: Semaphore::new((rows + 1).min(max_depth.div_ceil(2))).into(),
-            has_begun: Mutex::default(),
+            capacity,
+            permits: Semaphore::new(capacity).into(),
+            expedited: Semaphore::new(expedite::MAX_EXPEDITED).into(),
+            has_backlog: false.into(),
+            result_limit: usize::MAX.into(),
+            held: Mutex::default(),
             latest_priority: Mutex::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             exclusive_run: RwLock::new(()),
@@ -86,6 +101,7 @@ impl Jobs {
     /// Pulls for about `period`, or until the worker stops. False if a pull went wrong before that.
     pub async fn pull(self: &Arc<Self>, queue: &Queue, period: Duration) -> bool {
         let end = Instant::now() + period;
+        *self.result_limit.lock() = queue.result_limit;
         let config = &queue.consumer.cached_info().config;
         let max_batch = usize::try_from(config.max_batch).ok().filter(|size| *size > 0).unwrap_or(usize::MAX);
         let expiry =
@@ -114,13 +130,23 @@ impl Jobs {
 
     async fn free_permits(&self, max_batch: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
-        let has_room = |priority| intake::has_room(&self.executor.pipeline, priority, 0);
-        while !has_room(Priority::Normal) && !has_room(*self.latest_priority.lock()) {
+        while !self.has_room_for_jobs() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
         let more = std::iter::from_fn(|| self.permits.clone().try_acquire_owned().ok());
         first.into_iter().chain(more).take(max_batch.min(room.max(1))).collect()
+    }
+
+    fn has_room_for_jobs(&self) -> bool {
+        let has_room = |priority| intake::has_room(&self.executor.pipeline, priority, 0);
+        has_room(Priority::Normal) || has_room(*self.latest_priority.lock())
+    }
+
+    /// False if the worker holds the job already.
+    fn hold(&self, job: Mark) -> bool {
+        let mut held = self.held.lock();
+        !held.contains_key(&job) && held.insert(job, None).is_none()
     }
 
     async fn accept(self: &Arc<Self>, message: Message, permit: OwnedSemaphorePermit, queue: &Queue) {
@@ -129,21 +155,28 @@ impl Jobs {
             return nak(&message, PULL_EXPIRY).await;
         }
         let Some(job) = Job::delivered(&message, bus, queue.result_limit) else { return };
+        self.has_backlog.store(message.info().is_ok_and(|info| info.pending > 0), Ordering::Relaxed);
         *self.latest_priority.lock() = pipeline.priority(job.call.priority);
         // If its ack timer has run out, a job can come again to the worker that is still running it.
-        if self.has_begun.lock().contains_key(&job.mark) {
+        if !self.hold(job.mark) {
             return;
         }
-        self.has_begun.lock().insert(job.mark, false);
         let config = &queue.consumer.cached_info().config;
         let ack_wait = config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b));
         let jobs = self.clone();
         shutdown.tasks.spawn(async move {
+            let process = async {
+                match jobs.running(&job.id, job.mark).await {
+                    // A peer has it out of turn.
+                    Ok(Some(_)) => Ending::GiveBack(ack_wait),
+                    _ => jobs.process(&job).await,
+                }
+            };
             let ending = tokio::select! {
-                ending = jobs.process(&job) => ending,
+                ending = process => ending,
                 () = jobs.keep_alive(&message, ack_wait / 3) => return,
             };
-            jobs.has_begun.lock().remove(&job.mark);
+            jobs.held.lock().remove(&job.mark);
             match ending {
                 Ending::Acknowledge => jobs.acknowledge(&message, &job, permit).await,
                 Ending::GiveBack(delay) => nak(&message, delay).await,

@@ -13,7 +13,9 @@ use whisperq_protocol::{Answer, Error, names};
 use super::Jobs;
 use super::job::Job;
 use super::ledger::Lookup;
-use super::records::Mark;
+use super::records::{Mark, fields};
+use crate::nats::call::Advance;
+use crate::nats::headers::is_set;
 
 /// Status requests that may wait for a lookup.
 const MAX_WAITING: usize = 4096;
@@ -26,9 +28,12 @@ impl Jobs {
         let jobs = self.clone();
         let is_running = move |question: &Message| {
             let seq = str::from_utf8(&question.payload).ok().and_then(|seq| seq.parse().ok());
-            let runs =
-                jobs.has_begun.lock().iter().any(|(job, has_begun)| *has_begun && Some(job.seq) == seq);
-            Some(if runs { "running" } else { "" }.into())
+            let advance = jobs
+                .held
+                .lock()
+                .iter()
+                .find_map(|(job, advance)| advance.clone().filter(|_| Some(job.seq) == seq));
+            Some(advance.map(|advance| json!(*advance.lock()).to_string()).unwrap_or_default())
         };
         bus.serve_peers(&format!("running.{}", bus.worker), is_running).await?;
 
@@ -49,6 +54,10 @@ impl Jobs {
             return;
         }
         let id = &question.subject[names::status(&bus.prefix).len()..];
+        if permit.is_some() && is_set(question.headers.as_ref(), names::EXPEDITE) {
+            let _lookup = self.lookups.acquire().await;
+            let _ = self.expedite(id).await;
+        }
         let status = match permit {
             Some(_permit) => self
                 .status(id)
@@ -61,26 +70,30 @@ impl Jobs {
 
     async fn status(&self, id: &str) -> Result<serde_json::Value> {
         let _permit = self.lookups.acquire().await;
+        let mut advance = None;
         let (seq, state) = match self.ledger.look_up(id, self.ledger.queued(id).await?).await? {
             Lookup::Finished { result, .. } => (Some(result.mark.seq), result.state()),
-            Lookup::Unfinished { mark, .. } if self.is_running(id, mark).await? => {
-                (Some(mark.seq), JobState::Running)
+            Lookup::Unfinished { mark, .. } => {
+                advance = self.running(id, mark).await?;
+                (Some(mark.seq), if advance.is_some() { JobState::Running } else { JobState::Queued })
             }
-            Lookup::Unfinished { mark, .. } => (Some(mark.seq), JobState::Queued),
             Lookup::Unknown => (None, JobState::Unknown),
         };
-        Ok(json!({"id": id, "seq": seq, "state": state}))
+        let mut status = fields(&json!({"id": id, "seq": seq, "state": state}));
+        status.extend(fields(&advance.unwrap_or_default()));
+        Ok(status.into())
     }
 
-    /// Asks the worker on record, since it may have died.
-    async fn is_running(&self, id: &str, job: Mark) -> Result<bool> {
+    /// How far the job is, if it is running. This asks the worker on record, since that may have died.
+    pub(super) async fn running(&self, id: &str, job: Mark) -> Result<Option<Advance>> {
         let (attempts, _) = self.ledger.attempts_of(&names::job_key(id), job).await?;
         let Some(attempts) = attempts.filter(|attempts| names::is_token(&attempts.worker)) else {
-            return Ok(false);
+            return Ok(None);
         };
         let subject = format!("running.{}", attempts.worker);
         let answer = self.executor.bus.ask_peer(&subject, job.seq.to_string(), PEER_TIMEOUT).await;
-        Ok(answer.is_ok_and(|answer| !answer.is_empty()))
+        let answer = answer.ok().filter(|answer| !answer.is_empty());
+        Ok(answer.map(|answer| serde_json::from_slice(&answer).unwrap_or_default()))
     }
 
     /// The answer is `true`, `false`, or empty after a failure.
@@ -104,8 +117,8 @@ impl Jobs {
         else {
             return Ok(false);
         };
-        let job = Job::queued(message, &self.executor.bus);
-        let is_running = self.is_running(id, mark).await?;
+        let job = Job::queued(message, &self.executor.bus, *self.result_limit.lock());
+        let is_running = self.running(id, mark).await?.is_some();
         let audio = self.executor.objects.named(&job.call, mark.queued_at_us).await;
         let Some(result) = self.ledger.cancel(id, mark, &audio, revision, job.result_room).await? else {
             return Ok(false);
@@ -114,15 +127,7 @@ impl Jobs {
         if !is_running {
             self.executor.record(&Answer::failure(id, Error::cancelled()), &job.call);
             self.announce(&job, result).await;
-            // If this fails, the job leaves the stream when it is delivered.
-            if self.ledger.is_current(mark).await.unwrap_or(false) {
-                let _ = self.ledger.remove(mark).await;
-            }
-            let jobs = self.clone();
-            self.executor
-                .shutdown
-                .tasks
-                .spawn(async move { jobs.ledger.forget_attempts(&job.key, mark).await });
+            self.remove(&job).await;
         }
         Ok(true)
     }

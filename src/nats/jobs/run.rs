@@ -155,7 +155,7 @@ impl Jobs {
 
     async fn run(&self, job: &Job, held: &mut Held<'_>) -> Result<Event> {
         let admission = held.admission.take().context("the job was not admitted")?;
-        self.has_begun.lock().insert(job.mark, true);
+        self.held.lock().insert(job.mark, Some(job.call.advance.clone()));
         let grace = async {
             self.executor.shutdown.stop.cancelled().await;
             tokio::time::sleep(STOP_GRACE).await;

@@ -9,6 +9,7 @@ use async_nats::jetstream::{ErrorCode, context};
 
 use crate::nats::Executor;
 use crate::settings;
+use whisperq_client::nats::jetstream::JetStream;
 use whisperq_client::objects::Store;
 use whisperq_protocol::names;
 
@@ -39,19 +40,8 @@ impl Storage<'_> {
         self.queue(first_time).await.map(Some).map_err(PrepareError::Failed)
     }
 
-    /// Creates the stream if it is missing. `size` names the setting that gives its `max_bytes`.
     async fn ensure(&self, config: stream::Config, size: &str) -> Result<stream::Stream> {
-        let name = config.name.clone();
-        let num_replicas = self.settings.replicas;
-        let config =
-            stream::Config { discard: DiscardPolicy::New, allow_direct: true, num_replicas, ..config };
-        self.executor.jetstream.context.get_or_create_stream(config).await.map_err(|error| {
-            let code = match error.kind() {
-                context::CreateStreamErrorKind::JetStream(error) => Some(error.error_code()),
-                _ => None,
-            };
-            anyhow!("{name}: {error}{}", remedy(code, size))
-        })
+        ensure_stream(&self.executor.jetstream, self.settings, config, size).await
     }
 
     /// Returns the stream of the audio store.
@@ -72,24 +62,13 @@ impl Storage<'_> {
         ensure(&stores.replies, self.settings.results_ttl).await.map(|_| audio)
     }
 
-    /// The NATS client's `create_key_value` first reads the account's limits, and cannot parse those of server 2.9.
     async fn key_value(
         &self,
         bucket: String,
         max_age: Duration,
         max_bytes: Option<usize>,
     ) -> Result<stream::Stream> {
-        let config = stream::Config {
-            name: format!("KV_{bucket}"),
-            subjects: vec![format!("$KV.{bucket}.>")],
-            max_messages_per_subject: 1,
-            allow_rollup: true,
-            deny_delete: true,
-            max_age,
-            max_bytes: limit(max_bytes),
-            ..Default::default()
-        };
-        self.ensure(config, "jobs.results_max_bytes").await
+        self.ensure(bucket_config(&bucket, max_age, max_bytes), "jobs.results_max_bytes").await
     }
 
     /// The stream comes last, so that no job is accepted before its result has a place.
@@ -123,13 +102,7 @@ impl Storage<'_> {
             max_ack_pending: -1,
             ..Default::default()
         };
-        let consumer = stream.get_or_create_consumer(names::CONSUMER, config).await.map_err(|error| {
-            let code = match error.kind() {
-                stream::ConsumerErrorKind::JetStream(error) => Some(error.error_code()),
-                _ => None,
-            };
-            anyhow!("the consumer of jobs: {error}{}", remedy(code, "jobs.max_bytes"))
-        })?;
+        let consumer = ensure_consumer(&stream, names::CONSUMER, config).await?;
         let stream = &stream.cached_info().config;
         if first_time {
             warn_of_risks(stream, &audio.cached_info().config, &consumer);
@@ -142,6 +115,57 @@ impl Storage<'_> {
         let result_limit =
             usize::try_from(results.cached_info().config.max_message_size).ok().filter(|size| *size > 0);
         Ok(Queue { consumer, result_limit: result_limit.unwrap_or(usize::MAX).min(jetstream.max_message()) })
+    }
+}
+
+/// Creates the stream if it is missing. `size` names the setting that gives its `max_bytes`.
+pub async fn ensure_stream(
+    jetstream: &JetStream,
+    settings: &settings::Jobs,
+    config: stream::Config,
+    size: &str,
+) -> Result<stream::Stream> {
+    let name = config.name.clone();
+    let config = stream::Config {
+        discard: DiscardPolicy::New,
+        allow_direct: true,
+        num_replicas: settings.replicas,
+        ..config
+    };
+    jetstream.context.get_or_create_stream(config).await.map_err(|error| {
+        let code = match error.kind() {
+            context::CreateStreamErrorKind::JetStream(error) => Some(error.error_code()),
+            _ => None,
+        };
+        anyhow!("{name}: {error}{}", remedy(code, size))
+    })
+}
+
+pub async fn ensure_consumer<I>(
+    stream: &stream::Stream<I>,
+    name: &str,
+    config: pull::Config,
+) -> Result<PullConsumer> {
+    stream.get_or_create_consumer(name, config).await.map_err(|error| {
+        let code = match error.kind() {
+            stream::ConsumerErrorKind::JetStream(error) => Some(error.error_code()),
+            _ => None,
+        };
+        anyhow!("the consumer {name}: {error}{}", remedy(code, "jobs.max_bytes"))
+    })
+}
+
+/// The NATS client's `create_key_value` first reads the account's limits, and cannot parse those of server 2.9.
+pub fn bucket_config(bucket: &str, max_age: Duration, max_bytes: Option<usize>) -> stream::Config {
+    stream::Config {
+        name: format!("KV_{bucket}"),
+        subjects: vec![format!("$KV.{bucket}.>")],
+        max_messages_per_subject: 1,
+        allow_rollup: true,
+        deny_delete: true,
+        max_age,
+        max_bytes: limit(max_bytes),
+        ..Default::default()
     }
 }
 
@@ -162,10 +186,10 @@ fn remedy(code: Option<ErrorCode>, size: &str) -> String {
             | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
         ) => format!("; lower {size}, or give the account more storage"),
         Some(ErrorCode::MAXIMUM_STREAMS_LIMIT) => {
-            "; a pool needs five, so raise the account's max_streams".into()
+            "; a pool needs five and its gateways two, so raise the account's max_streams".into()
         }
         Some(ErrorCode::MAXIMUM_CONSUMERS_LIMIT) => {
-            "; a pool needs one, so raise the account's max_consumers".into()
+            "; a pool needs one and its gateways one, so raise the account's max_consumers".into()
         }
         Some(
             ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::CLUSTER_NO_PEERS | ErrorCode::NO_LIMITS,

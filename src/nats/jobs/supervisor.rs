@@ -10,6 +10,7 @@ use super::Jobs;
 use super::storage::{PrepareError, Queue, Storage};
 use crate::nats::Executor;
 use crate::settings;
+use crate::telemetry::METRICS;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the streams and buckets are checked, and a server without JetStream is asked again.
@@ -50,6 +51,11 @@ async fn run(
         let pause = match prepared {
             Ok(Some(queue)) => {
                 last_warning.clear();
+                let waiting = queue.consumer.cached_info().num_pending;
+                METRICS.jobs_waiting.record(waiting, &[]);
+                METRICS
+                    .job_backlog
+                    .record(executor.pipeline.runner.time_for_jobs(waiting as usize).as_secs_f64(), &[]);
                 let jobs = match serving.take() {
                     Some((jobs, _)) => Ok(jobs),
                     None => Jobs::start(executor.clone(), &settings, max_depth).await,

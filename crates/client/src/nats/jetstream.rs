@@ -89,7 +89,7 @@ impl JetStream {
         Ok(self.stream(stream).await?.get_info().await?.state)
     }
 
-    /// Counts the messages of one subject, which has no wildcard.
+    /// Counts the messages of a subject. With a wildcard, the answer lists each subject that matches.
     pub async fn count(&self, stream: &str, subject: &str) -> Result<usize> {
         let subjects = self.stream(stream).await?.info_with_subjects(subject).await?;
         Ok(subjects.try_fold(0, async |sum, (_, count)| Ok(sum + count)).await?)

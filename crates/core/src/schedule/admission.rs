@@ -86,7 +86,26 @@ impl<T> Scheduler<T> {
             self.check_time(priority, class, cost, deadline.saturating_duration_since(now))?;
         }
         self.requests.insert(ticket, Admitted { priority, class, bytes, remaining: cost.max(1), deadline });
+        if class == Class::Job {
+            self.job_cost = Some(self.job_cost.map_or(cost, |mean| (15 * mean + cost) / 16));
+        }
         Ok(())
+    }
+
+    /// The engine's time for the files that have been admitted.
+    pub fn backlog(&self) -> Duration {
+        self.pace.time(self.remaining_costs().sum())
+    }
+
+    /// The engine's time for so many jobs like the latest ones.
+    pub fn time_for_jobs(&self, count: usize) -> Duration {
+        self.pace.time(self.job_cost.unwrap_or(self.window_cost()).saturating_mul(count))
+    }
+
+    /// A request that is not sized yet counts as one window.
+    fn remaining_costs(&self) -> impl Iterator<Item = usize> {
+        let files = self.requests.values().filter(|request| !request.class.is_live());
+        files.map(|request| if request.remaining == 0 { self.window_cost() } else { request.remaining })
     }
 
     /// Requests that are not sized yet are checked against the others when they are.
@@ -121,11 +140,7 @@ impl<T> Scheduler<T> {
 
     /// There is room again when the shortest request ends, having shared the engine with the next.
     pub(super) fn busy(&self, limit: Limit) -> Busy {
-        let cost = |request: &Admitted| {
-            if request.remaining == 0 { self.window_cost() } else { request.remaining }
-        };
-        let mut costs: Vec<usize> =
-            self.requests.values().filter(|request| !request.class.is_live()).map(cost).collect();
+        let mut costs: Vec<usize> = self.remaining_costs().collect();
         costs.sort_unstable();
         // The speaker models' rows hold no request of their own.
         let capacities = self.models.iter().map(|model| &model.capacity).filter(|it| it.window_cost > 0);

@@ -60,6 +60,8 @@ pub struct Scheduler<T> {
     lanes: BTreeMap<Lane, Vec<Queued<T>>>,
     running: BTreeMap<u64, Running>,
     pace: Pace,
+    /// The mean cost of about the last 16 jobs.
+    job_cost: Option<usize>,
     /// How many of `requests` are streams, and how many partials.
     streams: usize,
     partials: usize,
@@ -97,6 +99,7 @@ impl<T> Scheduler<T> {
             lanes: BTreeMap::new(),
             running: BTreeMap::new(),
             pace: Pace::new(took, cost),
+            job_cost: None,
             streams: 0,
             partials: 0,
             owed_by_finals: 0.0,

@@ -3,6 +3,7 @@
 mod cues;
 mod paragraphs;
 mod plain;
+mod settle;
 mod subtitles;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ pub use crate::data::is_unspaced;
 use crate::data::{Event, OtherLanguage, Phrase, Word};
 use crate::speakers::{self, Turn, channel_name};
 pub use plain::{paragraphs_text, rttm};
+pub use settle::Settler;
 pub use subtitles::convert_subtitles;
 
 const MAX_WARNINGS: usize = 20;

@@ -130,6 +130,14 @@ impl Runner {
         self.shared.state.lock().scheduler.depth()
     }
 
+    pub fn backlog(&self) -> Duration {
+        self.shared.state.lock().scheduler.backlog()
+    }
+
+    pub fn time_for_jobs(&self, count: usize) -> Duration {
+        self.shared.state.lock().scheduler.time_for_jobs(count)
+    }
+
     /// Returns when a request is admitted or released. Only one task may wait here.
     pub async fn depth_changed(&self) {
         self.shared.depth_changed.notified().await

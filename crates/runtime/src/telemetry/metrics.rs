@@ -75,7 +75,7 @@ impl Metrics {
     }
 }
 
-fn meter() -> Meter {
+pub fn meter() -> Meter {
     global::meter("whisperq")
 }
 
