@@ -117,15 +117,18 @@ async def flood(own: Gateway, files: list[bytes]) -> None:
 
         async def heavy(first: int) -> None:
             while True:
-                if await own.post(session, "heavy", files[first % len(files)]) != 200:
+                status = await own.post(session, "heavy", files[first % len(files)])
+                flooded[status] += 1
+                if status != 200:
                     await asyncio.sleep(1)
 
+        flooded = Counter[int]()
         await light("idle")
         flooders = [asyncio.create_task(heavy(first)) for first in range(FLOODERS)]
         await asyncio.sleep(5)
         await light(f"beside {FLOODERS} callers")
-        for flooder in flooders:
-            flooder.cancel()
+        print(f"the flood's answers: {dict(flooded)}")
+        assert all(flooder.cancel() for flooder in flooders)
 
 
 async def deltas(own: Gateway, pool: Worker, url: str, clips: list[Clip]) -> None:

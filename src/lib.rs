@@ -19,6 +19,14 @@ pub use whisperq_api::{Error, LiveAudio, LiveEvents, LiveOptions};
 pub use whisperq_protocol::Options;
 pub use whisperq_runtime::{Audio, Transcriber, TranscriberBuilder};
 
+/// What the Python package needs besides the public items.
+#[doc(hidden)]
+pub mod embedding {
+    pub use crate::cli::run_as;
+    pub use crate::nats::admin::Admin;
+    pub use crate::settings::Settings;
+}
+
 /// Calls a pool of workers. [`whisperq_client`] has an example.
 pub mod client {
     pub use whisperq_client::{Client, Error, Job, LiveAudio, LiveEvents, LiveOptions, Options};

@@ -13,6 +13,7 @@ mod serve;
 mod status;
 mod timing;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -169,22 +170,33 @@ impl Flags {
 
 /// Runs the `whisperq` command with this process's arguments.
 pub fn run() -> ExitCode {
-    match execute(Cli::parse_from(common::fields::with_counts_joined(std::env::args_os()))) {
-        Ok(()) => ExitCode::SUCCESS,
+    run_with(std::env::args_os()).into()
+}
+
+/// The same for a script that `program` names. `arguments` begin with the command's name.
+pub fn run_as(program: PathBuf, arguments: Vec<OsString>) -> u8 {
+    let _ = common::process::PROGRAM.set(program);
+    let status = run_with(arguments.into_iter());
+    // No Rust runtime will do it at the exit.
+    let _ = io::stdout().flush();
+    status
+}
+
+fn run_with(arguments: impl Iterator<Item = OsString>) -> u8 {
+    match execute(Cli::parse_from(common::fields::with_counts_joined(arguments))) {
+        Ok(()) => 0,
         // As when the output goes to `head`.
         Err(error)
             if error
                 .downcast_ref()
                 .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
-            ExitCode::FAILURE
+            1
         }
         Err(error) => {
             format!("whisperq: {error:#}").lines().for_each(terminal::report);
             // As a shell reports a signal.
-            error
-                .downcast_ref()
-                .map_or(ExitCode::FAILURE, |signals::Interrupted(number)| (128 + *number as u8).into())
+            error.downcast_ref().map_or(1, |signals::Interrupted(number)| 128 + *number as u8)
         }
     }
 }

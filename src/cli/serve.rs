@@ -31,10 +31,6 @@ pub async fn serve(
         health::listen(address, health.clone()).await?;
     }
 
-    if let Some(fault) = temporary::fault().await {
-        tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats are left to other workers");
-    }
-
     let Some(loaded) = stop.run_until_cancelled(load(&settings)).await else { return Ok(()) };
     let pipeline = loaded?.pipeline().clone();
 
@@ -75,6 +71,9 @@ pub async fn local_gateway(
 }
 
 async fn load(settings: &Settings) -> Result<Transcriber> {
+    if let Some(fault) = temporary::fault().await {
+        tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats cannot be transcribed here");
+    }
     keep_audio_off_the_heap();
     let transcriber = Transcriber::start(settings.runtime.clone(), Loading::AtStart, check_program()).await?;
     let pipeline = transcriber.pipeline();

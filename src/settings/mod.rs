@@ -15,6 +15,7 @@ use whisperq_settings::{Layers, parse};
 pub use gateway::Gateway;
 pub use url_rule::UrlRule;
 
+#[doc(hidden)]
 #[derive(Clone)]
 pub struct Settings {
     /// How to reach the pool, for callers and workers.
@@ -71,6 +72,7 @@ struct Http {
     listen: Option<SocketAddr>,
 }
 
+#[doc(hidden)]
 impl Settings {
     pub fn read(layers: &Layers) -> Result<Self> {
         Ok(Self {

@@ -100,11 +100,11 @@ class Pool:
         self.processes.append(Process(command, self.folder / f"{len(self.processes)}.log", environment))
         return self.processes[-1]
 
-    def whisperq(self, command, settings, environment):
+    def whisperq(self, command, settings, environment, *more):
         usual = ["model.name=openai/whisper-tiny", "http.listen=127.0.0.1:0", "gateway.listen=127.0.0.1:0"]
         usual += [f"audio.voice_model={voice_model()}", f"speakers.models={speaker_models()}"]
         flags = [f"--set={setting}" for setting in [f"nats.url={self.url}", *usual, *settings]]
-        return self.spawn([BINARY, command, *flags], environment)
+        return self.spawn([BINARY, command, *flags, *more], environment)
 
     def worker(self, *settings, **environment):
         worker = self.whisperq("serve", settings, environment)

@@ -82,6 +82,21 @@ def test_usage_adds_up_over_gateways_and_crashes_and_limits_a_day(pool):
     )
 
 
+def test_queued_jobs_and_the_text_of_a_request_that_was_left_count_towards_the_limit(pool):
+    keys, acme = pool.keys(acme="--audio-seconds-per-day 4")
+    pool.worker().stop()
+    api = Api(pool.gateway(keys), acme)
+    answers = [api.submit() for _ in range(3)]
+    assert [answer.status_code for answer in answers] == [202, 202, 429] and api.usage() == (0, 0)
+    assert all(api("DELETE", answer.headers["Location"]).ok for answer in answers[:2])
+    pool.worker("batch.max_size=1")
+    loop = ["ffmpeg", "-v", "error", "-stream_loop", "300", "-i", FIXTURES / "weather.wav", "-f", "flac", "-"]
+    request = {"files": {"file": subprocess.check_output(loop)}, "data": {"stream": "true", "language": "en"}}
+    with eventually(lambda: api("POST", "/v1/audio/transcriptions", **request, stream=True)) as events:
+        next(line for line in events.iter_lines() if b"delta" in line)
+    assert 4 < eventually(lambda: api.usage()[1]) < 700
+
+
 def test_without_jetstream_usage_is_counted_in_memory(pool):
     pool.server.kill()
     pool.start_server()

@@ -142,6 +142,7 @@ def test_deltas_come_before_the_commit_and_the_live_models_detect_no_turns(pool)
             append(call, audio[at : at + 4800])
             time.sleep(0.2)
         events = until(call, "delta")
+        assert "morning" not in events[-1].delta
         call.input_audio_buffer.commit()
         events += until(call, "completed")
         done = events[-1]

@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=120_000)
 SPEECH = (FIXTURES / "weather.wav").read_bytes()
+LONG = SPEECH[: SPEECH.index(b"data") + 4] + b"\xff" * 4 + SPEECH[SPEECH.index(b"data") + 8 :] + bytes(21_000_000)
 MARKUP = '<img src=x onerror="window.ran=1"> <b>&amp;</b>'
 
 
@@ -184,11 +185,7 @@ def test_speakers_are_shown_and_names_and_corrections_reach_the_downloads(pool, 
 def test_a_long_file_goes_as_a_job_that_outlasts_a_reload(pool, page):
     pool.worker().stop()
     page.goto(pool.gateway("gateway.max_upload_bytes=1MB").url)
-    choose(
-        page,
-        "long.wav",
-        SPEECH[: SPEECH.index(b"data") + 4] + b"\xff" * 4 + SPEECH[SPEECH.index(b"data") + 8 :] + bytes(21_000_000),
-    )
+    choose(page, "long.wav", LONG)
     expect(page.locator("#status")).to_contain_text("Waiting for a worker")
     page.reload()
     expect(page.locator("#status")).to_contain_text("Waiting for a worker")

@@ -70,6 +70,20 @@ def test_without_a_server(folder):
     assert re.search(r"- Ann, \d+%\n- John, \d+%", minutes) and "**John** (00:00:0" in minutes
 
 
+def test_the_first_screen_and_the_pages_for_python(folder, pool):
+    def page(name, language):
+        found = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+        return [block for block in found if block[0] == language]
+
+    command, python = (run(block, folder) for block in blocks("README.md", "Transcribe a file"))
+    assert command == python and command.startswith("A: Hello")
+    pool.worker()
+    place = (folder, pool, pool.gateway())
+    for block in page("python.md", "python") + page("migrating.md", "python"):
+        assert "windy" in run(block, *(place if "connect(" in block[1] else [folder]))
+    assert "windy" in run(page("jobs.md", "sh")[0], *place) and "36000" in run(page("keys.md", "sh")[0], folder)
+
+
 def test_with_a_pool(folder, pool):
     pool.worker()
     place = (folder, pool, pool.gateway())

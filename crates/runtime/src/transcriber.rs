@@ -51,6 +51,7 @@ pub struct Transcriber {
 pub struct TranscriberBuilder {
     file: Option<PathBuf>,
     values: Vec<(String, String)>,
+    check_program: Option<PathBuf>,
 }
 
 impl TranscriberBuilder {
@@ -70,6 +71,11 @@ impl TranscriberBuilder {
         Self { file: Some(path.into()), ..self }
     }
 
+    /// Names the `whisperq` command for the start-up check on a GPU, in place of the one on the `PATH`.
+    pub fn check_program(self, path: impl Into<PathBuf>) -> Self {
+        Self { check_program: Some(path.into()), ..self }
+    }
+
     /// Downloads and converts the models if they are not in the cache, and loads them. A download shows a bar if standard
     /// error is a terminal. With the default models, Whisper is fetched only when a file first needs it or a stream opens.
     ///
@@ -81,11 +87,16 @@ impl TranscriberBuilder {
         let settings = Settings::read(&layers).map_err(Error::invalid)?;
         // The check's verdict is remembered by the program's file, so the bare name would not do.
         let folders = std::env::var_os("PATH").unwrap_or_default();
-        let program =
-            std::env::split_paths(&folders).map(|folder| folder.join("whisperq")).find(|path| path.is_file());
-        Transcriber::start(settings, Loading::WhenNeeded, program.unwrap_or("whisperq".into()))
-            .await
-            .map_err(Error::unavailable)
+        let on_path = || {
+            std::env::split_paths(&folders).map(|folder| folder.join("whisperq")).find(|path| path.is_file())
+        };
+        Transcriber::start(
+            settings,
+            Loading::WhenNeeded,
+            self.check_program.or_else(on_path).unwrap_or("whisperq".into()),
+        )
+        .await
+        .map_err(Error::unavailable)
     }
 }
 
@@ -112,6 +123,12 @@ impl Transcriber {
     #[doc(hidden)]
     pub fn pipeline(&self) -> &Arc<Pipeline> {
         &self.pipeline
+    }
+
+    /// How many files at once keep the engine full, while the next ones are decoded.
+    pub fn files_at_once(&self) -> usize {
+        let rows: usize = self.pipeline.runner.engines().iter().map(|info| info.rows).sum();
+        (2 * rows).max(8).min(self.pipeline.settings.schedule.max_depth)
     }
 
     /// Sets for how long a call waits for room in the queue or among the streams, before it fails with `busy`. By

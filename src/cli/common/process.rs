@@ -1,10 +1,14 @@
 //! What a process that runs models needs.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
+
+/// How to start this command again, where the executable is an interpreter.
+pub static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
 
 /// The program that a worker runs for its start-up check on a GPU, which is this one.
 pub fn check_program() -> PathBuf {
-    std::env::current_exe().unwrap_or_else(|_| "whisperq".into())
+    PROGRAM.get().cloned().or_else(|| std::env::current_exe().ok()).unwrap_or_else(|| "whisperq".into())
 }
 
 /// glibc learns to serve ever larger blocks from its heaps, where audio of all lengths leaves holes

@@ -19,10 +19,7 @@ pub async fn load(settings: &Settings) -> Result<Transcriber> {
 }
 
 pub fn pace(transcriber: &Transcriber, timeout: Option<Duration>) -> Pace {
-    let pipeline = transcriber.pipeline();
-    let rows: usize = pipeline.runner.engines().iter().map(|info| info.rows).sum();
-    // The next files are decoded while the engine is full.
-    Pace::new(1, (2 * rows).max(8).min(pipeline.settings.schedule.max_depth), timeout)
+    Pace::new(1, transcriber.files_at_once(), timeout)
 }
 
 impl Backend for Transcriber {

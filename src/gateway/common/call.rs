@@ -66,7 +66,12 @@ impl Call {
     /// Counts a request that is about to get its transcript.
     pub async fn count(&self, audio_seconds: f64) {
         self.line.facts.lock().audio_s = audio_seconds;
-        self.gateway.meter.add_and_store(&self.key.name, Count { requests: 1, audio_seconds }).await;
+        self.gateway.meter.add_and_store(&self.key.name, Count::new(1, audio_seconds)).await;
+    }
+
+    pub fn count_soon(&self, requests: u64, audio_seconds: f64) {
+        self.line.facts.lock().audio_s += audio_seconds;
+        self.gateway.meter.add(&self.key.name, Count::new(requests, audio_seconds));
     }
 
     /// Begins the span of a message to the pool, and gives the options its context.
@@ -93,7 +98,7 @@ impl Call {
         given.parameters = options.parameters.clone();
         let asked = given.checked(&Options::default())?.0.priority;
         let highest = self.key.limits.priority;
-        let is_urgent = asked == Some(Priority::High) && highest == asked;
+        let is_urgent = asked == Some(Priority::High) && highest <= asked;
         let yields = may_wait && !is_urgent && self.gateway.keys.has_several();
         options.priority = if yields || highest == Some(Priority::Low) {
             Some(Priority::Low)
@@ -115,7 +120,7 @@ impl Call {
         }
         let until_midnight = 86_400 - OffsetDateTime::now_utc().unix_timestamp().rem_euclid(86_400);
         let message = format!(
-            "this key has used {used:.0} s of audio today, by UTC, and its audio_seconds_per_day is {limit}"
+            "this key has used or queued {used:.0} s of audio today, by UTC, and its audio_seconds_per_day is {limit}"
         );
         let busy = protocol::Error::busy(message, Duration::from_secs(until_midnight as u64));
         Err(Failure::from(busy).with_code("insufficient_quota"))

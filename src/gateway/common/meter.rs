@@ -73,7 +73,7 @@ impl Meter {
         }
     }
 
-    /// Over all gateways.
+    /// Over all gateways, and with the jobs that are queued.
     pub async fn audio_seconds_today(&self, key: &str) -> f64 {
         let day = self.today(key);
         if day.state.lock().read_at.is_none_or(|at| at.elapsed() > INTERVAL)
@@ -82,7 +82,8 @@ impl Meter {
             day.state.lock().read_at = Some(Instant::now());
         }
         let state = day.state.lock();
-        self.with_own(state.stored.clone(), state.own).total().audio_seconds
+        let total = self.with_own(state.stored.clone(), state.own).total();
+        total.audio_seconds + total.queued_seconds.max(0.0)
     }
 
     pub async fn usage(&self, key: &str) -> Result<Usage> {
@@ -123,6 +124,7 @@ impl Meter {
             let State { stored, read_at, .. } = &*day.state.lock();
             part(stored).requests >= wanted.requests
                 && part(stored).audio_seconds >= wanted.audio_seconds
+                && part(stored).queued_seconds >= wanted.queued_seconds
                 && read_at.map_or(max_age == Duration::MAX, |at| at.elapsed() <= max_age)
         };
         if is_current() {

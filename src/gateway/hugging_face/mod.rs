@@ -69,8 +69,11 @@ pub async fn recognise(
         (file, parameters) = parsed.map_err(|_| protocol::Error::internal("the gateway failed"))??;
     }
     // The worker would read and delete any object that these name, and this answer has no place for speakers.
-    if names_known_speakers(&parameters) {
+    if has_field(&parameters, "known_speakers") {
         return Err(Failure::bad_request(None, "`known_speakers` needs /v1/audio/transcriptions"));
+    }
+    if ["audio", "inputs", "items"].iter().any(|name| has_field(&parameters, name)) {
+        return Err(Failure::bad_request(None, "the audio goes in `inputs`, and not in `parameters`"));
     }
     let timed = parameters.get("return_timestamps").and_then(|wanted| value::Value::deserialize(wanted).ok());
     let timed = timed.is_some_and(|wanted| wanted != value::Value::Nil && wanted.boolean() != Some(false));
@@ -96,9 +99,10 @@ pub async fn recognise(
     Ok(annotated(json(&Recognition { text: &reply.text, chunks }), &reply.warnings))
 }
 
-fn names_known_speakers(fields: &Map<String, Value>) -> bool {
-    fields.contains_key("known_speakers")
-        || fields.values().filter_map(Value::as_object).any(names_known_speakers)
+/// At any depth.
+fn has_field(fields: &Map<String, Value>, name: &str) -> bool {
+    fields.get(name).is_some_and(|value| !value.is_null())
+        || fields.values().filter_map(Value::as_object).any(|inner| has_field(inner, name))
 }
 
 /// Judged by the bytes, since clients label audio as JSON and JSON as a form.

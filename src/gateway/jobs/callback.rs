@@ -18,7 +18,7 @@ use crate::gateway::store::{Job, Record};
 const TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
+pub const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
 /// Callbacks on their way from one gateway: in all, and to one path of one server.
 const MAX_SENDING: usize = 1024;
 const MAX_FOR_PATH: usize = 32;
@@ -43,9 +43,9 @@ impl Receivers {
     }
 }
 
-/// The pause after a failure, this long after the job's end. It grows by half each time. `None` gives up.
-pub fn pause(age: Duration) -> Option<Duration> {
-    (age < GIVE_UP_AFTER).then(|| (FIRST_PAUSE + age / 2).min(LONGEST_PAUSE))
+/// The pause after a failure, this long after the job's end. It grows by half each time.
+pub fn pause(age: Duration) -> Duration {
+    (FIRST_PAUSE + age / 2).min(LONGEST_PAUSE)
 }
 
 /// The error is for the log.
@@ -76,7 +76,9 @@ mod tests {
     #[test]
     fn pauses_grow_from_five_seconds_for_a_day() {
         let mut age = Duration::ZERO;
-        let pauses = Vec::from_iter(std::iter::from_fn(|| pause(age).inspect(|pause| age += *pause)));
-        assert!(pauses[0].as_secs() == 5 && pauses.is_sorted() && pauses.len() < 50 && age >= GIVE_UP_AFTER);
+        let pauses = Vec::from_iter(std::iter::from_fn(|| {
+            Some(pause(age)).filter(|_| age < GIVE_UP_AFTER).inspect(|pause| age += *pause)
+        }));
+        assert!(pauses[0].as_secs() == 5 && pauses.is_sorted() && pauses.len() < 50);
     }
 }

@@ -14,6 +14,7 @@ use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, future};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 use whisperq_client::{JobState, NO_JOBS};
 use whisperq_protocol::field::Field;
@@ -34,6 +35,9 @@ const LONGEST_POLL: Duration = Duration::from_millis(500);
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 1000;
 const READS_AT_ONCE: usize = 16;
+
+/// A long transcript takes tens of megabytes while it is read.
+static RESULT_READERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Serialize, JsonSchema)]
 pub struct JobList {
@@ -69,8 +73,8 @@ pub async fn show(
             job = store.jobs.job(&record).await?.ok_or_else(unknown)?;
         }
     }
-    // So that a caller who has seen its job end finds it in its usage.
-    store.jobs.count(&record, &job, &store.usage).await?;
+    // So that a caller who has seen its job end finds it in its usage. A failure is left to `results`.
+    let _ = store.jobs.count(&record, &job, &store.usage).await;
     Ok(json(&job))
 }
 
@@ -81,13 +85,17 @@ pub async fn result(
 ) -> Result<Response, Failure> {
     let mut form = Form::default();
     form.response.response_format = Format::VerboseJson;
-    let is_response =
-        |name: &str| ["response_format", "include", "subtitles"].iter().any(|own| name.starts_with(own));
+    let is_response = |name: &str| {
+        ["response_format", "include", "subtitles", "timestamp_granularities"]
+            .iter()
+            .any(|own| name.starts_with(own))
+    };
     form.read_fields(
         query(&uri).filter(|(name, _)| is_response(name)).map(|(name, value)| (name.into(), value.into())),
     )?;
     form.check_response()?;
     let (store, record) = find(&call, &id).await?;
+    let _turn = RESULT_READERS.acquire().await;
     let mut reply = match store.jobs.answer(&record).await?.ok_or_else(unknown)? {
         Some(Answer::Reply(reply)) => reply,
         Some(Answer::Failure(failure)) => return Err(failure.error.into()),

@@ -93,7 +93,7 @@ impl Follower {
             Ok(None) => return finish(&result, None).await,
             Err(error) => {
                 tracing::warn!(cause = format!("{error:#}"), "cannot count a job; trying again");
-                return finish(&result, callback::pause(age(&result))).await;
+                return finish(&result, Some(callback::pause(age(&result)))).await;
             }
         };
         let Some(url) = record.callback_url.as_deref().and_then(|url| Url::parse(url).ok()) else {
@@ -101,15 +101,15 @@ impl Follower {
         };
         let Some(slots) = self.receivers.try_take(&url) else {
             // The receiver has not been tried, so its turn comes again sooner than after a failure.
-            let pause = callback::pause(age(&result)).map(|pause| pause.mul_f64(0.1 + fastrand::f64() / 4.0));
-            return finish(&result, pause).await;
+            let pause = callback::pause(age(&result)).mul_f64(0.1 + fastrand::f64() / 4.0);
+            return finish(&result, Some(pause)).await;
         };
         self.gateway.tasks.clone().spawn(async move {
             let receiver = url.origin().ascii_serialization();
             let age = age(&result);
             let sent = callback::send(&self.gateway, url, &record, &job).await;
             drop(slots);
-            let pause = sent.as_ref().err().and(callback::pause(age));
+            let pause = (sent.is_err() && age < callback::GIVE_UP_AFTER).then(|| callback::pause(age));
             let outcome = match (&sent, pause) {
                 (Ok(()), _) => "delivered",
                 (Err(_), Some(_)) => "failed",

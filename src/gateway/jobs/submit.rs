@@ -14,6 +14,9 @@ use schemars::JsonSchema;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use tokio::fs::File;
+use tokio::io::AsyncSeekExt;
+use tokio::sync::Semaphore;
+use whisperq_audio::{Limits, Recording, Sound, Track};
 use whisperq_client::JobState;
 use whisperq_protocol::{Encoding, Error, Options, Subtitles, Task, names, request};
 
@@ -22,7 +25,7 @@ use crate::gateway::common::urls::{self, UrlFault};
 use crate::gateway::common::{Call, Failure, annotated, json, json_limit};
 use crate::gateway::openai::form::Form;
 use crate::gateway::openai::known;
-use crate::gateway::store::{Job, Record, Store, job_id};
+use crate::gateway::store::{Count, Job, Record, Store, job_id};
 
 const MAX_METADATA_BYTES: usize = 4096;
 const MAX_JSON_BYTES: usize = known::MAX_BYTES + (1 << 20);
@@ -70,9 +73,14 @@ pub async fn submit(Extension(call): Extension<Call>, request: Request) -> Resul
     if idempotency_key.is_some() {
         record.request_sha256 = Some(fingerprint(&mut source, &options, &record).await?);
     }
-    form.warnings.extend(call.set_priority(&mut options, true)?);
+    // Each key has one job at a time that need not wait for the others' backlogs.
+    let goes_first = call.gateway.keys.has_several() && !store.jobs.is_waiting(&record.key).await?;
+    form.warnings.extend(call.set_priority(&mut options, !goes_first)?);
 
     let job = queue(&call, store, record, source, options).await?;
+    if goes_first && job.state == JobState::Queued {
+        store.jobs.admin.expedite(&job.id).await;
+    }
     call.line.facts.lock().job = Some(job.id.clone());
     let location = [(header::LOCATION, format!("/v1/jobs/{}", job.id))];
     Ok(annotated((StatusCode::ACCEPTED, location, json(&job)).into_response(), &form.warnings))
@@ -201,37 +209,57 @@ async fn queue(
         }
         call.check_allowance().await?;
     }
-    let file = match source {
+    let mut file = match source {
         Source::File(file) => file,
         Source::Url(url) => download(call, url).await?,
     };
+    if record.revision == 0 && call.key.limits.audio_seconds_per_day.is_some() {
+        record.expected_s = expected_seconds(&mut file).await?;
+    }
     let _span = call.sending(&call.gateway.job_subject, &mut options);
     options.id = Some(record.id.clone());
     // The server then drops a second copy, if an earlier try has not died after all.
     options.headers.push(("Nats-Msg-Id".into(), record.nonce.clone()));
     let staged = store.client.stage(file, &options).await?;
-
-    // Each key has one job at a time that need not wait for the others' backlogs.
-    let goes_first = call.gateway.keys.has_several() && !store.jobs.is_waiting(&record.key).await?;
-    if record.revision == 0 && !store.jobs.create(&mut record).await? {
+    let is_new = record.revision == 0;
+    if is_new && !store.jobs.create(&mut record).await? {
         return twin(store, &record).await;
     }
     let published = store.client.publish(staged).await;
-    if published.is_ok() && goes_first {
-        store.jobs.admin.expedite(&record.id).await;
+    // The server's answer may be to an earlier try's copy, and a job may be stored without an answer.
+    let job = if is_new && published.is_ok() {
+        Some(record.job(JobState::Queued))
+    } else {
+        store.jobs.job(&record).await?
+    };
+    let Some(job) = job else {
+        // Another try with the same key may be about to queue it.
+        if published.is_ok() || record.request_sha256.is_none() {
+            store.jobs.forget(&record).await?;
+        }
+        return Err(published
+            .map_or_else(Failure::from, |_| Failure::unavailable("the job was not stored; send it again")));
+    };
+    if is_new {
+        call.gateway
+            .meter
+            .add_and_store(&record.key, Count { queued_seconds: record.expected_s, ..Count::default() })
+            .await;
     }
-    match published {
-        Ok(_) if record.request_sha256.is_none() => Ok(record.job(JobState::Queued)),
-        // The server's answer may be to an earlier try's copy.
-        _ => match (store.jobs.job(&record).await?, published) {
-            (Some(job), _) => Ok(job),
-            (None, Err(error)) => Err(error.into()),
-            (None, Ok(_)) => {
-                store.jobs.forget(&record).await?;
-                Err(Failure::unavailable("the job was not stored; send it again"))
-            }
-        },
-    }
+    Ok(job)
+}
+
+/// 0 for a format that needs ffmpeg.
+async fn expected_seconds(file: &mut File) -> std::io::Result<f64> {
+    static PROBES: Semaphore = Semaphore::const_new(2);
+    let _turn = PROBES.acquire().await;
+    let sound = Sound::File(file.try_clone().await?.into_std().await.into());
+    let probe = move || {
+        Recording::open(&sound, Track::default(), false, &Limits::GENEROUS, None)
+            .map_or(0.0, |it| it.duration())
+    };
+    let seconds = tokio::task::spawn_blocking(probe).await.unwrap_or(0.0);
+    file.rewind().await.map(|_| seconds)
 }
 
 /// The job of another request with the same `Idempotency-Key`, which is queuing it at this moment.

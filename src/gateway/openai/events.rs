@@ -32,15 +32,34 @@ struct Deltas {
     seq: u64,
 }
 
+/// The audio whose text a caller has had, which is counted if the caller leaves before the end.
+struct Given {
+    call: Call,
+    seconds: f64,
+}
+
+impl Drop for Given {
+    fn drop(&mut self) {
+        if self.seconds > 0.0 {
+            self.call.count_soon(1, self.seconds);
+        }
+    }
+}
+
 /// A refusal still has its status, because the response begins with the worker's first update.
 pub async fn stream(call: Call, file: File, form: Form, task: Task) -> Result<Response, Failure> {
     let options = form.options(task);
     let (sender, mut received) = mpsc::unbounded_channel();
     // The request runs as part of the response, so that it is cancelled if the caller leaves.
     let request = async move {
-        let reply =
-            call.transcribe(file, options, |progress| drop(sender.send(Update::Progress(progress)))).await;
-        drop((call, sender.send(Update::End(reply.map(Box::new)))));
+        let mut given = Given { call: call.clone(), seconds: 0.0 };
+        let on_progress = |progress: Progress| {
+            given.seconds = progress.done_s;
+            drop(sender.send(Update::Progress(progress)));
+        };
+        let reply = call.transcribe(file, options, on_progress).await;
+        given.seconds = 0.0;
+        drop((call, given, sender.send(Update::End(reply.map(Box::new)))));
     };
     let request = stream::once(request.in_current_span()).filter_map(|()| future::ready(None));
     let mut updates =

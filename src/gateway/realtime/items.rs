@@ -120,6 +120,7 @@ impl Items {
                 item.words.add_final(&utterance.text);
                 item.languages.push(utterance.language);
             }
+            LiveEventKind::Skipped { start, .. } => self.item_at(start).words.skip(),
             LiveEventKind::Partial { text, start, .. } => self.item_at(start).words.add_partial(&text),
             LiveEventKind::Done { .. } if !self.open.words.text().is_empty() => {
                 events.extend(self.commit_at(self.seconds(self.bytes)))

@@ -171,7 +171,8 @@ impl Connection {
                 }
                 self.items.append(samples.len());
                 self.send_audio(&samples).await?;
-                self.count(self.session.format.seconds(samples.len() as u64));
+                let is_first = !std::mem::replace(&mut self.is_counted, true);
+                self.call.count_soon(is_first.into(), self.session.format.seconds(samples.len() as u64));
                 Ok(())
             }
             Some(kind @ ("input_audio_buffer.commit" | "input_audio_buffer.clear")) => {
@@ -188,12 +189,6 @@ impl Connection {
             }
             None => Err(Failure::bad_request(Some("type"), "an event is a JSON object with a `type`").into()),
         }
-    }
-
-    fn count(&mut self, audio_seconds: f64) {
-        let requests = (!std::mem::replace(&mut self.is_counted, true)).into();
-        self.call.gateway.meter.add(&self.call.key.name, Count { requests, audio_seconds });
-        self.call.line.facts.lock().audio_s += audio_seconds;
     }
 
     /// Events go on while the audio waits for room. If the stream is over, they say why.

@@ -39,6 +39,9 @@ pub struct Record {
     created_at_ms: i64,
     /// With an `Idempotency-Key`: a hash of the request.
     pub request_sha256: Option<String>,
+    /// If its key has a daily limit: the length of the audio, as far as the gateway could tell.
+    #[serde(default)]
+    pub expected_s: f64,
     pub callback_url: Option<String>,
     pub metadata: Option<Map<String, Value>>,
     #[serde(skip)]
@@ -110,6 +113,7 @@ impl Record {
             nonce: names::new_id(),
             created_at_ms: 0,
             request_sha256: None,
+            expected_s: 0.0,
             callback_url: None,
             metadata: None,
             revision: 0,
@@ -227,13 +231,15 @@ impl JobStore {
             {
                 return Ok(None);
             }
-            *day.parts.entry("jobs".into()).or_default() += Count { requests: 1, audio_seconds: job.done_s };
+            *day.parts.entry("jobs".into()).or_default() +=
+                Count { requests: 1, audio_seconds: job.done_s, queued_seconds: -record.expected_s };
             day.counted_jobs.push(record.nonce.clone());
             Ok(Some(day))
         };
         usage.update(&record.key, &date, add).await?;
         let end = End { v: VERSION, duration: job.duration, error: job.error.clone() };
-        if self.bucket.try_put(&record.end_key(), &end, 0).await?.is_none() {
+        // If this fails, as in a full bucket, the job's name stays in the day's record.
+        if self.bucket.put(&record.end_key(), &end, 0).await.is_err() {
             return Ok(());
         }
         let tidy = |mut day: DayRecord| {

@@ -21,6 +21,10 @@ pub struct Count {
     /// Requests that got a transcript, jobs that have ended, and streams.
     pub requests: u64,
     pub audio_seconds: f64,
+    /// The expected length of jobs that were queued, less that of those that have ended. Only a daily limit counts it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    #[schemars(skip)]
+    pub queued_seconds: f64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -54,10 +58,21 @@ pub fn date(time: OffsetDateTime) -> String {
     time.date().to_string()
 }
 
+fn is_zero(seconds: &f64) -> bool {
+    *seconds == 0.0
+}
+
+impl Count {
+    pub fn new(requests: u64, audio_seconds: f64) -> Self {
+        Self { requests, audio_seconds, queued_seconds: 0.0 }
+    }
+}
+
 impl std::ops::AddAssign for Count {
     fn add_assign(&mut self, other: Self) {
         self.requests += other.requests;
         self.audio_seconds += other.audio_seconds;
+        self.queued_seconds += other.queued_seconds;
     }
 }
 
@@ -74,7 +89,7 @@ impl Usage {
         let day = |(date, record): (String, DayRecord)| {
             let total = record.total();
             // Half a millisecond makes up for the errors of summing.
-            Day { date, count: Count { audio_seconds: rounded(total.audio_seconds + 0.0005), ..total } }
+            Day { date, count: Count::new(total.requests, rounded(total.audio_seconds + 0.0005)) }
         };
         Self {
             key: key.into(),

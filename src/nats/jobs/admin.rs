@@ -29,6 +29,7 @@ const ACK_POLLS: usize = 30;
 const UNKNOWN: &str = "there is no such job, or its result has expired";
 const JUST_FINISHED: &str = "no worker stopped it; it may just have finished";
 
+#[doc(hidden)]
 pub struct Admin {
     nats: async_nats::Client,
     ledger: Ledger,
@@ -77,6 +78,7 @@ impl Summary {
     }
 }
 
+#[doc(hidden)]
 impl Admin {
     pub fn new(client: &Client, settings: &Settings) -> Self {
         let (nats, jetstream) = client.parts();
@@ -116,7 +118,7 @@ impl Admin {
             }
             !is_finished
         });
-        let unfinished = stream::iter(&queued).map(|(id, job)| self.unfinished(id, *job));
+        let unfinished = stream::iter(queued).map(|(id, job)| async move { self.unfinished(&id, job).await });
         let mut jobs: Vec<Summary> = unfinished.buffer_unordered(READS_AT_ONCE).try_collect().await?;
         jobs.extend(finished.into_values().map(|(_, summary)| summary));
         jobs.sort_by_key(|job| (job.state == JobState::Queued, job.state == JobState::Running, job.seq));

@@ -1,9 +1,10 @@
 //! Runs a job ahead of its turn, so that one caller's backlog does not hold up another's job.
 //!
-//! The job stays in the stream until it has its result. If anything goes wrong here, it is delivered in its turn.
+//! The job stays in the stream until it has its result. If the worker stops or dies, it is delivered in its turn.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use anyhow::Result;
 use whisperq_protocol::names;
@@ -15,6 +16,7 @@ use super::policy::Ending;
 
 /// The most jobs that a worker runs out of turn at once.
 pub const MAX_EXPEDITED: usize = 16;
+const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 impl Jobs {
     pub(super) async fn expedite(self: &Arc<Self>, id: &str) -> Result<()> {
@@ -35,7 +37,13 @@ impl Jobs {
         let job = Job::queued(message, &self.executor.bus, *self.result_limit.lock());
         let jobs = self.clone();
         self.executor.shutdown.tasks.spawn(async move {
-            let ending = jobs.process(&job).await;
+            let stop = &jobs.executor.shutdown.stop;
+            let mut ending = jobs.process(&job).await;
+            while let Ending::GiveBack(delay) = ending
+                && stop.run_until_cancelled(tokio::time::sleep(delay.max(LEAST_PAUSE))).await.is_some()
+            {
+                ending = jobs.process(&job).await;
+            }
             jobs.held.lock().remove(&mark);
             drop(permit);
             if matches!(ending, Ending::Acknowledge) {

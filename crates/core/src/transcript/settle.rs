@@ -10,6 +10,8 @@ use crate::data::{is_spoken, is_unspaced};
 
 /// The last words of a partial, which the end of its audio may have cut or left without their context.
 const UNSETTLED_WORDS: usize = 1;
+/// A caller is waiting for an utterance's first word, so that needs no second partial if so many words are there.
+const CONTEXT_OF_FIRST_WORD: usize = 5;
 
 #[derive(Default)]
 pub struct Settler {
@@ -37,6 +39,7 @@ impl Settler {
             .take_while(is_same)
             .count()
             .min(words.len().saturating_sub(UNSETTLED_WORDS));
+        let agreed = agreed.max((self.ahead.is_empty() && words.len() >= CONTEXT_OF_FIRST_WORD).into());
         // Punctuation after a word waits for the next word.
         let (settled, unsettled) = rest.split_at(words[..agreed].last().map_or(0, |word| word.end));
         self.extend(settled);
@@ -49,6 +52,12 @@ impl Settler {
         self.extend(&text[end..]);
         // A long utterance is cut at a word, which may lie before some that have settled.
         self.ahead.drain(..covered);
+        self.previous.clear();
+    }
+
+    /// The utterance has ended without a final.
+    pub fn skip(&mut self) {
+        self.ahead.clear();
         self.previous.clear();
     }
 
@@ -145,6 +154,7 @@ mod tests {
             (&["Is any body", "Is any body there", "=Is anybody there?"][..], "Is any body there?"),
             (&["Ask Jon", "Ask Jon to", "=Ask John, too."], "Ask Jon, too."),
             (&["One two three", "One two three four", "=One two.", "=Three four."], "One two three four."),
+            (&["One two three four five", "=Won two."], "One two."),
             (&["今天天", "今天天气", "=今天天气很好。"], "今天天气很好。"),
         ] {
             assert_eq!(texts(steps).last().unwrap(), expected);

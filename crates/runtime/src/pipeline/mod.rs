@@ -50,7 +50,7 @@ pub struct Pipeline {
     pub(crate) temporary: temporary::Budget,
     pub(crate) streams: StreamTable,
     deferred: Option<Deferred>,
-    speaker_models: Mutex<Option<speakers::Attempt>>,
+    speaker_models: Deferred,
     totals: Mutex<Totals>,
 }
 
@@ -61,6 +61,7 @@ impl Pipeline {
         let (runner, deferred) = models::start(&settings, loading, check_program)?;
         let threads = settings.engine.threads;
         let pipeline = Self {
+            speaker_models: speakers::deferred(&runner, &settings),
             runner,
             voice: wait_for_voice()?,
             decode_permits: PrioritySemaphore::new(threads.max(2)),
@@ -69,7 +70,6 @@ impl Pipeline {
             temporary: temporary::Budget::new(settings.max_temp_bytes),
             streams: StreamTable::default(),
             deferred,
-            speaker_models: Mutex::default(),
             totals: Mutex::default(),
             settings,
         };

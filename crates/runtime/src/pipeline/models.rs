@@ -42,8 +42,8 @@ pub(super) fn start(
         let settings = settings.clone();
         Deferred::new(move || {
             let stage = Stage { loaded: first.len(), deferred: 0 };
-            let all = [first, prepare(later, &settings, Freshness::Cached)?].concat();
-            add(Addition::Engines(engines(all, stage, &settings, check_program)))
+            let all = [first.clone(), prepare(later.clone(), &settings, Freshness::Cached)?].concat();
+            add(Addition::Engines(engines(all, stage, &settings, check_program.clone())))
         })
     });
     Ok((runner, deferred))

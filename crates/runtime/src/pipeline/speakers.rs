@@ -1,7 +1,5 @@
 //! Fetches and loads the speaker models when a request first needs them.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Context;
 use whisperq_engine::{SpeakerFiles, load_speakers};
 use whisperq_protocol::Error;
@@ -9,16 +7,9 @@ use whisperq_protocol::Error;
 use super::Pipeline;
 use super::deferred::Deferred;
 use super::settings::{Settings, SpeakerModels};
-use crate::runner::Addition;
+use crate::runner::{Addition, Runner};
 
-/// Requests get a failed attempt's error until this long after it began.
-const RETRY_AFTER: Duration = Duration::from_secs(30);
 const OFF: &str = "speakers cannot be found here, because the setting speakers.models is \"off\"";
-
-pub struct Attempt {
-    loading: Deferred,
-    began: Instant,
-}
 
 /// Downloads the files if the settings say so, and blocks meanwhile.
 pub fn files(settings: &Settings) -> anyhow::Result<SpeakerFiles> {
@@ -35,6 +26,16 @@ pub fn files(settings: &Settings) -> anyhow::Result<SpeakerFiles> {
     }
 }
 
+pub(super) fn deferred(runner: &Runner, settings: &Settings) -> Deferred {
+    let add = runner.adder();
+    let settings = settings.clone();
+    Deferred::new(move || {
+        let files = files(&settings)?;
+        let engine = settings.engine.clone();
+        add(Addition::Voices(Box::new(move || load_speakers(&files, &engine))))
+    })
+}
+
 impl Pipeline {
     pub(crate) fn check_speakers(&self) -> Result<(), Error> {
         if self.settings.speaker_models == SpeakerModels::Off { Err(Error::bad_request(OFF)) } else { Ok(()) }
@@ -42,20 +43,6 @@ impl Pipeline {
 
     pub(crate) async fn load_speakers(&self) -> Result<(), Error> {
         self.check_speakers()?;
-        let begin = || {
-            let add = self.runner.adder();
-            let settings = self.settings.clone();
-            let load = move || {
-                let files = files(&settings)?;
-                add(Addition::Voices(Box::new(move || load_speakers(&files, &settings.engine))))
-            };
-            Attempt { loading: Deferred::new(load), began: Instant::now() }
-        };
-        let loading = {
-            let mut attempt = self.speaker_models.lock();
-            attempt.take_if(|last| last.loading.has_failed() && last.began.elapsed() > RETRY_AFTER);
-            attempt.get_or_insert_with(begin).loading.clone()
-        };
-        loading.load().await.map_err(Error::internal)
+        self.speaker_models.load().await.map_err(Error::internal)
     }
 }

@@ -61,7 +61,7 @@ impl Runner {
     }
 
     /// Gives a function that loads more models, and blocks until they have run their trials. Engines can be added only once.
-    pub fn adder(&self) -> impl FnOnce(Addition) -> anyhow::Result<()> + use<> {
+    pub fn adder(&self) -> impl Fn(Addition) -> anyhow::Result<()> + use<> {
         let shared = self.shared.clone();
         move |addition| {
             let (loaded, ready) = mpsc::channel();

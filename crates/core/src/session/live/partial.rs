@@ -15,6 +15,9 @@ use crate::text_language::identify;
 /// The first partial comes after this many samples of an utterance, and the others at this interval.
 const FIRST: usize = SAMPLE_RATE * 6 / 10;
 const INTERVAL: usize = SAMPLE_RATE;
+/// Passes over less than this are cheap and come at a shorter interval, so that the first words are soon confirmed.
+const EARLY: usize = SAMPLE_RATE * 18 / 10;
+const EARLY_INTERVAL: usize = SAMPLE_RATE * 4 / 10;
 /// The last tokens of a pass may belong to a word that was cut off.
 const UNSETTLED_TOKENS: usize = 2;
 
@@ -43,8 +46,9 @@ struct Previous {
 
 impl Partials {
     pub fn is_due(&self, utterance: &Range<usize>) -> bool {
+        let interval = if self.reached < utterance.start + EARLY { EARLY_INTERVAL } else { INTERVAL };
         utterance.len() >= FIRST
-            && (self.reached <= utterance.start || utterance.end >= self.reached + INTERVAL)
+            && (self.reached <= utterance.start || utterance.end >= self.reached + interval)
     }
 
     /// Forcing the tokens that two passes agree on saves most of the decoder's steps.
@@ -82,7 +86,9 @@ impl Partials {
         let previous = self.previous.take().filter(|it| it.route == route && it.language == *language);
         let verdict = quality::judge(hypothesis, span.evidence, voice_s);
         if is_doubted || verdict != Verdict::Accept || quality::is_incomplete(hypothesis) {
-            self.reached = self.reached.saturating_sub(INTERVAL / 2);
+            if span.samples.len() > EARLY {
+                self.reached = self.reached.saturating_sub(INTERVAL / 2);
+            }
             return None;
         }
         let agreed = agreed(hypothesis, previous.as_ref().map_or(&[], |it| &it.tokens));

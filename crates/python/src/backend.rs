@@ -1,0 +1,188 @@
+//! The models in this process, or a pool. Each method starts a task.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use whisperq::client::{Client, Job};
+use whisperq::embedding::{Admin, Settings};
+use whisperq::protocol::{Progress, SampleEncoding};
+use whisperq::{Error, LiveOptions, Transcriber};
+use whisperq_protocol::field::Field;
+use whisperq_protocol::value::Value;
+use whisperq_settings::{Layers, environment};
+
+use crate::events::{Payload, Task, block_on, is_forked, post, spawn};
+use crate::inputs::{Fields, Input};
+use crate::stream::Stream;
+
+/// Enough files at once to keep a few workers full.
+const POOL_CONCURRENCY: usize = 64;
+
+#[derive(Clone)]
+enum Kind {
+    Local(Transcriber),
+    Pool(Client, Arc<Settings>),
+}
+
+#[pyclass(frozen, module = "whisperq._native")]
+pub struct Backend {
+    /// `None` once it is closed.
+    kind: Mutex<Option<Kind>>,
+    /// How many files keep it busy.
+    #[pyo3(get)]
+    concurrency: usize,
+}
+
+/// `program` is the `whisperq` command, for the start-up check on a GPU.
+#[pyfunction]
+pub fn load(
+    task: u64,
+    file: Option<PathBuf>,
+    values: Vec<(String, String)>,
+    program: PathBuf,
+) -> PyResult<Task> {
+    let builder = Transcriber::builder().check_program(program);
+    let builder = file.into_iter().fold(builder, |builder, file| builder.file(file));
+    let builder = values.into_iter().fold(builder, |builder, (key, value)| builder.set(&key, value));
+    spawn(task, async move {
+        let transcriber = builder.load().await?;
+        let concurrency = transcriber.files_at_once();
+        Ok(Payload::Backend(Backend { kind: Some(Kind::Local(transcriber)).into(), concurrency }))
+    })
+}
+
+#[pyfunction]
+pub fn connect(task: u64, file: Option<PathBuf>, values: Vec<(String, String)>) -> PyResult<Task> {
+    let settings =
+        Layers::new(file.as_deref(), environment(), &values).and_then(|layers| Settings::read(&layers));
+    spawn(task, async move {
+        let settings = settings.map_err(Error::invalid)?;
+        let client = Client::with_settings(&settings.pool, false).await?.keep_alive();
+        Ok(Payload::Backend(Backend {
+            kind: Some(Kind::Pool(client, settings.into())).into(),
+            concurrency: POOL_CONCURRENCY,
+        }))
+    })
+}
+
+impl Backend {
+    fn start<F>(&self, task: u64, work: impl FnOnce(Kind) -> F + Send + 'static) -> PyResult<Task>
+    where
+        F: Future<Output = Result<Payload, Error>> + Send + 'static,
+    {
+        let kind = self.kind.lock().clone();
+        spawn(task, async move { work(kind.ok_or_else(|| Error::invalid("it has been closed"))?).await })
+    }
+}
+
+impl Kind {
+    fn pool(self) -> Result<(Client, Arc<Settings>), Error> {
+        let Self::Pool(client, settings) = self else { return Err(Error::invalid("jobs need a pool")) };
+        Ok((client, settings))
+    }
+
+    fn admin(self) -> Result<Admin, Error> {
+        let (client, settings) = self.pool()?;
+        client.check_connection().map(|()| Admin::new(&client, &settings))
+    }
+}
+
+fn job(id: String, seq: u64) -> Job {
+    let mut job = Job::named(id);
+    job.seq = seq;
+    job
+}
+
+#[pymethods]
+impl Backend {
+    /// Each update is the seconds that are done, and all of them.
+    fn transcribe(&self, task: u64, audio: Input, fields: Fields) -> PyResult<Task> {
+        let report = move |progress: Progress| {
+            post(task, "update", Payload::json(&(progress.done_s, progress.duration)))
+        };
+        self.start(task, async move |kind| {
+            let options = fields.into_options().await?;
+            let reply = match kind {
+                Kind::Local(own) => own.transcribe_with_progress(audio.into_audio(), &options, report).await,
+                Kind::Pool(client, _) => {
+                    client.transcribe_with_progress(audio.into_reader().await?, &options, report).await
+                }
+            };
+            Ok(Payload::json(&reply?))
+        })
+    }
+
+    /// `format` is the samples' encoding, rate and channels.
+    fn live(
+        &self,
+        task: u64,
+        format: (String, u32, u16),
+        partials: bool,
+        silence_ms: u64,
+        fields: Fields,
+    ) -> PyResult<Task> {
+        self.start(task, async move |kind| {
+            let mut live = LiveOptions::default();
+            live.encoding =
+                Field { name: "encoding", value: &Value::Text(format.0) }.choice(&SampleEncoding::NAMES)?;
+            live.sampling_rate = format.1;
+            live.channels = format.2;
+            live.partials = partials;
+            live.silence_ms = silence_ms;
+            live.options = fields.into_options().await?;
+            let halves = match kind {
+                Kind::Local(own) => own.live(&live).await,
+                Kind::Pool(client, _) => client.live(&live).await,
+            };
+            Ok(Payload::Stream(Stream::new(halves?)))
+        })
+    }
+
+    fn submit(&self, task: u64, audio: Input, fields: Fields) -> PyResult<Task> {
+        self.start(task, async move |kind| {
+            let job =
+                kind.pool()?.0.submit(audio.into_reader().await?, &fields.into_options().await?).await?;
+            Ok(Payload::json(&(job.id, job.seq)))
+        })
+    }
+
+    fn result(&self, task: u64, id: String, seq: u64) -> PyResult<Task> {
+        self.start(task, async move |kind| Ok(Payload::json(&kind.pool()?.0.result(&job(id, seq)).await?)))
+    }
+
+    fn wait(&self, task: u64, id: String, seq: u64) -> PyResult<Task> {
+        self.start(task, async move |kind| Ok(Payload::json(&kind.pool()?.0.wait(&job(id, seq)).await?)))
+    }
+
+    fn jobs(&self, task: u64) -> PyResult<Task> {
+        self.start(task, async move |kind| {
+            Ok(Payload::json(&kind.admin()?.list().await.map_err(Error::unavailable)?))
+        })
+    }
+
+    fn cancel(&self, task: u64, id: String) -> PyResult<Task> {
+        self.start(task, async move |kind| {
+            Ok(Payload::json(&kind.admin()?.cancel(&id).await.map_err(Error::invalid)?))
+        })
+    }
+
+    fn delete(&self, task: u64, id: String) -> PyResult<Task> {
+        self.start(task, async move |kind| {
+            Ok(Payload::json(&kind.admin()?.delete(&id).await.map_err(Error::invalid)?))
+        })
+    }
+
+    /// Work that has begun goes on. For a pool, this lets cancelled calls tell their workers.
+    fn close(&self, py: Python) {
+        let kind = self.kind.lock().take();
+        if is_forked() {
+            return std::mem::forget(kind);
+        }
+        py.detach(|| match kind {
+            Some(Kind::Pool(client, _)) => block_on(async move { client.finish().await }),
+            local => drop(local),
+        });
+    }
+}

@@ -1,0 +1,234 @@
+"""The methods that the models in this process and a pool both have."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Literal
+
+from . import _command, _inputs, _native
+from ._errors import Error
+from ._inputs import Audio, Fields, Options, Path
+from ._live import Stream
+from ._many import Many
+from ._progress import Progress
+from ._results import Transcript, transcript
+from ._tasks import check_process, finalize, start, wait, wait_async
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Encoding = Literal["s16le", "f32le", "mulaw", "alaw"]
+
+
+def file_fields(options: Options, sampling_rate: int | None) -> Fields:
+    """Any transcript can then give subtitles."""
+    is_timed = options.get("return_timestamps") is not False
+    implied = {"subtitles": "vtt"} if is_timed and not options.get("subtitles") else {}
+    return _inputs.fields({**options, **implied}, sampling_rate)
+
+
+def checked_audio(audio: Audio, sampling_rate: int | None) -> bytes | str:
+    """The error for a path names it, so that it can be told among many."""
+    own = _inputs.audio(audio, sampling_rate)
+    if isinstance(own, str) and not os.path.exists(own):
+        raise Error(f"there is no file {own!r}")
+    if isinstance(own, str) and os.path.isdir(own):
+        raise Error(f"{own!r} is a folder; give its files to transcribe_many")
+    return own
+
+
+class BaseTranscriber:
+    """What `Transcriber` and `Pool` both have. Calls from several threads or tasks share batches."""
+
+    def __init__(self, backend: _native.Backend) -> None:
+        self._backend = backend
+        self._close = finalize(self, backend.close)
+
+    def transcribe(
+        self, audio: Audio, *, sampling_rate: int | None = None, progress: bool = True, **options: Unpack[Options]
+    ) -> Transcript:
+        """Transcribes a path, a file's bytes, a file object, or an array of samples with its `sampling_rate`.
+
+        `options` are those of `whisperq.Options`, such as `speakers=True`. Long work shows a bar in a terminal, unless
+        `progress` is False. It raises `whisperq.Error`, and Ctrl-C cancels it.
+        """
+        with Progress("s of audio", progress) as bar:
+            return wait(self._start(audio, sampling_rate, file_fields(options, sampling_rate), options, bar))
+
+    async def transcribe_async(
+        self, audio: Audio, *, sampling_rate: int | None = None, progress: bool = False, **options: Unpack[Options]
+    ) -> Transcript:
+        """As `transcribe`. Cancelling the task cancels the work."""
+        with Progress("s of audio", progress) as bar:
+            return await wait_async(
+                self._start(audio, sampling_rate, file_fields(options, sampling_rate), options, bar)
+            )
+
+    def transcribe_many(
+        self,
+        audios: Iterable[Audio],
+        *,
+        sampling_rate: int | None = None,
+        concurrency: int | None = None,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> Iterator[Transcript | Error]:
+        """Transcribes several recordings in shared batches, and yields their results in order. A failure is yielded too.
+
+        It reads `audios` as it goes. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
+        """
+        with Progress("files", progress) as bar:
+            many = self._many(audios, sampling_rate, concurrency, options, bar)
+            try:
+                while many.fill():
+                    if (result := many.take()) is not None:
+                        yield result
+                    else:
+                        futures.wait(many.running, return_when=futures.FIRST_COMPLETED)
+            finally:
+                many.cancel()
+
+    async def transcribe_many_async(
+        self,
+        audios: Iterable[Audio],
+        *,
+        sampling_rate: int | None = None,
+        concurrency: int | None = None,
+        progress: bool = False,
+        **options: Unpack[Options],
+    ) -> AsyncIterator[Transcript | Error]:
+        """As `transcribe_many`, for an `async for`."""
+        import asyncio
+
+        with Progress("files", progress) as bar:
+            many = self._many(audios, sampling_rate, concurrency, options, bar)
+            try:
+                while many.fill():
+                    if (result := many.take()) is not None:
+                        yield result
+                    else:
+                        # The time limit frees the thread after a cancellation.
+                        await asyncio.to_thread(futures.wait, many.running, 1, futures.FIRST_COMPLETED)
+            finally:
+                many.cancel()
+
+    def live(
+        self,
+        *,
+        sampling_rate: int = 16_000,
+        encoding: Encoding = "s16le",
+        channel_count: int = 1,
+        partials: bool = True,
+        silence_ms: int = 500,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """Opens a live stream. Each of its channels is transcribed apart.
+
+        `silence_ms` is the pause that ends an utterance, and with 0 only a commit does. Without `partials` it costs far less.
+        """
+        return wait(self._open((encoding, sampling_rate, channel_count), partials, silence_ms, options))
+
+    async def live_async(
+        self,
+        *,
+        sampling_rate: int = 16_000,
+        encoding: Encoding = "s16le",
+        channel_count: int = 1,
+        partials: bool = True,
+        silence_ms: int = 500,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """As `live`."""
+        return await wait_async(self._open((encoding, sampling_rate, channel_count), partials, silence_ms, options))
+
+    def close(self) -> None:
+        """Frees the models or the connection, once the work that has begun is done. Dropping the object does so too."""
+        self._close()
+
+    def _start(
+        self, audio: Audio, sampling_rate: int | None, fields: Fields, options: Options, bar: Progress | None = None
+    ) -> Future[Transcript]:
+        convert = functools.partial(transcript, shows_subtitles=bool(options.get("subtitles")))
+        own = checked_audio(audio, sampling_rate)
+        return start(
+            self._backend.transcribe,
+            own,
+            fields,
+            convert=convert,
+            on_update=lambda times: bar.show(*times) if bar else None,
+        )
+
+    def _many(
+        self,
+        audios: Iterable[Audio],
+        sampling_rate: int | None,
+        concurrency: int | None,
+        options: Options,
+        bar: Progress,
+    ) -> Many:
+        check_process()
+        fields = file_fields(options, sampling_rate)
+        return Many(
+            audios,
+            lambda audio: self._start(audio, sampling_rate, fields, options),
+            concurrency or self._backend.concurrency,
+            bar,
+        )
+
+    def _open(self, form: tuple[str, int, int], partials: bool, silence_ms: int, options: Options) -> Future[Stream]:
+        encoding, sampling_rate, channels = form
+        if not isinstance(options.get("channels") or "", str):
+            raise TypeError("a stream's number of channels is `channel_count`")
+        fields = _inputs.fields(options, sampling_rate)
+        return start(
+            self._backend.live,
+            form,
+            partials,
+            silence_ms,
+            fields,
+            convert=lambda native: Stream(native, encoding, channels),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+class Transcriber(BaseTranscriber):
+    """Speech models that run in this process. The first use downloads them.
+
+    `model` is a Hugging Face id or a folder; by default Parakeet, with Whisper for other languages. `settings` has keys
+    such as "engine.threads". They go over the WHISPERQ_* variables, and those over the TOML file `config`.
+    """
+
+    def __init__(
+        self, model: Path | None = None, *, settings: Mapping[str, object] | None = None, config: Path | None = None
+    ) -> None:
+        super().__init__(wait(_load(model, settings, config)))
+
+    @classmethod
+    async def load_async(
+        cls, model: Path | None = None, *, settings: Mapping[str, object] | None = None, config: Path | None = None
+    ) -> Self:
+        """As `Transcriber(...)`."""
+        backend = await wait_async(_load(model, settings, config))
+        loaded = cls.__new__(cls)
+        BaseTranscriber.__init__(loaded, backend)
+        return loaded
+
+
+def _load(model: Path | None, settings: Mapping[str, object] | None, config: Path | None) -> Future[_native.Backend]:
+    values = _inputs.settings(settings or {}) + _inputs.settings({"model.name": model})
+    return start(_native.load, config, values, _command.script(), convert=lambda backend: backend)
