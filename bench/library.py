@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("target/release/whisperq"))
     parser.add_argument("--only", choices=["throughput", "peer", "leaks"], action="append")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer-clips", type=int, default=40)
+    parser.add_argument("--peer-clips", type=int, default=30)
     options = parser.parse_args()
     clips = read_manifest(options.manifest)
     parts: dict[str, Callable[[], None]] = {

@@ -103,8 +103,8 @@ class Worker:
 
 
 @contextmanager
-def worker(binary: Path, url: str, settings: list[str]) -> Iterator[Worker]:
-    prefix = str(uuid.uuid4())
+def worker(binary: Path, url: str, settings: list[str], prefix: str = "") -> Iterator[Worker]:
+    prefix = prefix or str(uuid.uuid4())
     own = [f"nats.url={url}", f"nats.prefix={prefix}", "limits.request_timeout_s=3600", "log.level=info"]
     command = [str(binary), *(f"--set={setting}" for setting in own + settings)]
     with process([*command, "serve"], " ready ") as (child, log):

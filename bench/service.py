@@ -47,8 +47,13 @@ class Gateway:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1000
 
     async def post(self, session: aiohttp.ClientSession, key: str, audio: bytes) -> int:
-        form = aiohttp.FormData({"file": audio})
-        headers = {"Authorization": f"Bearer {self.keys[key]}"}
+        # The caller shares the cores, so it does as little as one over NATS.
+        form = (
+            b'--edge-of-the-form\r\nContent-Disposition: form-data; name="file"\r\n\r\n%b\r\n--edge-of-the-form--'
+            % audio
+        )
+        kind = "multipart/form-data; boundary=edge-of-the-form"
+        headers = {"Authorization": f"Bearer {self.keys[key]}", "Content-Type": kind}
         async with session.post(self.url + "/v1/audio/transcriptions", data=form, headers=headers) as answer:
             await answer.read()
             return int(answer.status)
@@ -97,7 +102,10 @@ async def throughput(own: Gateway, url: str, files: list[bytes]) -> None:
         async def over_nats(audio: bytes) -> None:
             assert "text" in msgpack.unpackb((await client.request("whisperq.transcribe", audio, 600)).data)
 
-        ratios = [await seconds_for(files, over_nats) / await seconds_for(files, over_http) for _ in range(5)]
+        ratios = []
+        for order in (1, -1, 1, -1, 1):
+            took = {send: await seconds_for(files, send) for send in [over_nats, over_http][::order]}
+            ratios.append(took[over_nats] / took[over_http])
     print(f"throughput against NATS: median {statistics.median(ratios):.3f} of", [round(it, 3) for it in ratios])
 
 
@@ -226,8 +234,11 @@ def main() -> None:
     options = parser.parse_args()
     clips = spread(read_manifest(options.manifest), options.clips)
     files = [clip.path.read_bytes() for clip in clips]
-    settings = ["nats.prefix=whisperq", voice_model()]
-    with nats_server() as url, worker(options.binary, url, settings) as pool, gateway(options.binary, url) as own:
+    with (
+        nats_server() as url,
+        worker(options.binary, url, [voice_model()], "whisperq") as pool,
+        gateway(options.binary, url) as own,
+    ):
         parts: dict[str, Callable[[], None]] = {
             "throughput": lambda: asyncio.run(throughput(own, url, files)),
             "deltas": lambda: asyncio.run(deltas(own, pool, url, clips)),

@@ -1,6 +1,20 @@
 from typing import Any, TypeAlias, final
 
-__all__ = ["VERSION", "Backend", "Bar", "Stream", "Task", "connect", "load", "next_event", "readable", "run", "stop_events", "subtitles_as", "wav_header"]
+__all__ = [
+    "VERSION",
+    "Backend",
+    "Bar",
+    "Stream",
+    "Task",
+    "connect",
+    "load",
+    "next_event",
+    "readable",
+    "run",
+    "stop_events",
+    "subtitles_as",
+    "wav_header",
+]
 
 VERSION: str
 
