@@ -126,7 +126,7 @@ def summary(calls: list[Call], heard: list[Heard], seconds: float) -> dict[str, 
             news = sorted(came for came in got.partials + [final[0] for final in own] if utterance.start < came)
             firsts += [came - utterance.start for came in news[:1]]
             shown = [utterance.start, *(came for came in news if came < utterance.end), utterance.end]
-            gaps += list(numpy.diff(shown))
+            gaps += numpy.diff(shown).tolist()
     return {
         "streams": len(references),
         "refused": len(calls) - len(references),

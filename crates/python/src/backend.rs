@@ -23,7 +23,7 @@ const POOL_CONCURRENCY: usize = 64;
 #[derive(Clone)]
 enum Kind {
     Local(Transcriber),
-    Pool(Client, Arc<Settings>),
+    Pool(Arc<Client>, Arc<Settings>),
 }
 
 #[pyclass(frozen, module = "whisperq._native")]
@@ -61,7 +61,7 @@ pub fn connect(task: u64, file: Option<PathBuf>, values: Vec<(String, String)>) 
         let settings = settings.map_err(Error::invalid)?;
         let client = Client::with_settings(&settings.pool, false).await?.keep_alive();
         Ok(Payload::Backend(Backend {
-            kind: Some(Kind::Pool(client, settings.into())).into(),
+            kind: Some(Kind::Pool(client.into(), settings.into())).into(),
             concurrency: POOL_CONCURRENCY,
         }))
     })
@@ -78,7 +78,7 @@ impl Backend {
 }
 
 impl Kind {
-    fn pool(self) -> Result<(Client, Arc<Settings>), Error> {
+    fn pool(self) -> Result<(Arc<Client>, Arc<Settings>), Error> {
         let Self::Pool(client, settings) = self else { return Err(Error::invalid("jobs need a pool")) };
         Ok((client, settings))
     }

@@ -49,8 +49,10 @@ impl Settler {
 
     pub fn add_final(&mut self, text: &str) {
         let (end, covered) = align(&self.ahead, text);
-        self.extend(&text[end..]);
         // A long utterance is cut at a word, which may lie before some that have settled.
+        if covered == self.ahead.len() {
+            self.extend(&text[end..]);
+        }
         self.ahead.drain(..covered);
         self.previous.clear();
     }

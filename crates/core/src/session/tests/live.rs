@@ -126,7 +126,7 @@ fn an_utterance_gets_partials_and_then_its_final_right_after_the_pause() {
         panic!("{told:?}")
     };
     assert!(
-        (2..=3).contains(&partials.len())
+        (4..=5).contains(&partials.len())
             && partials.iter().all(|(kind, ..)| matches!(kind, LiveEventKind::Partial { .. }))
     );
     assert!((19.9..20.3).contains(start) && (22.3..22.8).contains(end), "{start} {end}");
