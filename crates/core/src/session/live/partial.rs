@@ -25,6 +25,7 @@ const UNSETTLED_TOKENS: usize = 2;
 pub struct Partials {
     /// How far the latest pass reached.
     pub reached: usize,
+    was_dropped: bool,
     running: Option<Running>,
     /// The latest pass, unless it was dropped.
     previous: Option<Previous>,
@@ -46,7 +47,11 @@ struct Previous {
 
 impl Partials {
     pub fn is_due(&self, utterance: &Range<usize>) -> bool {
-        let interval = if self.reached < utterance.start + EARLY { EARLY_INTERVAL } else { INTERVAL };
+        let interval = match self.was_dropped {
+            _ if self.reached < utterance.start + EARLY => EARLY_INTERVAL,
+            true => INTERVAL / 2,
+            false => INTERVAL,
+        };
         utterance.len() >= FIRST
             && (self.reached <= utterance.start || utterance.end >= self.reached + interval)
     }
@@ -85,10 +90,8 @@ impl Partials {
         let Pass { hypothesis, language, .. } = &pass;
         let previous = self.previous.take().filter(|it| it.route == route && it.language == *language);
         let verdict = quality::judge(hypothesis, span.evidence, voice_s);
-        if is_doubted || verdict != Verdict::Accept || quality::is_incomplete(hypothesis) {
-            if span.samples.len() > EARLY {
-                self.reached = self.reached.saturating_sub(INTERVAL / 2);
-            }
+        self.was_dropped = is_doubted || verdict != Verdict::Accept || quality::is_incomplete(hypothesis);
+        if self.was_dropped {
             return None;
         }
         let agreed = agreed(hypothesis, previous.as_ref().map_or(&[], |it| &it.tokens));
