@@ -55,7 +55,7 @@ impl Jobs {
 
     /// Takes a job that has its result and was not delivered out of the stream. If that fails, it leaves when it is delivered.
     pub(super) async fn remove(self: &Arc<Self>, Job { mark, key, .. }: &Job) {
-        if self.ledger.is_current(*mark).await.unwrap_or(false) {
+        if self.may_leave_stream(*mark).await {
             let _ = self.ledger.remove(*mark).await;
         }
         let jobs = self.clone();

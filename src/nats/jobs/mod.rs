@@ -130,17 +130,13 @@ impl Jobs {
 
     async fn free_permits(&self, max_batch: usize) -> Vec<OwnedSemaphorePermit> {
         let first = self.permits.clone().acquire_owned().await.ok();
-        while !self.has_room_for_jobs() {
+        let has_room = |priority| intake::has_room(&self.executor.pipeline, priority, 0);
+        while !has_room(Priority::Normal) && !has_room(*self.latest_priority.lock()) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let room = self.max_depth.saturating_sub(self.executor.pipeline.runner.depth());
         let more = std::iter::from_fn(|| self.permits.clone().try_acquire_owned().ok());
         first.into_iter().chain(more).take(max_batch.min(room.max(1))).collect()
-    }
-
-    fn has_room_for_jobs(&self) -> bool {
-        let has_room = |priority| intake::has_room(&self.executor.pipeline, priority, 0);
-        has_room(Priority::Normal) || has_room(*self.latest_priority.lock())
     }
 
     /// False if the worker holds the job already.
@@ -165,15 +161,8 @@ impl Jobs {
         let ack_wait = config.backoff.iter().fold(config.ack_wait, |a, b| a.min(*b));
         let jobs = self.clone();
         shutdown.tasks.spawn(async move {
-            let process = async {
-                match jobs.running(&job.id, job.mark).await {
-                    // A peer has it out of turn.
-                    Ok(Some(_)) => Ending::GiveBack(ack_wait),
-                    _ => jobs.process(&job).await,
-                }
-            };
             let ending = tokio::select! {
-                ending = process => ending,
+                ending = jobs.process(&job) => ending,
                 () = jobs.keep_alive(&message, ack_wait / 3) => return,
             };
             jobs.held.lock().remove(&job.mark);
@@ -185,15 +174,20 @@ impl Jobs {
     }
 
     async fn acknowledge(&self, message: &Message, job: &Job, permit: OwnedSemaphorePermit) {
-        let Executor { bus, shutdown, .. } = &*self.executor;
-        let asked = Instant::now();
-        let is_current = self.ledger.is_current(job.mark).await.unwrap_or(false);
-        // An ack that waits for a connection could outlive the check.
-        if policy::may_acknowledge(is_current, asked.elapsed()) && bus.connection.is_up() {
+        if self.may_leave_stream(job.mark).await {
             let _ = message.ack().await;
         }
         drop(permit);
-        shutdown.abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
+        let abandon = &self.executor.shutdown.abandon;
+        abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
+    }
+
+    /// Whether the job's sequence is still its own, for a message that is sent at once.
+    async fn may_leave_stream(&self, job: Mark) -> bool {
+        let asked = Instant::now();
+        let is_current = self.ledger.is_current(job).await.unwrap_or(false);
+        // A message that waits for a connection could outlive the check.
+        policy::may_acknowledge(is_current, asked.elapsed()) && self.executor.bus.connection.is_up()
     }
 
     /// Restarts the job's ack timer at every `interval`, and never returns.

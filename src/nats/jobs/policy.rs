@@ -14,6 +14,8 @@ use std::time::Duration;
 use super::records::Mark;
 
 pub const RETRY_DELAY: Duration = Duration::from_secs(1);
+/// A job that a peer runs out of turn comes again after this long, in case that peer has died.
+const PEER_DELAY: Duration = Duration::from_secs(5);
 /// A frozen worker may read the answer to its check of the stream so late that the stream has been recreated since.
 const MAX_CHECK_AGE: Duration = Duration::from_secs(2);
 
@@ -29,6 +31,8 @@ pub enum Action {
     Reuse,
     /// Read the job's attempt record: `Attempts`.
     ReadAttempts,
+    /// Ask the worker that began the last attempt whether it still runs the job: `Peer`.
+    AskPeer,
     /// Take a place in the queue, with no other job beside it if `exclusive`: `Done`, `Busy` or `Stopping`.
     Admit { exclusive: bool },
     /// Write the attempt record: `Recorded`.
@@ -76,6 +80,7 @@ pub enum Event {
     Stream { is_current: bool },
     NotReusable,
     Attempts { count: usize, revision: u64 },
+    Peer { is_running: bool },
     Recorded { revision: u64 },
     InternalError,
     Busy { retry_after: Duration },
@@ -86,7 +91,10 @@ pub enum Event {
 impl Action {
     pub fn is_cancellable(self) -> bool {
         use Action::*;
-        matches!(self, Reuse | ReadAttempts | Admit { .. } | BeginAttempt { .. } | Run | UndoAttempt { .. })
+        matches!(
+            self,
+            Reuse | ReadAttempts | AskPeer | Admit { .. } | BeginAttempt { .. } | Run | UndoAttempt { .. }
+        )
     }
 }
 
@@ -134,15 +142,17 @@ impl Policy {
             (Reuse, Event::Done) => Conclude(Verdict::Reused),
             (Reuse, Event::NotReusable) => self.when_not_reusable(),
 
-            (ReadAttempts, Event::Attempts { count, .. }) if count >= self.max_attempts => {
-                Conclude(Verdict::GivenUp { attempts: count })
-            }
             (ReadAttempts, Event::Attempts { count, revision }) => {
                 self.attempts = count;
                 self.attempts_revision = revision;
-                // A job that was in a crash runs alone, so that another crash affects no other job.
-                Admit { exclusive: count > 0 }
+                if count == 0 { Admit { exclusive: false } } else { AskPeer }
             }
+            (AskPeer, Event::Peer { is_running: true }) => End(Ending::GiveBack(PEER_DELAY)),
+            (AskPeer, Event::Peer { .. }) if self.attempts >= self.max_attempts => {
+                Conclude(Verdict::GivenUp { attempts: self.attempts })
+            }
+            // A job that was in a crash runs alone, so that another crash affects no other job.
+            (AskPeer, Event::Peer { .. }) => Admit { exclusive: true },
             (Admit { .. }, Event::Done) => {
                 BeginAttempt { count: self.attempts + 1, revision: self.attempts_revision }
             }
@@ -203,7 +213,7 @@ fn busy_delay(retry_after: Duration) -> Duration {
     retry_after.clamp(RETRY_DELAY / 10, 5 * RETRY_DELAY)
 }
 
-/// An ack names only a sequence, so in a recreated stream it would remove another job. If none is sent, the next
+/// An ack or a deletion names only a sequence, so in a recreated stream it would remove another job. If none is sent, the next
 /// delivery finds the result and acknowledges it. `check_age` is the time since the stream was asked about.
 pub fn may_acknowledge(is_stream_current: bool, check_age: Duration) -> bool {
     is_stream_current && check_age < MAX_CHECK_AGE

@@ -85,15 +85,18 @@ impl Jobs {
     }
 
     /// How far the job is, if it is running. This asks the worker on record, since that may have died.
-    pub(super) async fn running(&self, id: &str, job: Mark) -> Result<Option<Advance>> {
-        let (attempts, _) = self.ledger.attempts_of(&names::job_key(id), job).await?;
-        let Some(attempts) = attempts.filter(|attempts| names::is_token(&attempts.worker)) else {
-            return Ok(None);
-        };
-        let subject = format!("running.{}", attempts.worker);
-        let answer = self.executor.bus.ask_peer(&subject, job.seq.to_string(), PEER_TIMEOUT).await;
-        let answer = answer.ok().filter(|answer| !answer.is_empty());
-        Ok(answer.map(|answer| serde_json::from_slice(&answer).unwrap_or_default()))
+    async fn running(&self, id: &str, job: Mark) -> Result<Option<Advance>> {
+        Ok(match self.ledger.attempts_of(&names::job_key(id), job).await?.0 {
+            Some(attempts) => self.advance_at(&attempts.worker, job).await,
+            None => None,
+        })
+    }
+
+    /// `None` unless that worker says that it runs the job.
+    pub(super) async fn advance_at(&self, worker: &str, job: Mark) -> Option<Advance> {
+        let subject = names::is_token(worker).then(|| format!("running.{worker}"))?;
+        let answer = self.executor.bus.ask_peer(&subject, job.seq.to_string(), PEER_TIMEOUT).await.ok()?;
+        (!answer.is_empty()).then(|| serde_json::from_slice(&answer).unwrap_or_default())
     }
 
     /// The answer is `true`, `false`, or empty after a failure.

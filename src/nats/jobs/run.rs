@@ -26,6 +26,8 @@ const STOP_GRACE: Duration = Duration::from_secs(3);
 struct Held<'a> {
     /// The entry in the results bucket, as last read or written.
     stored: Option<StoredResult>,
+    /// The worker that began the last attempt.
+    last_worker: Option<String>,
     run_lock: Option<Either<RwLockReadGuard<'a, ()>, RwLockWriteGuard<'a, ()>>>,
     admission: Option<Admission>,
     answered: Option<Answered>,
@@ -80,10 +82,14 @@ impl Jobs {
             }
             Action::ReadAttempts => {
                 let (attempts, revision) = self.ledger.attempts_of(&job.key, job.mark).await?;
-                return Ok(Event::Attempts {
-                    count: attempts.map_or(0, |attempts| attempts.count),
-                    revision,
-                });
+                let count = attempts.as_ref().map_or(0, |attempts| attempts.count);
+                held.last_worker = attempts.map(|attempts| attempts.worker);
+                return Ok(Event::Attempts { count, revision });
+            }
+            Action::AskPeer => {
+                let peer = held.last_worker.take().filter(|worker| *worker != self.executor.bus.worker);
+                let Some(peer) = peer else { return Ok(Event::Peer { is_running: false }) };
+                return Ok(Event::Peer { is_running: self.advance_at(&peer, job.mark).await.is_some() });
             }
             Action::Admit { exclusive } => return Ok(self.admit(job, exclusive, held).await),
             Action::BeginAttempt { count, revision } | Action::UndoAttempt { count, revision, .. } => {

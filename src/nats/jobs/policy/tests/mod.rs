@@ -8,6 +8,7 @@ use super::*;
 const JOB: Mark = Mark { seq: 5, queued_at_us: 500 };
 const MAX_ATTEMPTS: usize = 3;
 const ACKNOWLEDGE: Action = End(Ending::Acknowledge);
+const NOBODY: Event = Event::Peer { is_running: false };
 
 fn give_back(ms: u64) -> Action {
     End(Ending::GiveBack(Duration::from_millis(ms)))
@@ -33,8 +34,11 @@ fn check(before: &[Event], steps: &[(Event, Action)]) {
 }
 
 /// The events up to `Run`, for a job that has had `count` attempts. Its attempt record gets revision 8.
-fn running(count: usize) -> [Event; 4] {
-    [stored(None, 2), Event::Attempts { count, revision: 7 }, Event::Done, Event::Recorded { revision: 8 }]
+fn running(count: usize) -> Vec<Event> {
+    let mut events = vec![stored(None, 2), Event::Attempts { count, revision: 7 }];
+    events.extend((count > 0).then_some(NOBODY));
+    events.extend([Event::Done, Event::Recorded { revision: 8 }]);
+    events
 }
 
 #[test]
@@ -70,14 +74,21 @@ fn a_faulty_job_is_retried_alone_at_growing_intervals_and_then_given_up() {
     check(&running(2), &[(Event::InternalError, Conclude(Verdict::Answered))]);
     check(&running(2), &[(Event::Crashed, give_back(1000))]);
     let attempts = |count| Event::Attempts { count, revision: 7 };
-    check(&[stored(None, 2)], &[(attempts(1), Admit { exclusive: true })]);
-    check(&[stored(None, 2)], &[(attempts(3), Conclude(Verdict::GivenUp { attempts: 3 }))]);
+    check(&[stored(None, 2)], &[(attempts(1), AskPeer), (NOBODY, Admit { exclusive: true })]);
+    check(&[stored(None, 2), attempts(3)], &[(NOBODY, Conclude(Verdict::GivenUp { attempts: 3 }))]);
+}
+
+#[test]
+fn a_job_that_a_peer_runs_is_neither_run_again_nor_given_up() {
+    for count in 1..=MAX_ATTEMPTS {
+        check(&running(count)[..2], &[(Event::Peer { is_running: true }, give_back(5000))]);
+    }
 }
 
 #[test]
 fn a_busy_or_stopping_worker_costs_a_job_no_attempt() {
     for (event, ms) in [(busy(1), 100), (busy(700), 700), (busy(60_000), 5000), (Event::Stopping, 1000)] {
-        check(&running(1)[..2], &[(event, give_back(ms))]);
+        check(&running(1)[..3], &[(event, give_back(ms))]);
         let undo = UndoAttempt { count: 1, revision: 8, delay: Duration::from_millis(ms) };
         check(&running(1), &[(event, undo), (Event::Recorded { revision: 9 }, give_back(ms))]);
     }
@@ -101,10 +112,10 @@ fn a_result_is_held_through_failures_until_one_is_stored_or_the_worker_stops() {
 #[test]
 fn on_its_way_to_a_result_a_job_is_given_back_by_a_failure_and_concluded_by_a_cancellation() {
     check(&[], &[(Event::Failed, give_back(1000))]);
-    for done in 1..=4 {
-        check(&running(0)[..done], &[(Event::Failed, give_back(1000))]);
+    for done in 1..=5 {
+        check(&running(1)[..done], &[(Event::Failed, give_back(1000))]);
         let steps = [(Event::Cancelled, Conclude(Verdict::Cancelled)), (Event::Done, Store { revision: 2 })];
-        check(&running(0)[..done], &steps);
+        check(&running(1)[..done], &steps);
     }
 }
 

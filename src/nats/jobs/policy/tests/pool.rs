@@ -1,5 +1,5 @@
-//! Workers share a model of JetStream on a virtual clock. They crash, freeze and lose answers, jobs are cancelled and
-//! delivered again, and the stream is recreated. Every write and every ack is checked against the promises.
+//! Workers share a model of JetStream on a virtual clock. They crash, freeze and lose answers, jobs are cancelled,
+//! expedited and delivered again, and the stream is recreated. Every write and every ack is checked against the promises.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
@@ -25,6 +25,7 @@ struct Job {
 struct Attempts {
     mark: Mark,
     count: usize,
+    worker: u8,
 }
 
 struct Bucket<T> {
@@ -57,9 +58,29 @@ struct Delivery {
     action: Action,
     /// The worker does nothing for this delivery before this time.
     ready_at: Duration,
+    /// The worker has taken the job out of turn, and tries again by itself.
+    is_expedited: bool,
+    /// The worker on the attempt record, when that was read.
+    last_worker: Option<u8>,
     is_recorded: bool,
     /// When the stream was asked about before the ack, and its answer.
     stream_check: Option<(Duration, bool)>,
+}
+
+impl Delivery {
+    fn new(worker: u8, job: Job, ready_at: Duration, is_expedited: bool) -> Self {
+        Self {
+            worker,
+            job,
+            policy: Policy::new(job.mark, MAX_ATTEMPTS, true),
+            action: Policy::FIRST,
+            ready_at,
+            is_expedited,
+            last_worker: None,
+            is_recorded: false,
+            stream_check: None,
+        }
+    }
 }
 
 struct Pool {
@@ -80,6 +101,8 @@ struct Pool {
     used_up: HashSet<Mark>,
     deliveries: Vec<Delivery>,
     verdicts: Vec<Verdict>,
+    /// How often a delivery found its job running at a peer.
+    left_to_peers: usize,
 }
 
 impl Pool {
@@ -98,6 +121,7 @@ impl Pool {
             used_up: HashSet::new(),
             deliveries: Vec::new(),
             verdicts: Vec::new(),
+            left_to_peers: 0,
         }
     }
 
@@ -134,7 +158,12 @@ impl Pool {
         if self.fault(400) {
             self.recreate_stream();
         }
-        self.deliver(worker);
+        if self.fault(4) {
+            self.expedite(worker);
+        }
+        if !self.fault(2) {
+            self.deliver(worker);
+        }
         if let Some(index) = self.random.choice(0..self.deliveries.len())
             && self.deliveries[index].ready_at <= self.now
         {
@@ -173,22 +202,33 @@ impl Pool {
     fn deliver(&mut self, worker: u8) {
         let Some((job, due)) = self.stream.values_mut().find(|(_, due)| *due <= self.now) else { return };
         *due = self.now + ACK_WAIT;
-        if !self.deliveries.iter().any(|held| held.worker == worker && held.job.mark == job.mark) {
-            self.deliveries.push(Delivery {
-                worker,
-                job: *job,
-                policy: Policy::new(job.mark, MAX_ATTEMPTS, true),
-                action: Policy::FIRST,
-                ready_at: self.now,
-                is_recorded: false,
-                stream_check: None,
-            });
+        let job = *job;
+        self.hold(Delivery::new(worker, job, self.now, false));
+    }
+
+    fn expedite(&mut self, worker: u8) {
+        let Some(&(job, _)) = self.random.choice(self.stream.values()) else { return };
+        if self.attempts.get(job.id).0.is_none_or(|record| record.mark != job.mark) {
+            self.hold(Delivery::new(worker, job, self.now, true));
+        }
+    }
+
+    fn held(&self, worker: u8, job: Job) -> Option<&Delivery> {
+        self.deliveries.iter().find(|held| held.worker == worker && held.job.mark == job.mark)
+    }
+
+    fn hold(&mut self, delivery: Delivery) {
+        if self.held(delivery.worker, delivery.job).is_none() {
+            self.deliveries.push(delivery);
         }
     }
 
     fn step(&mut self, mut delivery: Delivery) {
         let job = delivery.job;
         match (delivery.action, delivery.stream_check) {
+            (Action::End(Ending::GiveBack(delay)), _) if delivery.is_expedited => {
+                delivery = Delivery::new(delivery.worker, job, self.now + delay, true);
+            }
             (Action::End(Ending::GiveBack(delay)), _) => {
                 self.stream.entry(job.mark.seq).and_modify(|(_, due)| *due = self.now + delay);
                 return;
@@ -202,7 +242,8 @@ impl Pool {
             (action, _) => {
                 let uses_jetstream = !matches!(
                     action,
-                    Action::Admit { .. }
+                    Action::AskPeer
+                        | Action::Admit { .. }
                         | Action::Run
                         | Action::Conclude(_)
                         | Action::Pause
@@ -241,12 +282,21 @@ impl Pool {
             Action::ReadAttempts => {
                 let (record, revision) = self.attempts.get(job.id);
                 let record = record.filter(|record| record.mark == job.mark);
+                delivery.last_worker = record.map(|record| record.worker);
                 Event::Attempts { count: record.map_or(0, |record| record.count), revision }
+            }
+            Action::AskPeer => {
+                // A frozen worker does not answer.
+                let peer = delivery.last_worker.and_then(|worker| self.held(worker, job));
+                let is_running =
+                    peer.is_some_and(|peer| peer.action == Action::Run && peer.ready_at <= self.now);
+                self.left_to_peers += usize::from(is_running);
+                Event::Peer { is_running }
             }
             Action::Admit { .. } | Action::Run if self.fault(8) => busy,
             Action::Admit { .. } | Action::Run | Action::Pause if self.fault(12) => Event::Stopping,
             Action::BeginAttempt { count, revision } => {
-                let Some(revision) = self.record(job, count, revision) else { return Event::Failed };
+                let Some(revision) = self.record(delivery, count, revision) else { return Event::Failed };
                 let charged = self.charged.entry(job.mark).or_default();
                 *charged += 1;
                 assert!(*charged <= MAX_ATTEMPTS, "a job ran more often than it may");
@@ -264,7 +314,7 @@ impl Pool {
                 }
             }
             Action::UndoAttempt { count, revision, .. } => {
-                let Some(revision) = self.record(job, count, revision) else { return Event::Failed };
+                let Some(revision) = self.record(delivery, count, revision) else { return Event::Failed };
                 self.charged.entry(job.mark).and_modify(|charged| *charged -= 1);
                 Event::Recorded { revision }
             }
@@ -291,9 +341,14 @@ impl Pool {
     }
 
     /// A job of a deleted stream can overwrite the record of a later one, which resets that job's count.
-    fn record(&mut self, job: Job, count: usize, revision: u64) -> Option<u64> {
+    fn record(
+        &mut self,
+        &Delivery { job, worker, .. }: &Delivery,
+        count: usize,
+        revision: u64,
+    ) -> Option<u64> {
         let (before, _) = self.attempts.get(job.id);
-        let revision = self.attempts.put(job.id, Attempts { mark: job.mark, count }, revision)?;
+        let revision = self.attempts.put(job.id, Attempts { mark: job.mark, count, worker }, revision)?;
         if let Some(other) = before.filter(|before| before.mark != job.mark) {
             self.charged.remove(&other.mark);
         }
@@ -326,6 +381,7 @@ impl Pool {
 #[test]
 fn through_crashes_freezes_and_redeliveries_every_accepted_job_gets_one_result_in_bounded_attempts() {
     let mut verdicts = Vec::new();
+    let mut left_to_peers = 0;
     for seed in 0..300 {
         println!("seed {seed}");
         let mut pool = Pool::new(seed);
@@ -338,7 +394,9 @@ fn through_crashes_freezes_and_redeliveries_every_accepted_job_gets_one_result_i
         assert!(drained, "the pool did not finish its jobs");
         assert!(pool.accepted.iter().all(|job| pool.is_answered(*job)), "an accepted job was lost");
         verdicts.append(&mut pool.verdicts);
+        left_to_peers += pool.left_to_peers;
     }
+    assert!(left_to_peers > 0, "no job was found running at a peer");
     let given_up = Verdict::GivenUp { attempts: MAX_ATTEMPTS };
     for verdict in [Verdict::Answered, Verdict::Reused, Verdict::Cancelled, given_up] {
         assert!(verdicts.contains(&verdict), "no job was {verdict:?}");
