@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
+from ._closing import Closing
 from ._errors import Error
 from ._inputs import Samples, as_frames
 from ._results import Word, build
@@ -72,7 +73,7 @@ class _Chain:
                 self.last.set_result(None)
 
 
-class Stream:
+class Stream(Closing):
     """Takes audio, and gives events to a `for` or `async for`, also in another thread or task.
 
     `end()` ends the audio, and the last events follow. Leaving a `with` block drops whatever is left.
@@ -144,15 +145,3 @@ class Stream:
     async def __anext__(self) -> Event:
         check_process()
         return self._advance(await wait_async(self._next), StopAsyncIteration)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()

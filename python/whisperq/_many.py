@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Sized
+from concurrent import futures
 from concurrent.futures import Future
 from itertools import islice
 
@@ -29,12 +30,25 @@ class Many:
         self._bar = bar
         self._begun = 0
         self._in_order: deque[Future[Transcript]] = deque()
-        self.running: list[Future[Transcript]] = []
+        self._running: list[Future[Transcript]] = []
 
-    def fill(self) -> bool:
+    def steps(self) -> Generator[Transcript | Error | None, None, None]:
+        """The results. After None, the caller must `wait`. Closing this cancels what is left."""
+        with self._bar:
+            try:
+                while self._fill():
+                    yield self._take()
+            finally:
+                for future in self._in_order:
+                    future.cancel()
+
+    def wait(self, timeout: float | None = None) -> None:
+        futures.wait(self._running, timeout, futures.FIRST_COMPLETED)
+
+    def _fill(self) -> bool:
         """False once all results have been taken."""
-        self.running = [future for future in self.running if not future.done()]
-        room = min(self._limit - len(self.running), AHEAD * self._limit - len(self._in_order))
+        self._running = [future for future in self._running if not future.done()]
+        room = min(self._limit - len(self._running), AHEAD * self._limit - len(self._in_order))
         for audio in islice(self._audios, room):
             future: Future[Transcript] = Future()
             try:
@@ -42,12 +56,12 @@ class Many:
             except Error as error:
                 future.set_exception(error.with_traceback(None))
             self._in_order.append(future)
-            self.running.append(future)
+            self._running.append(future)
             self._begun += 1
-        self._bar.show(self._begun - len(self.running), self._total or self._begun)
+        self._bar.show(self._begun - len(self._running), self._total or self._begun)
         return bool(self._in_order)
 
-    def take(self) -> Transcript | Error | None:
+    def _take(self) -> Transcript | Error | None:
         """The next result, if it is there."""
         if not self._in_order[0].done():
             return None
@@ -55,7 +69,3 @@ class Many:
         # It is not raised, since its traceback would hold the models for as long as the caller keeps it.
         error = future.exception()
         return error if isinstance(error, Error) else future.result()
-
-    def cancel(self) -> None:
-        for future in self._in_order:
-            future.cancel()

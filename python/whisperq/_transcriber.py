@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from concurrent import futures
 from concurrent.futures import Future
+from contextlib import closing
 from typing import TYPE_CHECKING, Literal
 
 from . import _command, _inputs, _native
+from ._closing import Closing
 from ._errors import Error
 from ._inputs import Audio, Fields, Options, Path
 from ._live import Stream
@@ -41,7 +42,7 @@ def checked_audio(audio: Audio, sampling_rate: int | None) -> bytes | str:
     return own
 
 
-class BaseTranscriber:
+class BaseTranscriber(Closing):
     """What `Transcriber` and `Pool` both have. Calls from several threads or tasks share batches."""
 
     def __init__(self, backend: _native.Backend) -> None:
@@ -81,16 +82,13 @@ class BaseTranscriber:
 
         It reads `audios` as it goes. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
         """
-        with Progress("files", progress) as bar:
-            many = self._many(audios, sampling_rate, concurrency, options, bar)
-            try:
-                while many.fill():
-                    if (result := many.take()) is not None:
-                        yield result
-                    else:
-                        futures.wait(many.running, return_when=futures.FIRST_COMPLETED)
-            finally:
-                many.cancel()
+        many = self._many(audios, sampling_rate, concurrency, options, progress)
+        with closing(many.steps()) as steps:
+            for result in steps:
+                if result is None:
+                    many.wait()
+                else:
+                    yield result
 
     async def transcribe_many_async(
         self,
@@ -104,17 +102,14 @@ class BaseTranscriber:
         """As `transcribe_many`, for an `async for`."""
         import asyncio
 
-        with Progress("files", progress) as bar:
-            many = self._many(audios, sampling_rate, concurrency, options, bar)
-            try:
-                while many.fill():
-                    if (result := many.take()) is not None:
-                        yield result
-                    else:
-                        # The time limit frees the thread after a cancellation.
-                        await asyncio.to_thread(futures.wait, many.running, 1, futures.FIRST_COMPLETED)
-            finally:
-                many.cancel()
+        many = self._many(audios, sampling_rate, concurrency, options, progress)
+        with closing(many.steps()) as steps:
+            for result in steps:
+                if result is None:
+                    # The time limit frees the thread after a cancellation.
+                    await asyncio.to_thread(many.wait, 1)
+                else:
+                    yield result
 
     def live(
         self,
@@ -168,7 +163,7 @@ class BaseTranscriber:
         sampling_rate: int | None,
         concurrency: int | None,
         options: Options,
-        bar: Progress,
+        progress: bool,
     ) -> Many:
         check_process()
         fields = file_fields(options, sampling_rate)
@@ -176,7 +171,7 @@ class BaseTranscriber:
             audios,
             lambda audio: self._start(audio, sampling_rate, fields, options),
             concurrency or self._backend.concurrency,
-            bar,
+            Progress("files", progress),
         )
 
     def _open(self, form: tuple[str, int, int], partials: bool, silence_ms: int, options: Options) -> Future[Stream]:
@@ -192,18 +187,6 @@ class BaseTranscriber:
             fields,
             convert=lambda native: Stream(native, encoding, channels),
         )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
 
 class Transcriber(BaseTranscriber):
