@@ -107,7 +107,8 @@ pub async fn detect_language(
         reply = call.transcribe(file, options, |progress| drop(sender.send(progress))) => heard.add(&reply?.chunks),
         Some((so_far, done_s)) = enough => {
             heard = so_far;
-            call.count(done_s).await;
+            call.count(1, done_s);
+            call.store_usage().await;
         }
     }
     let most = heard.0.iter().max_by(|a, b| a.1.total_cmp(b.1));

@@ -92,6 +92,7 @@ impl<'a> Server<'a> {
             signing_key,
             requests: Slots::new(settings.gateway.max_requests),
             streams: Slots::new(settings.gateway.max_streams),
+            waiters: Slots::new(usize::MAX),
             tasks: TaskTracker::new(),
             stop: stop.clone(),
         });

@@ -96,7 +96,7 @@ impl Http {
                 Some(Identity::from_pem(&pem).context(pair)?)
             }
         };
-        let client = whisperq_hub::https::client(|builder| {
+        let client = whisperq_hub::https::blocking_client(|builder| {
             let builder = roots
                 .iter()
                 .cloned()

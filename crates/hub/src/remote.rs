@@ -64,7 +64,9 @@ impl Repository {
             id: id.to_owned(),
             endpoint: endpoint.parse().context("the endpoint is no URL")?,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            client: crate::https::client(|builder| builder.redirect(Policy::none()).timeout(timeout))?,
+            client: crate::https::blocking_client(|builder| {
+                builder.redirect(Policy::none()).timeout(timeout)
+            })?,
         })
     }
 

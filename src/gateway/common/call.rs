@@ -59,19 +59,19 @@ impl Call {
         drop(span);
         reply.warnings.extend(warning);
         self.line.facts.lock().timings = Some(reply.timings);
-        self.count(reply.duration).await;
+        self.count(1, reply.duration);
+        self.store_usage().await;
         Ok(reply)
     }
 
-    /// Counts a request that is about to get its transcript.
-    pub async fn count(&self, audio_seconds: f64) {
-        self.line.facts.lock().audio_s = audio_seconds;
-        self.gateway.meter.add_and_store(&self.key.name, Count::new(1, audio_seconds)).await;
-    }
-
-    pub fn count_soon(&self, requests: u64, audio_seconds: f64) {
+    pub fn count(&self, requests: u64, audio_seconds: f64) {
         self.line.facts.lock().audio_s += audio_seconds;
         self.gateway.meter.add(&self.key.name, Count::new(requests, audio_seconds));
+    }
+
+    /// Goes between `count` and the answer.
+    pub async fn store_usage(&self) {
+        self.gateway.meter.store(&self.key.name).await;
     }
 
     /// Begins the span of a message to the pool, and gives the options its context.

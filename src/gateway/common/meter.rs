@@ -34,8 +34,11 @@ struct Day {
 
 #[derive(Default)]
 struct State {
+    /// What this process has counted, and how much of that is stored.
     own: Count,
-    stored: DayRecord,
+    stored: Count,
+    /// What jobs and other gateways had added at `read_at`.
+    others: Count,
     read_at: Option<Instant>,
 }
 
@@ -53,36 +56,35 @@ impl Meter {
         meter
     }
 
-    /// It is stored within a second.
+    /// It is stored within a second, or by `store`.
     pub fn add(&self, key: &str, count: Count) {
         self.today(key).state.lock().own += count;
     }
 
-    /// Returns when it is stored, so that no crash after the answer loses it.
-    pub async fn add_and_store(&self, key: &str, count: Count) {
-        let day = self.today(key);
-        day.state.lock().own += count;
-        let _ = tokio::time::timeout(MAX_WAIT, self.sync(&day, Duration::MAX)).await;
+    /// Returns when what the key has used is stored, so that no crash after an answer loses it.
+    pub async fn store(&self, key: &str) {
+        let _ = tokio::time::timeout(MAX_WAIT, self.write(&self.today(key))).await;
     }
 
     pub async fn flush(&self) {
         let days = Vec::from_iter(self.days.lock().values().cloned());
         for day in days {
             // The totals stay, for the next time.
-            let _ = self.sync(&day, Duration::MAX).await;
+            let _ = self.write(&day).await;
         }
     }
 
     /// Over all gateways, and with the jobs that are queued.
     pub async fn audio_seconds_today(&self, key: &str) -> f64 {
         let day = self.today(key);
-        if day.state.lock().read_at.is_none_or(|at| at.elapsed() > INTERVAL)
-            && !matches!(tokio::time::timeout(MAX_WAIT, self.sync(&day, INTERVAL)).await, Ok(Ok(())))
-        {
+        let is_fresh = |state: &State| state.read_at.is_some_and(|at| at.elapsed() <= INTERVAL);
+        if !matches!(tokio::time::timeout(MAX_WAIT, self.sync(&day, is_fresh)).await, Ok(Ok(()))) {
+            // A store that is away is not waited for at every check.
             day.state.lock().read_at = Some(Instant::now());
         }
         let state = day.state.lock();
-        let total = self.with_own(state.stored.clone(), state.own).total();
+        let mut total = state.others;
+        total += state.own;
         total.audio_seconds + total.queued_seconds.max(0.0)
     }
 
@@ -115,33 +117,29 @@ impl Meter {
         record
     }
 
-    /// Stores what is new, and otherwise reads the record if it was read longer ago than `max_age`.
-    async fn sync(&self, day: &Day, max_age: Duration) -> Result<()> {
-        let Some(store) = &self.store else { return Ok(()) };
-        let part = |record: &DayRecord| record.parts.get(&self.part).copied().unwrap_or_default();
+    /// Stores what has been counted so far.
+    async fn write(&self, day: &Day) -> Result<()> {
         let wanted = day.state.lock().own;
-        let is_current = || {
-            let State { stored, read_at, .. } = &*day.state.lock();
-            part(stored).requests >= wanted.requests
-                && part(stored).audio_seconds >= wanted.audio_seconds
-                && part(stored).queued_seconds >= wanted.queued_seconds
-                && read_at.map_or(max_age == Duration::MAX, |at| at.elapsed() <= max_age)
-        };
-        if is_current() {
-            return Ok(());
-        }
+        self.sync(day, |state| state.stored.covers(wanted)).await
+    }
+
+    /// Reads the day's record and adds what is new to it, unless that `is_done` by now.
+    async fn sync(&self, day: &Day, is_done: impl Fn(&State) -> bool) -> Result<()> {
+        let Some(store) = self.store.as_ref().filter(|_| !is_done(&day.state.lock())) else { return Ok(()) };
         store.client.check_connection()?;
         let _turn = day.writing.lock().await;
-        if is_current() || !store.has_buckets().await {
+        if is_done(&day.state.lock()) || !store.has_buckets().await {
             return Ok(());
         }
         let change = |record: DayRecord| {
             let own = day.state.lock().own;
-            std::future::ready(Ok((part(&record) != own).then(|| self.with_own(record, own))))
+            let stored = record.parts.get(&self.part).copied().unwrap_or_default();
+            std::future::ready(Ok((stored != own).then(|| self.with_own(record, own))))
         };
-        let stored = store.usage.update(&day.key, &day.date, change).await?;
+        let mut record = store.usage.update(&day.key, &day.date, change).await?;
         let mut state = day.state.lock();
-        state.stored = stored;
+        state.stored = record.parts.remove(&self.part).unwrap_or_default();
+        state.others = record.total();
         state.read_at = Some(Instant::now());
         Ok(())
     }

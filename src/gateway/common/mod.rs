@@ -46,6 +46,8 @@ pub struct Gateway {
     pub signing_key: Option<Vec<u8>>,
     pub requests: Arc<slots::Slots>,
     pub streams: Arc<slots::Slots>,
+    /// Requests that wait for a job's end. They are counted, and not limited.
+    pub waiters: Arc<slots::Slots>,
     /// WebSockets and callbacks, which outlive their requests and end soon after `stop`.
     pub tasks: TaskTracker,
     pub stop: CancellationToken,

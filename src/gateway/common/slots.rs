@@ -42,6 +42,12 @@ pub struct Slot {
     holder: String,
 }
 
+impl State {
+    fn held_by(&self, holder: &str) -> usize {
+        self.held.get(holder).copied().unwrap_or(0)
+    }
+}
+
 impl Slots {
     pub fn new(total: usize) -> Arc<Self> {
         Arc::new(Self { total, state: Mutex::default(), freed: Notify::new() })
@@ -49,7 +55,7 @@ impl Slots {
 
     pub fn try_take(self: &Arc<Self>, holder: &str, claim: Claim) -> Result<Slot, Full> {
         let mut state = self.state.lock();
-        let held = state.held.get(holder).copied().unwrap_or(0);
+        let held = state.held_by(holder);
         let free = self.total - state.used;
         if claim.limit.is_some_and(|limit| held >= limit) {
             return Err(Full::OwnLimit);
@@ -81,10 +87,14 @@ impl Slots {
         }
     }
 
+    pub fn held_by(&self, holder: &str) -> usize {
+        self.state.lock().held_by(holder)
+    }
+
     /// Whether the holder has several slots, and at least half as many as any other.
     pub fn floods(&self, holder: &str) -> bool {
         let state = self.state.lock();
-        let held = state.held.get(holder).copied().unwrap_or(0);
+        let held = state.held_by(holder);
         held > 1 && state.held.values().all(|other| *other <= 2 * held)
     }
 }

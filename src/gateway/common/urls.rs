@@ -48,14 +48,11 @@ impl Urls {
     }
 
     fn with_resolver(rules: &[UrlRule], resolver: Arc<dyn Resolve>) -> reqwest::Result<Self> {
-        https::install_tls();
         let client = |resolver: Arc<dyn Resolve>| {
-            let builder = || {
-                let builder = Client::builder().user_agent(https::USER_AGENT).dns_resolver(resolver.clone());
-                builder.no_proxy().redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIMEOUT)
-            };
-            // A system without any certificates can still use plain HTTP.
-            builder().build().or_else(|_| builder().tls_certs_only([]).build())
+            https::client(|builder| {
+                let builder = builder.dns_resolver(resolver.clone()).no_proxy();
+                builder.redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIMEOUT).build()
+            })
         };
         Ok(Self {
             rules: rules.into(),

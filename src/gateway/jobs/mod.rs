@@ -21,6 +21,7 @@ use whisperq_protocol::field::Field;
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Answer, Task};
 
+use super::common::slots::Claim;
 use super::common::{Call, Failure, json, parameter, query};
 use super::openai::form::{Form, Format};
 use super::openai::transcript;
@@ -32,6 +33,8 @@ pub use submit::{Extra, submit};
 const MAX_WAIT_S: f64 = 300.0;
 const FIRST_POLL: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_millis(500);
+/// Each of a key's waiting requests adds this to their pauses, so that together they ask at most 500 times a second.
+const POLL_PER_WAITER: Duration = Duration::from_millis(2);
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 1000;
 const READS_AT_ONCE: usize = 16;
@@ -64,9 +67,12 @@ pub async fn show(
     let until = Instant::now() + Duration::from_secs_f64(wait.transpose()?.unwrap_or(0.0).min(MAX_WAIT_S));
     let (store, record) = find(&call, &id).await?;
     let mut job = store.jobs.job(&record).await?.ok_or_else(unknown)?;
+    let waiters = &call.gateway.waiters;
+    let _waiting = waiters.try_take(&record.key, Claim::default());
     let mut pause = FIRST_POLL;
     while !job.has_ended() && Instant::now() < until && !call.gateway.stop.is_cancelled() {
-        call.gateway.stop.run_until_cancelled(sleep_until(until.min(Instant::now() + pause))).await;
+        let next = Instant::now() + pause.max(POLL_PER_WAITER * waiters.held_by(&record.key) as u32);
+        call.gateway.stop.run_until_cancelled(sleep_until(next.min(until))).await;
         pause = pause.mul_f64(1.5).min(LONGEST_POLL);
         // Looking at a queued job reads all of it.
         if Instant::now() >= until || store.jobs.admin.has_result(&id).await? {
@@ -164,7 +170,7 @@ async fn store(call: &Call) -> Result<&Arc<Store>, Failure> {
     let store = call.gateway.store.as_ref().ok_or_else(local)?;
     store.client.check_connection()?;
     if !store.has_buckets().await {
-        store.prepare_for_jobs().await.map_err(no_jobs)?;
+        store.consumer().await.map_err(no_jobs)?;
     }
     Ok(store)
 }

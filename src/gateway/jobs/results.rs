@@ -61,7 +61,7 @@ impl Follower {
     async fn run(self: Arc<Self>) {
         let stop = &self.gateway.stop;
         stop.run_until_cancelled(self.store.until_has_buckets()).await;
-        while let Some(prepared) = stop.run_until_cancelled(self.store.prepare_for_jobs()).await {
+        while let Some(prepared) = stop.run_until_cancelled(self.store.consumer()).await {
             let pulled = match prepared {
                 Ok(consumer) => tokio::time::timeout(PULL_TIMEOUT, self.pull(&consumer))
                     .await
@@ -69,6 +69,7 @@ impl Follower {
                 Err(_) => false,
             };
             if !pulled {
+                self.store.doubt_consumer();
                 stop.run_until_cancelled(tokio::time::sleep(RETRY)).await;
             }
         }

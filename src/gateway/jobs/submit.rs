@@ -49,13 +49,16 @@ enum Source {
 
 pub async fn submit(Extension(call): Extension<Call>, request: Request) -> Result<Response, Failure> {
     let store = store(&call).await?;
-    store.prepare_for_jobs().await.map_err(no_jobs)?;
+    store.consumer().await.map_err(no_jobs)?;
     let idempotency_key =
         request.headers().get("idempotency-key").map(|key| key.as_bytes().escape_ascii().to_string());
     let idempotency_key = idempotency_key.filter(|key| !key.is_empty());
     let id = job_id(&call.key.name, &idempotency_key.clone().unwrap_or_else(names::new_id));
-    if store.jobs.record(&id).await?.is_none() {
-        call.check_allowance().await?;
+    // A job that is sent again needs no audio to be left.
+    if let Err(refusal) = call.check_allowance().await
+        && (idempotency_key.is_none() || store.jobs.record(&id).await?.is_none())
+    {
+        return Err(refusal);
     }
 
     let mut form = Form::with_extra(&["url", "callback_url", "metadata"]);
@@ -196,7 +199,9 @@ async fn queue(
     source: Source,
     mut options: Options,
 ) -> Result<Job, Failure> {
-    if let Some(earlier) = store.jobs.record(&record.id).await? {
+    if record.request_sha256.is_some()
+        && let Some(earlier) = store.jobs.record(&record.id).await?
+    {
         let job = store.jobs.job(&earlier).await?;
         if job.is_none() && store.jobs.is_counted(&earlier).await? {
             store.jobs.forget(&earlier).await?;
@@ -240,11 +245,9 @@ async fn queue(
         return Err(published
             .map_or_else(Failure::from, |_| Failure::unavailable("the job was not stored; send it again")));
     };
-    if is_new {
-        call.gateway
-            .meter
-            .add_and_store(&record.key, Count { queued_seconds: record.expected_s, ..Count::default() })
-            .await;
+    if is_new && record.expected_s > 0.0 {
+        call.gateway.meter.add(&record.key, Count { queued_seconds: record.expected_s, ..Count::default() });
+        call.store_usage().await;
     }
     Ok(job)
 }

@@ -41,7 +41,7 @@ struct Given {
 impl Drop for Given {
     fn drop(&mut self) {
         if self.seconds > 0.0 {
-            self.call.count_soon(1, self.seconds);
+            self.call.count(1, self.seconds);
         }
     }
 }

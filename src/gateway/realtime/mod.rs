@@ -21,7 +21,6 @@ use whisperq_protocol::{Error, LiveEvent, quoted};
 
 use crate::gateway::common::{Call, Failure, json_limit, parameter};
 use crate::gateway::openai;
-use crate::gateway::store::Count;
 use caller::{Caller, MAX_EVENT_BYTES};
 use items::Items;
 use session::Session;
@@ -118,7 +117,7 @@ impl Connection {
         let _ = tokio::join!(
             tokio::time::timeout(LAST_EVENTS, end_stream),
             self.caller.close(code, reason),
-            self.call.gateway.meter.add_and_store(&self.call.key.name, Count::default())
+            self.call.store_usage()
         );
     }
 
@@ -172,7 +171,7 @@ impl Connection {
                 self.items.append(samples.len());
                 self.send_audio(&samples).await?;
                 let is_first = !std::mem::replace(&mut self.is_counted, true);
-                self.call.count_soon(is_first.into(), self.session.format.seconds(samples.len() as u64));
+                self.call.count(is_first.into(), self.session.format.seconds(samples.len() as u64));
                 Ok(())
             }
             Some(kind @ ("input_audio_buffer.commit" | "input_audio_buffer.clear")) => {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_nats::jetstream::consumer::{PullConsumer, pull};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use whisperq_client::Client;
 use whisperq_protocol::names;
@@ -24,7 +25,7 @@ const CONSUMER: &str = "gateways";
 const ACK_WAIT: Duration = Duration::from_secs(20);
 /// An account that requires a size reserves all of it.
 const MAX_BUCKET_BYTES: usize = 256 << 20;
-/// How often the buckets are checked while they are there, and at first while they cannot be made.
+/// How often the buckets and the consumer are checked while they are there, and at first while they cannot be made.
 const RECHECK: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -37,6 +38,8 @@ pub struct Store {
     settings: settings::Jobs,
     /// Whether the buckets have ever been there. `None` until that has been tried.
     has_buckets: watch::Sender<Option<bool>>,
+    /// `None` when it is due to be checked.
+    consumer: Mutex<Option<PullConsumer>>,
 }
 
 impl Store {
@@ -49,6 +52,7 @@ impl Store {
             prefix,
             settings: settings.jobs.clone(),
             has_buckets: watch::Sender::new(None),
+            consumer: Mutex::default(),
         });
         tokio::spawn(store.clone().keep_buckets());
         store
@@ -69,6 +73,7 @@ impl Store {
             while self.client.check_connection().is_err() {
                 tokio::time::sleep(RETRY / 50).await;
             }
+            self.doubt_consumer();
             let Err(error) = self.ensure_buckets().await else {
                 retry = RETRY;
                 tokio::time::sleep(RECHECK).await;
@@ -96,9 +101,17 @@ impl Store {
         Ok(())
     }
 
-    /// Makes all that a job needs, if it is missing. It fails until a worker has made the results bucket.
-    pub async fn prepare_for_jobs(&self) -> Result<PullConsumer> {
+    /// Has the next `consumer` ask the server.
+    pub fn doubt_consumer(&self) {
+        *self.consumer.lock() = None;
+    }
+
+    /// The consumer of results, once all that a job needs is there. It fails until a worker has made the results bucket.
+    pub async fn consumer(&self) -> Result<PullConsumer> {
         self.client.check_connection()?;
+        if let Some(consumer) = &*self.consumer.lock() {
+            return Ok(consumer.clone());
+        }
         if *self.has_buckets.borrow() != Some(true) {
             self.ensure_buckets().await?;
         }
@@ -113,6 +126,7 @@ impl Store {
             max_ack_pending: -1,
             ..Default::default()
         };
-        ensure_consumer(&results, CONSUMER, config).await
+        let consumer = ensure_consumer(&results, CONSUMER, config).await?;
+        Ok(self.consumer.lock().insert(consumer).clone())
     }
 }

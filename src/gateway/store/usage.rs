@@ -66,6 +66,13 @@ impl Count {
     pub fn new(requests: u64, audio_seconds: f64) -> Self {
         Self { requests, audio_seconds, queued_seconds: 0.0 }
     }
+
+    /// Whether this is at least `other` in every figure.
+    pub fn covers(self, other: Self) -> bool {
+        self.requests >= other.requests
+            && self.audio_seconds >= other.audio_seconds
+            && self.queued_seconds >= other.queued_seconds
+    }
 }
 
 impl std::ops::AddAssign for Count {
