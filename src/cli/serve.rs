@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use tokio_util::sync::CancellationToken;
-use whisperq_runtime::Transcriber;
 use whisperq_runtime::pipeline::{INSTANCE, Loading, temporary};
+use whisperq_runtime::{Transcriber, telemetry};
 
 use super::common::process::{check_program, keep_audio_off_the_heap};
 use super::health::{self, Health};
@@ -75,6 +75,7 @@ async fn load(settings: &Settings) -> Result<Transcriber> {
         tracing::warn!("{fault}; set TMPDIR, or large files and uncommon formats cannot be transcribed here");
     }
     keep_audio_off_the_heap();
+    telemetry::METRICS.start_at_zero();
     let transcriber = Transcriber::start(settings.runtime.clone(), Loading::AtStart, check_program()).await?;
     let pipeline = transcriber.pipeline();
     for info in pipeline.runner.engines() {

@@ -7,10 +7,12 @@ use std::time::Duration;
 use async_nats::{HeaderMap, Message};
 use futures_util::{FutureExt, StreamExt};
 use opentelemetry::KeyValue;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 use tracing::Instrument;
 use whisperq_client::nats::jetstream::JetStream;
 use whisperq_core::schedule::Class;
-use whisperq_protocol::{Answer, Heartbeat, names};
+use whisperq_protocol::{Answer, Heartbeat, Progress, names};
 use whisperq_runtime::pipeline::Pipeline;
 use whisperq_runtime::runner::Admission;
 
@@ -20,7 +22,7 @@ use super::objects::Stores;
 use super::{Bus, Shutdown, intake, message};
 use crate::nats::call::{Advance, Answered, Call};
 use crate::settings::Settings;
-use crate::telemetry::{METRICS, label, trace};
+use crate::telemetry::{METRICS, trace};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 /// However short `limits.request_timeout_s` is, a few heartbeats may be late.
@@ -67,10 +69,9 @@ impl Executor {
         headers: Option<&HeaderMap>,
     ) -> Result<Answered, Interrupted> {
         let mut warnings = call.warnings.clone();
-        let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
+        let (sender, updates) = mpsc::unbounded_channel();
         let subject = self.bus.subject_in(headers, names::PROGRESS_TO, &mut warnings);
         let progress = (subject.is_some() || call.class == Class::Job).then_some(sender);
-        let has_heartbeats = is_set(headers, names::HEARTBEAT);
         let work = async move {
             let objects =
                 self.objects.downloader(call.class, self.pipeline.priority(call.priority), &call.fetched);
@@ -79,41 +80,44 @@ impl Executor {
             AssertUnwindSafe(answering).catch_unwind().await
         };
         // Reporting ends with the call, so all progress is out before the reply.
-        let report = async {
-            let encoding = encoding(headers);
-            let publish = async |body: Vec<u8>| {
-                if let Some(subject) = &subject {
-                    self.bus.publish(subject, body, None, encoding).await;
-                }
-            };
-            // The first heartbeat goes before any progress.
-            if has_heartbeats {
-                publish(encoding.encode(&self.heartbeat)).await;
-            }
-            let mut beats = tokio::time::interval_at(
-                tokio::time::Instant::now() + HEARTBEAT_INTERVAL,
-                HEARTBEAT_INTERVAL,
-            );
-            beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-            loop {
-                let body = tokio::select! {
-                    progress = updates.recv() => match progress {
-                        Some(progress) => {
-                            if progress.item.is_none() {
-                                *call.advance.lock() = Advance { done_s: Some(progress.done_s), duration: progress.duration };
-                            }
-                            encoding.encode(&progress)
-                        }
-                        None => break,
-                    },
-                    _ = beats.tick(), if has_heartbeats => encoding.encode(&self.heartbeat),
-                };
-                publish(body).await;
-            }
-        };
+        let report = self.report(call, headers, subject.as_deref(), updates);
         match self.shutdown.abandon.run_until_cancelled(async { tokio::join!(work, report).0 }).await {
             Some(answered) => answered.map_err(|_| Interrupted::Crashed),
             None => Err(self.interruption()),
+        }
+    }
+
+    /// Notes how far the call is. With a `subject`, it publishes that, and heartbeats if they are wanted.
+    async fn report(
+        &self,
+        call: &Call,
+        headers: Option<&HeaderMap>,
+        subject: Option<&str>,
+        mut updates: mpsc::UnboundedReceiver<Progress>,
+    ) {
+        let encoding = encoding(headers);
+        let heartbeats_to = subject.filter(|_| is_set(headers, names::HEARTBEAT));
+        let beat = async || {
+            let Some(subject) = heartbeats_to else { return };
+            self.bus.publish(subject, encoding.encode(&self.heartbeat), None, encoding).await;
+        };
+        // The first heartbeat goes before any progress.
+        beat().await;
+        let mut beats = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                progress = updates.recv() => {
+                    let Some(progress) = progress else { return };
+                    if progress.item.is_none() {
+                        *call.advance.lock() = Advance { done_s: Some(progress.done_s), duration: progress.duration };
+                    }
+                    if let Some(subject) = subject {
+                        self.bus.publish(subject, encoding.encode(&progress), None, encoding).await;
+                    }
+                }
+                _ = beats.tick(), if heartbeats_to.is_some() => beat().await,
+            }
         }
     }
 
@@ -164,8 +168,6 @@ impl Executor {
 
         let id = answer.id();
         let ms = arrived.elapsed().as_millis() as u64;
-        METRICS.requests.add(1, &label("outcome", answer.error().map_or("ok", |error| error.code.name())));
-        METRICS.audio.add(answer.audio_seconds(), &[]);
         self.pipeline.count(
             arrived.elapsed(),
             answer.audio_seconds(),

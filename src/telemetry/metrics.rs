@@ -8,19 +8,15 @@ use opentelemetry_otlp::MetricExporter;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use prometheus::{Registry, TextEncoder};
-use whisperq_runtime::telemetry::{
-    self as runtime, counter, gauge, histogram, label, meter, seconds_counter,
-};
+use whisperq_runtime::telemetry::{counter, gauge, histogram, label, meter};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 static READERS: OnceLock<(SdkMeterProvider, Registry)> = OnceLock::new();
 
 pub struct Metrics {
-    pub requests: Counter<u64>,
     pub duration: Histogram<f64>,
     pub consumed: Counter<u64>,
-    pub audio: Counter<f64>,
     pub refused_subjects: Counter<u64>,
     pub dropped: Counter<u64>,
     pub handoffs: Counter<u64>,
@@ -29,7 +25,6 @@ pub struct Metrics {
     pub jobs_waiting: Gauge<u64>,
     pub job_backlog: Gauge<f64>,
     pub callbacks: Counter<u64>,
-    pub live_ended: Counter<u64>,
     pub http_duration: Histogram<f64>,
     pub http_active: UpDownCounter<i64>,
 }
@@ -72,10 +67,8 @@ impl Metrics {
             histogram(name, "From a request's arrival to its answer", &boundaries)
         };
         Self {
-            requests: counter("whisperq.requests", "Answers, by outcome"),
             duration: durations("messaging.process.duration"),
             consumed: counter("messaging.client.consumed.messages", "Requests and jobs that were answered"),
-            audio: seconds_counter("whisperq.audio", "Audio transcribed"),
             refused_subjects: counter(
                 "whisperq.refused_subjects",
                 "Messages whose reply subject is not allowed",
@@ -97,7 +90,6 @@ impl Metrics {
                 .with_description("This worker's time for the pool's waiting jobs")
                 .build(),
             callbacks: counter("whisperq.callbacks", "Attempts to send a callback, by outcome"),
-            live_ended: counter("whisperq.live.ended", "Live streams that ended or were refused, by outcome"),
             http_duration: durations("http.server.request.duration"),
             http_active: gauge("http.server.active_requests", "The gateway's requests in progress"),
         }
@@ -105,19 +97,11 @@ impl Metrics {
 
     /// A series that begins with its first event hides that event from every rate.
     pub fn start_at_zero(&self) {
-        runtime::METRICS.start_at_zero();
         for counter in [&self.refused_subjects, &self.dropped, &self.naks, &self.redeliveries] {
             counter.add(0, &[]);
         }
-        self.audio.add(0.0, &[]);
-        let outcomes =
-            ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout", "cancelled"];
-        for (counter, key, values) in [
-            (&self.requests, "outcome", &outcomes[..]),
-            (&self.live_ended, "outcome", &outcomes[..]),
-            (&self.handoffs, "outcome", &["taken", "no_room"]),
-        ] {
-            values.iter().for_each(|value| counter.add(0, &label(key, value)));
+        for outcome in ["taken", "no_room"] {
+            self.handoffs.add(0, &label("outcome", outcome));
         }
     }
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import time
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,12 @@ WEATHER = "the weather will be cold and windy tomorrow morning"
 
 def words(text):
     return " ".join(re.findall(r"\w+", text.lower()))
+
+
+def needs_nats(test):
+    """For a test of jobs, of NATS callers or of a worker that comes or goes. `test_local.py` runs the others again."""
+    test.needs_nats = True
+    return test
 
 
 def voice_model():
@@ -82,11 +89,17 @@ class Process:
 
 
 class Pool:
+    has_jobs = True
+
     def __init__(self, folder):
         self.folder, self.processes = folder, []
         (folder / "nats.conf").write_text("max_payload: 200000\n")
         self.url = "nats://127.0.0.1:-1"
         self.start_server("-js")
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
 
     def start_server(self, *flags, config=None, **environment):
         """Again, it has the same port and store."""
@@ -155,7 +168,5 @@ class Pool:
 
 @pytest.fixture
 def pool(tmp_path):
-    pool = Pool(tmp_path)
-    yield pool
-    for process in pool.processes:
-        process.kill()
+    with closing(Pool(tmp_path)) as pool:
+        yield pool

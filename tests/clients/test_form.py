@@ -142,7 +142,8 @@ def test_the_description_is_valid_and_true(pool):
             if "security" in operation and path != "/asr":
                 check(json.load(keyless), path, method, "default")
                 answer = fetch(url, method.upper(), key, SMALL.read_bytes() if method == "post" else None)
-                assert answer.status in ((404,) if "{id}" in path else (200, 400, 426)), path
+                usual = (404,) if "{id}" in path else (200, 400, 426)
+                assert answer.status in ((501,) if "/jobs" in path and not pool.has_jobs else usual), path
                 check(json.load(answer), path, method, "200" if answer.status == 200 else "default")
 
     api, path = client(gateway, "sesame"), "/v1/audio/transcriptions"

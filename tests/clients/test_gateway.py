@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from conftest import FIXTURES, LARGE, WEATHER, eventually, words
+from conftest import FIXTURES, LARGE, WEATHER, eventually, needs_nats, words
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 from openai.types.audio import TranscriptionVerbose
@@ -44,20 +44,26 @@ def test_openai_formats_translation_and_models(pool):
     assert "cut off" in cut.headers["whisperq-warning"]
 
 
-def test_openai_errors_and_limits(pool):
-    def refusal(kind, attempt):
-        with pytest.raises(kind) as caught:
-            attempt()
-        assert set(caught.value.body) == {"message", "type", "param", "code"}
-        return caught.value
+def refusal(kind, attempt):
+    with pytest.raises(kind) as caught:
+        attempt()
+    assert set(caught.value.body) == {"message", "type", "param", "code"}
+    return caught.value
 
+
+@needs_nats
+def test_a_pool_without_workers_says_so(pool):
+    api = client(pool.gateway())
+    for file in (SMALL, LARGE):
+        assert "no worker" in refusal(openai.InternalServerError, lambda file=file: transcribe(api, file)).message
+
+
+def test_openai_errors_and_limits(pool):
+    worker = pool.worker("queue.max_depth=1", "batch.max_wait_ms=600000")
     gateway = pool.gateway(
         "gateway.key=sesame", "gateway.max_upload_bytes=300KB", "gateway.upload_timeout_s=1", "gateway.busy_wait_s=0.2"
     )
     api = client(gateway, "sesame")
-    for file in (SMALL, LARGE):
-        assert "no worker" in refusal(openai.InternalServerError, lambda file=file: transcribe(api, file)).message
-    worker = pool.worker("queue.max_depth=1", "batch.max_wait_ms=600000")
     refusal(openai.AuthenticationError, lambda: transcribe(client(gateway, "sesam")))
     refusal(openai.AuthenticationError, lambda: client(gateway).models.list())
     refusal(openai.NotFoundError, lambda: api.models.retrieve("gpt"))
@@ -95,6 +101,7 @@ def test_a_stopping_gateway_answers_what_it_has_taken(pool):
         assert words(first.result().text) == WEATHER
 
 
+@needs_nats
 def test_a_request_whose_worker_dies_is_answered(pool):
     worker, gateway = (
         pool.worker("batch.max_wait_ms=600000", "limits.request_timeout_s=5"),

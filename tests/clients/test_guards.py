@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from conftest import FIXTURES, WEATHER, eventually, words
+from conftest import FIXTURES, WEATHER, eventually, needs_nats, words
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
@@ -151,6 +151,7 @@ def test_idle_sockets_leave_room_for_uploads_and_have_a_limit_of_their_own(pool)
             session(gateway)
 
 
+@needs_nats
 def test_a_session_that_waits_for_a_worker_answers_pings(pool):
     worker, gateway = pool.worker(), pool.gateway()
     with session(gateway) as call:

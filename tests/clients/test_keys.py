@@ -5,7 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BINARY, FIXTURES, eventually
+from conftest import BINARY, FIXTURES, eventually, needs_nats
 from service import SMALL, Api
 from test_guards import answer, append, session, update
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -15,6 +15,7 @@ def socket(gateway, key):
     return session(gateway, additional_headers={"Authorization": "Bearer " + key})
 
 
+@needs_nats
 def test_no_route_serves_a_missing_or_removed_key_or_shows_another_keys_job(pool):
     keys, acme, other, gone = pool.keys(acme="--max-requests 8 --priority low", other="", gone="")
     file = pool.folder / "keys.toml"
@@ -57,6 +58,7 @@ def test_no_route_serves_a_missing_or_removed_key_or_shows_another_keys_job(pool
     assert acme not in gateway.log.read_text()
 
 
+@needs_nats
 def test_usage_adds_up_over_gateways_and_crashes_and_limits_a_day(pool):
     keys, acme, other = pool.keys(acme="--audio-seconds-per-day 10", other="")
     pool.worker()
@@ -82,6 +84,7 @@ def test_usage_adds_up_over_gateways_and_crashes_and_limits_a_day(pool):
     )
 
 
+@needs_nats
 def test_queued_jobs_and_the_text_of_a_request_that_was_left_count_towards_the_limit(pool):
     keys, acme = pool.keys(acme="--audio-seconds-per-day 4")
     pool.worker().stop()
@@ -97,6 +100,7 @@ def test_queued_jobs_and_the_text_of_a_request_that_was_left_count_towards_the_l
     assert 4 < eventually(lambda: api.usage()[1]) < 700
 
 
+@needs_nats
 def test_without_jetstream_usage_is_counted_in_memory(pool):
     pool.server.kill()
     pool.start_server()
@@ -108,9 +112,7 @@ def test_without_jetstream_usage_is_counted_in_memory(pool):
 
 
 def test_a_keys_limits_and_its_flood_leave_the_others_room(pool):
-    keys, flood, small, light = pool.keys(
-        flood="", small="--max-requests 1 --max-streams 1 --priority normal", light=""
-    )
+    keys, flood, small, light = pool.keys(flood="", small="--max-requests 1 --max-streams 1", light="")
     worker = pool.worker("batch.max_wait_ms=600000", "batch.max_size=32", "queue.max_depth=8")
     gateway = pool.gateway(keys, "gateway.busy_wait_s=0", "gateway.max_requests=16")
     with socket(gateway, small), socket(gateway, light), pytest.raises(InvalidStatus, match="429"):
@@ -126,11 +128,15 @@ def test_a_keys_limits_and_its_flood_leave_the_others_room(pool):
             assert "its max_requests is 1" in Api(gateway, small).transcribe().text
         finally:
             gateway.kill()
-    worker.kill()
+
+
+def test_a_priority_above_the_keys_is_lowered(pool):
+    keys, small = pool.keys(small="--priority normal")
     pool.worker()
     assert "lowered" in Api(pool.gateway(keys), small).transcribe(priority="high").headers["Whisperq-Warning"]
 
 
+@needs_nats
 def test_a_job_does_not_wait_for_another_keys_backlog(pool):
     keys, flood, light = pool.keys(flood="", light="")
     worker = pool.worker("queue.max_depth=8", "batch.max_wait_ms=1000")

@@ -10,7 +10,7 @@ import time
 
 import openai
 import pytest
-from conftest import BINARY, FIXTURES, ROOT, WEATHER, eventually, words
+from conftest import BINARY, FIXTURES, ROOT, WEATHER, eventually, needs_nats, words
 from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -67,6 +67,7 @@ def test_a_file_streams_as_its_chunks_finish_and_a_refusal_keeps_its_status(pool
         create(model="whisper-1", file=FIXTURES / "weather.wav", stream=True, response_format="srt")
 
 
+@needs_nats
 def test_realtime_finds_turns_and_outlives_its_worker(pool):
     first, gateway = pool.worker(BASE), pool.gateway()
     with client(gateway).realtime.connect(model="gpt-4o-transcribe", extra_query={"intent": "transcription"}) as call:
@@ -174,6 +175,7 @@ def test_the_beta_protocol_a_key_as_a_subprotocol_and_a_full_pool(pool):
     eventually(lambda: worker.metric('live_ended_total{outcome="ok"}') == 1)
 
 
+@needs_nats
 def test_the_example_resumes(pool):
     worker, pipe, audio = pool.worker(BASE), subprocess.PIPE, weather(16000)
     command, environment = [sys.executable, ROOT / "examples/python/listen.py"], os.environ | {"NATS_URL": pool.url}
@@ -186,6 +188,7 @@ def test_the_example_resumes(pool):
     assert [words(line) for line in text.decode().splitlines()] == [WEATHER] * 2 and b"resuming" in errors
 
 
+@needs_nats
 def test_listen_rewrites_partials_in_a_terminal_and_writes_only_finals_to_a_pipe(pool):
     pool.worker(BASE)
     command, audio = [BINARY, "listen", "--nats-url", pool.url], weather(16000)

@@ -1,20 +1,24 @@
-"""`gateway --local` under the gateway's own client tests."""
+"""`gateway --local` under all of the gateway's client tests that need no NATS, and what it does in place of jobs."""
+
+import importlib
+import threading
+from contextlib import closing, suppress
 
 import pytest
-import test_asr
-import test_form
-import test_gateway
-import test_guards
-import test_live
-import test_page
-import test_speakers
+import requests
 from conftest import Pool, eventually
-from service import Api
-from test_page import browser, page  # noqa: F401
+from service import SMALL, Api
+from test_page import LONG, browser, choose, page, spoken  # noqa: F401
+
+for area in ("asr", "form", "gateway", "guards", "keys", "live", "page", "speakers"):
+    items = vars(importlib.import_module("test_" + area)).items()
+    globals().update((name, it) for name, it in items if name.startswith("test_") and not hasattr(it, "needs_nats"))
 
 
 class Local(Pool):
     """A gateway takes the settings of the worker that a test has asked for, and there is no server."""
+
+    has_jobs = False
 
     def __init__(self, folder):
         self.folder, self.processes, self.url, self.settings = folder, [], "nats://127.0.0.1:1", []
@@ -23,57 +27,41 @@ class Local(Pool):
         self.settings = settings
         return self
 
+    @property
+    def log(self):
+        return self.processes[-1].log
+
     def metric(self, name):
         return self.processes[-1].metric(name)
 
-    def gateway(self, *settings):
-        gateway = self.whisperq("gateway", [*self.settings, *settings], {}, "--local")
-        gateway.logs("listening for HTTP")
-        return gateway
+    def whisperq(self, command, settings, environment):
+        return super().whisperq(command, [*self.settings, *settings], environment, "--local")
+
+    def occupy(self, worker, timeout_ms):
+        def send(url):
+            with suppress(requests.RequestException):
+                requests.post(url, SMALL, headers={"Authorization": "Bearer sesame"}, timeout=timeout_ms / 1000)
+
+        threading.Thread(target=send, args=[self.processes[-1].url], daemon=True).start()
+        eventually(lambda: worker.metric("queue_depth") == 1)
 
 
 @pytest.fixture
-def local(tmp_path):
-    local = Local(tmp_path)
-    yield local
-    for process in local.processes:
-        process.kill()
+def pool(tmp_path):
+    with closing(Local(tmp_path)) as local:
+        yield local
 
 
-@pytest.mark.parametrize(
-    "test",
-    [
-        test_asr.test_bare_samples_give_subtitles_and_a_language_and_an_error_has_no_body,
-        test_form.test_lists_logprobs_and_ignored_fields,
-        test_form.test_every_model_that_openai_names_is_taken_and_the_current_ones_list_languages,
-        test_form.test_a_refusal_reaches_a_caller_who_is_still_sending,
-        test_form.test_cors_lets_in_only_the_origins_that_are_named,
-        test_gateway.test_openai_formats_translation_and_models,
-        test_gateway.test_a_stopping_gateway_answers_what_it_has_taken,
-        test_gateway.test_hugging_face,
-        test_guards.test_without_a_key_other_sites_and_names_are_refused,
-        test_guards.test_idle_sockets_leave_room_for_uploads_and_have_a_limit_of_their_own,
-        test_live.test_a_file_streams_as_its_chunks_finish_and_a_refusal_keeps_its_status,
-        test_live.test_realtime_takes_commits_clears_and_new_settings_and_survives_wrong_events,
-        test_live.test_deltas_come_before_the_commit_and_the_live_models_detect_no_turns,
-        test_speakers.test_diarized_json_its_events_and_known_speakers,
-    ],
-    ids=lambda test: test.__name__,
-)
-def test_as_with_a_pool(local, test):
-    test(local, *[local.folder][: test.__code__.co_argcount - 1])
+def test_the_page_sends_a_long_file_as_a_request(pool, page):  # noqa: F811
+    page.goto(pool.gateway().url)
+    choose(page, "long.wav", LONG)
+    assert "windy" in spoken(page)
 
 
-def test_the_page(local, page):  # noqa: F811
-    test_page.test_the_key_is_asked_for_and_the_microphone_gives_text_before_it_stops(local, page)
-    test_page.choose(page, "long.wav", test_page.LONG)
-    assert "windy" in eventually(lambda: page.locator("#name").inner_text() == "long.wav" and test_page.spoken(page))
-
-
-def test_keys_and_usage_work_and_jobs_say_that_they_need_a_pool(local):
-    keys, acme = local.keys(acme="--audio-seconds-per-day 1")
-    api = Api(local.gateway(keys), acme)
-    assert [api.transcribe().status_code for _ in range(2)] == [200, 429] and api.usage()[0] == 1
-    assert [api.submit().status_code, api("GET", "/v1/jobs").status_code, api("DELETE", "/v1/jobs/a").status_code] == [
-        501
-    ] * 3
+def test_usage_and_metrics_are_counted_and_jobs_say_that_they_need_a_pool(pool):
+    keys, acme = pool.keys(acme="--audio-seconds-per-day 1")
+    api = Api(pool.gateway(keys), acme)
+    assert [api.transcribe().status_code for _ in range(2)] == [200, 429]
+    assert api.usage() == (pool.metric("requests_total"), pytest.approx(pool.metric("audio_seconds_total"), abs=0.01))
+    for answer in (api.submit(), api("GET", "/v1/jobs"), api("DELETE", "/v1/jobs/a")):
+        assert answer.status_code == 501

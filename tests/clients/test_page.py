@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import FIXTURES, WEATHER, eventually, words
+from conftest import FIXTURES, WEATHER, eventually, needs_nats, words
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=120_000)
@@ -58,9 +58,8 @@ def spoken(page):
 
 
 def test_a_dropped_file_can_be_played_by_word_and_downloaded(pool, page):
-    page.goto(pool.gateway().url)
-    expect(page.locator("#pool-summary")).to_contain_text("No worker is running")
     pool.worker()
+    page.goto(pool.gateway().url)
     expect(page.locator("#workers")).to_contain_text("openai/whisper-tiny")
 
     files = page.evaluate_handle(
@@ -116,9 +115,11 @@ def test_the_key_is_asked_for_and_the_microphone_gives_text_before_it_stops(pool
     assert download(page, "SRT")[0] == "recording.srt"
 
 
+@needs_nats
 def test_a_recording_outlasts_a_pool_without_workers(pool, page):
     page.context.grant_permissions(["microphone"])
     page.goto(pool.gateway().url)
+    expect(page.locator("#pool-summary")).to_contain_text("No worker is running")
     page.get_by_role("button", name="Use the microphone").click()
     expect(page.locator("#warnings")).to_contain_text("The recording goes on")
     page.wait_for_timeout(6000)
@@ -126,6 +127,7 @@ def test_a_recording_outlasts_a_pool_without_workers(pool, page):
     expect(page.locator("#error")).to_contain_text("No worker")
     expect(page.get_by_role("link", name="Audio")).to_be_visible()
     pool.worker()
+    expect(page.locator("#workers")).to_contain_text("openai/whisper-tiny")
     page.get_by_role("button", name="Run again").click()
     assert "weather" in spoken(page)
 
@@ -182,6 +184,7 @@ def test_speakers_are_shown_and_names_and_corrections_reach_the_downloads(pool, 
     assert "\n<v &lt;i&gt;Ann>Good" in vtt and "R&amp;D's" in vtt
 
 
+@needs_nats
 def test_a_long_file_goes_as_a_job_that_outlasts_a_reload(pool, page):
     pool.worker().stop()
     page.goto(pool.gateway("gateway.max_upload_bytes=1MB").url)

@@ -6,7 +6,7 @@ import subprocess
 
 import openai
 import pytest
-from conftest import BINARY, FIXTURES, words
+from conftest import BINARY, FIXTURES, needs_nats, words
 
 DIALOGUE = ("dialogue.opus", (FIXTURES / "speakers/dialogue.opus").read_bytes())
 MODEL = "gpt-4o-transcribe-diarize"
@@ -56,6 +56,7 @@ def test_diarized_json_its_events_and_known_speakers(pool):
             client.audio.transcriptions.create(**asked, **wrong)
 
 
+@needs_nats
 def test_listen_prints_speakers_and_no_voice_prints(pool):
     pool.worker()
     command = [BINARY, "listen", "--nats-url", pool.url, "--speakers", "--json"]

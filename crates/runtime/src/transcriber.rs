@@ -54,6 +54,20 @@ pub struct TranscriberBuilder {
     check_program: Option<PathBuf>,
 }
 
+/// Counts a call when it is dropped, so that one that is cancelled counts too.
+struct Counted<'a> {
+    pipeline: &'a Pipeline,
+    began: Instant,
+    /// The seconds of audio, if it has succeeded.
+    outcome: Result<f64, ErrorCode>,
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.pipeline.count(self.began.elapsed(), self.outcome.unwrap_or(0.0), self.outcome.err());
+    }
+}
+
 impl TranscriberBuilder {
     /// Sets `model.name`, such as `openai/whisper-base` or a folder.
     pub fn model(self, name: &str) -> Self {
@@ -152,14 +166,14 @@ impl Transcriber {
         mut on_progress: impl FnMut(Progress),
     ) -> Result<Reply, Error> {
         let audio = audio.into().prepare().await?;
-        let began = Instant::now();
+        let mut counted =
+            Counted { pipeline: &self.pipeline, began: Instant::now(), outcome: Err(ErrorCode::Cancelled) };
         let outcome = self.answer(&audio, options, &mut on_progress).await;
-        let (audio_seconds, error) = match &outcome {
-            Ok(answer) => (answer.audio_seconds(), None),
-            Err(Error::Refused(error)) => (0.0, Some(error.code)),
-            Err(_) => (0.0, Some(ErrorCode::Internal)),
+        counted.outcome = match &outcome {
+            Ok(answer) => Ok(answer.audio_seconds()),
+            Err(Error::Refused(error)) => Err(error.code),
+            Err(_) => Err(ErrorCode::Internal),
         };
-        self.pipeline.count(began.elapsed(), audio_seconds, error);
         match outcome? {
             Answer::Reply(reply) => Ok(*reply),
             _ => Err(whisperq_protocol::Error::internal("there is no reply").into()),

@@ -17,13 +17,12 @@ use whisperq_core::schedule::Class;
 use whisperq_protocol::Priority;
 use whisperq_protocol::live::{Frame, Open, Opened};
 use whisperq_protocol::{Error, ErrorCode, LiveEvent, LiveEventKind, names};
-use whisperq_runtime::live::Live;
+use whisperq_runtime::live::{Live, Tally};
 
 use super::handoff::{accept_transfers, transfer};
 use crate::nats::Executor;
 use crate::nats::cancellable::Entry;
 use crate::nats::headers::{encoding, header};
-use crate::telemetry::{METRICS, label};
 
 const OFFER_TIMEOUT: Duration = Duration::from_millis(250);
 /// Openings that may wait for an offer.
@@ -55,7 +54,7 @@ impl Streams {
         };
         let Err(error) = outcome else { return };
         if error.code != ErrorCode::Busy || !self.hand_off(&opening, &reply).await {
-            METRICS.live_ended.add(1, &label("outcome", error.code.name()));
+            Tally::refusal(&error);
             bus.answer(&opening, &id.unwrap_or_else(names::new_id), Err(error)).await;
         }
     }
@@ -164,22 +163,20 @@ async fn serve(executor: Arc<Executor>, live: Live, caller: Caller) {
             }
         }
     };
-    let seconds = |bytes| open.format.seconds(bytes) * open.format.channels as f64;
     let mut seq = 0;
-    let mut settled = open.offset;
+    let mut tally = Tally::new(&open);
     let forward = async {
         while let Some((kind, offset)) = events.recv().await {
-            METRICS.audio.add(seconds(offset.saturating_sub(settled)), &[]);
+            tally.settle(offset);
             seq += 1;
-            settled = offset;
             let event = LiveEvent::new(&id, seq, offset, kind);
             bus.publish(&open.events, encoding.encode(&event), None, encoding).await;
         }
     };
     let error = tokio::join!(work, forward).0.err();
-    let outcome = error.as_ref().map_or("ok", |error| error.code.name());
-    METRICS.live_ended.add(1, &label("outcome", outcome));
-    tracing::info!(id, outcome, audio_s = seconds(settled - open.offset), "a stream ended");
+    let settled = tally.settled;
+    let (outcome, audio_s) = tally.end(error.as_ref());
+    tracing::info!(id, outcome, audio_s, "a stream ended");
     if let Some(error) = error {
         let event = LiveEvent::new(&id, seq + 1, settled, LiveEventKind::Error { error: error.clone() });
         bus.publish(&open.events, encoding.encode(&event), Some(&error), encoding).await;

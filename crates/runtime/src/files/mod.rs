@@ -66,7 +66,10 @@ impl Pipeline {
             )));
         }
         self.load_models_for(&call.options).await?;
-        let session = self.session_settings(&call.options, &mut warnings)?;
+        // Read before the models, since models that arrive in between do no harm then.
+        let has_more = self.has_more_models_for(&call.options);
+        let mut session = self.session_settings(&call.options, &mut warnings)?;
+        session.routes.has_more = has_more;
         let speakers = self.speaker_settings(
             &call.options,
             call.options.splits(),

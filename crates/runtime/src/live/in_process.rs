@@ -8,8 +8,9 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use whisperq_api::{Error, Link, Transport};
 use whisperq_protocol::live::{Frame, Open};
-use whisperq_protocol::{LiveEvent, Options};
+use whisperq_protocol::{self as protocol, LiveEvent, Options};
 
+use super::{Live, Tally};
 use crate::pipeline::Pipeline;
 
 #[derive(Clone)]
@@ -29,26 +30,27 @@ impl Transport for InProcess {
     async fn open(self, opening: Value, _: Options) -> Result<Channels, Error> {
         let Self(pipeline) = self;
         if let Some(fault) = pipeline.runner.fault() {
-            return Err(broken(fault));
+            return Err(broken(fault).into());
         }
-        let mut open = Open::from_json(&opening, &pipeline.stream_defaults())?;
-        // A stream cannot wait for a download once it has begun.
-        pipeline.load_models_for(&open.options).await?;
-        open.warnings.extend(pipeline.load_second_opinion().await);
-        let live = pipeline.admit_stream(&open)?;
+        let (open, live) = admit(&pipeline, &opening).await.inspect_err(Tally::refusal)?;
         let max_ahead = live.max_ahead;
         let (frames, mut received) = mpsc::unbounded_channel();
         let (sender, events) = mpsc::unbounded_channel();
         let task = tokio::spawn(async move {
             let id = open.options.id.clone().unwrap_or_default();
-            // The caller's side numbers the events.
-            let emit = |kind, offset| drop(sender.send(Ok(LiveEvent::new(&id, 0, offset, kind))));
+            let mut tally = Tally::new(&open);
+            let emit = |kind, offset| {
+                tally.settle(offset);
+                // The caller's side numbers the events.
+                drop(sender.send(Ok(LiveEvent::new(&id, 0, offset, kind))));
+            };
             let received = stream::poll_fn(move |context| received.poll_recv(context)).map(Ok);
             let outcome = tokio::select! {
-                outcome = live.run(&pipeline, &open, None, received, emit) => outcome.map_err(Error::from),
+                outcome = live.run(&pipeline, &open, None, received, emit) => outcome,
                 fault = pipeline.runner.broken() => Err(broken(fault)),
             };
-            outcome.unwrap_or_else(|error| drop(sender.send(Err(error))));
+            tally.end(outcome.as_ref().err());
+            outcome.unwrap_or_else(|error| drop(sender.send(Err(error.into()))));
         });
         Ok(Channels { frames, events, max_ahead, _task: AbortOnDropHandle::new(task) })
     }
@@ -74,9 +76,20 @@ impl Link for Channels {
     }
 }
 
+async fn admit(pipeline: &Pipeline, opening: &Value) -> Result<(Open, Live), protocol::Error> {
+    let mut open = Open::from_json(opening, &pipeline.stream_defaults())?;
+    // A stream cannot wait for a download once it has begun.
+    pipeline.load_models_for(&open.options).await?;
+    if pipeline.has_more_models_for(&open.options) {
+        open.warnings.extend(pipeline.load_second_opinion().await);
+    }
+    let live = pipeline.admit_stream(&open)?;
+    Ok((open, live))
+}
+
 /// No other worker could take the stream over, so resuming is pointless.
-fn broken(fault: &str) -> Error {
-    let mut error = whisperq_protocol::Error::internal(fault);
+fn broken(fault: &str) -> protocol::Error {
+    let mut error = protocol::Error::internal(fault);
     error.retryable = false;
-    error.into()
+    error
 }

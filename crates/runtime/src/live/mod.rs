@@ -3,6 +3,7 @@
 mod driver;
 mod in_process;
 mod inbox;
+mod tally;
 
 use std::time::Instant;
 
@@ -15,6 +16,7 @@ use crate::pipeline::Pipeline;
 pub use driver::Live;
 pub(crate) use in_process::InProcess;
 use inbox::Inbox;
+pub use tally::Tally;
 
 impl Pipeline {
     /// The options that an opening begins with.

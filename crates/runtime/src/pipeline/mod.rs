@@ -20,7 +20,7 @@ use whisperq_model::SpeechModel;
 use whisperq_protocol::{Error, Options};
 
 use crate::runner::Runner;
-use deferred::Deferred;
+use deferred::{Deferred, Need};
 pub use models::Loading;
 pub use semaphore::{Permits, PrioritySemaphore};
 use settings::MAX_WINDOWS_AHEAD;
@@ -85,15 +85,21 @@ impl Pipeline {
     pub(crate) async fn load_models_for(&self, options: &Options) -> Result<(), Error> {
         match &self.deferred {
             Some(deferred) if !Routes::suffice(options, &self.models()) => {
-                deferred.load().await.map_err(Error::internal)
+                deferred.load(Need::Required).await.map_err(Error::internal)
             }
             _ => Ok(()),
         }
     }
 
+    /// Whether a model that is not loaded could give second opinions. A request that names its model gets none.
+    pub(crate) fn has_more_models_for(&self, options: &Options) -> bool {
+        options.model.as_deref().is_none_or(|name| name.trim().is_empty())
+            && self.deferred.as_ref().is_some_and(|deferred| !deferred.is_loaded())
+    }
+
     /// Loads the deferred models for second opinions. A session can do without, so a failure gives only a warning.
     pub(crate) async fn load_second_opinion(&self) -> Option<String> {
-        let cause = self.deferred.as_ref()?.load().await.err()?;
+        let cause = self.deferred.as_ref()?.load(Need::Optional).await.err()?;
         Some(format!("doubtful speech got no second opinion: {cause}"))
     }
 
@@ -104,12 +110,7 @@ impl Pipeline {
     ) -> Result<session::Settings, Error> {
         let detects = options.detect_voice.unwrap_or(self.settings.audio.detect_voice);
         let detection = if detects { self.voice.detection() } else { Detection::Off };
-        // Read before the models, since models that arrive in between do no harm then.
-        let has_more = self.deferred.as_ref().is_some_and(Deferred::is_pending);
-        let mut settings =
-            session::Settings::new(options, &self.models(), detection, self.windows_ahead(), warnings)?;
-        settings.routes.has_more = has_more;
-        Ok(settings)
+        session::Settings::new(options, &self.models(), detection, self.windows_ahead(), warnings)
     }
 
     /// How many of a recording's windows may wait for the engine: a batch, if a quarter of the queue holds it.

@@ -5,7 +5,7 @@ use whisperq_engine::{SpeakerFiles, load_speakers};
 use whisperq_protocol::Error;
 
 use super::Pipeline;
-use super::deferred::Deferred;
+use super::deferred::{Deferred, Need};
 use super::settings::{Settings, SpeakerModels};
 use crate::runner::{Addition, Runner};
 
@@ -43,6 +43,6 @@ impl Pipeline {
 
     pub(crate) async fn load_speakers(&self) -> Result<(), Error> {
         self.check_speakers()?;
-        self.speaker_models.load().await.map_err(Error::internal)
+        self.speaker_models.load(Need::Required).await.map_err(Error::internal)
     }
 }

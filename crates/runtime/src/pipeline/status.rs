@@ -6,6 +6,7 @@ use whisperq_api::WorkerStatus;
 use whisperq_protocol::ErrorCode;
 
 use super::{INSTANCE, Pipeline};
+use crate::telemetry::{METRICS, label};
 
 /// Since the process started.
 #[derive(Clone, Default)]
@@ -19,6 +20,8 @@ pub struct Totals {
 
 impl Pipeline {
     pub fn count(&self, took: Duration, audio_seconds: f64, error: Option<ErrorCode>) {
+        METRICS.requests.add(1, &label("outcome", error.map_or("ok", ErrorCode::name)));
+        METRICS.audio.add(audio_seconds, &[]);
         let mut totals = self.totals.lock();
         totals.requests += 1;
         totals.time += took;

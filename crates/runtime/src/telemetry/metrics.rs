@@ -9,6 +9,8 @@ use opentelemetry::{KeyValue, global};
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
 pub struct Metrics {
+    pub requests: Counter<u64>,
+    pub audio: Counter<f64>,
     pub queue_depth: UpDownCounter<i64>,
     pub queue_wait: Histogram<f64>,
     pub batches: Counter<u64>,
@@ -20,12 +22,15 @@ pub struct Metrics {
     pub oom_retries: Counter<u64>,
     pub voice_model_missing: UpDownCounter<i64>,
     pub live_streams: UpDownCounter<i64>,
+    pub live_ended: Counter<u64>,
     pub live_lag: Histogram<f64>,
 }
 
 impl Metrics {
     fn new() -> Self {
         Self {
+            requests: counter("whisperq.requests", "Answers, by outcome"),
+            audio: seconds_counter("whisperq.audio", "Audio transcribed"),
             queue_depth: gauge("whisperq.queue.depth", "Requests admitted and not yet answered"),
             queue_wait: histogram(
                 "whisperq.queue.wait",
@@ -54,6 +59,7 @@ impl Metrics {
                 "1 while the simpler voice detector stands in for audio.voice_model",
             ),
             live_streams: gauge("whisperq.live.streams", "Open live streams, each channel counted"),
+            live_ended: counter("whisperq.live.ended", "Live streams that ended or were refused, by outcome"),
             live_lag: histogram(
                 "whisperq.live.lag",
                 "From the arrival of an utterance's end to its final",
@@ -69,6 +75,13 @@ impl Metrics {
         self.queue_depth.add(0, &[]);
         self.live_streams.add(0, &[]);
         self.voice_model_missing.add(0, &[]);
+        self.audio.add(0.0, &[]);
+        for outcome in
+            ["ok", "bad_request", "too_large", "bad_audio", "busy", "internal", "timeout", "cancelled"]
+        {
+            self.requests.add(0, &label("outcome", outcome));
+            self.live_ended.add(0, &label("outcome", outcome));
+        }
         for reason in ["size", "deadline", "memory"] {
             self.batches.add(0, &label("reason", reason));
         }
@@ -87,7 +100,7 @@ pub fn counter(name: &'static str, help: &'static str) -> Counter<u64> {
     meter().u64_counter(name).with_description(help).build()
 }
 
-pub fn seconds_counter(name: &'static str, help: &'static str) -> Counter<f64> {
+fn seconds_counter(name: &'static str, help: &'static str) -> Counter<f64> {
     meter().f64_counter(name).with_unit("s").with_description(help).build()
 }
 

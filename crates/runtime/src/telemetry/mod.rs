@@ -3,4 +3,4 @@
 mod metrics;
 pub mod trace;
 
-pub use metrics::{METRICS, counter, gauge, histogram, label, meter, seconds_counter};
+pub use metrics::{METRICS, counter, gauge, histogram, label, meter};

@@ -195,7 +195,7 @@ impl Stream {
                 Some(Action::Submit(id, window)) => return Some(Output::Submit(id, window)),
                 Some(Action::FindVoices(id, samples)) => return Some(Output::FindVoices(id, samples)),
                 Some(Action::Emit(event)) => self.settle(event),
-                // A worker has all its models before it takes a stream.
+                // A stream opens only once the models have been loaded, or have failed to.
                 Some(Action::NeedModels) => self.session.planner.routes.has_more = false,
                 Some(Action::Done) => return Some(Output::Done(rounded(self.format.seconds(self.fed)))),
                 Some(Action::NeedAudio) | None => {
