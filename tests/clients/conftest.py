@@ -101,10 +101,10 @@ class Pool:
         for process in self.processes:
             process.kill()
 
-    def start_server(self, *flags, config=None, **environment):
+    def start_server(self, *flags, config=None, store=None, **environment):
         """Again, it has the same port and store."""
         program = os.environ.get("NATS_SERVER") or shutil.which("nats-server") or "/usr/sbin/nats-server"
-        place = ["-a", "127.0.0.1", "-p", self.url.rsplit(":", 1)[1], "-sd", self.folder]
+        place = ["-a", "127.0.0.1", "-p", self.url.rsplit(":", 1)[1], "-sd", store or self.folder]
         self.server = self.spawn([program, *place, "-c", config or self.folder / "nats.conf", *flags], environment)
         self.server.logs("Server is ready")
         self.url = "nats://" + self.server.logs("client connections on ")

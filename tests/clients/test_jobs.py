@@ -301,3 +301,50 @@ def test_what_a_gateway_stored_in_version_1_opens(pool):
         api("GET", "/v1/jobs").json()["data"] == [fixture["job"]] and api("GET", "/v1/usage").json() == fixture["usage"]
     )
     assert api.submit(SMALL, "first", metadata='{"a": 1}').json() == fixture["job"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def start_node(pool, name, config):
+    """It becomes the pool's server."""
+    file = pool.folder / f"{name}.conf"
+    file.write_text(f"server_name: {name}\nmax_payload: 200000\n{config}")
+    pool.url = "nats://127.0.0.1:-1"
+    pool.start_server(config=file, store=pool.folder / name)
+    return pool.server
+
+
+@pytest.mark.parametrize("topology", ["leaf", "cluster"])
+def test_jobs_callbacks_and_usage_work_behind_a_leaf_and_in_a_cluster_that_loses_a_node(pool, site, topology):
+    pool.server.kill()
+    if topology == "leaf":
+        address = f"127.0.0.1:{free_port()}"
+        start_node(pool, "hub", f'jetstream {{ domain: hub }}\nleafnodes {{ listen: "{address}" }}')
+        start_node(pool, "leaf", f'leafnodes {{ remotes: [{{ url: "nats://{address}" }}] }}')
+        setting, lost = "nats.jetstream_domain=hub", []
+    else:
+        routes = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+        cluster = "jetstream {}\ncluster { name: own, listen: %s, routes: %s }"
+        peers = json.dumps(["nats://" + route for route in routes])
+        nodes = [start_node(pool, f"n{at}", cluster % (json.dumps(route), peers)) for at, route in enumerate(routes)]
+        setting, lost = "jobs.replicas=3", [nodes[0]]
+    pool.worker(setting)
+    apis = [Api(pool.gateway(setting, SIGNING, f"gateway.allow_urls={site.url}")) for _ in range(2)]
+
+    def submit(ms):
+        api, callback_url = apis[ms % 2], site.url + "/done"
+        return eventually(lambda: api.submit(silence(ms), str(ms), callback_url=callback_url)).json()["id"]
+
+    lengths = [100, 101, 7000, 102, 7001]
+    ids = [submit(ms) for ms in lengths[:3]]
+    for node in lost:
+        node.kill()
+    ids += [submit(ms) for ms in lengths[3:]]
+    eventually(lambda: {json.loads(body)["data"]["id"] for _, body in site.at("/done")} == set(ids))
+    for id, ms in zip(ids, lengths, strict=True):
+        assert eventually(lambda id=id: apis[0]("GET", f"/v1/jobs/{id}/result")).json()["duration"] == ms / 1000
+    assert apis[1].listed() == ids[::-1] and apis[1].usage() == (5, sum(lengths) / 1000)
+    assert all(apis[0]("DELETE", "/v1/jobs/" + id).ok for id in ids) and apis[1].listed() == []
