@@ -93,7 +93,7 @@ async def seconds_for(files: list[bytes], send: Callable[[bytes], Awaitable[None
     return time.monotonic() - began
 
 
-async def throughput(own: Gateway, url: str, files: list[bytes]) -> None:
+async def throughput(own: Gateway, url: str, files: list[bytes], rounds: int) -> None:
     async with aiohttp.ClientSession() as session, await nats.connect(url) as client:
 
         async def over_http(audio: bytes) -> None:
@@ -103,8 +103,8 @@ async def throughput(own: Gateway, url: str, files: list[bytes]) -> None:
             assert "text" in msgpack.unpackb((await client.request("whisperq.transcribe", audio, 600)).data)
 
         ratios = []
-        for order in (1, -1, 1, -1, 1):
-            took = {send: await seconds_for(files, send) for send in [over_nats, over_http][::order]}
+        for turn in range(rounds):
+            took = {send: await seconds_for(files, send) for send in [over_nats, over_http][:: (-1) ** turn]}
             ratios.append(took[over_nats] / took[over_http])
     print(f"throughput against NATS: median {statistics.median(ratios):.3f} of", [round(it, 3) for it in ratios])
 
@@ -231,6 +231,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("target/release/whisperq"))
     parser.add_argument("--only", choices=["throughput", "flood", "deltas", "upload"], action="append")
     parser.add_argument("--clips", type=int, default=1000, help="use only so many")
+    parser.add_argument("--rounds", type=int, default=15, help="of throughput, whose rounds vary by more than its gap")
     options = parser.parse_args()
     clips = spread(read_manifest(options.manifest), options.clips)
     files = [clip.path.read_bytes() for clip in clips]
@@ -240,7 +241,7 @@ def main() -> None:
         gateway(options.binary, url) as own,
     ):
         parts: dict[str, Callable[[], None]] = {
-            "throughput": lambda: asyncio.run(throughput(own, url, files)),
+            "throughput": lambda: asyncio.run(throughput(own, url, files, options.rounds)),
             "deltas": lambda: asyncio.run(deltas(own, pool, url, clips)),
             "flood": lambda: asyncio.run(flood(own, files)),
             "upload": lambda: upload(options.binary, url, clips),

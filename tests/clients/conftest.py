@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import time
 import urllib.request
@@ -39,6 +40,11 @@ def voice_model():
 
 def speaker_models():
     return subprocess.check_output(ROOT / "scripts/speaker-models", text=True).strip()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def eventually(attempt):

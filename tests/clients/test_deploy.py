@@ -7,7 +7,7 @@ import urllib.request
 
 import kubernetes_validate
 import yaml
-from conftest import ROOT, eventually
+from conftest import ROOT, eventually, free_port
 from service import SECRET, Api
 from test_guards import answer, append, session, update
 
@@ -48,8 +48,17 @@ def test_the_manifests_fit_their_schemas_and_the_product(pool):
         process = start(*settings, "log.format=text", **variables)
         for probe in ("livenessProbe", "readinessProbe"):
             assert urllib.request.urlopen(process.url + container[probe]["httpGet"]["path"]).status == 200
+
+
+def test_the_server_reports_the_unfinished_jobs_where_keda_is_told_to_look(pool):
     (scaling,) = resources("ScaledObject")
-    trigger = scaling["spec"]["triggers"][0]["metadata"]
-    consumer = json.loads(pool.request(f"$JS.API.CONSUMER.INFO.{trigger['stream']}.{trigger['consumer']}", b""))
-    assert consumer["num_pending"] == 0
+    trigger, port = scaling["spec"]["triggers"][0]["metadata"], free_port()
+    pool.server.kill()
+    pool.start_server("-js", "-m", str(port))
+    pool.worker().stop()
+    assert Api(pool.gateway()).submit().ok
+    report = json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/jsz?acc={trigger['account']}&consumers=true"))
+    for level, name in [("account_details", "account"), ("stream_detail", "stream"), ("consumer_detail", "consumer")]:
+        (report,) = (part for part in report[level] if part["name"] == trigger[name])
+    assert report["num_pending"] + report["num_ack_pending"] == 1
     assert scaling["spec"]["scaleTargetRef"]["name"] in [own["metadata"]["name"] for own in resources("Deployment")]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from conftest import FIXTURES, LARGE, ROOT, WEATHER, eventually, words
+from conftest import FIXTURES, LARGE, ROOT, WEATHER, eventually, free_port, words
 from service import SECRET, SMALL, Api, Site
 from standardwebhooks import Webhook
 
@@ -301,11 +301,6 @@ def test_what_a_gateway_stored_in_version_1_opens(pool):
         api("GET", "/v1/jobs").json()["data"] == [fixture["job"]] and api("GET", "/v1/usage").json() == fixture["usage"]
     )
     assert api.submit(SMALL, "first", metadata='{"a": 1}').json() == fixture["job"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def start_node(pool, name, config):

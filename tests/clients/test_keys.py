@@ -8,6 +8,7 @@ import pytest
 from conftest import BINARY, FIXTURES, eventually, needs_nats
 from service import SMALL, Api
 from test_guards import answer, append, session, update
+from test_live import weather
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 
@@ -82,6 +83,19 @@ def test_usage_adds_up_over_gateways_and_crashes_and_limits_a_day(pool):
     assert (
         third.usage() == (4, total) and third.submit(SMALL, "once").json() == job and Api(second, other).transcribe().ok
     )
+
+
+@needs_nats
+def test_a_websockets_audio_is_stored_before_its_transcript_is_sent(pool):
+    keys, acme = pool.keys(acme="")
+    pool.worker()
+    gateway, audio = pool.gateway(keys), weather()
+    with socket(gateway, acme) as call:
+        call.send(json.dumps(append(audio)))
+        while "completed" not in json.loads(call.recv(120))["type"]:
+            pass
+        gateway.kill()
+    assert Api(pool.gateway(keys), acme).usage() == (1, pytest.approx(len(audio) / 48_000, abs=0.002))
 
 
 @needs_nats

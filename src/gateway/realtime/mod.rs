@@ -17,7 +17,7 @@ use base64::prelude::*;
 use bytes::Bytes;
 use serde_json::{Value, json};
 use whisperq_api::{LiveAudio, LiveEvents};
-use whisperq_protocol::{Error, LiveEvent, quoted};
+use whisperq_protocol::{Error, LiveEvent, LiveEventKind, quoted};
 
 use crate::gateway::common::{Call, Failure, json_limit, parameter};
 use crate::gateway::openai;
@@ -169,10 +169,9 @@ impl Connection {
                     self.items.begin(&self.session);
                 }
                 self.items.append(samples.len());
-                self.send_audio(&samples).await?;
                 let is_first = !std::mem::replace(&mut self.is_counted, true);
                 self.call.count(is_first.into(), self.session.format.seconds(samples.len() as u64));
-                Ok(())
+                self.send_audio(&samples).await
             }
             Some(kind @ ("input_audio_buffer.commit" | "input_audio_buffer.clear")) => {
                 let events =
@@ -247,7 +246,11 @@ impl Connection {
     }
 
     async fn pass_on(&mut self, event: Result<LiveEvent, whisperq_api::Error>) -> Result<(), Fault> {
-        let events = self.items.follow(event.map_err(|error| Fault::Fatal(error.into()))?);
+        let event = event.map_err(|error| Fault::Fatal(error.into()))?;
+        if matches!(event.kind, LiveEventKind::Final(_)) {
+            self.call.store_usage().await;
+        }
+        let events = self.items.follow(event);
         self.caller.send(events).await
     }
 }
