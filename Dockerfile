@@ -5,7 +5,7 @@ ARG RUNTIME_IMAGE=debian:12.11-slim
 
 FROM ${RUST_IMAGE} AS rust
 
-FROM rust AS manifests
+FROM ${BUILD_IMAGE} AS manifests
 COPY crates /crates
 RUN find /crates -mindepth 2 ! -name Cargo.toml -delete
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use ring::rand::{SystemRandom, generate};
 use serde_json::json;
-use toml_edit::{DocumentMut, Item, Table, TableLike};
+use toml_edit::{DocumentMut, Item, RawString, Table, TableLike};
 use whisperq_client::Client;
 use whisperq_protocol::quoted;
 
@@ -60,12 +60,7 @@ pub async fn run(Arguments { action, json }: Arguments, settings: &Settings) -> 
             if json { json!({"name": name, "key": secret}).to_string() } else { secret }
         }
         Action::List => listing(&keys::parse(&keys::read_text(path?)?).context(UNREADABLE)?, json),
-        Action::Remove { name } => {
-            let remove = |keys: &mut dyn TableLike| {
-                keys.remove(&name).map(drop).ok_or_else(|| anyhow!("there is no key named {}", quoted(&name)))
-            };
-            return edit(path?, false, remove);
-        }
+        Action::Remove { name } => return edit(path?, false, |document| remove(document, &name)),
         Action::Usage { name } => usage(name.as_deref(), json, settings).await?,
     };
     Ok(writeln!(stdout(), "{output}")?)
@@ -81,16 +76,53 @@ fn add(path: &Path, name: &str, limits: &Limits) -> Result<String> {
     let mut entry = Table::new();
     entry["sha256"] = keys::digest(&secret).into();
     entry.extend(toml_edit::ser::to_document(limits)?.into_table());
-    edit(path, true, |keys| {
-        ensure!(!keys.contains_key(name), "there is a key named {} already; remove it first", quoted(name));
-        keys.insert(name, entry.into());
-        Ok(())
-    })?;
+    edit(path, true, |document| insert(document, name, entry))?;
     Ok(secret)
 }
 
+fn keys_of(document: &mut DocumentMut) -> Result<&mut dyn TableLike> {
+    let mut none = Table::new();
+    none.set_implicit(true);
+    document.entry("keys").or_insert(Item::Table(none)).as_table_like_mut().context(UNREADABLE)
+}
+
+fn text(raw: Option<&RawString>) -> String {
+    raw.and_then(RawString::as_str).unwrap_or_default().replace('\r', "")
+}
+
+/// The comments at the file's end stay where they are, before the new key.
+fn insert(document: &mut DocumentMut, name: &str, mut entry: Table) -> Result<()> {
+    let comments = text(Some(document.trailing()));
+    if document.get("keys").is_none_or(Item::is_table) && !comments.trim().is_empty() {
+        entry.decor_mut().set_prefix(format!("{}\n\n", comments.trim_end()));
+        document.set_trailing("");
+    }
+    let earlier = keys_of(document)?.insert(name, entry.into());
+    ensure!(earlier.is_none(), "there is a key named {} already; remove it first", quoted(name));
+    Ok(())
+}
+
+/// The comments just above the key go with it. Those before a blank line are about something else, and stay.
+fn remove(document: &mut DocumentMut, name: &str) -> Result<()> {
+    let keys = keys_of(document)?;
+    let removed = keys.remove(name).ok_or_else(|| anyhow!("there is no key named {}", quoted(name)))?;
+    let Item::Table(removed) = removed else { return Ok(()) };
+    let above = text(removed.decor().prefix());
+    let Some((kept, _)) = above.rsplit_once("\n\n") else { return Ok(()) };
+    let before = |rest: Option<&RawString>| format!("{kept}\n\n{}", text(rest).trim_start_matches('\n'));
+    let tables = keys.iter_mut().filter_map(|(_, item)| item.as_table_mut());
+    match tables.filter(|table| table.position() > removed.position()).min_by_key(|table| table.position()) {
+        Some(next) => {
+            let prefix = before(next.decor().prefix());
+            next.decor_mut().set_prefix(prefix);
+        }
+        None => document.set_trailing(before(Some(document.trailing())).trim_end().to_owned() + "\n"),
+    }
+    Ok(())
+}
+
 /// The file is written in place, because a container that has it mounted would not see another in its place.
-fn edit(path: &Path, may_create: bool, change: impl FnOnce(&mut dyn TableLike) -> Result<()>) -> Result<()> {
+fn edit(path: &Path, may_create: bool, change: impl FnOnce(&mut DocumentMut) -> Result<()>) -> Result<()> {
     let cannot = || format!("cannot change {}", path.display());
     let mut file = File::options()
         .read(true)
@@ -103,9 +135,7 @@ fn edit(path: &Path, may_create: bool, change: impl FnOnce(&mut dyn TableLike) -
     file.lock().and_then(|()| file.read_to_string(&mut text)).with_context(cannot)?;
     keys::parse(&text).context(UNREADABLE)?;
     let mut document: DocumentMut = text.parse()?;
-    let mut none = Table::new();
-    none.set_implicit(true);
-    change(document.entry("keys").or_insert(Item::Table(none)).as_table_like_mut().context(UNREADABLE)?)?;
+    change(&mut document)?;
     let text = document.to_string();
     keys::parse(&text)?;
     let written = file.rewind().and_then(|()| file.write_all(text.as_bytes()));
@@ -159,4 +189,26 @@ async fn usage(name: Option<&str>, json: bool, settings: &Settings) -> Result<St
         })
     });
     Ok(table(["KEY", "DATE", "REQUESTS", "AUDIO S"], rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn comments_stay_with_what_they_are_about() {
+        let mut document: DocumentMut =
+            "# Ours\r\n\r\n# Of a\r\n[keys.a]\r\n\r\n# Of b\r\n[keys.b]\r\n# max_streams = 2\r\n"
+                .parse()
+                .unwrap();
+        insert(&mut document, "c", Table::new()).unwrap();
+        for (name, expected) in [
+            ("a", "# Ours\n\n# Of b\n[keys.b]\n# max_streams = 2\n\n[keys.c]\n"),
+            ("c", "# Ours\n\n# Of b\n[keys.b]\n# max_streams = 2\n"),
+        ] {
+            document = document.to_string().parse().unwrap();
+            remove(&mut document, name).unwrap();
+            assert_eq!(document.to_string(), expected);
+        }
+    }
 }

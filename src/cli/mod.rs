@@ -262,7 +262,7 @@ fn pull_models(settings: &pipeline::Settings, speakers: bool) -> Result<()> {
     if let Some(Err(error)) =
         settings.audio.voice_model.as_ref().map(|name| voice::load(name, Freshness::Latest))
     {
-        eprintln!("whisperq: warning: the voice detector is missing: {error:#}");
+        terminal::report(format_args!("whisperq: warning: the voice detector is missing: {error:#}"));
     }
     if speakers {
         pipeline::speakers::files(settings)?;

@@ -71,6 +71,8 @@ pub async fn guard(
     next: Next,
 ) -> Response {
     let route = &line.route;
+    // Also where Bazarr has been given an endpoint with a path.
+    let is_asr = request.uri().path().ends_with(asr::ROUTE) && (route.is_empty() || route == asr::ROUTE);
     let mut observation = Observation::begin(&request, route);
     let (upload, request) = Upload::begin(limits, request);
     let answer = async {
@@ -94,7 +96,7 @@ pub async fn guard(
         );
     }
     let body = match route {
-        route if route == asr::ROUTE => return asr::error(response, &failure),
+        _ if is_asr => return asr::error(response, &failure),
         route if hugging_face::has_route(route) => hugging_face::error(&failure),
         _ => openai::error(&failure),
     };
@@ -109,7 +111,9 @@ async fn admit(
     headers: &HeaderMap,
 ) -> Result<Call, Failure> {
     sites::check(&gateway.settings, headers)?;
-    let key = gateway.keys.find(&secret(headers).unwrap_or_default()).ok_or_else(Failure::unknown_key)?;
+    let secret = secret(headers).unwrap_or_default();
+    let refusal = if secret.is_empty() { Failure::no_key } else { Failure::unknown_key };
+    let key = gateway.keys.find(&secret).ok_or_else(refusal)?;
     line.facts.lock().key = Some(key.name.clone());
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let length = text("content-length").and_then(|length| length.parse::<u64>().ok());

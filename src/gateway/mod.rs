@@ -27,6 +27,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+use tower_http::normalize_path::NormalizePath;
 use whisperq_api::Transcribe;
 use whisperq_client::Client;
 use whisperq_protocol::names;
@@ -107,6 +108,8 @@ impl<'a> Server<'a> {
             late.cancel();
         });
         let routes = router(&gateway, settings).layer(middleware::from_fn(access_log::log));
+        // Clients join a route to an address that may end in a slash.
+        let routes = Router::new().fallback_service(NormalizePath::trim_trailing_slash(routes));
         http::serve(listener, routes, settings.gateway.header_timeout, stop, abandon.clone()).await;
         gateway.tasks.close();
         abandon.run_until_cancelled(gateway.tasks.wait()).await;

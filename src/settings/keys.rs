@@ -1,11 +1,13 @@
 //! The file that `gateway.keys_file` names.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use sha2::{Digest, Sha256};
+use toml_edit::Document;
 use whisperq_protocol::field::Field;
 use whisperq_protocol::value::Value;
 use whisperq_protocol::{Error, Priority, names, quoted};
@@ -66,10 +68,21 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Key>> {
-    let file: File = toml_edit::de::from_str(text).map_err(|error| {
-        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        let cause = error.message().split('"').next().unwrap_or_default().trim();
-        anyhow!("line {}: {cause}", before.matches('\n').count() + 1)
+    let at = |span: Option<Range<usize>>| {
+        let before = span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
+        format!("line {}, column {column}", before.matches('\n').count() + 1)
+    };
+    let document = Document::parse(text).map_err(|error| {
+        anyhow!(
+            "{} is not TOML ({}); text needs straight quotes, as in priority = \"low\"",
+            at(error.span()),
+            error.message()
+        )
+    })?;
+    // What serde quotes may be a key.
+    let file = File::deserialize(toml_edit::de::Deserializer::from(document)).map_err(|error| {
+        anyhow!("{}: {}", at(error.span()), error.message().split('"').next().unwrap_or_default().trim())
     })?;
     let mut owners = BTreeMap::new();
     let mut keys = Vec::new();
@@ -136,7 +149,8 @@ mod tests {
         assert_eq!((&*key.name, &key.sha256), ("Acme", &sha256));
         assert_eq!((key.limits.max_requests, key.limits.priority), (Some(8), Some(Priority::Low)));
         for (text, cause) in [
-            ("[keys.a]\nsha256 = sesame".to_owned(), "line 2"),
+            ("[keys.a]\nsha256 = sesame".to_owned(), "line 2, column 10"),
+            ("[keys.a]\npriority = normal".into(), "needs straight quotes"),
             ("[keys.a]\nsha256 = 'sesame'".into(), "64 hex digits"),
             ("[keys]\na = 'sesame'".into(), "must be a table"),
             ("keys = 'sesame'".into(), "line 1"),

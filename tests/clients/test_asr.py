@@ -26,7 +26,14 @@ def test_bare_samples_give_subtitles_and_a_language_and_an_error_has_no_body(poo
         assert post("/detect-language", audio, **query).json()["language_code"] == code
     assert "whisperq" in api("GET", "/status").json()["version"]
 
-    refusals = [post("/asr", b"text", output="srt"), post("/asr", raw, output="doc"), api("POST", "/asr")]
+    assert words(post("//asr/", SMALL).text) == WEATHER
+
+    refusals = [
+        post("/v1/asr", SMALL),
+        post("/asr", b"text", output="srt"),
+        post("/asr", raw, output="doc"),
+        api("POST", "/asr"),
+    ]
     api.session.headers.clear()
     for refusal in [*refusals, post("/asr", raw)]:
         assert not refusal.ok and refusal.content == b"" and refusal.headers["Whisperq-Error"]

@@ -49,7 +49,7 @@ def test_a_job_is_queued_waited_for_read_listed_and_deleted_at_any_gateway(pool)
     api, other = Api(pool.gateway("gateway.max_upload_bytes=100KB")), Api(pool.gateway())
     assert api.submit().json()["error"]["code"] == "no_jobs"
     pool.worker().stop()
-    answer = api.submit(LARGE, metadata='{"call": [7, "é"]}', speakers="true")
+    answer = api.submit(LARGE, metadata='{"call": [7, "é"]}', speakers="true", model="gpt-transcribe")
     job, path = answer.json(), answer.headers["Location"]
     assert (answer.status_code, job["state"], job["metadata"]) == (202, "queued", {"call": [7, "é"]})
     assert other("GET", path + "?wait=0.1").json() == job and other("GET", path + "/result").status_code == 409
@@ -70,6 +70,9 @@ def test_a_job_is_queued_waited_for_read_listed_and_deleted_at_any_gateway(pool)
         ("diarized_json", '{"task'),
     ]:
         assert other("GET", f"{path}/result?response_format={name}").text.startswith(start)
+    assert verbose["languages"] == [{"code": "en"}]
+    for answer in (api("GET", path + "/result?format=srt"), api("GET", "/v1/jobs?status=failed")):
+        assert "was ignored" in answer.headers["Whisperq-Warning"]
     assert api.wait(failing)["error"]["code"] == "bad_audio"
     assert api("GET", f"/v1/jobs/{failing['id']}/result").json()["error"]["code"] == "bad_audio"
 
@@ -128,6 +131,7 @@ def test_a_repeated_post_gives_the_same_job_and_wrong_ones_give_none(pool):
         (api.submit(callback_url="https://example.com/"), 400, "gateway.callback_secret"),
         (api("POST", "/v1/jobs", json={"url": "https://example.com/a.wav"}), 400, "gateway.allow_urls"),
         (api("POST", "/v1/jobs", json={"language": "en"}), 400, "`url`"),
+        (api("POST", "/v1/jobs", json={"url": ["https://a.example", "https://b.example"]}), 400, "one `url`"),
         (api("POST", "/v1/jobs", data=SMALL), 400, "multipart"),
         (api("GET", "/v1/jobs?state=lost"), 400, "queued"),
         (api("GET", f"/v1/jobs/{job['id']}?wait=nan"), 400, "wait"),
@@ -211,6 +215,22 @@ def test_callbacks_are_signed_outlast_restarts_and_pass_a_dead_receiver(pool, si
         len({headers["webhook-id"] for headers, _ in site.at("/flaky")}) == 1
         and "sesame" not in gateway.log.read_text()
     )
+
+
+def test_deleting_a_job_ends_the_wait_for_it_and_stops_its_callback(pool, site):
+    pool.worker().stop()
+    gateway = pool.gateway(SIGNING, f"gateway.allow_urls={site.url}")
+    api = Api(gateway)
+    deleted, cancelled = (api.submit(callback_url=site.url + "/done").json()["id"] for _ in range(2))
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(Api(gateway), "GET", f"/v1/jobs/{deleted}?wait=300")
+        time.sleep(1)
+        assert api("DELETE", "/v1/jobs/" + deleted).ok
+        # It may see the job between its cancellation and its deletion.
+        assert waiting.result(120).json()["error"]["code"] in ("job_not_found", "cancelled")
+    pool.run("jobs", "cancel", cancelled)
+    ((_, body),) = eventually(lambda: site.at("/done"))
+    assert json.loads(body)["data"]["id"] == cancelled
 
 
 def test_every_accepted_job_gets_its_result_a_callback_and_one_count_while_everything_is_killed(pool, site):

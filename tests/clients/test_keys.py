@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,6 +113,22 @@ def test_queued_jobs_and_the_text_of_a_request_that_was_left_count_towards_the_l
     with eventually(lambda: api("POST", "/v1/audio/transcriptions", **request, stream=True)) as events:
         next(line for line in events.iter_lines() if b"delta" in line)
     assert 4 < eventually(lambda: api.usage()[1]) < 700
+
+
+@needs_nats
+def test_a_job_that_no_gateway_saw_end_does_not_hold_its_key_at_the_limit(pool):
+    keys, acme = pool.keys(acme="--audio-seconds-per-day 1")
+    pool.worker().stop()
+    gateway = pool.gateway(keys)
+    api = Api(gateway, acme)
+    job = api.submit().json()
+    assert int(api.submit().headers["Retry-After"]) <= 300
+    time.sleep(1.5)
+    assert api.submit().status_code == 429
+    gateway.kill()
+    for action in ("cancel", "delete"):
+        pool.run("jobs", action, job["id"])
+    eventually(Api(pool.gateway(keys), acme).submit)
 
 
 @needs_nats

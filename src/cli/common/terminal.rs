@@ -1,14 +1,15 @@
 //! Text for a terminal. Others choose the names of files and jobs, and a terminal would obey control characters in them.
 
 use std::fmt::Display;
+use std::io::{Write, stderr};
 
 pub fn printable(text: impl Display) -> String {
     text.to_string().replace(char::is_control, " ")
 }
 
-/// Writes one line to standard error.
+/// Writes one line to standard error. If that is closed or full, the command goes on.
 pub fn report(message: impl Display) {
-    eprintln!("{}", printable(message));
+    let _ = writeln!(stderr(), "{}", printable(message));
 }
 
 /// JSON on one line. JSON itself need not escape the control characters from U+007F on.

@@ -3,6 +3,7 @@
 use whisperq_client::settings as client;
 use whisperq_settings::Layers;
 
+use super::terminal::report;
 use crate::settings::Settings;
 
 /// The settings that decide what a worker writes and how fast, and that a caller may hope to change.
@@ -97,5 +98,5 @@ impl Role {
 }
 
 pub fn warn(what: &str, when: &str) {
-    eprintln!("whisperq: warning: {what} has no effect {when}");
+    report(format_args!("whisperq: warning: {what} has no effect {when}"));
 }

@@ -152,10 +152,10 @@ impl Output {
                 && (name == "-" || TRANSCRIPT_EXTENSIONS.iter().any(|extension| name.ends_with(extension)))
         };
         if let Some(folder) = self.output_dir.as_ref().filter(is_like_a_file) {
-            eprintln!(
+            report(format_args!(
                 "whisperq: warning: --output-dir makes a folder named {}; without it, the transcript is printed",
                 folder.display()
-            );
+            ));
         }
     }
 
@@ -210,10 +210,10 @@ impl Writer<'_> {
         let count = self.inputs.len();
         let pending: Vec<_> = (0..count).filter(|index| !is_written(index)).collect();
         if pending.len() < count {
-            eprintln!(
+            report(format_args!(
                 "whisperq: skipping {} of {count} files, which have their transcripts",
                 count - pending.len()
-            );
+            ));
         }
         pending
     }

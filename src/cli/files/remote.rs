@@ -10,6 +10,7 @@ use whisperq_protocol::{ErrorCode, Progress, Reply};
 use super::backend::Backend;
 use super::inputs::Input;
 use super::pace::Pace;
+use crate::cli::common::terminal::report;
 use crate::settings::Settings;
 
 /// A file whose worker or server has gone is sent again for this long, with these pauses.
@@ -95,7 +96,7 @@ impl Backend for Remote {
             });
             if is_worth_another_try && runs < MAX_RUNS && input.can_be_read_again() {
                 if is_unavailable && !self.has_warned.replace(true) {
-                    eprintln!("whisperq: warning: {error}; trying again");
+                    report(format_args!("whisperq: warning: {error}; trying again"));
                 }
                 tokio::time::sleep(PAUSE).await;
             } else if is_unavailable && self.client.workers().await.unwrap_or_default().is_empty() {

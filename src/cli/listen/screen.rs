@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use console::{Term, measure_text_width};
 use whisperq_protocol::{LiveEvent, LiveEventKind};
 
-use crate::cli::common::terminal::printable;
+use crate::cli::common::terminal::{printable, report};
 
 pub struct Screen {
     out: Term,
@@ -41,7 +41,7 @@ impl Screen {
             LiveEventKind::Skipped { channel, .. } => self.set_partial(*channel, ""),
             LiveEventKind::Done { warnings, .. } => {
                 self.partials.clear();
-                warnings.iter().for_each(|warning| eprintln!("whisperq: warning: {}", printable(warning)));
+                warnings.iter().for_each(|warning| report(format_args!("whisperq: warning: {warning}")));
             }
             _ => {}
         }

@@ -16,6 +16,9 @@ use crate::gateway::store::Count;
 use crate::settings::keys::Key;
 use crate::telemetry::trace;
 
+/// Queued jobs that fail or are deleted give their seconds back, so a key that is held up by those need not wait for tomorrow.
+const QUEUED_RETRY: Duration = Duration::from_secs(300);
+
 /// A response that streams must keep this.
 #[derive(Clone)]
 pub struct Call {
@@ -114,15 +117,21 @@ impl Call {
     pub async fn check_allowance(&self) -> Result<(), Failure> {
         let key = self.gateway.keys.by_hash(&self.key.sha256).ok_or_else(Failure::unknown_key)?;
         let Some(limit) = key.limits.audio_seconds_per_day else { return Ok(()) };
-        let used = self.gateway.meter.audio_seconds_today(&key.name).await;
+        let Count { audio_seconds, queued_seconds, .. } = self.gateway.meter.total_today(&key.name).await;
+        let used = audio_seconds + queued_seconds.max(0.0);
         if used < limit as f64 {
             return Ok(());
         }
         let until_midnight = 86_400 - OffsetDateTime::now_utc().unix_timestamp().rem_euclid(86_400);
+        let mut retry_after = Duration::from_secs(until_midnight as u64);
+        if audio_seconds < limit as f64 {
+            self.gateway.meter.doubt_queued(&key.name);
+            retry_after = retry_after.min(QUEUED_RETRY);
+        }
         let message = format!(
             "this key has used or queued {used:.0} s of audio today, by UTC, and its audio_seconds_per_day is {limit}"
         );
-        let busy = protocol::Error::busy(message, Duration::from_secs(until_midnight as u64));
+        let busy = protocol::Error::busy(message, retry_after);
         Err(Failure::from(busy).with_code("insufficient_quota"))
     }
 }

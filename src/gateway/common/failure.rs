@@ -39,12 +39,13 @@ impl Failure {
         Self { code, ..self }
     }
 
+    pub fn no_key() -> Self {
+        let message = "send the gateway's key as `Authorization: Bearer KEY`";
+        Self::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
+    }
+
     pub fn unknown_key() -> Self {
-        Self::new(
-            StatusCode::UNAUTHORIZED,
-            "invalid_api_key",
-            "send the gateway's key as `Authorization: Bearer KEY`",
-        )
+        Self { message: "that key is wrong, or has been removed".into(), ..Self::no_key() }
     }
 }
 

@@ -15,6 +15,8 @@ use crate::gateway::store::{Count, DayRecord, Store, Usage, date};
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A caller waits no longer for the store.
 const MAX_WAIT: Duration = Duration::from_millis(500);
+/// Checking a key's queued seconds may read the records of all its jobs of the day.
+const DOUBT_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Meter {
     store: Option<Arc<Store>>,
@@ -40,6 +42,7 @@ struct State {
     /// What jobs and other gateways had added at `read_at`.
     others: Count,
     read_at: Option<Instant>,
+    doubted_at: Option<Instant>,
 }
 
 impl Meter {
@@ -74,8 +77,8 @@ impl Meter {
         }
     }
 
-    /// Over all gateways, and with the jobs that are queued.
-    pub async fn audio_seconds_today(&self, key: &str) -> f64 {
+    /// Over all gateways.
+    pub async fn total_today(&self, key: &str) -> Count {
         let day = self.today(key);
         let is_fresh = |state: &State| state.read_at.is_some_and(|at| at.elapsed() <= INTERVAL);
         if !matches!(tokio::time::timeout(MAX_WAIT, self.sync(&day, is_fresh)).await, Ok(Ok(()))) {
@@ -85,7 +88,18 @@ impl Meter {
         let state = day.state.lock();
         let mut total = state.others;
         total += state.own;
-        total.audio_seconds + total.queued_seconds.max(0.0)
+        total
+    }
+
+    /// Has the store check, in the background, that the key's queued seconds are of jobs that still exist.
+    pub fn doubt_queued(&self, key: &str) {
+        let day = self.today(key);
+        let mut state = day.state.lock();
+        let is_due = state.doubted_at.is_none_or(|at| at.elapsed() > DOUBT_INTERVAL);
+        let Some(store) = self.store.clone().filter(|_| is_due) else { return };
+        state.doubted_at = Some(Instant::now());
+        drop(state);
+        tokio::spawn(async move { store.jobs.release_lost(&day.key, &day.date, &store.usage).await });
     }
 
     pub async fn usage(&self, key: &str) -> Result<Usage> {

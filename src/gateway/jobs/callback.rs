@@ -18,7 +18,7 @@ use crate::gateway::store::{Job, Record};
 const TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-pub const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
 /// Callbacks on their way from one gateway: in all, and to one path of one server.
 const MAX_SENDING: usize = 1024;
 const MAX_FOR_PATH: usize = 32;
@@ -48,6 +48,12 @@ pub fn pause(age: Duration) -> Duration {
     (FIRST_PAUSE + age / 2).min(LONGEST_PAUSE)
 }
 
+/// `None` gives up. A result that is kept for only `max_age` cannot be delivered after that.
+pub fn retry_after(age: Duration, max_age: Option<Duration>) -> Option<Duration> {
+    Some(pause(age))
+        .filter(|pause| age < GIVE_UP_AFTER && max_age.is_none_or(|max_age| age + *pause < max_age))
+}
+
 /// The error is for the log.
 pub async fn send(gateway: &Gateway, url: Url, record: &Record, job: &Job) -> Result<(), String> {
     let key = gateway.signing_key.as_ref().ok_or("this gateway has no gateway.callback_secret")?;
@@ -74,11 +80,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_grow_from_five_seconds_for_a_day() {
-        let mut age = Duration::ZERO;
-        let pauses = Vec::from_iter(std::iter::from_fn(|| {
-            Some(pause(age)).filter(|_| age < GIVE_UP_AFTER).inspect(|pause| age += *pause)
-        }));
-        assert!(pauses[0].as_secs() == 5 && pauses.is_sorted() && pauses.len() < 50);
+    fn pauses_grow_from_five_seconds_for_a_day_or_while_the_result_is_kept() {
+        for (kept_s, last_try_s) in [(None, 86_400..90_000), (Some(3600), 2400..3600)] {
+            let mut age = Duration::ZERO;
+            let next = || retry_after(age, kept_s.map(Duration::from_secs)).inspect(|pause| age += *pause);
+            let pauses = Vec::from_iter(std::iter::from_fn(next));
+            assert!(pauses[0].as_secs() == 5 && pauses.is_sorted() && pauses.len() < 50);
+            assert!(last_try_s.contains(&age.as_secs()));
+        }
     }
 }

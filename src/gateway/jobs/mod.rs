@@ -19,11 +19,11 @@ use tokio::time::{Instant, sleep_until};
 use whisperq_client::{JobState, NO_JOBS};
 use whisperq_protocol::field::Field;
 use whisperq_protocol::value::Value;
-use whisperq_protocol::{Answer, Task};
+use whisperq_protocol::{Answer, Task, quoted};
 
 use super::common::slots::Claim;
-use super::common::{Call, Failure, json, parameter, query};
-use super::openai::form::{Form, Format};
+use super::common::{Call, Failure, annotated, json, parameter, query};
+use super::openai::form::{Form, Format, without_index};
 use super::openai::transcript;
 use super::store::{Job, Record, Store};
 pub use results::follow_results;
@@ -33,7 +33,7 @@ pub use submit::{Extra, submit};
 const MAX_WAIT_S: f64 = 300.0;
 const FIRST_POLL: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_millis(500);
-/// Each of a key's waiting requests adds this to their pauses, so that together they ask at most 500 times a second.
+/// Each of a key's waiting requests adds this to their pauses, so that together they look at most 500 times a second.
 const POLL_PER_WAITER: Duration = Duration::from_millis(2);
 const DEFAULT_LIMIT: usize = 20;
 const MAX_LIMIT: usize = 1000;
@@ -75,13 +75,16 @@ pub async fn show(
         call.gateway.stop.run_until_cancelled(sleep_until(next.min(until))).await;
         pause = pause.mul_f64(1.5).min(LONGEST_POLL);
         // Looking at a queued job reads all of it.
-        if Instant::now() >= until || store.jobs.admin.has_result(&id).await? {
+        if Instant::now() >= until
+            || store.jobs.admin.has_result(&id).await?
+            || store.jobs.record(&id).await?.is_none()
+        {
             job = store.jobs.job(&record).await?.ok_or_else(unknown)?;
         }
     }
     // So that a caller who has seen its job end finds it in its usage. A failure is left to `results`.
     let _ = store.jobs.count(&record, &job, &store.usage).await;
-    Ok(json(&job))
+    Ok(annotated(json(&job), ignored(&uri, &["wait"]).as_slice()))
 }
 
 pub async fn result(
@@ -91,16 +94,13 @@ pub async fn result(
 ) -> Result<Response, Failure> {
     let mut form = Form::default();
     form.response.response_format = Format::VerboseJson;
-    let is_response = |name: &str| {
-        ["response_format", "include", "subtitles", "timestamp_granularities"]
-            .iter()
-            .any(|own| name.starts_with(own))
-    };
-    form.read_fields(
-        query(&uri).filter(|(name, _)| is_response(name)).map(|(name, value)| (name.into(), value.into())),
-    )?;
+    let own = ["response_format", "include", "subtitles", "timestamp_granularities"];
+    let fields = query(&uri).filter(|(name, _)| own.contains(&without_index(name)));
+    form.read_fields(fields.map(|(name, value)| (name.into(), value.into())))?;
     form.check_response()?;
+    form.warnings.extend(ignored(&uri, &own));
     let (store, record) = find(&call, &id).await?;
+    form.response.lists_languages = record.lists_languages;
     let _turn = RESULT_READERS.acquire().await;
     let mut reply = match store.jobs.answer(&record).await?.ok_or_else(unknown)? {
         Some(Answer::Reply(reply)) => reply,
@@ -134,7 +134,7 @@ pub async fn list(Extension(call): Extension<Call>, uri: Uri) -> Result<Response
             own_record(&call, store, &id)
                 .await?
                 .ok_or_else(|| {
-                    Failure::bad_request(Some("after"), "`after` must be the id of a job that still exists")
+                    Failure::bad_request(Some("after"), "`after` must be the id of a job that still exists; if you have deleted a page's jobs, leave it out")
                 })?
                 .revision
         }
@@ -147,7 +147,7 @@ pub async fn list(Extension(call): Extension<Call>, uri: Uri) -> Result<Response
     let mut data: Vec<Job> = pin!(wanted.take(limit + 1)).try_collect().await?;
     let has_more = data.len() > limit;
     data.truncate(limit);
-    Ok(json(&JobList { data, has_more }))
+    Ok(annotated(json(&JobList { data, has_more }), ignored(&uri, &["state", "limit", "after"]).as_slice()))
 }
 
 pub async fn delete(Extension(call): Extension<Call>, Path(id): Path<String>) -> Result<Response, Failure> {
@@ -157,6 +157,12 @@ pub async fn delete(Extension(call): Extension<Call>, Path(id): Path<String>) ->
     let deleting = call.gateway.tasks.spawn(async move { own.jobs.delete(&record, &own.usage).await });
     let existed = deleting.await.map_err(Failure::unavailable)??;
     existed.then(|| json(&Deleted { id, deleted: true })).ok_or_else(unknown)
+}
+
+/// A warning, if the query has a parameter that is not `known`.
+fn ignored(uri: &Uri, known: &[&str]) -> Option<String> {
+    let (name, _) = query(uri).find(|(name, _)| !known.contains(&without_index(name)))?;
+    Some(format!("the parameter {} was ignored; this route takes {}", quoted(&name), known.join(", ")))
 }
 
 async fn store(call: &Call) -> Result<&Arc<Store>, Failure> {

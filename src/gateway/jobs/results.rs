@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use async_nats::jetstream::consumer::PullConsumer;
 use async_nats::jetstream::{AckKind, Message};
 use futures_util::{StreamExt, TryStreamExt};
 use reqwest::Url;
 use time::OffsetDateTime;
+use whisperq_protocol::ErrorCode;
 
 use super::callback::{self, Receivers};
 use crate::gateway::common::Gateway;
-use crate::gateway::store::{Job, Record, Store};
+use crate::gateway::store::{Job, Record, Results, Store};
 use crate::settings::Settings;
 use crate::telemetry::{METRICS, label};
 
@@ -24,6 +24,8 @@ const PULL_EXPIRY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(1);
 /// A pull that has not ended by then was lost with its connection.
 const PULL_TIMEOUT: Duration = Duration::from_secs(15);
+/// A job that is deleted is cancelled first. So a cancelled job's callback waits this long, to see whether the job stays.
+const DELETION: Duration = Duration::from_secs(10);
 const LONGEST_SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// A younger record may be of a job that is being queued.
 const LEAST_SWEPT_AGE: Duration = Duration::from_secs(60);
@@ -75,20 +77,20 @@ impl Follower {
         }
     }
 
-    async fn pull(self: &Arc<Self>, consumer: &PullConsumer) -> Result<()> {
+    async fn pull(self: &Arc<Self>, Results { consumer, max_age }: &Results) -> Result<()> {
         let batch = consumer.batch().max_messages(BATCH).expires(PULL_EXPIRY).messages().await?;
         let results = batch.take_until(async {
             self.gateway.stop.cancelled().await;
             tokio::time::sleep(PULL_EXPIRY).await;
         });
         let handle = |result| async {
-            self.clone().handle(result).await;
+            self.clone().handle(result, *max_age).await;
             Ok(())
         };
         results.try_for_each_concurrent(None, handle).await.map_err(anyhow::Error::from_boxed)
     }
 
-    async fn handle(self: Arc<Self>, result: Message) {
+    async fn handle(self: Arc<Self>, result: Message, max_age: Option<Duration>) {
         let (record, job) = match self.settle(&result).await {
             Ok(Some(ended)) => ended,
             Ok(None) => return finish(&result, None).await,
@@ -100,6 +102,11 @@ impl Follower {
         let Some(url) = record.callback_url.as_deref().and_then(|url| Url::parse(url).ok()) else {
             return finish(&result, None).await;
         };
+        if is_first_time(&result)
+            && job.error.as_ref().is_some_and(|error| error.code == ErrorCode::Cancelled)
+        {
+            return finish(&result, Some(DELETION)).await;
+        }
         let Some(slots) = self.receivers.try_take(&url) else {
             // The receiver has not been tried, so its turn comes again sooner than after a failure.
             let pause = callback::pause(age(&result)).mul_f64(0.1 + fastrand::f64() / 4.0);
@@ -107,10 +114,9 @@ impl Follower {
         };
         self.gateway.tasks.clone().spawn(async move {
             let receiver = url.origin().ascii_serialization();
-            let age = age(&result);
             let sent = callback::send(&self.gateway, url, &record, &job).await;
             drop(slots);
-            let pause = (sent.is_err() && age < callback::GIVE_UP_AFTER).then(|| callback::pause(age));
+            let pause = sent.is_err().then(|| callback::retry_after(age(&result), max_age)).flatten();
             let outcome = match (&sent, pause) {
                 (Ok(()), _) => "delivered",
                 (Err(_), Some(_)) => "failed",
@@ -137,8 +143,7 @@ impl Follower {
         };
         let Some(job) = jobs.job(&record).await?.filter(Job::has_ended) else { return Ok(None) };
         jobs.count(&record, &job, &self.store.usage).await?;
-        let is_first_time = result.info().is_ok_and(|info| info.delivered == 1);
-        if is_first_time
+        if is_first_time(result)
             && self.gateway.keys.has_several()
             && let Some(next) = jobs.after(&record).await?
         {
@@ -146,6 +151,10 @@ impl Follower {
         }
         Ok(Some((record, job)))
     }
+}
+
+fn is_first_time(result: &Message) -> bool {
+    result.info().is_ok_and(|info| info.delivered == 1)
 }
 
 /// The time since the job's end.

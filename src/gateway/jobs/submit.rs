@@ -23,7 +23,7 @@ use whisperq_protocol::{Encoding, Error, Options, Subtitles, Task, names, reques
 use super::{no_jobs, store};
 use crate::gateway::common::urls::{self, UrlFault};
 use crate::gateway::common::{Call, Failure, annotated, json, json_limit};
-use crate::gateway::openai::form::Form;
+use crate::gateway::openai::form::{Form, Format, ResponseOptions};
 use crate::gateway::openai::known;
 use crate::gateway::store::{Count, Job, Record, Store, job_id};
 
@@ -73,6 +73,7 @@ pub async fn submit(Extension(call): Extension<Call>, request: Request) -> Resul
     let mut record = Record::new(id, &call.key.name);
     record.callback_url = callback_url;
     record.metadata = metadata;
+    record.lists_languages = form.response.lists_languages;
     if idempotency_key.is_some() {
         record.request_sha256 = Some(fingerprint(&mut source, &options, &record).await?);
     }
@@ -160,8 +161,12 @@ fn refusal(field: &'static str, fault: UrlFault) -> Failure {
 
 /// The result may be asked for in any format, so it gets all that they need.
 fn options(form: &mut Form) -> Options {
-    if form.response.stream || form.response.has_logprobs() || !form.response.subtitles.is_empty() {
-        form.warn("`stream`, `include` and `subtitles` were ignored; the last two go in the query of the job's result".into());
+    let ResponseOptions { stream, names_format, response_format, subtitles, .. } = &form.response;
+    // That format has its effect, which is to find speakers.
+    let wants_format =
+        *names_format && !matches!(response_format, Format::VerboseJson | Format::DiarizedJson);
+    if *stream || wants_format || form.response.has_logprobs() || !subtitles.is_empty() {
+        form.warn("`stream`, `response_format`, `include` and `subtitles` were ignored; all but the first go in the query of the job's result".into());
     }
     let mut options = form.options(Task::Transcribe);
     options.return_timestamps = Some(true);

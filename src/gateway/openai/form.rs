@@ -30,6 +30,8 @@ const MAX_WARNINGS: usize = 16;
 pub struct ResponseOptions {
     #[schemars(default)]
     pub response_format: Format,
+    #[schemars(skip)]
+    pub names_format: bool,
     /// `word` adds `words` to `verbose_json`.
     #[schemars(default)]
     timestamp_granularities: Vec<Granularity>,
@@ -199,7 +201,10 @@ impl Form {
             return Err(whisperq_protocol::Error::too_large(message).into());
         }
         if let Some(extra) = self.extra.get_mut(name.as_str()) {
-            *extra = Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+            let text = text.trim();
+            if !text.is_empty() && extra.replace(text.to_owned()).is_some_and(|earlier| earlier != text) {
+                return Err(Failure::bad_request(None, format!("send one `{name}` in each request")));
+            }
             return Ok(());
         }
         let wrong = |field: &'static str, expected: &str| {
@@ -208,6 +213,7 @@ impl Form {
         match (name.as_str(), text.trim().to_ascii_lowercase().as_str()) {
             (_, "") => {}
             ("response_format", word) => {
+                response.names_format = true;
                 response.response_format = choice(word).ok_or_else(|| {
                     wrong("response_format", "json, text, srt, vtt, verbose_json or diarized_json")
                 })?
@@ -329,7 +335,7 @@ impl Form {
 }
 
 /// Lists come as `name`, `name[]` or `name[0]`.
-fn without_index(name: &str) -> &str {
+pub fn without_index(name: &str) -> &str {
     let index = name.strip_suffix(']').and_then(|name| name.rsplit_once('['));
     index.filter(|(_, index)| index.bytes().all(|byte| byte.is_ascii_digit())).map_or(name, |(name, _)| name)
 }

@@ -3,153 +3,32 @@
 //! A `Record` is written once, just before its job is queued, so the bucket's order is that of the jobs. A job is there only
 //! while both its record and the queued job or its result are. An `End` is written once the job's usage is counted.
 
+use std::pin::pin;
+
 use anyhow::{Context, Result};
 use futures_util::{Stream, TryStreamExt, stream};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 use time::OffsetDateTime;
-use time::format_description::well_known::Rfc3339;
 use tokio::sync::Mutex;
 use whisperq_client::nats::jetstream::Size;
 use whisperq_client::{Client, JobState};
-use whisperq_protocol::{Answer, Error, names};
+use whisperq_protocol::{Answer, names};
 
-use super::{Count, DayRecord, UsageStore, VERSION, date};
+use super::record::{End, Job, Record, at_revision, record_key, records_of};
+use super::{Count, DayRecord, UsageStore, date};
 use crate::nats::Bucket;
 use crate::nats::admin::{Admin, Summary};
 use crate::settings::Settings;
-use crate::settings::keys::digest;
 
-/// An id is this, the start of a hash of its key's name, and hex digits of its own.
-const ID_START: &str = "job_";
-const OWNER_DIGITS: usize = 8;
-const OWN_DIGITS: usize = 32;
+/// The part of a day's usage that jobs add to.
+const JOBS_PART: &str = "jobs";
 /// A list reads this many revisions at first, and four times as many each time that it needs more.
 const FIRST_WALK: u64 = 64;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    v: u32,
-    pub id: String,
-    /// The name of its key.
-    pub key: String,
-    /// Tells apart jobs that had one id in turn.
-    pub nonce: String,
-    created_at_ms: i64,
-    /// With an `Idempotency-Key`: a hash of the request.
-    pub request_sha256: Option<String>,
-    /// If its key has a daily limit: the length of the audio, as far as the gateway could tell.
-    #[serde(default)]
-    pub expected_s: f64,
-    pub callback_url: Option<String>,
-    pub metadata: Option<Map<String, Value>>,
-    #[serde(skip)]
-    pub revision: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct End {
-    v: u32,
-    duration: Option<f64>,
-    error: Option<Error>,
-}
-
-/// A job, as its caller sees it.
-#[derive(Serialize, JsonSchema)]
-pub struct Job {
-    pub id: String,
-    #[schemars(with = "String", extend("enum" = ["queued", "running", "done", "failed"]))]
-    pub state: JobState,
-    #[schemars(extend("format" = "date-time"))]
-    created_at: String,
-    /// The seconds of audio that are transcribed.
-    done_s: f64,
-    /// The length of the audio: unknown until the job runs, and an estimate until it is done.
-    pub duration: Option<f64>,
-    /// Why it failed.
-    error: Option<Error>,
-    /// As it was given.
-    metadata: Option<Map<String, Value>>,
-}
 
 pub struct JobStore {
     pub admin: Admin,
     bucket: Bucket,
     /// This gateway's jobs would only undo one another's writes to a day's record.
     counting: Mutex<()>,
-}
-
-/// The same `seed` gives the same id, for the same key.
-pub fn job_id(key: &str, seed: &str) -> String {
-    format!("{ID_START}{}{}", owner(key), &digest(&format!("{key}\n{seed}"))[..OWN_DIGITS])
-}
-
-fn owner(key: &str) -> String {
-    digest(key)[..OWNER_DIGITS].to_owned()
-}
-
-/// `None` for an id that no gateway gave.
-fn record_key(id: &str) -> Option<String> {
-    let is_ours = |digits: &&str| digits.len() == OWNER_DIGITS + OWN_DIGITS && names::is_token(digits);
-    let (owner, own) = id.strip_prefix(ID_START).filter(is_ours)?.split_at(OWNER_DIGITS);
-    Some(format!("job.{owner}.{own}"))
-}
-
-fn records_of(key: &str) -> String {
-    format!("job.{}.*", owner(key))
-}
-
-fn at_revision(record: Option<Record>, revision: u64) -> Option<Record> {
-    record.map(|record| Record { revision, ..record })
-}
-
-impl Record {
-    pub fn new(id: String, key: &str) -> Self {
-        Self {
-            v: VERSION,
-            id,
-            key: key.into(),
-            nonce: names::new_id(),
-            created_at_ms: 0,
-            request_sha256: None,
-            expected_s: 0.0,
-            callback_url: None,
-            metadata: None,
-            revision: 0,
-        }
-    }
-
-    fn created_at(&self) -> OffsetDateTime {
-        OffsetDateTime::UNIX_EPOCH.saturating_add(time::Duration::milliseconds(self.created_at_ms))
-    }
-
-    fn end_key(&self) -> String {
-        format!("end.{}", self.nonce)
-    }
-
-    pub fn job(&self, state: JobState) -> Job {
-        Job {
-            id: self.id.clone(),
-            state,
-            created_at: self.created_at().truncate_to_second().format(&Rfc3339).unwrap_or_default(),
-            done_s: 0.0,
-            duration: None,
-            error: None,
-            metadata: self.metadata.clone(),
-        }
-    }
-
-    fn ended(&self, End { duration, error, .. }: End) -> Job {
-        let state = if error.is_some() { JobState::Failed } else { JobState::Done };
-        Job { done_s: duration.unwrap_or(0.0), duration, error, ..self.job(state) }
-    }
-}
-
-impl Job {
-    pub fn has_ended(&self) -> bool {
-        matches!(self.state, JobState::Done | JobState::Failed)
-    }
 }
 
 impl JobStore {
@@ -204,8 +83,8 @@ impl JobStore {
         }
         Ok(self.admin.look_up(&record.id).await?.map(
             |(Summary { state, done_s, duration, error, .. }, _)| match state {
-                JobState::Done | JobState::Failed => record.ended(End { v: VERSION, duration, error }),
-                _ => Job { done_s: done_s.unwrap_or(0.0), duration, ..record.job(state) },
+                JobState::Done | JobState::Failed => record.ended(End::new(duration, error)),
+                _ => record.unfinished(state, done_s, duration),
             },
         ))
     }
@@ -231,13 +110,13 @@ impl JobStore {
             {
                 return Ok(None);
             }
-            *day.parts.entry("jobs".into()).or_default() +=
+            *day.parts.entry(JOBS_PART.into()).or_default() +=
                 Count { requests: 1, audio_seconds: job.done_s, queued_seconds: -record.expected_s };
             day.counted_jobs.push(record.nonce.clone());
             Ok(Some(day))
         };
         usage.update(&record.key, &date, add).await?;
-        let end = End { v: VERSION, duration: job.duration, error: job.error.clone() };
+        let end = End::new(job.duration, job.error.clone());
         // If this fails, as in a full bucket, the job's name stays in the day's record.
         if self.bucket.put(&record.end_key(), &end, 0).await.is_err() {
             return Ok(());
@@ -305,6 +184,35 @@ impl JobStore {
     pub async fn is_waiting(&self, key: &str) -> Result<bool> {
         let Some(latest) = self.bucket.get::<Record>(&records_of(key)).await?.0 else { return Ok(false) };
         Ok(self.job(&latest).await?.is_some_and(|job| !job.has_ended()))
+    }
+
+    /// Takes the key's queued seconds out of a day's record if none of its jobs is left to do so. That happens only if one was
+    /// lost or deleted before any gateway had counted it.
+    pub async fn release_lost(&self, key: &str, day: &str, usage: &UsageStore) -> Result<()> {
+        // A job's seconds are added after it is queued, so the jobs are read after the day's record.
+        let release = |mut stored: DayRecord| async move {
+            let queued_seconds = stored.total().queued_seconds;
+            if queued_seconds <= 0.0 || self.has_uncounted(key, day).await? {
+                return Ok(None);
+            }
+            stored.parts.entry(JOBS_PART.into()).or_default().queued_seconds -= queued_seconds;
+            Ok(Some(stored))
+        };
+        usage.update(key, day, release).await.map(drop)
+    }
+
+    async fn has_uncounted(&self, key: &str, day: &str) -> Result<bool> {
+        let mut records = pin!(self.newest_first(key, u64::MAX));
+        while let Some(record) = records.try_next().await?.filter(|record| *date(record.created_at()) >= *day)
+        {
+            if record.expected_s > 0.0
+                && !self.is_counted(&record).await?
+                && self.job(&record).await?.is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Forgets the jobs that are older than `age` and whose results are gone.

@@ -1,6 +1,7 @@
 //! What gateways keep in JetStream, so that any one can answer for any other. `docs/guarantees.md` gives the formats.
 
 mod jobs;
+mod record;
 mod usage;
 
 use std::sync::Arc;
@@ -15,7 +16,8 @@ use whisperq_protocol::names;
 
 use crate::nats::{bucket_config, ensure_consumer, ensure_stream};
 use crate::settings::{self, Settings};
-pub use jobs::{Job, JobStore, Record, job_id};
+pub use jobs::JobStore;
+pub use record::{Job, Record, job_id};
 pub use usage::{Count, DayRecord, Usage, UsageStore, date};
 
 const VERSION: u32 = 1;
@@ -39,7 +41,15 @@ pub struct Store {
     /// Whether the buckets have ever been there. `None` until that has been tried.
     has_buckets: watch::Sender<Option<bool>>,
     /// `None` when it is due to be checked.
-    consumer: Mutex<Option<PullConsumer>>,
+    consumer: Mutex<Option<Results>>,
+}
+
+/// The consumer of the results bucket.
+#[derive(Clone)]
+pub struct Results {
+    pub consumer: PullConsumer,
+    /// How long the bucket keeps a result, if not for ever.
+    pub max_age: Option<Duration>,
 }
 
 impl Store {
@@ -107,7 +117,7 @@ impl Store {
     }
 
     /// The consumer of results, once all that a job needs is there. It fails until a worker has made the results bucket.
-    pub async fn consumer(&self) -> Result<PullConsumer> {
+    pub async fn consumer(&self) -> Result<Results> {
         self.client.check_connection()?;
         if let Some(consumer) = &*self.consumer.lock() {
             return Ok(consumer.clone());
@@ -127,6 +137,7 @@ impl Store {
             ..Default::default()
         };
         let consumer = ensure_consumer(&results, CONSUMER, config).await?;
-        Ok(self.consumer.lock().insert(consumer).clone())
+        let max_age = Some(results.get_info().await?.config.max_age).filter(|age| !age.is_zero());
+        Ok(self.consumer.lock().insert(Results { consumer, max_age }).clone())
     }
 }
