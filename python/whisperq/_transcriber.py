@@ -80,7 +80,7 @@ class BaseTranscriber(Closing):
     ) -> Iterator[Transcript | Error]:
         """Transcribes several recordings in shared batches, and yields their results in order. A failure is yielded too.
 
-        It reads `audios` as it goes. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
+        It reads `audios` ahead of the results, so each path must be a file of its own. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
         """
         many = self._many(audios, sampling_rate, concurrency, options, progress)
         with closing(many.steps()) as steps:
@@ -153,6 +153,8 @@ class BaseTranscriber(Closing):
             self._backend.transcribe,
             own,
             fields,
+            # The caller's code goes on between the files of `transcribe_many`, and may reuse one.
+            bar is None,
             convert=convert,
             on_update=lambda times: bar.show(*times) if bar else None,
         )

@@ -8,6 +8,7 @@ import os
 import pickle
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,6 +64,8 @@ def test_every_form_of_audio_gives_the_same_words(stt):
     ]:
         assert words(stt.transcribe(audio, sampling_rate=rate, language="en").text) == WEATHER
 
+    read = io.BytesIO(LARGE)
+    read.read()
     for audio, options, code, cause in [
         (b"text", {}, "bad_audio", "not audio"),
         ("absent.wav", {}, "bad_request", "absent.wav"),
@@ -74,6 +77,9 @@ def test_every_form_of_audio_gives_the_same_words(stt):
         (floats * numpy.nan, {"sampling_rate": 16000}, "bad_audio", "NaN"),
         (io.StringIO("text"), {}, "bad_request", "binary mode"),
         (None, {}, "bad_request", "NoneType"),
+        (file, {}, "bad_request", "closed file"),
+        (read, {}, "bad_request", "seek"),
+        (numpy.zeros((0, 2)), {"sampling_rate": 16000}, "bad_audio", "no samples"),
     ]:
         with pytest.raises(whisperq.Error, match=cause) as caught:
             stt.transcribe(audio, **options)
@@ -101,6 +107,7 @@ def test_a_transcript_is_typed_prints_well_and_gives_subtitles_and_a_dict(stt):
 
 def test_the_options_and_results_are_those_of_the_protocol():
     request, reply = (json.loads((ROOT / f"docs/schema/{name}.json").read_text()) for name in ("request", "reply"))
+    assert all(re.search(rf"\b{name}[:,]", whisperq.Options.__doc__) for name in whisperq.Options.__annotations__)
     assert set(whisperq.Options.__annotations__) == set(request["properties"]) - {"accept_object"}
     for name in ("Chunk", "Word", "Turn", "Speaker", "Paragraph", "Skipped", "Statistics", "Timings", "Reply"):
         own = getattr(whisperq, name.replace("Reply", "Transcript")).__dataclass_fields__
@@ -120,8 +127,30 @@ def test_many_files_come_in_order_with_failures_as_items(stt):
             "de",
             "bad_request",
         ] * 3
-    with pytest.raises(TypeError):
-        next(stt.transcribe_many(str(FILE)))
+    for one in (str(FILE), FILE, numpy.zeros(16000)):
+        with pytest.raises(TypeError, match="for one"):
+            next(stt.transcribe_many(one, sampling_rate=16000))
+
+
+def test_a_generator_may_delete_its_files_be_slow_or_fail_and_gets_no_other_files_text(stt, tmp_path, long_file):
+    scratch, results = tmp_path / "scratch", []
+
+    def files():
+        for source in (FILE, FIXTURES / "german.opus"):
+            yield shutil.copy(source, scratch)
+            scratch.unlink()
+        for source in (long_file, FILE):
+            yield shutil.copy(source, scratch)
+        while not results:
+            time.sleep(0.2)
+            yield b"text"
+        raise OSError("gone")
+
+    with pytest.raises(OSError, match="gone"):
+        results.extend(stt.transcribe_many(files(), concurrency=10_000))
+    first, second, overwritten, last = results[:4]
+    assert (first.language, second.language, words(last.text)) == ("en", "de", WEATHER)
+    assert "written to" in overwritten.message
 
 
 def test_threads_and_tasks_share_batches_and_warnings_go_to_logging(caplog):
@@ -145,6 +174,9 @@ def test_a_live_stream_gives_its_events_to_a_loop_of_either_kind(stt):
     with stt.live(language="en", word_timestamps=True) as stream:
         stream.send(audio)
         stream.send(numpy.frombuffer(audio, "<i2") / 32768)
+        for wrong in ("f4", "i4"):
+            with pytest.raises(whisperq.Error, match="full scale"):
+                stream.send(numpy.frombuffer(audio, "<i2").astype(wrong))
         stream.end()
         events = list(stream)
     assert [words(event.text) for event in events if event.type == "final"] == [WEATHER] * 2 and events[
@@ -164,7 +196,17 @@ def test_a_live_stream_gives_its_events_to_a_loop_of_either_kind(stt):
     assert "weather" in asyncio.run(converse()).text
 
 
+def test_a_stream_that_has_lost_its_worker_says_so(pool, caplog):
+    worker = pool.worker()
+    with whisperq.connect(pool.url) as stt, stt.live():
+        worker.stop()
+        eventually(lambda: "waits for another" in caplog.text)
+
+
 def test_a_pool_has_jobs(pool):
+    with pytest.raises(whisperq.Error, match="nats.url") as caught:
+        whisperq.connect("http://127.0.0.1:1")
+    assert not caught.value.retryable
     with pytest.raises(whisperq.Error, match="cannot connect") as caught:
         pool.server.kill()
         whisperq.connect(pool.url)

@@ -91,6 +91,7 @@ impl<T: Transport> Resumer<T> {
     async fn follow_and_resume(&mut self, link: T::Link) -> Result<(), Error> {
         let mut link = Ok(link);
         let mut failing_since = None;
+        let mut has_warned = false;
         loop {
             let began = Instant::now();
             let offset = self.state.offset;
@@ -115,11 +116,17 @@ impl<T: Transport> Resumer<T> {
             };
             match failing_since {
                 _ if !may_resume => return Err(error),
-                None => failing_since = Some(Instant::now()),
+                None => {
+                    failing_since = Some(Instant::now());
+                    has_warned = false;
+                }
                 Some(since) if since.elapsed() > self.retry_for.max(MIN_RESUME_WAIT) => {
                     return Err(error);
                 }
                 Some(_) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!(cause = %error, "a live stream has lost its worker, and waits for another");
+                    }
                     self.take_audio_during(sleep(jittered(error.retry_after().unwrap_or(RETRY)))).await
                 }
             }

@@ -112,7 +112,7 @@ impl Client {
                     ConnectErrorKind::AuthorizationViolation | ConnectErrorKind::Authentication => {
                         "check the token, or the user and password, in the [nats] settings"
                     }
-                    _ => "start one with `nats-server -js`, or check --nats-url",
+                    _ => "start one with `nats-server -js`, or check its address, --nats-url or nats.url",
                 };
                 Error::unavailable(format!(
                     "cannot connect to the NATS server at {} ({error}); {advice}",

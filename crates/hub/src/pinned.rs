@@ -49,7 +49,7 @@ impl Pinned {
         if target.is_file() {
             return Ok(());
         }
-        let repository = Repository::at(&endpoint, self.path, None)?;
+        let repository = Repository::public(&endpoint, self.path)?;
         let remote = RemoteFile {
             url: repository.url(self.path)?,
             commit: String::new(),

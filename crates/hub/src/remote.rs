@@ -36,6 +36,8 @@ pub struct Repository {
     id: String,
     endpoint: Url,
     token: Option<String>,
+    /// What a user can do about a refusal, with its punctuation.
+    advice: &'static str,
     client: Client,
 }
 
@@ -52,10 +54,14 @@ impl Repository {
         let token_file = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
         let token = token.or_else(|| std::fs::read_to_string(token_file).ok());
-        Self::at(&hub_endpoint(), id, token).context("HF_ENDPOINT cannot be used")
+        Ok(Self {
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            advice: "; if you gave the name, check it, and set HF_TOKEN for a private model",
+            ..Self::public(&hub_endpoint(), id).context("HF_ENDPOINT cannot be used")?
+        })
     }
 
-    pub fn at(endpoint: &str, id: &str, token: Option<String>) -> Result<Self> {
+    pub fn public(endpoint: &str, id: &str) -> Result<Self> {
         let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         // The timeout applies to each read, and not to the whole of a file.
         let timeout = Duration::from_secs(timeout.unwrap_or(30).into());
@@ -63,7 +69,8 @@ impl Repository {
         Ok(Self {
             id: id.to_owned(),
             endpoint: endpoint.parse().context("the endpoint is no URL")?,
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            token: None,
+            advice: "",
             client: crate::https::blocking_client(|builder| {
                 builder.redirect(Policy::none()).timeout(timeout)
             })?,
@@ -172,7 +179,7 @@ impl Repository {
                 self.id
             ),
             (status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN), _) => {
-                bail!("access was refused ({status}); check the name, and set HF_TOKEN for a private model")
+                bail!("access was refused ({status}){}", self.advice)
             }
             (status, _) => bail!("the hub answered {status}"),
         }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -14,11 +15,13 @@ use whisperq_protocol::value::Value;
 use whisperq_settings::{Layers, environment};
 
 use crate::events::{Payload, Task, block_on, is_forked, post, spawn};
-use crate::inputs::{Fields, Input};
+use crate::inputs::{Fields, Input, Watch};
 use crate::stream::Stream;
 
 /// Enough files at once to keep a few workers full.
 const POOL_CONCURRENCY: usize = 64;
+/// A stream waits this long for a worker, as a job's caller does for the server.
+const STREAM_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 enum Kind {
@@ -59,6 +62,7 @@ pub fn connect(task: u64, file: Option<PathBuf>, values: Vec<(String, String)>) 
         Layers::new(file.as_deref(), environment(), &values).and_then(|layers| Settings::read(&layers));
     spawn(task, async move {
         let settings = settings.map_err(Error::invalid)?;
+        whisperq_client::nats::connect_options(&settings.pool.nats).map_err(Error::invalid)?;
         let client = Client::with_settings(&settings.pool, false).await?.keep_alive();
         Ok(Payload::Backend(Backend {
             kind: Some(Kind::Pool(client.into(), settings.into())).into(),
@@ -73,7 +77,9 @@ impl Backend {
         F: Future<Output = Result<Payload, Error>> + Send + 'static,
     {
         let kind = self.kind.lock().clone();
-        spawn(task, async move { work(kind.ok_or_else(|| Error::invalid("it has been closed"))?).await })
+        spawn(task, async move {
+            work(kind.ok_or_else(|| Error::invalid("this Transcriber or Pool has been closed"))?).await
+        })
     }
 }
 
@@ -97,8 +103,9 @@ fn job(id: String, seq: u64) -> Job {
 
 #[pymethods]
 impl Backend {
-    /// Each update is the seconds that are done, and all of them.
-    fn transcribe(&self, task: u64, audio: Input, fields: Fields) -> PyResult<Task> {
+    /// Each update is the seconds that are done, and all of them. With `must_stay`, a file that is written to meanwhile fails.
+    fn transcribe(&self, task: u64, audio: Input, fields: Fields, must_stay: bool) -> PyResult<Task> {
+        let watch = if must_stay { audio.watch()? } else { None };
         let report = move |progress: Progress| {
             post(task, "update", Payload::json(&(progress.done_s, progress.duration)))
         };
@@ -110,6 +117,7 @@ impl Backend {
                     client.transcribe_with_progress(audio.into_reader().await?, &options, report).await
                 }
             };
+            watch.as_ref().map(Watch::check).transpose()?;
             Ok(Payload::json(&reply?))
         })
     }
@@ -134,7 +142,7 @@ impl Backend {
             live.options = fields.into_options().await?;
             let halves = match kind {
                 Kind::Local(own) => own.live(&live).await,
-                Kind::Pool(client, _) => client.live(&live).await,
+                Kind::Pool(client, _) => Client::clone(&client).retry_busy_for(STREAM_WAIT).live(&live).await,
             };
             Ok(Payload::Stream(Stream::new(halves?)))
         })

@@ -1,18 +1,29 @@
 //! Audio and options, as the package hands them over.
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{self, Cursor};
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tokio::io::AsyncRead;
+use tokio::io::{AsyncRead, AsyncReadExt};
 use whisperq::protocol::KnownSpeaker;
 use whisperq::{Audio, Error, Options};
 
 #[derive(FromPyObject)]
 pub enum Input {
     Bytes(#[pyo3(from_py_with = copied)] Vec<u8>),
+    /// It is opened before the call returns, since the caller may then delete or replace it.
+    File(#[pyo3(from_py_with = opened)] File),
+    /// What could keep the call waiting, such as a pipe, or cannot be opened.
     Path(PathBuf),
+}
+
+/// Notices that a file has been written to.
+pub struct Watch {
+    file: File,
+    version: (u64, SystemTime),
 }
 
 /// The options in JSON, and each known speaker's name and audio.
@@ -23,10 +34,37 @@ fn copied(bytes: &Bound<PyAny>) -> PyResult<Vec<u8>> {
     Ok(bytes.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 
+fn opened(path: &Bound<PyAny>) -> PyResult<File> {
+    let path: PathBuf = path.extract()?;
+    if path.is_file() {
+        Ok(File::open(path)?)
+    } else {
+        Err(io::Error::from(io::ErrorKind::InvalidInput).into())
+    }
+}
+
+fn version(file: &File) -> io::Result<(u64, SystemTime)> {
+    let metadata = file.metadata()?;
+    Ok((metadata.len(), metadata.modified()?))
+}
+
+impl Watch {
+    pub fn check(&self) -> Result<(), Error> {
+        let message = "the file was written to while it was transcribed; give each recording a file of its own, or its bytes";
+        if version(&self.file)? == self.version { Ok(()) } else { Err(Error::invalid(message)) }
+    }
+}
+
 impl Input {
+    pub fn watch(&self) -> io::Result<Option<Watch>> {
+        let Self::File(file) = self else { return Ok(None) };
+        Ok(Some(Watch { version: version(file)?, file: file.try_clone()? }))
+    }
+
     pub fn into_audio(self) -> Audio {
         match self {
             Self::Bytes(bytes) => bytes.into(),
+            Self::File(file) => file.into(),
             Self::Path(path) => path.into(),
         }
     }
@@ -34,7 +72,11 @@ impl Input {
     pub async fn into_reader(self) -> Result<Box<dyn AsyncRead + Send + Unpin>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => Box::new(Cursor::new(bytes)),
-            Self::Path(path) => Box::new(tokio::fs::File::open(path).await?),
+            Self::File(file) => Box::new(tokio::fs::File::from_std(file)),
+            Self::Path(path) => {
+                let opened = tokio::fs::File::open(&path).await;
+                Box::new(opened.map_err(|error| Error::invalid(format!("{}: {error}", path.display())))?)
+            }
         })
     }
 }
@@ -47,12 +89,8 @@ impl Fields {
         // A value such as "auto" is read as none, and must still go over the settings' default.
         options.parameters = given.parameters;
         for (name, audio) in self.1 {
-            let bytes = match audio {
-                Input::Bytes(bytes) => bytes,
-                Input::Path(path) => tokio::fs::read(&path)
-                    .await
-                    .map_err(|error| Error::invalid(format!("{}: {error}", path.display())))?,
-            };
+            let mut bytes = Vec::new();
+            audio.into_reader().await?.read_to_end(&mut bytes).await?;
             options.known_speakers.get_or_insert_default().push(KnownSpeaker::new(name, bytes));
         }
         Ok(options)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tokio::sync::Mutex;
+use whisperq::protocol::LiveEventKind;
 use whisperq::{Error, LiveAudio, LiveEvents};
 
 use crate::events::{Payload, Task, post, spawn};
@@ -28,10 +29,15 @@ impl Stream {
         let events = self.events.lock().take();
         spawn(task, async move {
             let mut events = events.ok_or_else(|| Error::invalid("the stream is followed already"))?;
-            while let Some(event) = events.next().await {
-                post(task, "update", Payload::json(&event?));
+            loop {
+                let event = events.next().await;
+                let event =
+                    event.ok_or_else(|| Error::unavailable("the stream's pool has been closed"))??;
+                post(task, "update", Payload::json(&event));
+                if matches!(event.kind, LiveEventKind::Done { .. }) {
+                    return Ok(Payload::json(&()));
+                }
             }
-            Ok(Payload::json(&()))
         })
     }
 

@@ -175,7 +175,7 @@ impl Admin {
         let (mark, message, revision) = match self.find(id).await? {
             Lookup::Unfinished { mark, message, revision } => (mark, message, revision),
             Lookup::Finished { .. } => {
-                bail!("the job has finished; `whisperq jobs delete` removes its result")
+                bail!("the job has finished; `delete` removes its result")
             }
             Lookup::Unknown => bail!(UNKNOWN),
         };
@@ -198,7 +198,7 @@ impl Admin {
         let (result, still_queued, revision) = match self.find(id).await? {
             Lookup::Finished { result, still_queued, revision } => (result, still_queued, revision),
             Lookup::Unfinished { .. } => {
-                bail!("the job has not finished; withdraw it first with `whisperq jobs cancel`")
+                bail!("the job has not finished; withdraw it first with `cancel`")
             }
             Lookup::Unknown => bail!(UNKNOWN),
         };

@@ -19,7 +19,7 @@ pub fn files(settings: &Settings) -> anyhow::Result<SpeakerFiles> {
         SpeakerModels::Auto => {
             let folder = settings.engine.model.cache_dir.join("speakers");
             SpeakerFiles::download(&folder)
-                .context("the speaker models are missing; speakers.models can name a folder that has them")?;
+                .context("the speaker models are missing; speakers.models can name a folder that has them, such as the one that scripts/speaker-models makes from PyPI")?;
             SpeakerFiles::read(&folder)
                 .context("a speaker model cannot be used; delete it to download it again")
         }
