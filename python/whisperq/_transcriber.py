@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+import pathlib
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Literal
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 Encoding = Literal["s16le", "f32le", "mulaw", "alaw"]
+# A generator's file is read at once up to this size. A larger one is held open, and its time shows whether it was written to.
+SMALL_FILE_BYTES = 2 << 20
+# Writes that are closer together than this may leave a file's time as it was.
+CLOCK_TICK_S = 0.01
 
 
 def file_fields(options: Options, sampling_rate: int | None) -> Fields:
@@ -58,16 +64,14 @@ class BaseTranscriber(Closing):
         `progress` is False. It raises `whisperq.Error`, and Ctrl-C cancels it.
         """
         with Progress("s of audio", progress) as bar:
-            return wait(self._start(audio, sampling_rate, file_fields(options, sampling_rate), options, bar))
+            return wait(self._one(audio, sampling_rate, options, bar))
 
     async def transcribe_async(
         self, audio: Audio, *, sampling_rate: int | None = None, progress: bool = False, **options: Unpack[Options]
     ) -> Transcript:
         """As `transcribe`. Cancelling the task cancels the work."""
         with Progress("s of audio", progress) as bar:
-            return await wait_async(
-                self._start(audio, sampling_rate, file_fields(options, sampling_rate), options, bar)
-            )
+            return await wait_async(self._one(audio, sampling_rate, options, bar))
 
     def transcribe_many(
         self,
@@ -80,7 +84,7 @@ class BaseTranscriber(Closing):
     ) -> Iterator[Transcript | Error]:
         """Transcribes several recordings in shared batches, and yields their results in order. A failure is yielded too.
 
-        It reads `audios` ahead of the results, so each path must be a file of its own. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
+        It reads `audios` ahead of the results. `concurrency` is how many run at once: by default enough to fill this machine, or 64 in a pool.
         """
         many = self._many(audios, sampling_rate, concurrency, options, progress)
         with closing(many.steps()) as steps:
@@ -145,19 +149,38 @@ class BaseTranscriber(Closing):
         self._close()
 
     def _start(
-        self, audio: Audio, sampling_rate: int | None, fields: Fields, options: Options, bar: Progress | None = None
+        self,
+        audio: bytes | str,
+        fields: Fields,
+        options: Options,
+        bar: Progress | None = None,
+        holds: bool = False,
     ) -> Future[Transcript]:
-        convert = functools.partial(transcript, shows_subtitles=bool(options.get("subtitles")))
-        own = checked_audio(audio, sampling_rate)
         return start(
             self._backend.transcribe,
-            own,
+            audio,
             fields,
-            # The caller's code goes on between the files of `transcribe_many`, and may reuse one.
-            bar is None,
-            convert=convert,
+            holds,
+            convert=functools.partial(transcript, shows_subtitles=bool(options.get("subtitles"))),
             on_update=lambda times: bar.show(*times) if bar else None,
         )
+
+    def _one(self, audio: Audio, sampling_rate: int | None, options: Options, bar: Progress) -> Future[Transcript]:
+        fields = file_fields(options, sampling_rate)
+        return self._start(checked_audio(audio, sampling_rate), fields, options, bar)
+
+    def _yielded(self, audio: bytes | str, fields: Fields, options: Options) -> Future[Transcript]:
+        """For an item of a generator, which may delete a file or use it again as soon as it goes on."""
+        if isinstance(audio, bytes) or not os.path.isfile(audio):
+            return self._start(audio, fields, options)
+        try:
+            status = os.stat(audio)
+            if status.st_size <= SMALL_FILE_BYTES:
+                return self._start(pathlib.Path(audio).read_bytes(), fields, options)
+        except OSError as error:
+            raise Error(str(error)) from None
+        time.sleep(CLOCK_TICK_S if time.time() - status.st_mtime < 1 else 0)
+        return self._start(audio, fields, options, holds=True)
 
     def _many(
         self,
@@ -169,9 +192,10 @@ class BaseTranscriber(Closing):
     ) -> Many:
         check_process()
         fields = file_fields(options, sampling_rate)
+        begin = self._start if isinstance(audios, Sized) else self._yielded
         return Many(
             audios,
-            lambda audio: self._start(audio, sampling_rate, fields, options),
+            lambda audio: begin(checked_audio(audio, sampling_rate), fields, options),
             concurrency or self._backend.concurrency,
             Progress("files", progress),
         )

@@ -74,11 +74,12 @@ pub fn parse(text: &str) -> Result<Vec<Key>> {
         format!("line {}, column {column}", before.matches('\n').count() + 1)
     };
     let document = Document::parse(text).map_err(|error| {
-        anyhow!(
-            "{} is not TOML ({}); text needs straight quotes, as in priority = \"low\"",
-            at(error.span()),
-            error.message()
-        )
+        let is_value = error
+            .span()
+            .and_then(|span| text.get(..span.start))
+            .is_some_and(|before| before.trim_end().ends_with('='));
+        let advice = if is_value { "; text needs straight quotes, as in priority = \"low\"" } else { "" };
+        anyhow!("{} is not TOML ({}){advice}", at(error.span()), error.message())
     })?;
     // What serde quotes may be a key.
     let file = File::deserialize(toml_edit::de::Deserializer::from(document)).map_err(|error| {

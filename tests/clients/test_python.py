@@ -138,7 +138,9 @@ def test_a_generator_may_delete_its_files_be_slow_or_fail_and_gets_no_other_file
     def files():
         for source in (FILE, FIXTURES / "german.opus"):
             yield shutil.copy(source, scratch)
-            scratch.unlink()
+        scratch.write_bytes(FILE.read_bytes() + bytes(3_000_000))
+        yield scratch
+        scratch.unlink()
         for source in (long_file, FILE):
             yield shutil.copy(source, scratch)
         while not results:
@@ -148,8 +150,8 @@ def test_a_generator_may_delete_its_files_be_slow_or_fail_and_gets_no_other_file
 
     with pytest.raises(OSError, match="gone"):
         results.extend(stt.transcribe_many(files(), concurrency=10_000))
-    first, second, overwritten, last = results[:4]
-    assert (first.language, second.language, words(last.text)) == ("en", "de", WEATHER)
+    first, second, deleted, overwritten, last = results[:5]
+    assert (first.language, second.language) == ("en", "de") and words(deleted.text) == words(last.text) == WEATHER
     assert "written to" in overwritten.message
 
 

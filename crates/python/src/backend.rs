@@ -15,7 +15,7 @@ use whisperq_protocol::value::Value;
 use whisperq_settings::{Layers, environment};
 
 use crate::events::{Payload, Task, block_on, is_forked, post, spawn};
-use crate::inputs::{Fields, Input, Watch};
+use crate::inputs::{Fields, HeldFile, Input};
 use crate::stream::Stream;
 
 /// Enough files at once to keep a few workers full.
@@ -103,21 +103,32 @@ fn job(id: String, seq: u64) -> Job {
 
 #[pymethods]
 impl Backend {
-    /// Each update is the seconds that are done, and all of them. With `must_stay`, a file that is written to meanwhile fails.
-    fn transcribe(&self, task: u64, audio: Input, fields: Fields, must_stay: bool) -> PyResult<Task> {
-        let watch = if must_stay { audio.watch()? } else { None };
+    /// Each update is the seconds that are done, and all of them. With `holds`, a path is opened before this returns.
+    fn transcribe(&self, task: u64, audio: Input, fields: Fields, holds: bool) -> PyResult<Task> {
+        let held = match &audio {
+            Input::Path(path) if holds => Some(HeldFile::open(path)),
+            _ => None,
+        };
         let report = move |progress: Progress| {
             post(task, "update", Payload::json(&(progress.done_s, progress.duration)))
         };
         self.start(task, async move |kind| {
+            let held = held.transpose()?;
+            let file = held.as_ref().map(HeldFile::file).transpose()?;
             let options = fields.into_options().await?;
-            let reply = match kind {
-                Kind::Local(own) => own.transcribe_with_progress(audio.into_audio(), &options, report).await,
-                Kind::Pool(client, _) => {
+            let reply = match (kind, file) {
+                (Kind::Local(own), file) => {
+                    let audio = file.map_or_else(|| audio.into_audio(), Into::into);
+                    own.transcribe_with_progress(audio, &options, report).await
+                }
+                (Kind::Pool(client, _), Some(file)) => {
+                    client.transcribe_with_progress(tokio::fs::File::from_std(file), &options, report).await
+                }
+                (Kind::Pool(client, _), None) => {
                     client.transcribe_with_progress(audio.into_reader().await?, &options, report).await
                 }
             };
-            watch.as_ref().map(Watch::check).transpose()?;
+            held.as_ref().map(HeldFile::check).transpose()?;
             Ok(Payload::json(&reply?))
         })
     }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Cursor};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use pyo3::prelude::*;
@@ -14,14 +14,11 @@ use whisperq::{Audio, Error, Options};
 #[derive(FromPyObject)]
 pub enum Input {
     Bytes(#[pyo3(from_py_with = copied)] Vec<u8>),
-    /// It is opened before the call returns, since the caller may then delete or replace it.
-    File(#[pyo3(from_py_with = opened)] File),
-    /// What could keep the call waiting, such as a pipe, or cannot be opened.
     Path(PathBuf),
 }
 
-/// Notices that a file has been written to.
-pub struct Watch {
+/// A file that the caller may delete or replace while it is transcribed. Writing to it is noticed.
+pub struct HeldFile {
     file: File,
     version: (u64, SystemTime),
 }
@@ -34,21 +31,21 @@ fn copied(bytes: &Bound<PyAny>) -> PyResult<Vec<u8>> {
     Ok(bytes.cast::<PyBytes>()?.as_bytes().to_vec())
 }
 
-fn opened(path: &Bound<PyAny>) -> PyResult<File> {
-    let path: PathBuf = path.extract()?;
-    if path.is_file() {
-        Ok(File::open(path)?)
-    } else {
-        Err(io::Error::from(io::ErrorKind::InvalidInput).into())
-    }
-}
-
 fn version(file: &File) -> io::Result<(u64, SystemTime)> {
     let metadata = file.metadata()?;
     Ok((metadata.len(), metadata.modified()?))
 }
 
-impl Watch {
+impl HeldFile {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        Ok(Self { version: version(&file)?, file })
+    }
+
+    pub fn file(&self) -> io::Result<File> {
+        self.file.try_clone()
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         let message = "the file was written to while it was transcribed; give each recording a file of its own, or its bytes";
         if version(&self.file)? == self.version { Ok(()) } else { Err(Error::invalid(message)) }
@@ -56,15 +53,9 @@ impl Watch {
 }
 
 impl Input {
-    pub fn watch(&self) -> io::Result<Option<Watch>> {
-        let Self::File(file) = self else { return Ok(None) };
-        Ok(Some(Watch { version: version(file)?, file: file.try_clone()? }))
-    }
-
     pub fn into_audio(self) -> Audio {
         match self {
             Self::Bytes(bytes) => bytes.into(),
-            Self::File(file) => file.into(),
             Self::Path(path) => path.into(),
         }
     }
@@ -72,7 +63,6 @@ impl Input {
     pub async fn into_reader(self) -> Result<Box<dyn AsyncRead + Send + Unpin>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => Box::new(Cursor::new(bytes)),
-            Self::File(file) => Box::new(tokio::fs::File::from_std(file)),
             Self::Path(path) => {
                 let opened = tokio::fs::File::open(&path).await;
                 Box::new(opened.map_err(|error| Error::invalid(format!("{}: {error}", path.display())))?)

@@ -99,7 +99,15 @@ impl Meter {
         let Some(store) = self.store.clone().filter(|_| is_due) else { return };
         state.doubted_at = Some(Instant::now());
         drop(state);
-        tokio::spawn(async move { store.jobs.release_lost(&day.key, &day.date, &store.usage).await });
+        tokio::spawn(async move {
+            if let Err(error) = store.jobs.release_lost(&day.key, &day.date, &store.usage).await {
+                tracing::warn!(
+                    key = day.key,
+                    cause = format!("{error:#}"),
+                    "cannot check a key's queued seconds"
+                );
+            }
+        });
     }
 
     pub async fn usage(&self, key: &str) -> Result<Usage> {

@@ -105,7 +105,8 @@ impl Follower {
         if is_first_time(&result)
             && job.error.as_ref().is_some_and(|error| error.code == ErrorCode::Cancelled)
         {
-            return finish(&result, Some(DELETION)).await;
+            return finish(&result, Some(max_age.map_or(DELETION, |max_age| DELETION.min(max_age / 2))))
+                .await;
         }
         let Some(slots) = self.receivers.try_take(&url) else {
             // The receiver has not been tried, so its turn comes again sooner than after a failure.

@@ -54,7 +54,7 @@ pub async fn submit(Extension(call): Extension<Call>, request: Request) -> Resul
         request.headers().get("idempotency-key").map(|key| key.as_bytes().escape_ascii().to_string());
     let idempotency_key = idempotency_key.filter(|key| !key.is_empty());
     let id = job_id(&call.key.name, &idempotency_key.clone().unwrap_or_else(names::new_id));
-    // A job that is sent again needs no audio to be left.
+    // A job that is sent again is answered even at the daily limit.
     if let Err(refusal) = call.check_allowance().await
         && (idempotency_key.is_none() || store.jobs.record(&id).await?.is_none())
     {
@@ -162,7 +162,7 @@ fn refusal(field: &'static str, fault: UrlFault) -> Failure {
 /// The result may be asked for in any format, so it gets all that they need.
 fn options(form: &mut Form) -> Options {
     let ResponseOptions { stream, names_format, response_format, subtitles, .. } = &form.response;
-    // That format has its effect, which is to find speakers.
+    // `diarized_json` is not ignored, since it finds speakers.
     let wants_format =
         *names_format && !matches!(response_format, Format::VerboseJson | Format::DiarizedJson);
     if *stream || wants_format || form.response.has_logprobs() || !subtitles.is_empty() {
@@ -250,7 +250,8 @@ async fn queue(
         return Err(published
             .map_or_else(Failure::from, |_| Failure::unavailable("the job was not stored; send it again")));
     };
-    if is_new && record.expected_s > 0.0 {
+    // An earlier try may have added them too. Too many are released again, and too few would not be noticed.
+    if record.expected_s > 0.0 {
         call.gateway.meter.add(&record.key, Count { queued_seconds: record.expected_s, ..Count::default() });
         call.store_usage().await;
     }

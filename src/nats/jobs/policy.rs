@@ -14,8 +14,6 @@ use std::time::Duration;
 use super::records::Mark;
 
 pub const RETRY_DELAY: Duration = Duration::from_secs(1);
-/// A job that a peer runs out of turn comes again after this long, in case that peer has died.
-const PEER_DELAY: Duration = Duration::from_secs(5);
 /// A frozen worker may read the answer to its check of the stream so late that the stream has been recreated since.
 const MAX_CHECK_AGE: Duration = Duration::from_secs(2);
 
@@ -31,7 +29,7 @@ pub enum Action {
     Reuse,
     /// Read the job's attempt record: `Attempts`.
     ReadAttempts,
-    /// Ask the worker that began the last attempt whether it still runs the job: `Peer`.
+    /// Ask the worker that began the last attempt whether it still runs the job, as it may out of turn: `RunsElsewhere` or `Done`.
     AskPeer,
     /// Take a place in the queue, with no other job beside it if `exclusive`: `Done`, `Busy` or `Stopping`.
     Admit { exclusive: bool },
@@ -80,7 +78,7 @@ pub enum Event {
     Stream { is_current: bool },
     NotReusable,
     Attempts { count: usize, revision: u64 },
-    Peer { is_running: bool },
+    RunsElsewhere { retry_after: Duration },
     Recorded { revision: u64 },
     InternalError,
     Busy { retry_after: Duration },
@@ -147,12 +145,12 @@ impl Policy {
                 self.attempts_revision = revision;
                 if count == 0 { Admit { exclusive: false } } else { AskPeer }
             }
-            (AskPeer, Event::Peer { is_running: true }) => End(Ending::GiveBack(PEER_DELAY)),
-            (AskPeer, Event::Peer { .. }) if self.attempts >= self.max_attempts => {
+            (AskPeer, Event::RunsElsewhere { retry_after }) => End(Ending::GiveBack(retry_after)),
+            (AskPeer, Event::Done) if self.attempts >= self.max_attempts => {
                 Conclude(Verdict::GivenUp { attempts: self.attempts })
             }
             // A job that was in a crash runs alone, so that another crash affects no other job.
-            (AskPeer, Event::Peer { .. }) => Admit { exclusive: true },
+            (AskPeer, Event::Done) => Admit { exclusive: true },
             (Admit { .. }, Event::Done) => {
                 BeginAttempt { count: self.attempts + 1, revision: self.attempts_revision }
             }

@@ -88,8 +88,11 @@ impl Jobs {
             }
             Action::AskPeer => {
                 let peer = held.last_worker.take().filter(|worker| *worker != self.executor.bus.worker);
-                let Some(peer) = peer else { return Ok(Event::Peer { is_running: false }) };
-                return Ok(Event::Peer { is_running: self.advance_at(&peer, job.mark).await.is_some() });
+                if let Some(peer) = peer
+                    && self.advance_at(&peer, job.mark).await.is_some()
+                {
+                    return Ok(Event::RunsElsewhere { retry_after: self.settings.ack_wait });
+                }
             }
             Action::Admit { exclusive } => return Ok(self.admit(job, exclusive, held).await),
             Action::BeginAttempt { count, revision } | Action::UndoAttempt { count, revision, .. } => {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 
-/// What a caller can do without the models, which says how long it takes a failure for the answer. Otherwise each
-/// request on a machine without a network would wait for a download to fail.
+/// Decides how long a failed load stands before it is retried, so that not every request on a machine without a network
+/// waits for a download to fail.
 #[derive(Clone, Copy)]
 pub enum Need {
     Required,

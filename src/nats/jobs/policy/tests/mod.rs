@@ -8,7 +8,8 @@ use super::*;
 const JOB: Mark = Mark { seq: 5, queued_at_us: 500 };
 const MAX_ATTEMPTS: usize = 3;
 const ACKNOWLEDGE: Action = End(Ending::Acknowledge);
-const NOBODY: Event = Event::Peer { is_running: false };
+/// Answers `AskPeer`.
+const NOBODY: Event = Event::Done;
 
 fn give_back(ms: u64) -> Action {
     End(Ending::GiveBack(Duration::from_millis(ms)))
@@ -81,7 +82,10 @@ fn a_faulty_job_is_retried_alone_at_growing_intervals_and_then_given_up() {
 #[test]
 fn a_job_that_a_peer_runs_is_neither_run_again_nor_given_up() {
     for count in 1..=MAX_ATTEMPTS {
-        check(&running(count)[..2], &[(Event::Peer { is_running: true }, give_back(5000))]);
+        check(
+            &running(count)[..2],
+            &[(Event::RunsElsewhere { retry_after: Duration::from_secs(5) }, give_back(5000))],
+        );
     }
 }
 

@@ -291,7 +291,7 @@ impl Pool {
                 let is_running =
                     peer.is_some_and(|peer| peer.action == Action::Run && peer.ready_at <= self.now);
                 self.left_to_peers += usize::from(is_running);
-                Event::Peer { is_running }
+                if is_running { Event::RunsElsewhere { retry_after: ACK_WAIT } } else { Event::Done }
             }
             Action::Admit { .. } | Action::Run if self.fault(8) => busy,
             Action::Admit { .. } | Action::Run | Action::Pause if self.fault(12) => Event::Stopping,
