@@ -32,7 +32,7 @@ impl Stream {
             loop {
                 let event = events.next().await;
                 let event =
-                    event.ok_or_else(|| Error::unavailable("the stream's pool has been closed"))??;
+                    event.ok_or_else(|| Error::unavailable("the stream has ended before its `done`"))??;
                 post(task, "update", Payload::json(&event));
                 if matches!(event.kind, LiveEventKind::Done { .. }) {
                     return Ok(Payload::json(&()));
