@@ -237,6 +237,8 @@ def test_ctrl_c_cancels_the_work_and_a_terminal_has_shown_a_bar(pool, long_file)
     worker = pool.worker()
     for begin in (LOAD, f"import whisperq\nstt = whisperq.connect({pool.url!r})\n"):
         screen, terminal = pty.openpty()
+        # A test run in the background inherits an ignored SIGINT.
+        begin += "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
         program = [sys.executable, "-c", begin + f"stt.transcribe({str(long_file)!r})"]
         with subprocess.Popen(program, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as child:
             os.close(terminal)

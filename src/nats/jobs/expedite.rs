@@ -3,7 +3,6 @@
 //! The job stays in the stream until it has its result. If the worker stops or dies, it is delivered in its turn.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,8 +19,8 @@ const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 impl Jobs {
     pub(super) async fn expedite(self: &Arc<Self>, id: &str) -> Result<()> {
-        // Such a worker is about to be given the job anyway.
-        if self.held.lock().len() < self.capacity && !self.has_backlog.load(Ordering::Relaxed) {
+        // A worker has been given the job already.
+        if !self.ledger.has_undelivered().await? {
             return Ok(());
         }
         let Ok(permit) = self.expedited.clone().try_acquire_owned() else { return Ok(()) };

@@ -72,6 +72,12 @@ impl Ledger {
         Ok(is_before(info.created) || (info.state.messages > 0 && is_before(info.state.first_timestamp)))
     }
 
+    /// Whether any job has not been delivered yet.
+    pub async fn has_undelivered(&self) -> Result<bool> {
+        let stream = self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?;
+        Ok(stream.consumer_info(names::CONSUMER).await?.num_pending > 0)
+    }
+
     /// Takes a job that has its result out of the stream.
     pub async fn remove(&self, job: Mark) -> Result<()> {
         self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;

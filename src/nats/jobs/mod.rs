@@ -18,7 +18,6 @@ mod sweep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -51,12 +50,9 @@ pub struct Jobs {
     settings: settings::Jobs,
     max_depth: usize,
     ledger: Ledger,
-    /// How many jobs the worker takes from the stream at once, and a permit for each.
-    capacity: usize,
+    /// One for each job that the worker may take from the stream at once.
     permits: Arc<Semaphore>,
     expedited: Arc<Semaphore>,
-    /// Whether other jobs were waiting behind the latest one that was delivered.
-    has_backlog: AtomicBool,
     /// That of the latest `Queue`.
     result_limit: Mutex<usize>,
     /// The jobs that this worker holds, and how far each is once it has begun to run.
@@ -83,10 +79,8 @@ impl Jobs {
             executor,
             settings: settings.clone(),
             max_depth,
-            capacity,
             permits: Semaphore::new(capacity).into(),
             expedited: Semaphore::new(expedite::MAX_EXPEDITED).into(),
-            has_backlog: false.into(),
             result_limit: usize::MAX.into(),
             held: Mutex::default(),
             latest_priority: Mutex::default(),
@@ -151,7 +145,6 @@ impl Jobs {
             return nak(&message, PULL_EXPIRY).await;
         }
         let Some(job) = Job::delivered(&message, bus, queue.result_limit) else { return };
-        self.has_backlog.store(message.info().is_ok_and(|info| info.pending > 0), Ordering::Relaxed);
         *self.latest_priority.lock() = pipeline.priority(job.call.priority);
         // If its ack timer has run out, a job can come again to the worker that is still running it.
         if !self.hold(job.mark) {
