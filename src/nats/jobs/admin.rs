@@ -175,13 +175,13 @@ impl Admin {
         let (mark, message, revision) = match self.find(id).await? {
             Lookup::Unfinished { mark, message, revision } => (mark, message, revision),
             Lookup::Finished { .. } => {
-                bail!("the job has finished; `delete` removes its result")
+                bail!(refusal("the job has finished; `delete` removes its result"))
             }
-            Lookup::Unknown => bail!(UNKNOWN),
+            Lookup::Unknown => bail!(refusal(UNKNOWN)),
         };
         // Only a worker can stop a run. If none is there, the one that takes the job later will find its result.
         if let Some(reply) = self.ask(names::cancel(&self.ledger.prefix) + id).await? {
-            ensure!(reply.cancelled == Some(true), JUST_FINISHED);
+            ensure!(reply.cancelled == Some(true), refusal(JUST_FINISHED));
             return Ok(());
         }
         let options = header(Some(&message.headers), names::OPTIONS).map(str::to_owned);
@@ -189,7 +189,7 @@ impl Admin {
             self.ledger.objects.named_in(message.payload, options, &[], mark.queued_at_us).await;
         lookup.map_err(Error::from)?;
         let stored = self.ledger.cancel(id, mark, &audio, revision, usize::MAX).await;
-        stored.context("cannot store the cancellation")?.context(JUST_FINISHED)?;
+        stored.context("cannot store the cancellation")?.ok_or_else(|| refusal(JUST_FINISHED))?;
         self.ledger.remove(mark).await
     }
 
@@ -198,9 +198,9 @@ impl Admin {
         let (result, still_queued, revision) = match self.find(id).await? {
             Lookup::Finished { result, still_queued, revision } => (result, still_queued, revision),
             Lookup::Unfinished { .. } => {
-                bail!("the job has not finished; withdraw it first with `cancel`")
+                bail!(refusal("the job has not finished; withdraw it first with `cancel`"))
             }
-            Lookup::Unknown => bail!(UNKNOWN),
+            Lookup::Unknown => bail!(refusal(UNKNOWN)),
         };
         // Purging a key that no job has probes the permission, before any audio is deleted.
         self.may_delete_results.get_or_try_init(|| self.ledger.results.purge("purge=check", 1)).await?;
@@ -242,7 +242,10 @@ impl Admin {
     }
 
     async fn find(&self, id: &str) -> Result<Lookup> {
-        ensure!(names::is_literal(&(names::jobs(&self.ledger.prefix) + id)), "that is not a job's id");
+        ensure!(
+            names::is_literal(&(names::jobs(&self.ledger.prefix) + id)),
+            refusal("that is not a job's id")
+        );
         self.ledger.look_up(id, self.ledger.queued(id).await.map_err(no_jobs)?).await
     }
 
@@ -285,6 +288,11 @@ impl Admin {
             },
         }
     }
+}
+
+/// A caller's mistake, which its type tells from an outage.
+fn refusal(cause: &str) -> whisperq_api::Error {
+    whisperq_api::Error::invalid(cause)
 }
 
 fn no_jobs(cause: anyhow::Error) -> anyhow::Error {

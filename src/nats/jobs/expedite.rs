@@ -19,11 +19,11 @@ const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 impl Jobs {
     pub(super) async fn expedite(self: &Arc<Self>, id: &str) -> Result<()> {
+        let Ok(permit) = self.expedited.clone().try_acquire_owned() else { return Ok(()) };
         // A worker has been given the job already.
         if !self.ledger.has_undelivered().await? {
             return Ok(());
         }
-        let Ok(permit) = self.expedited.clone().try_acquire_owned() else { return Ok(()) };
         let Lookup::Unfinished { mark, message, .. } =
             self.ledger.look_up(id, self.ledger.queued(id).await?).await?
         else {
@@ -54,9 +54,7 @@ impl Jobs {
 
     /// Takes a job that has its result and was not delivered out of the stream. If that fails, it leaves when it is delivered.
     pub(super) async fn remove(self: &Arc<Self>, Job { mark, key, .. }: &Job) {
-        if self.may_leave_stream(*mark).await {
-            let _ = self.ledger.remove(*mark).await;
-        }
+        let _ = self.ledger.remove(*mark).await;
         let jobs = self.clone();
         let key = key.clone();
         let mark = *mark;

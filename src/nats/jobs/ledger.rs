@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::message::StreamMessage;
+use tokio::time::Instant;
 use whisperq_client::nats::jetstream::{JetStream, Size, microseconds, refusal};
 use whisperq_protocol::{Answer, Encoding, Error, Pointer, names};
 
 use super::bucket::Bucket;
+use super::policy;
 use super::records::{Attempts, Mark, StoredResult, fields};
 use crate::nats::call::UsedObject;
 use crate::nats::objects::Stores;
@@ -78,8 +80,20 @@ impl Ledger {
         Ok(stream.consumer_info(names::CONSUMER).await?.num_pending > 0)
     }
 
+    /// Whether the job's sequence is still its own, for a message that is sent at once.
+    pub async fn may_leave_stream(&self, job: Mark) -> Result<bool> {
+        let asked = Instant::now();
+        let is_current = self.is_current(job).await?;
+        // A message that waits for a connection could outlive the check.
+        Ok(policy::may_acknowledge(is_current, asked.elapsed()) && self.jetstream.is_up())
+    }
+
     /// Takes a job that has its result out of the stream.
     pub async fn remove(&self, job: Mark) -> Result<()> {
+        ensure!(
+            self.may_leave_stream(job).await?,
+            "the job stream was replaced or is slow to answer; try again"
+        );
         self.jetstream.stream(&names::jobs_stream(&self.prefix)).await?.delete_message(job.seq).await?;
         Ok(())
     }

@@ -167,20 +167,12 @@ impl Jobs {
     }
 
     async fn acknowledge(&self, message: &Message, job: &Job, permit: OwnedSemaphorePermit) {
-        if self.may_leave_stream(job.mark).await {
+        if self.ledger.may_leave_stream(job.mark).await.unwrap_or(false) {
             let _ = message.ack().await;
         }
         drop(permit);
         let abandon = &self.executor.shutdown.abandon;
         abandon.run_until_cancelled(self.ledger.forget_attempts(&job.key, job.mark)).await;
-    }
-
-    /// Whether the job's sequence is still its own, for a message that is sent at once.
-    async fn may_leave_stream(&self, job: Mark) -> bool {
-        let asked = Instant::now();
-        let is_current = self.ledger.is_current(job).await.unwrap_or(false);
-        // A message that waits for a connection could outlive the check.
-        policy::may_acknowledge(is_current, asked.elapsed()) && self.executor.bus.connection.is_up()
     }
 
     /// Restarts the job's ack timer at every `interval`, and never returns.

@@ -52,6 +52,10 @@ impl JetStream {
         Self { client, context, domain: settings.jetstream_domain.clone() }
     }
 
+    pub fn is_up(&self) -> bool {
+        super::is_up(&self.client)
+    }
+
     pub fn has_domain(&self) -> bool {
         self.domain.is_some()
     }
