@@ -71,7 +71,7 @@ pub async fn transcribe(
     form.read_fields(fields.map(|(name, value)| (name.to_owned(), value)))?;
     let file = call.upload.in_time(audio(&call, &uri, request)).await?;
     let reply = call.transcribe(file, form.options(task), drop).await?;
-    Ok(match form.response.response_format {
+    Ok(match form.response.format() {
         Format::VerboseJson if format == "tsv" => annotated(tsv(&reply).into_response(), &reply.warnings),
         _ => transcript(&reply, task, &form.response),
     })

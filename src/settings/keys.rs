@@ -68,22 +68,25 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Key>> {
-    let at = |span: Option<Range<usize>>| {
-        let before = span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let before =
+        |span: Option<Range<usize>>| span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let at = |before: &str| {
         let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
         format!("line {}, column {column}", before.matches('\n').count() + 1)
     };
     let document = Document::parse(text).map_err(|error| {
-        let is_value = error
-            .span()
-            .and_then(|span| text.get(..span.start))
-            .is_some_and(|before| before.trim_end().ends_with('='));
+        let before = before(error.span());
+        let is_value = before.trim_end().ends_with('=');
         let advice = if is_value { "; text needs straight quotes, as in priority = \"low\"" } else { "" };
-        anyhow!("{} is not TOML ({}){advice}", at(error.span()), error.message())
+        anyhow!("{} is not TOML ({}){advice}", at(before), error.message())
     })?;
     // What serde quotes may be a key.
     let file = File::deserialize(toml_edit::de::Deserializer::from(document)).map_err(|error| {
-        anyhow!("{}: {}", at(error.span()), error.message().split('"').next().unwrap_or_default().trim())
+        anyhow!(
+            "{}: {}",
+            at(before(error.span())),
+            error.message().split('"').next().unwrap_or_default().trim()
+        )
     })?;
     let mut owners = BTreeMap::new();
     let mut keys = Vec::new();

@@ -258,8 +258,11 @@ def test_every_accepted_job_gets_its_result_a_callback_and_one_count_while_every
         return ids[0]
 
     with ThreadPoolExecutor(8) as threads:
-        sent, kills = [threads.submit(submit, ms) for ms in lengths], 0
-        while not all(job.done() for job in sent):
+        # The last ones are held back until the server's turn to be killed.
+        sent, kills = [threads.submit(submit, ms) for ms in lengths[:-60]], 0
+        while kills < 6 or not all(job.done() for job in sent):
+            if kills == 5:
+                sent += [threads.submit(submit, ms) for ms in lengths[-60:]]
             time.sleep(seeded.uniform(0.2, 1))
             kind, at = "gwgwgs"[kills % 6], seeded.randrange(2)
             {"g": gateways[at], "w": workers[at], "s": pool.server}[kind].kill()

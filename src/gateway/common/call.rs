@@ -101,13 +101,7 @@ impl Call {
         given.parameters = options.parameters.clone();
         let asked = given.checked(&Options::default())?.0.priority;
         let highest = self.key.limits.priority;
-        let is_urgent = asked == Some(Priority::High) && highest <= asked;
-        let yields = may_wait && !is_urgent && self.gateway.keys.has_several();
-        options.priority = if yields || highest == Some(Priority::Low) {
-            Some(Priority::Low)
-        } else {
-            asked.and(asked.max(highest))
-        };
+        options.priority = granted_priority(asked, highest, may_wait && self.gateway.keys.has_several());
         Ok(asked
             .filter(|_| asked < highest)
             .map(|_| "`priority` was lowered to the highest that this key may ask for".into()))
@@ -133,5 +127,33 @@ impl Call {
         );
         let busy = protocol::Error::busy(message, retry_after);
         Err(Failure::from(busy).with_code("insufficient_quota"))
+    }
+}
+
+/// `None` is the worker's default, and as `highest` no limit. A higher priority compares as less.
+fn granted_priority(asked: Option<Priority>, highest: Option<Priority>, yields: bool) -> Option<Priority> {
+    let is_urgent = asked == Some(Priority::High) && highest <= asked;
+    if (yields && !is_urgent) || highest == Some(Priority::Low) {
+        Some(Priority::Low)
+    } else {
+        asked.and(asked.max(highest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_priority_is_held_to_the_keys_and_only_an_allowed_high_one_does_not_yield() {
+        let [high, normal, low] = [Priority::High, Priority::Normal, Priority::Low].map(Some);
+        let granted =
+            |highest, yields| [None, high, normal, low].map(|asked| granted_priority(asked, highest, yields));
+        for highest in [None, high] {
+            assert_eq!(granted(highest, false), [None, high, normal, low]);
+            assert_eq!(granted(highest, true), [low, high, low, low]);
+        }
+        assert_eq!(granted(normal, false), [None, normal, normal, low]);
+        assert_eq!([granted(normal, true), granted(low, false), granted(low, true)], [[low; 4]; 3]);
     }
 }

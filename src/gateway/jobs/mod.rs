@@ -93,7 +93,7 @@ pub async fn result(
     uri: Uri,
 ) -> Result<Response, Failure> {
     let mut form = Form::default();
-    form.response.response_format = Format::VerboseJson;
+    form.response.response_format = Some(Format::VerboseJson);
     let own = ["response_format", "include", "subtitles", "timestamp_granularities"];
     let fields = query(&uri).filter(|(name, _)| own.contains(&without_index(name)));
     form.read_fields(fields.map(|(name, value)| (name.into(), value.into())))?;
@@ -113,7 +113,7 @@ pub async fn result(
             ));
         }
     };
-    if form.response.response_format == Format::DiarizedJson && reply.turns.is_none() {
+    if form.response.format() == Format::DiarizedJson && reply.turns.is_none() {
         form.warn("the segments have no speakers, because the job did not ask for `speakers`".into());
     }
     reply.warnings.extend(form.warnings);

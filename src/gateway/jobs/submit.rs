@@ -161,10 +161,9 @@ fn refusal(field: &'static str, fault: UrlFault) -> Failure {
 
 /// The result may be asked for in any format, so it gets all that they need.
 fn options(form: &mut Form) -> Options {
-    let ResponseOptions { stream, names_format, response_format, subtitles, .. } = &form.response;
+    let ResponseOptions { stream, response_format, subtitles, .. } = &form.response;
     // `diarized_json` is not ignored, since it finds speakers.
-    let wants_format =
-        *names_format && !matches!(response_format, Format::VerboseJson | Format::DiarizedJson);
+    let wants_format = !matches!(response_format, None | Some(Format::VerboseJson | Format::DiarizedJson));
     if *stream || wants_format || form.response.has_logprobs() || !subtitles.is_empty() {
         form.warn("`stream`, `response_format`, `include` and `subtitles` were ignored; all but the first go in the query of the job's result".into());
     }

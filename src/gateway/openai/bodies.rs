@@ -176,7 +176,7 @@ pub struct ErrorDetails {
 
 impl Transcription {
     pub fn new(reply: &Reply, task: Task, response_options: &ResponseOptions) -> Self {
-        let is_verbose = response_options.response_format == Format::VerboseJson;
+        let is_verbose = response_options.format() == Format::VerboseJson;
         let spoken = reply.language.iter().chain(reply.chunks.iter().flat_map(|chunk| &chunk.language));
         Self {
             text: reply.text.clone(),

@@ -108,7 +108,7 @@ impl Deltas {
                 };
                 let sent = reply.chunks.iter().take_while(is_sent).count();
                 let mut events = self.add(&reply.chunks[sent..]);
-                if self.form.response.response_format == Format::DiarizedJson {
+                if self.form.response.format() == Format::DiarizedJson {
                     events.extend(Diarized::new(&reply, self.task).segments);
                 }
                 let Transcription { languages, logprobs, paragraphs, verbose, .. } =

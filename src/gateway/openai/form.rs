@@ -28,10 +28,8 @@ const MAX_WARNINGS: usize = 16;
 /// The fields that the gateway itself acts on. A list comes as one field for each entry, with or without `[]`.
 #[derive(Default, JsonSchema)]
 pub struct ResponseOptions {
-    #[schemars(default)]
-    pub response_format: Format,
-    #[schemars(skip)]
-    pub names_format: bool,
+    #[schemars(with = "Format", default = "Format::default")]
+    pub response_format: Option<Format>,
     /// `word` adds `words` to `verbose_json`.
     #[schemars(default)]
     timestamp_granularities: Vec<Granularity>,
@@ -90,20 +88,22 @@ pub struct Form {
 }
 
 impl ResponseOptions {
+    pub fn format(&self) -> Format {
+        self.response_format.unwrap_or_default()
+    }
+
     pub fn has_words(&self) -> bool {
-        self.timestamp_granularities.contains(&Granularity::Word)
-            && self.response_format == Format::VerboseJson
+        self.timestamp_granularities.contains(&Granularity::Word) && self.format() == Format::VerboseJson
     }
 
     pub fn has_logprobs(&self) -> bool {
-        let can_carry_them =
-            self.stream || matches!(self.response_format, Format::Json | Format::VerboseJson);
+        let can_carry_them = self.stream || matches!(self.format(), Format::Json | Format::VerboseJson);
         self.include.contains(&Include::Logprobs) && can_carry_them
     }
 
     /// The format to ask the worker for. WebVTT holds all that SRT does.
     fn subtitles(&self) -> Option<Subtitles> {
-        match self.response_format {
+        match self.format() {
             Format::Srt => Some(Subtitles::Srt),
             Format::Vtt => Some(Subtitles::Vtt),
             Format::VerboseJson if !self.subtitles.is_empty() => Some(Subtitles::Vtt),
@@ -213,10 +213,9 @@ impl Form {
         match (name.as_str(), text.trim().to_ascii_lowercase().as_str()) {
             (_, "") => {}
             ("response_format", word) => {
-                response.names_format = true;
-                response.response_format = choice(word).ok_or_else(|| {
-                    wrong("response_format", "json, text, srt, vtt, verbose_json or diarized_json")
-                })?
+                let formats = "json, text, srt, vtt, verbose_json or diarized_json";
+                response.response_format =
+                    Some(choice(word).ok_or_else(|| wrong("response_format", formats))?)
             }
             ("timestamp_granularities", word) => {
                 let granularity =
@@ -264,11 +263,11 @@ impl Form {
     /// Refuses or warns of what the format has no place for.
     pub fn check_response(&mut self) -> Result<(), Failure> {
         let response = &self.response;
-        if response.stream && matches!(response.response_format, Format::Srt | Format::Vtt) {
+        if response.stream && matches!(response.format(), Format::Srt | Format::Vtt) {
             let message = "`stream` needs the `response_format` json, text, verbose_json or diarized_json";
             return Err(Failure::bad_request(Some("stream"), message));
         }
-        let is_verbose = response.response_format == Format::VerboseJson;
+        let is_verbose = response.format() == Format::VerboseJson;
         for (is_ignored, name, formats) in [
             (
                 !response.timestamp_granularities.is_empty() && !is_verbose,
@@ -299,9 +298,9 @@ impl Form {
     pub fn options(&self, task: Task) -> Options {
         let response = &self.response;
         let mut options = Options::default();
-        let is_verbose = response.response_format == Format::VerboseJson;
+        let is_verbose = response.format() == Format::VerboseJson;
         options.task = Some(task);
-        let is_diarized = response.response_format == Format::DiarizedJson;
+        let is_diarized = response.format() == Format::DiarizedJson;
         options.return_timestamps = (is_verbose || is_diarized || response.stream).then_some(true);
         options.statistics = is_verbose.then_some(true);
         options.word_timestamps = Some(response.has_words() || response.has_logprobs());

@@ -43,7 +43,7 @@ async fn answer(call: Call, task: Task, request: Request) -> Result<Response, Fa
 /// A reply in the format that was asked for.
 pub fn transcript(reply: &Reply, task: Task, wanted: &ResponseOptions) -> Response {
     let subtitles = |format| convert_subtitles(reply.subtitles.as_deref().unwrap_or_default(), format);
-    let response = match wanted.response_format {
+    let response = match wanted.format() {
         Format::Json | Format::VerboseJson => {
             json(&Transcribed::Plain(Transcription::new(reply, task, wanted).into()))
         }

@@ -195,10 +195,9 @@ impl Stream {
                 Some(Action::Submit(id, window)) => return Some(Output::Submit(id, window)),
                 Some(Action::FindVoices(id, samples)) => return Some(Output::FindVoices(id, samples)),
                 Some(Action::Emit(event)) => self.settle(event),
-                // A stream opens only once the models have been loaded, or have failed to.
-                Some(Action::NeedModels) => self.session.planner.routes.has_more = false,
                 Some(Action::Done) => return Some(Output::Done(rounded(self.format.seconds(self.fed)))),
-                Some(Action::NeedAudio) | None => {
+                // A stream never needs models: it opens only once they have been loaded, or have failed to.
+                Some(Action::NeedAudio | Action::NeedModels) | None => {
                     let settled = self.settled();
                     let answered = self.awaited.extract_if(.., |offset| *offset <= settled).count();
                     let is_due = answered > 0 || self.format.seconds(settled - self.reported) >= ALIVE_S;
