@@ -124,11 +124,12 @@ class Stream(Closing):
             return bytes(samples)
         import numpy
 
-        frames = as_frames(samples, self._channels)
+        array = numpy.asarray(samples)
+        frames = as_frames(array, self._channels)
         if self._encoding not in ("s16le", "f32le"):
             raise Error(f"a stream in {self._encoding} takes bytes")
         # A file's level is known from all of it. A piece of a stream may be silence, or 16 bits in a wider type.
-        if numpy.asarray(samples).dtype.name == "int32" or not (abs(frames) <= MAX_SAMPLE).all():
+        if array.dtype.name == "int32" or not (abs(frames) <= MAX_SAMPLE).all():
             raise Error("a stream takes floats from -1 to 1, or int16; divide other samples by their full scale")
         return bytes(
             (frames if self._encoding == "f32le" else (frames * 32768).clip(-32768, 32767).astype("<i2")).tobytes()

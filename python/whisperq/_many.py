@@ -73,6 +73,8 @@ class Many:
         try:
             future = self._start(audio)
         except Error as error:
+            # A traceback, also that of its cause, would hold the models for as long as the caller keeps the error.
+            error.__cause__ = error.__context__ = None
             future.set_exception(error.with_traceback(None))
         self._in_order.append(future)
         self._running.append(future)

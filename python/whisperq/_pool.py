@@ -85,7 +85,7 @@ class Pool(BaseTranscriber):
     def _submit(self, audio: Audio, sampling_rate: int | None, options: Options) -> Future[Job]:
         fields = file_fields(options, sampling_rate)
         return start(
-            self._backend.submit, checked_audio(audio, sampling_rate), fields, convert=lambda named: Job(*named)
+            self._backend.submit, checked_audio(audio, sampling_rate)[0], fields, convert=lambda named: Job(*named)
         )
 
 

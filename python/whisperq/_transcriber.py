@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import pathlib
+import stat
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Literal
@@ -38,14 +39,18 @@ def file_fields(options: Options, sampling_rate: int | None) -> Fields:
     return _inputs.fields({**options, **implied}, sampling_rate)
 
 
-def checked_audio(audio: Audio, sampling_rate: int | None) -> bytes | str:
-    """The error for a path names it, so that it can be told among many."""
+def checked_audio(audio: Audio, sampling_rate: int | None) -> tuple[bytes | str, os.stat_result | None]:
+    """A path comes with its status. The error for one names it, so that it can be told among many."""
     own = _inputs.audio(audio, sampling_rate)
-    if isinstance(own, str) and not os.path.exists(own):
-        raise Error(f"there is no file {own!r}")
-    if isinstance(own, str) and os.path.isdir(own):
+    if isinstance(own, bytes):
+        return own, None
+    try:
+        status = os.stat(own)
+    except (OSError, ValueError):
+        raise Error(f"there is no file {own!r}") from None
+    if stat.S_ISDIR(status.st_mode):
         raise Error(f"{own!r} is a folder; give its files to transcribe_many")
-    return own
+    return own, status
 
 
 class BaseTranscriber(Closing):
@@ -148,6 +153,11 @@ class BaseTranscriber(Closing):
         """Frees the models or the connection, once the work that has begun is done. Dropping the object does so too."""
         self._close()
 
+    async def __aexit__(self, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)
+
     def _start(
         self,
         audio: bytes | str,
@@ -167,20 +177,17 @@ class BaseTranscriber(Closing):
 
     def _one(self, audio: Audio, sampling_rate: int | None, options: Options, bar: Progress) -> Future[Transcript]:
         fields = file_fields(options, sampling_rate)
-        return self._start(checked_audio(audio, sampling_rate), fields, options, bar)
+        return self._start(checked_audio(audio, sampling_rate)[0], fields, options, bar)
 
-    def _yielded(self, audio: bytes | str, fields: Fields, options: Options) -> Future[Transcript]:
-        """For an item of a generator, which may delete a file or use it again as soon as it goes on."""
-        if isinstance(audio, bytes) or not os.path.isfile(audio):
-            return self._start(audio, fields, options)
+    def _yielded(self, path: str, status: os.stat_result, fields: Fields, options: Options) -> Future[Transcript]:
+        """For a file of a generator or a lazy dataset, which may delete it or use it again as soon as it goes on."""
         try:
-            status = os.stat(audio)
             if status.st_size <= SMALL_FILE_BYTES:
-                return self._start(pathlib.Path(audio).read_bytes(), fields, options)
+                return self._start(pathlib.Path(path).read_bytes(), fields, options)
         except OSError as error:
             raise Error(str(error)) from None
         time.sleep(CLOCK_TICK_S if time.time() - status.st_mtime < 1 else 0)
-        return self._start(audio, fields, options, holds=True)
+        return self._start(path, fields, options, holds=True)
 
     def _many(
         self,
@@ -192,13 +199,15 @@ class BaseTranscriber(Closing):
     ) -> Many:
         check_process()
         fields = file_fields(options, sampling_rate)
-        begin = self._start if isinstance(audios, Sized) else self._yielded
-        return Many(
-            audios,
-            lambda audio: begin(checked_audio(audio, sampling_rate), fields, options),
-            concurrency or self._backend.concurrency,
-            Progress("files", progress),
-        )
+        is_lazy = type(audios) not in (list, tuple)
+
+        def begin(item: Audio) -> Future[Transcript]:
+            audio, status = checked_audio(item, sampling_rate)
+            if is_lazy and isinstance(audio, str) and status and stat.S_ISREG(status.st_mode):
+                return self._yielded(audio, status, fields, options)
+            return self._start(audio, fields, options)
+
+        return Many(audios, begin, concurrency or self._backend.concurrency, Progress("files", progress))
 
     def _open(self, form: tuple[str, int, int], partials: bool, silence_ms: int, options: Options) -> Future[Stream]:
         encoding, sampling_rate, channels = form

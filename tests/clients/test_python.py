@@ -155,6 +155,15 @@ def test_a_generator_may_delete_its_files_be_slow_or_fail_and_gets_no_other_file
     assert "written to" in overwritten.message
 
 
+def test_a_dataset_with_a_length_may_use_one_path_for_all_its_files(stt, tmp_path):
+    class Dataset(list):
+        def __iter__(self):
+            return (shutil.copy(source, tmp_path / "scratch") for source in super().__iter__())
+
+    results = stt.transcribe_many(Dataset([FILE, FIXTURES / "german.opus"] * 4))
+    assert [result.language for result in results] == ["en", "de"] * 4
+
+
 def test_threads_and_tasks_share_batches_and_warnings_go_to_logging(caplog):
     stt = load(**{"batch.max_size": 4, "batch.max_wait_ms": 600_000})
 
@@ -231,6 +240,12 @@ def test_a_pool_has_jobs(pool):
         return await own.wait_async(await own.submit_async(FILE))
 
     assert asyncio.run(again()).duration > 2 and len(stt.jobs()) == 1
+    jobless = whisperq.connect(pool.url, settings={"nats.prefix": "other"})
+    for own, code in (stt, "bad_request"), (jobless, "unavailable"):
+        for method in own.cancel, own.delete:
+            with pytest.raises(whisperq.Error) as raised:
+                method("first")
+            assert raised.value.code == code
 
 
 def test_ctrl_c_cancels_the_work_and_a_terminal_has_shown_a_bar(pool, long_file):

@@ -45,7 +45,7 @@ def run(block, folder, pool=None, gateway=None):
     variables["PATH"] = os.pathsep.join([str(BINARY.parent), str(Path(sys.executable).parent), os.environ["PATH"]])
     if pool:
         variables["WHISPERQ_NATS__URL"] = pool.url
-        code = code.replace("nats://127.0.0.1:4222", pool.url).replace("http://127.0.0.1:8000", gateway.url)
+        code = code.replace("nats://127.0.0.1:4222", pool.url).replace("127.0.0.1:8000", gateway.url.partition("//")[2])
     else:
         variables |= {"WHISPERQ_MODEL__NAME": "openai/whisper-tiny", "WHISPERQ_AUDIO__VOICE_MODEL": voice_model()}
         variables["WHISPERQ_SPEAKERS__MODELS"] = speaker_models()
@@ -81,6 +81,8 @@ def test_the_first_screen_and_the_pages_for_python(folder, pool):
     place = (folder, pool, pool.gateway())
     for block in page("python.md", "python") + page("migrating.md", "python"):
         assert "windy" in run(block, *(place if "connect(" in block[1] else [folder]))
+    assert run(page("gateway.md", "python")[0], *place).count("windy") == 2
+    assert words(run(*blocks("docs/live.md", "OpenAI's Realtime API"), *place)) == WEATHER
     assert "windy" in run(page("jobs.md", "sh")[0], *place) and "36000" in run(page("keys.md", "sh")[0], folder)
 
 

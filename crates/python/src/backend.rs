@@ -62,6 +62,7 @@ pub fn connect(task: u64, file: Option<PathBuf>, values: Vec<(String, String)>) 
         Layers::new(file.as_deref(), environment(), &values).and_then(|layers| Settings::read(&layers));
     spawn(task, async move {
         let settings = settings.map_err(Error::invalid)?;
+        // The Rust client calls unreadable credentials `unavailable`, which would invite a retry.
         whisperq_client::nats::connect_options(&settings.pool.nats).map_err(Error::invalid)?;
         let client = Client::with_settings(&settings.pool, false).await?.keep_alive();
         Ok(Payload::Backend(Backend {
@@ -69,6 +70,10 @@ pub fn connect(task: u64, file: Option<PathBuf>, values: Vec<(String, String)>) 
             concurrency: POOL_CONCURRENCY,
         }))
     })
+}
+
+fn refusal_or_outage(error: anyhow::Error) -> Error {
+    error.downcast().unwrap_or_else(Error::unavailable)
 }
 
 impl Backend {
@@ -183,13 +188,13 @@ impl Backend {
 
     fn cancel(&self, task: u64, id: String) -> PyResult<Task> {
         self.start(task, async move |kind| {
-            Ok(Payload::json(&kind.admin()?.cancel(&id).await.map_err(Error::invalid)?))
+            Ok(Payload::json(&kind.admin()?.cancel(&id).await.map_err(refusal_or_outage)?))
         })
     }
 
     fn delete(&self, task: u64, id: String) -> PyResult<Task> {
         self.start(task, async move |kind| {
-            Ok(Payload::json(&kind.admin()?.delete(&id).await.map_err(Error::invalid)?))
+            Ok(Payload::json(&kind.admin()?.delete(&id).await.map_err(refusal_or_outage)?))
         })
     }
 
