@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import calls
+import kit_weights
 import peers
 import pool
 from clips import Clip, word_error_rate
@@ -24,7 +25,9 @@ from kit_parts import (
     start_up_lines,
 )
 
-DEFAULT_PAIR = ["model.name=auto", "batch.memory=0.8"]
+CARRIED = [KIT / "pair" / name for name in ("parakeet", "whisper") if (KIT / "pair").exists()]
+PAIR_NAMES = [f"model.name={CARRIED[0]}", f"model.also={CARRIED[1]}"] if CARRIED else ["model.name=auto"]
+DEFAULT_PAIR = [*PAIR_NAMES, "batch.memory=0.8"]
 AS_BY_DEFAULT = ["--timestamps", "--detect"]
 
 
@@ -37,7 +40,11 @@ class Load:
 
     @cached_property
     def pull_error(self) -> str:
-        """The default models are too large to carry. They come from the hub, or from a cache that was filled before."""
+        """Unless they were carried, the default models come from the hub, or from a cache that was filled before."""
+        for folder in CARRIED:
+            kit_weights.unpack(folder)
+        if CARRIED:
+            return ""
         try:
             output(
                 [str(BINARY), *(f"--set={setting}" for setting in KIT_FILES), "model", "pull"], {"HF_HUB_OFFLINE": "0"}
@@ -76,6 +83,8 @@ class Load:
             yield f"not run: {self.pull_error}"
             return
         clips = self.parts.clips
+        if CARRIED:
+            yield "with the matrices rounded to about 4 bits"
         with self.parts.worker(*DEFAULT_PAIR, f"engine.device={DEVICE}") as worker:
             yield from start_up_lines(worker)
             heard = worker.report(clips, len(clips), EVERYTHING)["transcripts"]
@@ -83,6 +92,8 @@ class Load:
             requests = cycle(self.parts.timed_clips, self.size.requests if DEVICE == "gpu" else len(clips))
             speed = worker.replay(requests, self.size.in_flight[-1], AS_BY_DEFAULT).audio_s_per_s
             yield f"{errors:.2f}% word errors; {speed:.1f} audio s/s over {len(requests)} requests"
+            alone = worker.replay(self.parts.timed_clips, 1, AS_BY_DEFAULT).median_latency_ms
+            yield f"one clip alone takes {alone:.0f} ms at the median"
             yield self.recordings(worker)
         if DEVICE == "gpu":
             with self.parts.worker(*DEFAULT_PAIR, "engine.device=cpu") as worker:
