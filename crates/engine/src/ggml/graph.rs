@@ -73,6 +73,10 @@ impl<'g> Graph<'g> {
         self.0.device.is_cuda()
     }
 
+    pub fn is_gpu(self) -> bool {
+        self.0.device.is_gpu()
+    }
+
     pub fn resident(self, resident: &Resident) -> Tensor<'g> {
         self.0.residents.borrow_mut().push(resident.clone());
         Tensor::new(self, resident.raw_on(&self.0.device))

@@ -86,9 +86,7 @@ impl<'g> Tensor<'g> {
     pub fn times_in_halves(self, matrix: Self) -> Self {
         let [inputs, rows, ..] = self.shape();
         let [columns, outputs, ..] = matrix.shape();
-        let twice = matrix.view([columns, outputs, 1, 1], [columns, 0, 0], 0);
-        // SAFETY: the view is new, and with a stride of 0 its second matrix is its first.
-        unsafe { (*twice.raw).ne[2] = 2 };
+        let twice = matrix.broadcast([columns, outputs, 2, 1]);
         self.reshape([inputs, rows / 2, 2, 1]).times(twice).reshape([outputs, rows, 1, 1])
     }
 
@@ -98,6 +96,18 @@ impl<'g> Tensor<'g> {
         // it, it looks here for the product's precision.
         unsafe { (*sum.raw).op_params[0] = sys::ggml_prec_GGML_PREC_F32 as i32 };
         sum
+    }
+
+    /// The sum of any view and a contiguous `bias` that is repeated to its shape, as a contiguous tensor of `kind`.
+    ///
+    /// On CUDA this is one kernel, which rounds `bias` to `kind` first. ggml's copies and casts are far slower there.
+    pub fn add_as(self, kind: Type, bias: Self) -> Self {
+        if kind == Type::F16 && self.graph.is_cuda() {
+            return bias.to_f16().broadcast(self.shape()).add(self);
+        }
+        // Metal's sum aborts on a view.
+        let sum = if cfg!(feature = "metal") { self.contiguous() } else { self }.add(bias);
+        if kind == Type::F16 { sum.to_f16() } else { sum }
     }
 
     /// Adds to each row the one of `table` that `indices` names for it.
@@ -229,10 +239,16 @@ impl<'g> Tensor<'g> {
         self.reshape([1, width, rows, 1]).get_rows(Indices { tensor, ..columns })
     }
 
+    /// Whether these queries suit `fused_attention`. GPUs without CUDA read the mask of several in whole tiles.
+    pub fn fits_fused_attention(self) -> bool {
+        let device = &self.graph.0.device;
+        !device.is_gpu() || device.is_cuda() || self.shape()[1] == 1 || self.shape()[1].is_multiple_of(64)
+    }
+
     /// `self` is the queries, and the rest is f16. The result has heads and queries swapped.
     pub fn fused_attention(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
-        // ggml checks none of these. A GPU reads the mask of several queries in whole tiles.
-        assert!(!self.graph.0.device.is_gpu() || self.shape()[1] == 1 || self.shape()[1].is_multiple_of(64));
+        // ggml checks none of these.
+        assert!(self.fits_fused_attention());
         assert!(keys.shape() == values.shape());
         assert!(mask.shape() == [keys.shape()[1], self.shape()[1], 1, self.shape()[3]]);
         assert!([self, keys, values, mask].map(Self::kind) == [Type::F32, Type::F16, Type::F16, Type::F16]);
@@ -292,6 +308,18 @@ impl<'g> Tensor<'g> {
         let [a, b, c, d] = shape.map(|size| size as i64);
         let [row, matrix, batch] = strides.map(|stride| stride * size);
         operation!(ggml_view_4d(self, a, b, c, d, row, matrix, batch, offset * size))
+    }
+
+    /// A view that repeats the outer dimensions of size 1.
+    fn broadcast(self, shape: [usize; 4]) -> Self {
+        self.expect_contiguous();
+        let own = self.shape();
+        assert!(own[0] == shape[0] && (1..4).all(|at| own[at] == shape[at] || own[at] == 1));
+        let strides = [1, 2, 3].map(|at| if own[at] == shape[at] { own[..at].iter().product() } else { 0 });
+        let view = self.view(own, strides, 0);
+        // SAFETY: the view is new, and a dimension grows only where its stride is 0.
+        unsafe { (*view.raw).ne = shape.map(|size| size as i64) };
+        view
     }
 
     /// Some columns of a contiguous matrix.

@@ -1,6 +1,7 @@
 //! The operations in terms of ggml's, and their parameters on the device.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -18,10 +19,37 @@ pub const FEW_ROWS: usize = 16;
 pub struct Linear {
     /// The gain and bias of the preceding norm, unless they are folded into `weight` and `bias`.
     pub norm: Option<[Resident; 2]>,
+    pub follows_norm: bool,
     pub weight: Resident,
     pub bias: Option<Resident>,
     /// The bias once for each row of a step, for a layer whose result joins the decoder's residual.
     pub bias_rows: Option<Resident>,
+}
+
+/// A product whose bias is still to be added, so that the sum can also regroup its values and round them.
+#[derive(Clone, Copy)]
+pub struct Projected<'g> {
+    product: Tensor<'g>,
+    bias: Tensor<'g>,
+}
+
+impl<'g> Projected<'g> {
+    pub fn rows(self) -> Tensor<'g> {
+        self.product.add(self.bias)
+    }
+
+    /// Some columns, as a contiguous `[a head's columns, a window's rows, heads, windows]`.
+    pub fn part(self, kind: Type, columns: Range<usize>, heads: usize, windows: usize) -> Tensor<'g> {
+        let [stride, rows, ..] = self.product.shape();
+        let width = columns.len() / heads;
+        let length = rows / windows;
+        let view = self.product.view(
+            [width, length, heads, windows],
+            [stride, width, length * stride],
+            columns.start,
+        );
+        view.add_as(kind, self.bias.columns(columns).reshape([width, 1, heads, 1]))
+    }
 }
 
 /// `N` refers to a family's model on its device.
@@ -36,6 +64,7 @@ pub struct GgmlOps<'g, N> {
 impl<'g, N> Ops for GgmlOps<'g, N> {
     type Rows = Tensor<'g>;
     type Input = Tensor<'g>;
+    type Projected = Projected<'g>;
     type Linear = Linear;
     type Norm = ();
 
@@ -49,8 +78,20 @@ impl<'g, N> Ops for GgmlOps<'g, N> {
         layer.bias.as_ref().map_or(product, |bias| product.add(self.graph.resident(bias)))
     }
 
+    fn project(&self, layer: &Linear, x: &Tensor<'g>) -> Projected<'g> {
+        let bias = layer.bias.as_ref().expect("a layer after a norm has a bias");
+        Projected { product: self.product(layer, *x), bias: self.graph.resident(bias) }
+    }
+
     fn activate(&self, layer: &Linear, x: &Tensor<'g>, activation: Activation) -> Tensor<'g> {
-        let product = self.linear(layer, x);
+        let rows = x.shape()[1];
+        // cuBLAS needs the result in f16 for the sublayer's second product, and the activation then moves half the bytes.
+        let product = if layer.follows_norm && self.multiplies_in_halves(layer, *x) {
+            let outputs = self.graph.resident(&layer.weight).shape()[1];
+            self.project(layer, x).part(Type::F16, 0..outputs, 1, rows).reshape([outputs, rows, 1, 1])
+        } else {
+            self.linear(layer, x)
+        };
         match activation {
             Activation::Gelu => product.gelu(),
             Activation::Silu => product.silu(),
@@ -80,14 +121,43 @@ impl<'g, N> GgmlOps<'g, N> {
         let resident = |resident| self.graph.resident(resident);
         let x = layer.norm.as_ref().map_or(x, |[gain, bias]| x.mul(resident(gain)).add(resident(bias)));
         let weight = resident(&layer.weight);
+        if self.multiplies_in_halves(layer, x) { x.times_in_halves(weight) } else { x.times(weight) }
+    }
+
+    /// Asked for sums in f32, ggml widens the whole matrix to f32 at every call of cuBLAS. Only for a batch of products
+    /// does it keep f16 inputs, and it then writes f32 without another pass. Its own kernels take only f32 rows.
+    fn multiplies_in_halves(&self, layer: &Linear, x: Tensor<'g>) -> bool {
         let rows = x.shape()[1];
-        // Asked for sums in f32, ggml widens the whole matrix to f32 at every call of cuBLAS. Only
-        // for a batch of products does it keep f16 inputs, and it then writes f32 without another pass.
-        if self.graph.is_cuda() && weight.kind() == Type::F16 && rows > FEW_ROWS && rows.is_multiple_of(2) {
-            x.times_in_halves(weight)
-        } else {
-            x.times(weight)
-        }
+        let calls_cublas = self.graph.is_cuda() && (rows > FEW_ROWS || x.kind() == Type::F16);
+        calls_cublas && self.graph.resident(&layer.weight).kind() == Type::F16 && rows.is_multiple_of(2)
+    }
+
+    /// The type that a product with an f16 matrix reads without converting it.
+    pub fn input_kind(&self) -> Type {
+        if self.graph.is_cuda() { Type::F16 } else { Type::F32 }
+    }
+
+    /// Takes `[head width, length, heads, windows]`, with keys and values in f16, and a row of the f16 mask for each query
+    /// of each window. Gives a row for each of those.
+    pub fn attention(
+        &self,
+        queries: Tensor<'g>,
+        keys: Tensor<'g>,
+        values: Tensor<'g>,
+        mask: Tensor<'g>,
+    ) -> Tensor<'g> {
+        let [head_width, length, heads, windows] = queries.shape();
+        let mask = mask.reshape([keys.shape()[1], length, 1, windows]);
+        let scale = 1.0 / (head_width as f32).sqrt();
+        // On a CPU the fused form is half as fast, unless there is a single query.
+        let is_faster = self.graph.is_gpu() || length == 1;
+        let fused = (is_faster && queries.fits_fused_attention())
+            .then(|| queries.fused_attention(keys, values, mask, scale));
+        let mixed = fused.filter(|fused| fused.is_supported()).unwrap_or_else(|| {
+            let weights = queries.contiguous().times(keys.contiguous()).softmax(scale, Some(mask));
+            weights.times(values.swap(0)).swap(1)
+        });
+        mixed.reshape([head_width * heads, length * windows, 1, 1])
     }
 }
 
@@ -140,6 +210,7 @@ pub fn upload_linear(
     let repeated = repeated.map(|bias| Resident::from_f32(device, outputs, &bias.repeat(step_rows)));
     Ok(Linear {
         norm: kept_norm.map(|norm| Ok([vector(&norm.gain)?, vector(&norm.bias)?])).transpose()?,
+        follows_norm: matrix.norm.is_some(),
         weight,
         bias: bias.as_deref().map(vector).transpose()?,
         bias_rows: repeated.transpose()?,

@@ -32,11 +32,14 @@ pub trait Ops {
     type Rows;
     /// Rows in the form that a matrix product reads.
     type Input;
+    /// A sublayer's first product, as its attention or convolution takes it.
+    type Projected;
     type Linear;
     type Norm;
 
     fn norm(&self, norm: &Self::Norm, x: &Self::Rows) -> Self::Input;
     fn linear(&self, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
+    fn project(&self, layer: &Self::Linear, x: &Self::Input) -> Self::Projected;
     /// A product and its activation.
     fn activate(&self, layer: &Self::Linear, x: &Self::Input, activation: Activation) -> Self::Input;
     fn add_linear(&self, to: Self::Rows, layer: &Self::Linear, x: &Self::Input) -> Self::Rows;
@@ -63,9 +66,9 @@ impl<L, N> Sublayer<L, N> {
         &self,
         ops: &O,
         x: O::Rows,
-        mix: impl FnOnce(O::Rows) -> O::Input,
+        mix: impl FnOnce(O::Projected) -> O::Input,
     ) -> O::Rows {
-        let mixed = mix(ops.linear(&self.into, &ops.norm(&self.norm, &x)));
+        let mixed = mix(ops.project(&self.into, &ops.norm(&self.norm, &x)));
         ops.add_linear(x, &self.out, &mixed)
     }
 

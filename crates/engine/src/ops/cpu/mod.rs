@@ -89,6 +89,7 @@ impl<S: Simd> Cpu<S> {
 impl<S: Simd> Ops for Cpu<S> {
     type Rows = Table<f32>;
     type Input = Table<Block>;
+    type Projected = Table<f32>;
     type Linear = Packed<S>;
     type Norm = Norm;
 
@@ -103,6 +104,10 @@ impl<S: Simd> Ops for Cpu<S> {
         let mut out = self.table(x.rows(), layer.outputs());
         layer.multiply(&x.data, Output::Store(&mut out.data));
         out
+    }
+
+    fn project(&self, layer: &Packed<S>, x: &Table<Block>) -> Table<f32> {
+        self.linear(layer, x)
     }
 
     fn activate(&self, layer: &Packed<S>, x: &Table<Block>, activation: Activation) -> Table<Block> {

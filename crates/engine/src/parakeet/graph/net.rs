@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use half::f16;
 use rayon::ThreadPool;
 
 use crate::ggml::{Device, Error, Resident, Type};
@@ -31,6 +32,8 @@ pub struct Net {
     pub unfolding: Resident,
     /// Added to those patches: a row of zeros for padding, and one with the biases' 1s.
     pub bias_taps: Resident,
+    /// As wide as a head.
+    pub zeros: Resident,
     pub tokens: Resident,
     /// Added to the logits: a row for each of `Scripts::all`, which leaves only the tokens that may be chosen.
     pub suppress: Resident,
@@ -42,6 +45,7 @@ pub struct Net {
 }
 
 pub struct Positions {
+    /// Scaled as attention's scores are. A last row of zeros makes their number even, which cuBLAS's fast kernels need.
     pub rows: Resident,
     pub shift: Resident,
 }
@@ -49,7 +53,7 @@ pub struct Positions {
 impl Net {
     pub fn upload(model: Arc<Model>, device: Device, pool: &ThreadPool, slots: usize) -> Result<Self, Error> {
         let Model { config, file, .. } = &*model;
-        let upload = Upload(&device, pool);
+        let upload = Upload { device: &device, pool, head_width: config.encoder.head_width() };
         let width = config.decoder_hidden_size;
         let bins = config.encoder.num_mel_bins;
         let patches = halved(bins, 1) * PATCH;
@@ -66,6 +70,7 @@ impl Net {
             stem: Resident::from_f32(&device, PATCH, &stem(file.tensor("encoder.subsampling.layers.0")))?,
             unfolding: Resident::from_f32(&device, 3 * bins, &unfolding(bins))?,
             bias_taps: Resident::from_f32(&device, patches, &bias_taps)?,
+            zeros: Resident::from_f32(&device, upload.head_width, &vec![0.0; upload.head_width])?,
             tokens: upload.table(file.tensor("decoder.embedding"))?,
             suppress: Resident::from_f32(&device, config.logits().next_multiple_of(TILE), &suppress(&model))?,
             slots,
@@ -116,7 +121,11 @@ fn suppress(Model { config, vocab, .. }: &Model) -> Vec<f32> {
     Scripts::all().map(row).concat()
 }
 
-struct Upload<'a>(&'a Device, &'a ThreadPool);
+struct Upload<'a> {
+    device: &'a Device,
+    pool: &'a ThreadPool,
+    head_width: usize,
+}
 
 impl Storage for Upload<'_> {
     type Linear = Linear;
@@ -126,18 +135,23 @@ impl Storage for Upload<'_> {
     type Error = Error;
 
     fn linear(&self, matrix: Matrix) -> Result<Linear, Error> {
-        upload_linear(self.0, self.1, &matrix, 0)
+        upload_linear(self.device, self.pool, &matrix, 0)
     }
 
     fn norm(&self, _: Affine) {}
 
     fn table(&self, rows: Tensor) -> Result<Resident, Error> {
-        let resident = Resident::new(self.0, rows.kind, rows.columns, rows.rows)?;
+        let resident = Resident::new(self.device, rows.kind, rows.columns, rows.rows)?;
         resident.write(0, rows.bytes);
         Ok(resident)
     }
 
     fn positions(&self, rows: Tensor, shift: Tensor) -> Result<Positions, Error> {
-        Ok(Positions { rows: self.table(rows)?, shift: self.table(shift)? })
+        let scale = 1.0 / (self.head_width as f32).sqrt();
+        let mut scaled = Vec::from_iter(rows.to_f32().iter().map(|value| f16::from_f32(value * scale)));
+        scaled.resize((rows.rows + 1) * rows.columns, f16::ZERO);
+        let resident = Resident::new(self.device, Type::F16, rows.columns, rows.rows + 1)?;
+        resident.write(0, &scaled);
+        Ok(Positions { rows: resident, shift: self.table(shift)? })
     }
 }

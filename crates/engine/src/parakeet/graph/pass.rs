@@ -6,7 +6,8 @@ use std::sync::Arc;
 use whisperq_model::Spectrogram;
 
 use super::net::{GgmlOps, Net, PATCH, Positions};
-use crate::ggml::{Error, Resident, Tensor, Workspace};
+use crate::ggml::{Error, Resident, Tensor, Type, Workspace};
+use crate::ops::graph::Projected;
 use crate::parakeet::model::checkpoint::Encoder;
 use crate::parakeet::model::frames::{MAX_FRAMES, halved, under};
 use crate::parakeet::network::forward::{self, Encoding};
@@ -14,8 +15,8 @@ use crate::parakeet::network::{Slot, encoded_frames};
 
 /// Lengths are rounded up to this many frames.
 pub const FRAME_TILE: usize = 8;
-/// Added to the score of a key that is padding. The value is finite, so that no row of scores can give NaN.
-const HIDDEN: f32 = -1e9;
+/// Added to the score of a key that is padding. The value is finite in f16, so that no row of scores can give NaN.
+const HIDDEN: f32 = -3e4;
 
 /// The activations at their widest moment, which is the stem's output and what is made of it.
 pub fn bytes_per_frame(config: &Encoder) -> usize {
@@ -52,7 +53,7 @@ pub fn run(
     let rows = length * count;
     let stem_rows = 4 * rows;
     let spectra = 1 + windows.iter().map(|(_, window)| window.frames()).sum::<usize>();
-    let capacity = 160 * (config.num_hidden_layers + 2);
+    let capacity = 200 * (config.num_hidden_layers + 2);
     let (program, (inputs, indices, sums)) = workspace.build(capacity, |graph| {
         let inputs = [[bins, spectra], [1, 2 * rows], [1, rows], [length, count]]
             .map(|[columns, rows]| graph.input(columns, rows));
@@ -118,12 +119,13 @@ impl<'g> Pass<'_, 'g> {
         table: &Resident,
         [across, down]: [usize; 2],
         stride: usize,
+        kind: Type,
     ) -> Tensor<'g> {
         let table = self.ops.graph.resident(table);
         let channels = x.shape()[0];
         let taps = across * down;
         let y = x.depthwise(table.rows(0..taps).reshape([channels, across, down, 1]), stride);
-        y.reshape([channels, y.shape()[1..].iter().product(), 1, 1]).add(table.rows(taps..taps + 1))
+        y.reshape([channels, y.shape()[1..].iter().product(), 1, 1]).add_as(kind, table.rows(taps..taps + 1))
     }
 
     /// ReLU and a depthwise convolution, of the image after `halvings` halvings.
@@ -131,32 +133,27 @@ impl<'g> Pass<'_, 'g> {
         let columns = halved(self.config.num_mel_bins, halvings);
         let rows = self.length << (3 - halvings);
         let x = x.relu().reshape([self.config.subsampling_conv_channels, columns, rows, self.count]);
-        self.depthwise(x, table, [3, 3], 2)
+        self.depthwise(x, table, [3, 3], 2, Type::F32)
     }
 
-    /// Views a group of columns as wide as the model, as `[head width, rows, heads, windows]`.
-    fn heads(&self, x: Tensor<'g>, part: usize, rows: usize, windows: usize) -> Tensor<'g> {
-        let head = self.config.head_width();
-        let stride = x.shape()[0];
-        let shape = [head, rows, self.config.num_attention_heads, windows];
-        x.view(shape, [stride, head, rows * stride], part * self.config.hidden_size)
-    }
-
-    /// Each query's score for its distance to each key, as `[keys, queries, heads, windows]`.
-    fn position_scores(&self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
+    /// Each query's score for its distance to each key, as a view of `[keys, queries, heads, windows]`.
+    fn position_scores(&self, positions: &Positions, queries: Tensor<'g>) -> Tensor<'g> {
         let graph = self.ops.graph;
-        let length = self.length;
-        let rows = self.length * self.count;
-        let heads = self.config.num_attention_heads;
-        let distances = 2 * length - 1;
-        let table = graph.resident(&positions.rows).rows(MAX_FRAMES - length..MAX_FRAMES + length - 1);
-        let shift = graph.resident(&positions.shift).reshape([self.config.head_width(), 1, heads, 1]);
+        let [head, length, heads, count] = queries.shape();
+        let rows = length * count;
+        let distances = 2 * length;
+        let width = head * heads;
+        let first = (MAX_FRAMES - length) * width;
+        let table =
+            graph.resident(&positions.rows).view([head, distances, heads, 1], [width, head, width], first);
         // All windows' queries are the rows of one product, because Vulkan does not repeat a matrix for a batch.
-        let queries = self.heads(projected, 0, rows, 1).contiguous().add(shift);
-        let by_distance = queries.times(self.heads(table, 0, distances, 1).contiguous());
+        let by_head = queries.view([head, length, count, heads], [head, length * width, head * length], 0);
+        let shift = graph.resident(&positions.shift).reshape([head, 1, 1, heads]);
+        let by_distance =
+            by_head.add_as(self.ops.input_kind(), shift).reshape([head, rows, heads, 1]).times(table);
         // Each query's first key lies one place further back than that of the query before it.
         let strides = [distances - 1, distances * rows, distances * length];
-        by_distance.view([length, length, heads, self.count], strides, length - 1).contiguous()
+        by_distance.view([length, length, heads, count], strides, length - 1)
     }
 }
 
@@ -179,24 +176,34 @@ impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
         x.reshape([x.shape()[0] * x.shape()[1] / rows, rows, 1, 1])
     }
 
-    fn attend(&mut self, positions: &Positions, projected: Tensor<'g>) -> Tensor<'g> {
-        let length = self.length;
-        let count = self.count;
-        let [queries, keys, values] = [0, 1, 2].map(|part| self.heads(projected, part, length, count));
-        let scores =
-            queries.contiguous().times(keys.contiguous()).add(self.position_scores(positions, projected));
-        let scores = scores.add(self.key_bias.reshape([length, 1, 1, count]));
-        let weights = scores.softmax(1.0 / (self.config.head_width() as f32).sqrt(), None);
-        // The values are transposed from the view: CUDA's kernel for contiguous matrices has a race between heads.
-        weights.times(values.swap(0)).swap(1).reshape([self.config.hidden_size, length * count, 1, 1])
+    /// The scores for positions are attention's mask. A mask cannot differ by head, so each head counts as a window.
+    fn attend(&mut self, positions: &Positions, projected: Projected<'g>) -> Tensor<'g> {
+        let Self { ops, length, count, .. } = *self;
+        let width = self.config.hidden_size;
+        let heads = self.config.num_attention_heads;
+        let head = self.config.head_width();
+        let parts = [(0, Type::F32), (width, Type::F16), (2 * width, Type::F16)]
+            .map(|(first, kind)| projected.part(kind, first..first + width, heads, count));
+        let key_bias = self.key_bias.reshape([length, 1, 1, count]);
+        let mask = self.position_scores(positions, parts[0]).add_as(Type::F16, key_bias);
+        let [queries, keys, values] = parts.map(|part| part.reshape([head, length, 1, heads * count]));
+        let mixed = ops.attention(queries, keys, values, mask);
+        let by_frame = mixed.view([head, heads, length, count], [head * length, head, width * length], 0);
+        by_frame.add_as(ops.input_kind(), ops.graph.resident(&ops.net.zeros)).reshape([
+            width,
+            length * count,
+            1,
+            1,
+        ])
     }
 
-    fn convolve(&mut self, filter: &Resident, x: Tensor<'g>) -> Tensor<'g> {
+    fn convolve(&mut self, filter: &Resident, projected: Projected<'g>) -> Tensor<'g> {
         let width = self.config.hidden_size;
-        let [values, gates] = [0..width, width..2 * width].map(|columns| x.columns(columns).contiguous());
+        let [values, gates] =
+            [0..width, width..2 * width].map(|columns| projected.part(Type::F32, columns, 1, 1));
         let gated =
             values.mul(gates.sigmoid()).mul(self.frame_mask).reshape([width, self.length, 1, self.count]);
-        self.depthwise(gated, filter, [self.config.conv_kernel_size, 1], 1).silu()
+        self.depthwise(gated, filter, [self.config.conv_kernel_size, 1], 1, self.ops.input_kind()).silu()
     }
 
     fn normalise(&mut self, norm: &Resident, x: Tensor<'g>) -> Tensor<'g> {

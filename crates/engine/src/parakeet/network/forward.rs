@@ -18,9 +18,9 @@ pub trait Encoding<O: Ops> {
     fn downsample(&mut self, depthwise: &Self::Table, x: O::Rows) -> O::Input;
     /// Lays each frame's frequencies side by side.
     fn flatten(&mut self, x: O::Input) -> O::Input;
-    fn attend(&mut self, positions: &Self::Positions, queries_keys_values: O::Rows) -> O::Input;
+    fn attend(&mut self, positions: &Self::Positions, queries_keys_values: O::Projected) -> O::Input;
     /// A gated linear unit, a depthwise convolution along time, and SiLU.
-    fn convolve(&mut self, filter: &Self::Table, values_gates: O::Rows) -> O::Input;
+    fn convolve(&mut self, filter: &Self::Table, values_gates: O::Projected) -> O::Input;
     /// A layer norm whose result is the residual.
     fn normalise(&mut self, norm: &Self::Table, x: O::Rows) -> O::Rows;
 }

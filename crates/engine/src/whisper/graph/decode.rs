@@ -4,6 +4,7 @@ use super::cache::AUDIO_ROOM;
 use super::net::{Net, Shape};
 use super::ops::{GgmlOps, Span};
 use crate::ggml::{IndexInput, Indices, Output, Program, Tensor};
+use crate::ops::graph::Projected;
 use crate::whisper::network::Feed;
 use crate::whisper::network::forward::{self, Decoding};
 
@@ -126,7 +127,8 @@ impl<'a, 'g> Decoding<GgmlOps<'a, 'g>> for Pass<'_, 'g> {
         self.embedded
     }
 
-    fn attend(&mut self, layer: usize, projected: Tensor<'g>) -> Tensor<'g> {
+    fn attend(&mut self, layer: usize, projected: Projected<'g>) -> Tensor<'g> {
+        let projected = projected.rows();
         let GgmlOps { net, graph } = self.ops;
         let keys_values = projected.columns(net.model.dims().width..projected.shape()[0]);
         let written = graph.resident(&net.caches.text[layer]).set_rows(self.destinations, keys_values);
@@ -134,7 +136,8 @@ impl<'a, 'g> Decoding<GgmlOps<'a, 'g>> for Pass<'_, 'g> {
         self.attend_to(projected, written, net.caches.text_room, self.text_mask)
     }
 
-    fn cross_attention(&mut self, layer: usize, queries: Tensor<'g>) -> Tensor<'g> {
+    fn cross_attention(&mut self, layer: usize, queries: Projected<'g>) -> Tensor<'g> {
+        let queries = queries.rows();
         let GgmlOps { net, graph } = self.ops;
         let cache = graph.resident(&net.caches.audio[layer]);
         let head_width = net.model.dims().head_width();

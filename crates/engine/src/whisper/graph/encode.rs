@@ -3,8 +3,8 @@
 use super::cache::AUDIO_ROOM;
 use super::net::Net;
 use super::ops::{GgmlOps, Span};
-use crate::ggml::{Error, Indices, Tensor, Workspace};
-use crate::ops::graph::{self, TILE};
+use crate::ggml::{Error, Indices, Tensor, Type, Workspace};
+use crate::ops::graph::{self, Projected, TILE};
 use crate::whisper::model::{Dims, POSITIONS};
 use crate::whisper::network::Slot;
 use crate::whisper::network::features::Features;
@@ -131,12 +131,13 @@ impl<'a, 'g> Encoding<GgmlOps<'a, 'g>> for Pass<'a, 'g> {
         self.ops.graph.resident(&self.ops.net.parameters.audio_positions).get_rows(self.positions)
     }
 
-    fn attend(&mut self, projected: Tensor<'g>) -> Tensor<'g> {
-        // One contiguous conversion is faster than two strided ones.
+    fn attend(&mut self, projected: Projected<'g>) -> Tensor<'g> {
         let ops = self.ops;
-        let halves = projected.to_f16();
-        let [keys, values] = [1, 2].map(|part| ops.heads(halves, part, self.span));
-        ops.attention(ops.heads(projected, 0, self.span), keys, values, self.mask)
+        let width = ops.net.model.dims().width;
+        let queries = projected.part(Type::F32, 0..width, 1, 1);
+        let keys_values = projected.part(Type::F16, width..3 * width, 1, 1);
+        let [keys, values] = [0, 1].map(|part| ops.heads(keys_values, part, self.span));
+        ops.attention(ops.heads(queries, 0, self.span), keys, values, self.mask)
     }
 
     fn store_cross_kv(&mut self, layer: usize, keys_values: Tensor<'g>) {

@@ -1,4 +1,4 @@
-//! Whisper's attention in terms of ggml's operations.
+//! The masks and views that Whisper's attention takes.
 
 use std::ops::Range;
 
@@ -21,28 +21,6 @@ impl<'g> GgmlOps<'_, 'g> {
         let shape = [dims.head_width(), span.length, dims.heads, span.windows];
         let strides = [stride, dims.head_width(), span.room * stride];
         rows.view(shape, strides, span.first * stride + part * dims.width)
-    }
-
-    /// Takes views by `heads`, with keys and values in f16, and a row of the mask for each query.
-    pub fn attention(
-        self,
-        queries: Tensor<'g>,
-        keys: Tensor<'g>,
-        values: Tensor<'g>,
-        mask: Tensor<'g>,
-    ) -> Tensor<'g> {
-        let [head_width, length, heads, windows] = queries.shape();
-        let mask = mask.reshape([keys.shape()[1], length, 1, windows]);
-        let scale = 1.0 / (head_width as f32).sqrt();
-        let fused = queries.fused_attention(keys, values, mask, scale);
-        // On a CPU the fused form is half as fast, unless there is a single query.
-        let mixed = if fused.is_supported() && (self.net.device.is_gpu() || length == 1) {
-            fused
-        } else {
-            let weights = queries.contiguous().times(keys.contiguous()).softmax(scale, Some(mask));
-            weights.times(values.swap(0)).swap(1)
-        };
-        mixed.reshape([head_width * heads, length * windows, 1, 1])
     }
 }
 

@@ -12,7 +12,7 @@ pub trait Encoding<O: Ops> {
     /// Lays the three rows under each position's taps side by side.
     fn taps(&mut self, frames: O::Input) -> O::Input;
     fn position_embeddings(&mut self) -> O::Rows;
-    fn attend(&mut self, queries_keys_values: O::Rows) -> O::Input;
+    fn attend(&mut self, queries_keys_values: O::Projected) -> O::Input;
     fn store_cross_kv(&mut self, layer: usize, keys_values: O::Rows);
 }
 
@@ -20,8 +20,8 @@ pub trait Encoding<O: Ops> {
 pub trait Decoding<O: Ops> {
     fn tokens(&mut self) -> O::Rows;
     /// Keeps the new keys and values, and attends to each token's own and earlier ones.
-    fn attend(&mut self, layer: usize, queries_keys_values: O::Rows) -> O::Input;
-    fn cross_attention(&mut self, layer: usize, queries: O::Rows) -> O::Input;
+    fn attend(&mut self, layer: usize, queries_keys_values: O::Projected) -> O::Input;
+    fn cross_attention(&mut self, layer: usize, queries: O::Projected) -> O::Input;
     /// Each feed's last row.
     fn last(&mut self, x: O::Rows) -> O::Rows;
 }
