@@ -71,8 +71,19 @@ def listen(pool: Worker, language: str, partials: bool) -> list[str]:
 
 
 async def play(command: list[str], played: Call, began: float) -> Heard:
-    pipe, heard = subprocess.PIPE, Heard()
+    pipe = subprocess.PIPE
     caller = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=pipe)
+    try:
+        return await converse(caller, played, began)
+    finally:
+        # The run may have been cut short.
+        if caller.returncode is None:
+            caller.kill()
+            await caller.communicate()
+
+
+async def converse(caller: asyncio.subprocess.Process, played: Call, began: float) -> Heard:
+    heard = Heard()
     assert caller.stdin and caller.stdout and caller.stderr
 
     async def speak(microphone: asyncio.StreamWriter) -> None:
