@@ -239,16 +239,9 @@ impl<'g> Tensor<'g> {
         self.reshape([1, width, rows, 1]).get_rows(Indices { tensor, ..columns })
     }
 
-    /// Whether these queries suit `fused_attention`. GPUs without CUDA read the mask of several in whole tiles.
-    pub fn fits_fused_attention(self) -> bool {
-        let device = &self.graph.0.device;
-        !device.is_gpu() || device.is_cuda() || self.shape()[1] == 1 || self.shape()[1].is_multiple_of(64)
-    }
-
     /// `self` is the queries, and the rest is f16. The result has heads and queries swapped.
     pub fn fused_attention(self, keys: Self, values: Self, mask: Self, scale: f32) -> Self {
         // ggml checks none of these.
-        assert!(self.fits_fused_attention());
         assert!(keys.shape() == values.shape());
         assert!(mask.shape() == [keys.shape()[1], self.shape()[1], 1, self.shape()[3]]);
         assert!([self, keys, values, mask].map(Self::kind) == [Type::F32, Type::F16, Type::F16, Type::F16]);

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::{Activation, Matrix, Ops, Role};
 use crate::ggml::{Device, Error, Graph, Resident, Tensor, Type};
 
-/// GPU kernels read the rows of a matrix, or a mask of several queries, in tiles of up to this many.
+/// GPU kernels read the rows of a matrix, and the queries of attention, in tiles of up to this many.
 pub const TILE: usize = 64;
 /// Up to this many rows, ggml's CUDA back end multiplies with its own kernels, and then with cuBLAS.
 pub const FEW_ROWS: usize = 16;
@@ -151,8 +151,7 @@ impl<'g, N> GgmlOps<'g, N> {
         let scale = 1.0 / (head_width as f32).sqrt();
         // On a CPU the fused form is half as fast, unless there is a single query.
         let is_faster = self.graph.is_gpu() || length == 1;
-        let fused = (is_faster && queries.fits_fused_attention())
-            .then(|| queries.fused_attention(keys, values, mask, scale));
+        let fused = is_faster.then(|| queries.fused_attention(keys, values, mask, scale));
         let mixed = fused.filter(|fused| fused.is_supported()).unwrap_or_else(|| {
             let weights = queries.contiguous().times(keys.contiguous()).softmax(scale, Some(mask));
             weights.times(values.swap(0)).swap(1)
