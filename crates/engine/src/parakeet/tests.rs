@@ -170,12 +170,27 @@ fn a_transcript_does_not_depend_on_its_batch_or_on_being_in_the_background() {
     }
 }
 
+/// The encoder's output for each of `windows`.
+fn frames(mut engine: Parakeet) -> Vec<Vec<f32>> {
+    let attempts: Vec<_> = windows().iter().map(Attempt::first).collect();
+    engine.encode(&attempts).unwrap().into_iter().map(|window| engine.backend.frames(window)).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU build; scripts/check-vulkan runs it"]
+fn the_gpu_computes_what_the_cpu_computes() {
+    let gpu = || load(Device::open(Some(true), 1).unwrap(), Kernels::Ggml);
+    for (found, expected) in frames(gpu()).iter().zip(&frames(engine(Kernels::Ggml))) {
+        let error = error(found, expected);
+        assert!(error < 0.02, "{} frames are off by {error}", expected.len() / 128);
+    }
+    let [expected, found] =
+        [engine(Kernels::Ggml), gpu()].map(|mut engine| probe::results(&mut engine, &speech()).unwrap());
+    assert_eq!(probe::compare(&expected, &found), Ok(()));
+}
+
 #[test]
 fn padding_on_a_gpu_changes_nothing() {
-    let attempts: Vec<_> = windows().iter().map(Attempt::first).collect();
-    let frames = |mut engine: Parakeet| -> Vec<Vec<f32>> {
-        engine.encode(&attempts).unwrap().into_iter().map(|window| engine.backend.frames(window)).collect()
-    };
     let [expected, found, unpadded] =
         [engine(Kernels::Ggml), as_on_cuda(), engine(Kernels::Auto)].map(frames);
     for (found, expected) in found.iter().zip(&expected) {
