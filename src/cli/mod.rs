@@ -104,7 +104,7 @@ enum Command {
 enum ModelCommand {
     /// Download and convert the models and the voice detector ahead of time, and print each converted file's path
     Pull {
-        /// The same as --model
+        /// The model to take in place of the setting model.name
         name: Option<String>,
         /// Also download the speaker models
         #[arg(long)]
@@ -204,7 +204,9 @@ fn run_with(arguments: impl Iterator<Item = OsString>) -> u8 {
 fn execute(Cli { command, mut flags }: Cli) -> Result<()> {
     let mut service = None;
     match &command {
-        Command::Model(ModelCommand::Pull { name: Some(name), .. }) => flags.model = Some(name.clone()),
+        Command::Model(ModelCommand::Pull { name: Some(name), .. }) => {
+            flags.set.push(format!("model.name={name}"))
+        }
         Command::Serve => service = Some("whisperq"),
         Command::Gateway { listen, .. } => {
             flags.set.extend(listen.iter().map(|address| format!("gateway.listen={address}")));

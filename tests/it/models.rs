@@ -21,6 +21,13 @@ fn converted_tiny() -> Vec<u8> {
     std::fs::read(run(command(&[]).args(["model", "pull"])).1.trim()).unwrap()
 }
 
+#[test]
+fn pull_takes_the_model_that_it_names_over_that_of_the_settings() {
+    let other = "model.name=no/such/folder";
+    let (succeeded, path, errors) = run(command(&[other]).args(["model", "pull", "openai/whisper-tiny"]));
+    assert!(succeeded && path.contains("whisper-tiny"), "{errors}");
+}
+
 #[tokio::test]
 async fn the_shapes_of_the_released_models_load_on_both_engines() {
     let large_v3 = Shape { languages: 100, mels: 128, layers: [2, 2], dtype: Dtype::BF16, shards: 3, ..BASE };
