@@ -42,6 +42,17 @@ def speaker_models():
     return subprocess.check_output(ROOT / "scripts/speaker-models", text=True).strip()
 
 
+def nats_server():
+    return os.environ.get("NATS_SERVER") or shutil.which("nats-server") or "/usr/sbin/nats-server"
+
+
+def cluster_server():
+    """Clusters need 2.10 or later, and Debian 12 has 2.9."""
+    if "v2.9." not in subprocess.check_output([nats_server(), "-v"], text=True):
+        return nats_server()
+    return subprocess.check_output(ROOT / "scripts/newer-nats-server", text=True).strip()
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -109,9 +120,10 @@ class Pool:
 
     def start_server(self, *flags, config=None, store=None, **environment):
         """Again, it has the same port and store."""
-        program = os.environ.get("NATS_SERVER") or shutil.which("nats-server") or "/usr/sbin/nats-server"
         place = ["-a", "127.0.0.1", "-p", self.url.rsplit(":", 1)[1], "-sd", store or self.folder]
-        self.server = self.spawn([program, *place, "-c", config or self.folder / "nats.conf", *flags], environment)
+        self.server = self.spawn(
+            [nats_server(), *place, "-c", config or self.folder / "nats.conf", *flags], environment
+        )
         self.server.logs("Server is ready")
         self.url = "nats://" + self.server.logs("client connections on ")
 

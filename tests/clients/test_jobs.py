@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from conftest import FIXTURES, LARGE, ROOT, WEATHER, eventually, free_port, words
+from conftest import FIXTURES, LARGE, ROOT, WEATHER, cluster_server, eventually, free_port, words
 from service import SECRET, SMALL, Api, Site
 from standardwebhooks import Webhook
 
@@ -336,7 +336,9 @@ def start_node(pool, name, config):
 
 
 @pytest.mark.parametrize("topology", ["leaf", "cluster"])
-def test_jobs_callbacks_and_usage_work_behind_a_leaf_and_in_a_cluster_that_loses_a_node(pool, site, topology):
+def test_jobs_callbacks_and_usage_work_behind_a_leaf_and_in_a_cluster_that_loses_a_node(
+    pool, site, topology, monkeypatch
+):
     pool.server.kill()
     if topology == "leaf":
         address = f"127.0.0.1:{free_port()}"
@@ -344,6 +346,7 @@ def test_jobs_callbacks_and_usage_work_behind_a_leaf_and_in_a_cluster_that_loses
         start_node(pool, "leaf", f'leafnodes {{ remotes: [{{ url: "nats://{address}" }}] }}')
         setting, lost = "nats.jetstream_domain=hub", []
     else:
+        monkeypatch.setenv("NATS_SERVER", cluster_server())
         routes = [f"127.0.0.1:{free_port()}" for _ in range(3)]
         cluster = "jetstream {}\ncluster { name: own, listen: %s, routes: %s }"
         peers = json.dumps(["nats://" + route for route in routes])

@@ -107,6 +107,10 @@ async fn a_worker_that_knows_one_address_moves_through_it_when_its_server_is_in_
         "the worker waited to be thrown out"
     );
     let client = nodes[1].client().await;
+    assert_eq!(
+        worker.log().contains("needs NATS server 2.10"),
+        client.server_info().version.starts_with("2.9.")
+    );
     let request = async || client.request("whisperq.transcribe", pack(&hum_request(2001)).into()).await.ok();
     assert_eq!(unpack(&eventually("an answer", request).await.payload)["text"], "2001");
 }

@@ -106,6 +106,12 @@ impl Storage<'_> {
         let stream = &stream.cached_info().config;
         if first_time {
             warn_of_risks(stream, &audio.cached_info().config, &consumer);
+            if stream.num_replicas > 1 && !self.executor.bus.connection.client.is_server_compatible(2, 10, 0)
+            {
+                tracing::warn!(
+                    "a cluster needs NATS server 2.10 or later; this one can lose usage and keep finished jobs"
+                );
+            }
             if jetstream.has_domain() && !stream.allow_direct {
                 tracing::warn!(
                     "the job stream lacks allow_direct, so reading a large job can break a leaf node's link"
